@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+CPU_TORCH := torch==2.13.0+cpu
+BIN := $(VENV)/bin
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+.PHONY: setup run test format protos
+
+setup: $(VENV)/.ready
+
+# All installing and downloading happens here; nothing else needs a network.
+$(VENV)/.ready: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(GPU),yes)
+	$(BIN)/pip install -q -e '.[cuda,dev]'
+else
+	$(BIN)/pip install -q '$(CPU_TORCH)' || $(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu
+	$(BIN)/pip install -q -e '.[dev]'
+endif
+	$(BIN)/python -c "from vattn.workers.models import files; files.locate('$(MODEL)', None, [*files.SMALL_FILES, '*.safetensors'])"
+	touch $@
+
+run: setup
+	HF_HUB_OFFLINE=1 $(BIN)/vattn generate $(MODEL) "What is virtual memory? Answer in two sentences." --max-tokens 100
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	HF_HUB_OFFLINE=1 $(BIN)/pytest
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: setup
+	$(BIN)/python -m vattn.protos.generate

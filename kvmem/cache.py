@@ -1,0 +1,173 @@
+"""A growing KV cache for one's own decode loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+import torch
+
+from vattn.kvmem.backend import Backend, MappingError, OutOfMemoryError, open_backend
+from vattn.kvmem.geometry import MAX_ROWS, Geometry, round_up
+from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.mapper import Mapper, Receipt
+from vattn.kvmem.plan import Plan
+from vattn.kvmem.sizes import format_size, parse_size
+
+LAYOUTS = ("interleaved", "per-layer")
+
+
+def lay_out(backend: Backend, geometry: Geometry, min_slots: int) -> Geometry:
+    """Fit a geometry to a device: choose a page size if it has none, align it, and drop slots that do not fit."""
+    page = geometry.page_bytes or geometry.default_page_bytes(backend.granularity)
+    if page % backend.granularity:
+        raise ValueError(
+            f"The page size must be a multiple of {format_size(backend.granularity)} on {backend.device}, "
+            f"but it is {format_size(page)}."
+        )
+    geometry = replace(geometry, page_bytes=page).aligned()
+    slot_bytes = geometry.max_tokens * geometry.token_bytes
+    most = min(MAX_ROWS // geometry.max_tokens, backend.address_bytes // slot_bytes)
+    if most < min_slots:
+        raise ValueError(f"There are addresses for {most} slots of {geometry.max_tokens} tokens, not {min_slots}.")
+    return replace(geometry, slots=min(geometry.slots, most))
+
+
+class KVCache:
+    """`keys[layer]` and `values[layer]` are [max_requests, max_tokens or more, kv_heads, head_dim].
+
+    `take` a reqId, call `step` with the new lengths before each forward pass, and `free` the reqId at the end.
+    Only the tokens that were stepped to may be touched (so do not print the tensors whole): any other faults.
+    On a GPU, call from the stream that runs the kernels.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        max_requests: int,
+        max_tokens: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        max_memory: int | str | None = None,
+        layout: str = "interleaved",
+        page_size: int | str | None = None,
+        tile: int = 1,
+        windows: Sequence[int | None] | None = None,
+        background_mapping: bool = True,
+        deferred_reclamation: bool = True,
+        eager_allocation: bool = True,
+    ) -> None:
+        if min(layers, kv_heads, head_dim, max_requests, max_tokens, tile) < 1:
+            raise ValueError("layers, kv_heads, head_dim, max_requests, max_tokens and tile must be at least 1.")
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout must be one of {LAYOUTS}, not {layout!r}.")
+        windows = tuple(windows or [None] * layers)
+        if len(windows) != layers or any(window is not None and window < 1 for window in windows):
+            raise ValueError(f"windows must give each of the {layers} layers a positive length, or None.")
+        backend = open_backend(torch.device(device))
+        plane_bytes, page_bytes = kv_heads * head_dim * dtype.itemsize, parse_size(page_size or 0)
+        wanted = Geometry(windows, plane_bytes, max_requests, max_tokens, page_bytes, layout == "interleaved", tile)
+        geometry = lay_out(backend, wanted, max_requests)
+        self._ledger = Ledger(
+            geometry,
+            backend.memory()[1] if max_memory is None else parse_size(max_memory),
+            max_mappings=backend.max_mappings,
+            background_mapping=background_mapping,
+            deferred_reclamation=deferred_reclamation,
+            eager_allocation=eager_allocation,
+        )
+        self._mapper = Mapper(backend, geometry, background=background_mapping)
+        self._unconfirmed: tuple[Plan, Receipt] | None = None
+        self._lengths: dict[int, int] = {}
+        self._closed = False
+        self.max_tokens = max_tokens
+        self.keys, self.values = self._mapper.tensors(dtype, kv_heads)
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._ledger.table.mapped_bytes
+
+    def take(self) -> int:
+        """A free reqId."""
+        self._confirm()
+        req_id = self._ledger.take(0)
+        if req_id is None:
+            raise ValueError(f"All {len(self._lengths)} reqIds are taken; free one, or raise max_requests.")
+        self._lengths[req_id] = 0
+        return req_id
+
+    def step(self, lengths: Mapping[int, int]) -> None:
+        """Map the first `length` tokens of each reqId. If it raises, what was stepped to before is intact."""
+        for req_id, length in lengths.items():
+            self._check(req_id)
+            if not self._lengths[req_id] <= length <= self.max_tokens:
+                raise ValueError(
+                    f"reqId {req_id} has {self._lengths[req_id]} tokens and can grow to {self.max_tokens}; "
+                    f"it cannot be stepped to {length}."
+                )
+        ledger, geometry = self._ledger, self._ledger.geometry
+        padded = {req_id: round_up(length, geometry.tile) for req_id, length in lengths.items()}
+        self._confirm()
+        asked = False
+        while [req_id for req_id, tokens in padded.items() if not ledger.grow(req_id, tokens)]:
+            if asked and not ledger.growing:
+                raise OutOfMemoryError(
+                    f"The step does not fit: {format_size(ledger.table.taken_bytes)} are in use, "
+                    f"and the cache can have {format_size(ledger.grant.limit)}."
+                )
+            self._commit(0)
+            self._confirm()
+            asked = True
+        for req_id, length in lengths.items():
+            ledger.prefetch(req_id, round_up(length + 1, geometry.tile))
+            ledger.slide(req_id, self._lengths[req_id])
+        self._commit(len(self._lengths) * geometry.bytes_for(geometry.tile) if ledger.background_mapping else 0)
+        self._lengths.update(lengths)
+
+    def free(self, req_id: int) -> None:
+        """Kernels that are already queued may still use the slot."""
+        self._check(req_id)
+        self._confirm()
+        del self._lengths[req_id]
+        self._ledger.free(req_id)
+        self._commit(0)
+
+    def close(self) -> None:
+        """Give all memory back. Views of `keys` and `values` must not be touched afterwards."""
+        if not self._closed:
+            self._closed, self.keys, self.values = True, [], []
+            self._mapper.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, req_id: int) -> None:
+        if req_id not in self._lengths:
+            raise ValueError(f"reqId {req_id} is not taken.")
+
+    def _commit(self, expected: int) -> None:
+        plan = self._ledger.commit(expected)
+        with self._rolling_back():
+            self._unconfirmed = plan, self._mapper.prepare(plan)
+
+    def _confirm(self) -> None:
+        if self._closed:
+            raise ValueError("The cache is closed.")
+        if self._unconfirmed:
+            (plan, receipt), self._unconfirmed = self._unconfirmed, None
+            with self._rolling_back():
+                self._ledger.confirm(plan, receipt.held())
+
+    @contextmanager
+    def _rolling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except MappingError:
+            self._ledger.restore(*self._mapper.recover())
+            raise

@@ -1,0 +1,95 @@
+"""Virtual memory on an NVIDIA GPU, through the driver's cuMem* calls."""
+
+import functools
+import threading
+from typing import Any, cast
+
+import torch
+
+from vattn.csrc import shared_library
+from vattn.kvmem.backend import MappingError, Mark, OutOfMemoryError
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise ImportError("Running on a GPU needs cuda-python: install vattn with its [cuda] extra.") from error
+
+
+@functools.cache  # torch keeps a bare pointer to it, so it must outlive every tensor
+def _allocator() -> Any:
+    path = str(shared_library("allocator"))
+    return torch.cuda.memory.CUDAPluggableAllocator(path, "vattn_reserve", "vattn_unreserve").allocator()
+
+
+def _checked(call: Any, *arguments: Any) -> Any:
+    status, *values = call(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        kind = OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else MappingError
+        raise kind(f"{call.__name__} failed: {status.name}")
+    return values[0] if values else None
+
+
+class CudaBackend:
+    address_bytes = 32 << 40  # the driver gives a process about 100 TiB
+    max_mappings = 2**62
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", index)
+        with torch.cuda.device(index):
+            torch.cuda.synchronize()  # creates the context
+            self._context = _checked(cu.cuCtxGetCurrent)
+        self._thread = threading.local()
+        self._properties = cu.CUmemAllocationProp()
+        self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access = cu.CUmemAccessDesc()
+        self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for description in (self._properties, self._access):
+            description.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            description.location.id = index
+        minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self.granularity = int(self._call(cu.cuMemGetAllocationGranularity, self._properties, minimum))
+
+    def _call(self, call: Any, *arguments: Any) -> Any:
+        if not hasattr(self._thread, "has_context"):
+            if not int(_checked(cu.cuCtxGetCurrent)):  # a thread that torch has never run on
+                _checked(cu.cuCtxSetCurrent, self._context)
+            self._thread.has_context = True
+        return _checked(call, *arguments)
+
+    def memory(self) -> tuple[int, int]:
+        return torch.cuda.mem_get_info(self.device)
+
+    def reserve(self, size: int) -> torch.Tensor:
+        # A pool of its own, so that torch never hands the block to a tensor that expects memory behind it.
+        # Torch counts the addresses as allocated, and frees them at the first empty_cache() after the tensor goes.
+        with torch.cuda.device(self.device), torch.cuda.use_mem_pool(torch.cuda.MemPool(_allocator())):
+            try:
+                return torch.empty(size, dtype=torch.uint8, device=self.device)
+            except torch.OutOfMemoryError as error:
+                raise MappingError(f"Could not reserve {size >> 30} GiB of addresses on {self.device}.") from error
+
+    def create(self, size: int) -> int:
+        return int(self._call(cu.cuMemCreate, size, self._properties, 0))
+
+    def release(self, handle: int, size: int) -> None:
+        self._call(cu.cuMemRelease, handle)
+
+    def map(self, address: int, size: int, handle: int) -> None:
+        self._call(cu.cuMemMap, address, size, 0, handle, 0)
+        try:
+            self._call(cu.cuMemSetAccess, address, size, [self._access], 1)
+        except MappingError:
+            self.unmap(address, size)
+            raise
+
+    def unmap(self, address: int, size: int) -> None:
+        self._call(cu.cuMemUnmap, address, size)
+
+    def mark(self) -> Mark:
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return cast(Mark, event)
+
+    def close(self) -> None:
+        torch.cuda.empty_cache()

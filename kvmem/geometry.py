@@ -1,0 +1,68 @@
+"""Where each token's K and V lie in the reserved addresses."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+LARGE = 16  # small pages in a large one; a mapping call costs the same for either
+MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+@dataclass(frozen=True)
+class Group:
+    """The layers that have one sliding window, and so gain and lose pages together."""
+
+    layers: tuple[int, ...]
+    window: int | None
+    buffers: int  # one if the layers are interleaved, else one for each layer's K and V
+    token_bytes: int  # in one buffer
+
+
+@dataclass(frozen=True)
+class Geometry:
+    windows: tuple[int | None, ...]  # for each layer, how many tokens it attends to; None for all
+    plane_bytes: int  # one token's K (or V) in one layer
+    slots: int  # B
+    max_tokens: int  # S, in tokens
+    page_bytes: int
+    interleaved: bool = True
+    tile: int = 1  # kernels may read whole tiles of this many tokens
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        groups = []
+        for window in dict.fromkeys(self.windows):
+            layers = tuple(layer for layer, other in enumerate(self.windows) if other == window)
+            buffers = 1 if self.interleaved else 2 * len(layers)
+            groups.append(Group(layers, window, buffers, 2 * len(layers) * self.plane_bytes // buffers))
+        return tuple(groups)
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return 2 * len(self.windows) * self.plane_bytes
+
+    @cached_property
+    def buffers(self) -> int:
+        return sum(group.buffers for group in self.groups)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.slots * self.max_tokens * self.token_bytes
+
+    def aligned(self) -> "Geometry":
+        """This geometry with slots lengthened to whole pages and whole tiles."""
+        units = (self.page_bytes // math.gcd(self.page_bytes, group.token_bytes) for group in self.groups)
+        return replace(self, max_tokens=round_up(self.max_tokens, math.lcm(self.tile, *units)))
+
+    def bytes_for(self, tokens: int) -> int:
+        """The memory behind a slot of `tokens` tokens."""
+        return sum(round_up(tokens * group.token_bytes, self.page_bytes) * group.buffers for group in self.groups)
+
+    def default_page_bytes(self, granularity: int) -> int:
+        """About 16 tokens: little is left unused, and a decoding request seldom needs a call."""
+        wanted = 16 * min(group.token_bytes for group in self.groups)
+        return max(granularity, min(max(1 << (wanted.bit_length() - 1), 64 << 10), 2 << 20))

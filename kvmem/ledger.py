@@ -1,0 +1,362 @@
+"""Decides which slot a request gets and which pages are mapped, shared and taken back. It holds no tensor."""
+
+import bisect
+from collections.abc import Hashable, Iterable
+from itertools import takewhile
+
+from vattn.kvmem.geometry import Geometry, round_up
+from vattn.kvmem.grant import Grant
+from vattn.kvmem.pages import Page, PageTable, Slot, Span
+from vattn.kvmem.plan import Copy, Map, Plan
+
+EAGER_PAGES = 16  # mapped behind one free slot, in all its buffers together
+SPARED_TOKENS = 16  # an idle slot is continued in place if that overwrites no more than this of its cache
+
+
+class Ledger:
+    """For each step: `free`, `take` and `grow` slots, `commit` the plan, and later `confirm` it.
+
+    A slot is taken, or idle. An idle slot keeps its pages until memory runs low (deferred reclamation), and with
+    them any tokens that it was told to remember. A page that several slots map is never written.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        ceiling: int,
+        *,
+        max_mappings: int = 2**62,
+        background_mapping: bool = True,
+        deferred_reclamation: bool = True,
+        eager_allocation: bool = True,
+    ) -> None:
+        self.geometry = geometry
+        self.table = PageTable(geometry)
+        self.slots = self.table.slots
+        self.grant = Grant(ceiling - ceiling % geometry.page_bytes)
+        self.max_mappings = max_mappings
+        self.background_mapping = background_mapping
+        self.deferred_reclamation = deferred_reclamation
+        self.eager_tokens = 0
+        if eager_allocation:
+            pages = max(EAGER_PAGES, geometry.buffers)
+            self.eager_tokens = min(pages * geometry.page_bytes // geometry.token_bytes, geometry.max_tokens)
+        self.growing = False  # the last refusal was only because the pool has yet to grow
+        self.forgetful: set[int] = set()  # slots that lost cached tokens, for the caller to read and clear
+        # Idle slots, least recently used first: with no pages, with pages only, and with cached tokens.
+        self._empty = dict.fromkeys(self.slots)
+        self._blank: dict[Slot, None] = {}
+        self._cached: dict[Slot, None] = {}
+        # The rest concerns the coming step only.
+        self._pinned: dict[Slot, int] = {}  # tokens that it copies from, or has reserved in, a slot
+        self._prefetches: list[tuple[Slot, int, int]] = []
+        self._trims: dict[Slot, int] = {}
+        self._slides: dict[Slot, int] = {}
+        self._shortfall = 0
+
+    @property
+    def room(self) -> int:
+        """Bytes that taken slots could still get, by growing the pool or emptying idle slots."""
+        return self.grant.limit - self.table.taken_bytes
+
+    @property
+    def idle_bytes(self) -> int:
+        return self.table.mapped_bytes - self.table.taken_bytes
+
+    @property
+    def longest_request(self) -> int:
+        """The most tokens that a request running alone is sure to get."""
+        geometry = self.geometry
+        limit = min(self.grant.ceiling, self.max_mappings * geometry.page_bytes)
+        lengths = range(geometry.tile, geometry.max_tokens + 1, geometry.tile)
+        return bisect.bisect_right(lengths, limit, key=geometry.bytes_for) * geometry.tile
+
+    def reusable(self, req_id: int, tokens: int) -> bool:
+        """Whether a request could go on from the slot's first `tokens` tokens; a window may have slid past them."""
+        return all(
+            bool(pages) and pages[0].start <= self._window_start(index, tokens)
+            for index, pages in enumerate(self.slots[req_id].pages)
+        )
+
+    def shareable_bytes(self, req_id: int, tokens: int) -> int:
+        """What a branch after `tokens` tokens would get without any loss of `room`."""
+        return sum(page.size for pages in self._whole_pages(self.slots[req_id], tokens) for page in pages if page.users)
+
+    def take(self, tokens: int, known: int = 0, source: int | None = None, keep: int = 0) -> int | None:
+        """A reqId with `tokens` tokens mapped, of the `known` that are sure to come; None if there is no room.
+
+        With a `source` slot, it starts with that slot's first `keep` tokens.
+        """
+        known = max(known, tokens)
+        if source is None:
+            slot = self._take_fresh(tokens, known)
+        elif self._can_continue(self.slots[source], keep):
+            slot = self._take_over(self.slots[source], tokens, known)
+        else:
+            slot = self._branch(self.slots[source], keep, tokens, known)
+        if slot is None:
+            return None
+        slot.last_step = self.table.plan.step
+        self._trims[slot] = max(known, self.eager_tokens)
+        return slot.req_id
+
+    def grow(self, req_id: int, tokens: int, known: int = 0) -> bool:
+        """Make sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
+        slot = self.slots[req_id]
+        if tokens > slot.capacity and not self._extend(slot, tokens, known):
+            return False
+        slot.last_step = self.table.plan.step
+        if slot in self._trims:
+            self._trims[slot] = max(self._trims[slot], tokens)
+        return True
+
+    def prefetch(self, req_id: int, tokens: int, known: int = 0) -> None:
+        """The step after the coming one will want `tokens` tokens."""
+        slot = self.slots[req_id]
+        if tokens > slot.capacity and self.background_mapping:
+            self._prefetches.append((slot, min(tokens, self.geometry.max_tokens), known))
+
+    def slide(self, req_id: int, position: int) -> None:
+        """No query before `position` is left to run, so pages behind its windows can go."""
+        self._slides[self.slots[req_id]] = position
+
+    def free(self, req_id: int, cached: int = 0) -> None:
+        """Give a reqId back. Its slot remembers its first `cached` tokens for as long as memory allows."""
+        slot = self.slots[req_id]
+        self.table.set_taken(slot, False)
+        slot.cached = cached if self.deferred_reclamation else 0
+        if not self.deferred_reclamation:
+            self._trims[slot] = 0
+        self._file(slot)
+
+    def forget(self, req_id: int) -> None:
+        """An idle slot's tokens are of no more use."""
+        slot = self.slots[req_id]
+        slot.cached = 0
+        self._file(slot)
+
+    def commit(self, expected: int = 0, shed: int = 0) -> Plan:
+        """Close the coming step's plan.
+
+        It asks for `expected` more bytes than are mapped, and gives up to `shed` bytes of idle pages back.
+        """
+        table, plan = self.table, self.table.plan
+        table.calls = plan.ahead
+        for slot, tokens, known in self._prefetches:
+            if slot.taken:
+                self._extend(slot, tokens, known)
+        self._trim()
+        if shed:
+            self._evict(table.mapped_bytes - shed, self.max_mappings)
+        elif self.eager_tokens:
+            self._map_eagerly()
+        wanted = table.mapped_bytes + max(expected, self._shortfall)
+        plan.pool_bytes = self.grant.ask(plan.step, round_up(wanted, self.geometry.page_bytes))
+        self._pinned, self._prefetches, self._trims, self._slides, self._shortfall = {}, [], {}, {}, 0
+        table.start_plan(plan.step + 1)
+        return plan
+
+    def confirm(self, plan: Plan, held: int) -> None:
+        self.grant.confirm(plan, held)
+
+    def restore(self, mapped: Iterable[tuple[Map, Hashable]], held: int) -> None:
+        """After a plan failed part of the way: go by what is really mapped, each span with its page's identity."""
+        old, table = self.table, PageTable(self.geometry)
+        table.start_plan(old.plan.step)
+        for slot, before in zip(table.slots, old.slots, strict=True):
+            slot.taken, slot.last_step = before.taken, before.last_step
+        pages: dict[Hashable, Page] = {}
+        for (group, req_id, start, end, _), identity in sorted(mapped, key=lambda pair: pair[0][:3]):
+            page = pages.setdefault(identity, Page(start, end, (end - start) * table.groups[group].buffers))
+            table.attach(table.slots[req_id], group, page)
+        self.table, self.slots = table, table.slots
+        self._empty, self._blank, self._cached = {}, {}, {}
+        for slot in self.slots:
+            self._file(slot)
+        self.grant = Grant(self.grant.ceiling)
+        self.grant.asked = self.grant.held = held
+
+    # Taking a slot
+
+    def _take_fresh(self, tokens: int, known: int) -> Slot | None:
+        """Prefer pages that are already mapped: they cost no call."""
+        blank = [slot for slot in self._blank if slot not in self._pinned]
+        slot = min(blank, key=lambda slot: (slot.capacity < known, abs(slot.capacity - known)), default=None)
+        if slot is None:
+            slot = self._unpinned(self._cached)
+            full = self.table.mapped_bytes + self.geometry.bytes_for(known) > self.grant.limit
+            if not (slot and full and slot.capacity <= known):  # else eviction would empty it anyway
+                slot = next(iter(self._empty), slot)
+        if slot is None:
+            self.growing = bool(self._pinned)
+            return None
+        for index, pages in enumerate(slot.pages):
+            if pages and (pages[0].start > 0 or any(page.holders > 1 for page in pages)):
+                self.table.unmap_from(slot, index, 0)
+        self._lose_cache(slot)
+        return self._take_over(slot, tokens, known)
+
+    def _can_continue(self, slot: Slot, keep: int) -> bool:
+        if slot.taken or slot in self._pinned or slot.cached - keep > SPARED_TOKENS:
+            return False
+        return not any(
+            page.holders > 1 and page.end > keep * group.token_bytes
+            for group, pages in zip(self.table.groups, slot.pages, strict=True)
+            for page in pages
+        )
+
+    def _take_over(self, slot: Slot, tokens: int, known: int) -> Slot | None:
+        self._pinned[slot] = self.geometry.max_tokens
+        fits = tokens <= slot.capacity or self._extend(slot, tokens, known)
+        del self._pinned[slot]
+        return self._occupy(slot) if fits else None
+
+    def _branch(self, source: Slot, keep: int, tokens: int, known: int) -> Slot | None:
+        """Map the source's whole pages into another slot, and copy the rest."""
+        table, before = self.table, self._pinned.get(source)
+        self._pinned[source] = max(keep, before or 0)
+        shared = self._whole_pages(source, keep)
+        ends = [whole[-1].end if whole else pages[0].start for whole, pages in zip(shared, source.pages, strict=True)]
+        aliases = sum(len(pages) * group.buffers for pages, group in zip(shared, table.groups, strict=True))
+        slot = next(iter(self._empty), None) or self._unpinned(self._blank) or self._unpinned(self._cached)
+        if slot is None:
+            self.growing = len(self._pinned) > 1
+        else:
+            self._clear(slot)
+        if slot is None or (spans := self._find_room(ends, tokens, known, aliases)) is None:
+            if before is None:
+                del self._pinned[source]
+            return None
+        self._occupy(slot)
+        for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
+            for page in pages:
+                table.alias(slot, index, page, source)
+            if end < keep * group.token_bytes:
+                table.plan.copies.append(Copy(index, slot.req_id, end, keep * group.token_bytes, source.req_id))
+                source.last_step = table.plan.step
+        for span in spans:
+            table.map(slot, span)
+        return slot
+
+    def _occupy(self, slot: Slot) -> Slot:
+        self.table.set_taken(slot, True)
+        slot.cached = 0
+        self._file(slot)
+        return slot
+
+    def _whole_pages(self, slot: Slot, tokens: int) -> list[list[Page]]:
+        def before(pages: Iterable[Page], end: int) -> list[Page]:
+            return list(takewhile(lambda page: page.end <= end, pages))
+
+        return [before(p, tokens * group.token_bytes) for group, p in zip(self.table.groups, slot.pages, strict=True)]
+
+    def _unpinned(self, slots: Iterable[Slot]) -> Slot | None:
+        return next((slot for slot in slots if slot not in self._pinned), None)
+
+    def _file(self, slot: Slot) -> None:
+        """Put a slot on the list for its state. One that is on the right list keeps its place."""
+        right = None if slot.taken else self._cached if slot.cached else self._blank if any(slot.pages) else self._empty
+        for idle in (self._empty, self._blank, self._cached):
+            if idle is right:
+                idle[slot] = None
+            else:
+                idle.pop(slot, None)
+
+    # Finding memory
+
+    def _extend(self, slot: Slot, tokens: int, known: int) -> bool:
+        spans = self._find_room([slot.end(index) for index in range(len(slot.pages))], tokens, known)
+        for span in spans or ():
+            self.table.map(slot, span)
+        return spans is not None
+
+    def _find_room(self, ends: list[int], tokens: int, known: int, aliases: int = 0) -> list[Span] | None:
+        """The pages to add, now that there is memory for them."""
+        table, grant = self.table, self.grant
+        spans = table.spans(ends, tokens, known)
+        size, mappings = self._cost(spans)
+        self.growing = grant.held < min(table.mapped_bytes + size, grant.limit)
+        if grant.held < table.mapped_bytes + size:
+            self._shortfall += size
+        if self.growing:
+            return None
+        if self._evict(grant.held - size, self.max_mappings - mappings - aliases):
+            return spans
+        # A large page may reach past what is needed now.
+        return self._find_room(ends, tokens, tokens, aliases) if known > tokens else None
+
+    def _cost(self, spans: list[Span]) -> tuple[int, int]:
+        buffers = [self.table.groups[group].buffers for group, _, _ in spans]
+        return sum((end - start) * count for (_, start, end), count in zip(spans, buffers, strict=True)), sum(buffers)
+
+    def _evict(self, size: int, mappings: int) -> bool:
+        """Unmap the tails of idle slots until no more than `size` bytes and `mappings` mappings are left."""
+        table = self.table
+
+        def fits() -> bool:
+            return table.mapped_bytes <= size and table.mappings <= mappings
+
+        touched = []
+        for slot in (slot for idle in (self._blank, self._cached) for slot in idle):
+            if fits():
+                break
+            touched.append(slot)
+            while not fits() and any(slot.pages):
+                position, group = max(
+                    (pages[-1].start / group.token_bytes, index)
+                    for index, (group, pages) in enumerate(zip(table.groups, slot.pages, strict=True))
+                    if pages
+                )
+                if position < self._pinned.get(slot, 0):
+                    break
+                table.unmap_last(slot, group)
+        for slot in touched:
+            self.forgetful.add(slot.req_id)
+            self._file(slot)
+        return fits()
+
+    def _lose_cache(self, slot: Slot) -> None:
+        self.forgetful.add(slot.req_id)
+        self.forget(slot.req_id)
+
+    def _clear(self, slot: Slot) -> None:
+        for index in range(len(slot.pages)):
+            self.table.unmap_from(slot, index, 0)
+        self._lose_cache(slot)
+
+    # Beside the step
+
+    def _window_start(self, index: int, position: int) -> int:
+        """The first byte that a query at `position` may read in a group."""
+        group, tile = self.table.groups[index], self.geometry.tile
+        return 0 if group.window is None else max(0, position - group.window) // tile * tile * group.token_bytes
+
+    def _trim(self) -> None:
+        """Unmap what a reused slot brought beyond its request's needs, and what windows have left behind."""
+        table = self.table
+        prefetched = {slot: tokens for slot, tokens, _ in self._prefetches}
+        for slot, tokens in self._trims.items():
+            keep = max(tokens, slot.cached, prefetched.get(slot, 0), self._pinned.get(slot, 0))
+            for index, group in enumerate(table.groups):
+                table.unmap_from(slot, index, keep * group.token_bytes)
+            self._file(slot)
+        for slot, position in self._slides.items():
+            if slot not in self._pinned:
+                for index, pages in enumerate(slot.pages):
+                    while len(pages) > 1 and pages[0].end <= self._window_start(index, position):
+                        table.unmap_first(slot, index)
+
+    def _map_eagerly(self) -> None:
+        """Keep one free slot mapped for the next request, if that costs no one anything."""
+        slot = next(iter(self._empty), None)
+        if self._blank or slot is None:
+            return
+        table = self.table
+        spans = table.spans([0] * len(slot.pages), self.eager_tokens, 0)
+        size, mappings = self._cost(spans)
+        if table.mapped_bytes + size <= self.grant.held and table.mappings + mappings <= self.max_mappings:
+            for span in spans:
+                table.map(slot, span)
+            self._file(slot)
+        elif table.mapped_bytes + size <= self.grant.limit:
+            self._shortfall += size

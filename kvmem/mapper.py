@@ -1,0 +1,162 @@
+"""One device's virtual tensors, and the thread that maps pages behind them as the ledger's plans say."""
+
+import contextlib
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+
+from vattn.kvmem.backend import Backend, Mark
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.plan import Map, Plan, Unmap
+from vattn.kvmem.pool import Pool
+from vattn.kvmem.serial import SerialThread
+
+
+@dataclass(slots=True, eq=False)
+class _Backing:
+    """A page's handles, one for each buffer of its group."""
+
+    handles: list[int]
+    size: int
+    holders: int = 0
+
+
+@dataclass
+class Receipt:
+    """What came of a plan."""
+
+    _held: Future[int]
+    _wait: tuple[Mark, Mark] | None
+
+    def held(self) -> int:
+        """The pool's size once all of the plan is carried out. Waits for that, and raises if it failed."""
+        return self._held.result()
+
+    def stalled_seconds(self) -> float:
+        """How long the device had nothing to do because the step's pages were not ready."""
+        if self._wait is None:
+            return 0.0
+        self._wait[1].synchronize()
+        return self._wait[0].elapsed_time(self._wait[1]) / 1e3
+
+
+class Mapper:
+    """Each call of a plan happens whole or not at all. After a failure it does nothing until `recover`."""
+
+    def __init__(self, backend: Backend, geometry: Geometry, *, background: bool = True) -> None:
+        self.backend = backend
+        self.geometry = geometry
+        self._background = background
+        self._pool = Pool(backend, geometry.page_bytes)
+        self._buffers: list[torch.Tensor] = []  # for each group: bytes, [buffers, slots, slot bytes]
+        for group in geometry.groups:
+            size = group.buffers * geometry.slots * geometry.max_tokens * group.token_bytes
+            self._buffers.append(backend.reserve(size).view(group.buffers, geometry.slots, -1))
+        self._bases = [(buffers.data_ptr(), *buffers.stride()[:2]) for buffers in self._buffers]
+        self._mapped: dict[tuple[int, int, int], _Backing] = {}  # by (group, reqId, start)
+        self._thread = SerialThread("vattn-mapper")
+        self._last: Future[int] = self._thread.submit(int)
+        self._fences: deque[tuple[int, Mark]] = deque(maxlen=4)  # each mark lies behind the step that it names
+        self._failure: BaseException | None = None
+
+    def tensors(self, dtype: torch.dtype, kv_heads: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Each layer's K and V: [slots, max_tokens, kv_heads, head_dim]. Touching an unmapped token faults."""
+        geometry = self.geometry
+        planes: dict[int, list[torch.Tensor]] = {}
+        for group, buffers in zip(geometry.groups, self._buffers, strict=True):
+            shape = (geometry.slots, geometry.max_tokens, 2 * len(group.layers) // group.buffers, kv_heads, -1)
+            views = [plane for buffer in buffers.view(dtype) for plane in buffer.view(shape).unbind(2)]
+            planes |= {layer: views[2 * index : 2 * index + 2] for index, layer in enumerate(group.layers)}
+        layers = range(len(geometry.windows))
+        return [planes[layer][0] for layer in layers], [planes[layer][1] for layer in layers]
+
+    def prepare(self, plan: Plan) -> Receipt:
+        """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""
+        before = self.backend.mark()
+        self._fences.append((plan.step - 1, before))
+        fences = list(self._fences)
+        ready = self._thread.submit(self._run, plan.now, fences) if plan.now else self._last
+        self._last = self._thread.submit(self._run, plan.ahead, fences, plan.pool_bytes)
+        if not self._background:
+            ready = self._last
+        waits = not ready.done()
+        ready.result()
+        receipt = Receipt(self._last, (before, self.backend.mark()) if waits else None)
+        for group, req_id, start, end, source in plan.copies:
+            self._buffers[group][:, req_id, start:end] = self._buffers[group][:, source, start:end]
+        return receipt
+
+    def recover(self) -> tuple[list[tuple[Map, Hashable]], int]:
+        """Drop what is left of a failed plan. Returns what `Ledger.restore` takes."""
+        self._last = self._thread.submit(int)
+        self._last.result()
+        self._failure = None
+        return [(Map(*key, key[2] + page.size), page) for key, page in self._mapped.items()], self._pool.size
+
+    def close(self) -> None:
+        """Give back all memory, and the addresses too once no view of them is left."""
+        self._thread.stop()
+        try:
+            self.backend.mark().synchronize()
+            for key in list(self._mapped):
+                self._unmap(*key)
+            self._pool.resize(0)
+        finally:
+            self._buffers = []
+            self.backend.close()
+
+    def _run(self, calls: list[Map | Unmap], fences: list[tuple[int, Mark]], pool_bytes: int | None = None) -> int:
+        if self._failure:
+            raise self._failure
+        try:
+            passed = -1
+            for call in calls:
+                if isinstance(call, Map):
+                    self._map(call)
+                    continue
+                if call.fence > passed:
+                    passed, mark = next(fence for fence in fences if fence[0] >= call.fence)
+                    mark.synchronize()
+                self._unmap(call.group, call.req_id, call.start)
+            if pool_bytes is not None:
+                self._pool.resize(pool_bytes)
+        except BaseException as error:
+            self._failure = error
+            raise
+        return self._pool.size
+
+    def _addresses(self, group: int, req_id: int, start: int) -> range:
+        base, buffer_bytes, slot_bytes = self._bases[group]
+        first = base + req_id * slot_bytes + start
+        return range(first, first + self.geometry.groups[group].buffers * buffer_bytes, buffer_bytes)
+
+    def _map(self, call: Map) -> None:
+        group, req_id, start, end, source = call
+        addresses = self._addresses(group, req_id, start)
+        page = _Backing([], end - start) if source is None else self._mapped[group, source, start]
+        with contextlib.ExitStack() as undo:
+            while len(page.handles) < len(addresses):
+                page.handles.append(self._pool.take(page.size))
+                undo.callback(self._pool.give, page.handles[-1], page.size)
+            for address, handle in zip(addresses, page.handles, strict=True):
+                self.backend.map(address, page.size, handle)
+                undo.callback(self.backend.unmap, address, page.size)
+            undo.pop_all()
+        page.holders += 1
+        self._mapped[group, req_id, start] = page
+
+    def _unmap(self, group: int, req_id: int, start: int) -> None:
+        page = self._mapped[group, req_id, start]
+        with contextlib.ExitStack() as undo:
+            for address, handle in zip(self._addresses(group, req_id, start), page.handles, strict=True):
+                self.backend.unmap(address, page.size)
+                undo.callback(self.backend.map, address, page.size, handle)
+            undo.pop_all()
+        del self._mapped[group, req_id, start]
+        page.holders -= 1
+        if not page.holders:
+            for handle in page.handles:
+                self._pool.give(handle, page.size)

@@ -1,0 +1,112 @@
+"""The ledger's page table: which pages lie behind which slots, and the calls that get them there."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from vattn.kvmem.geometry import LARGE, Geometry, round_up
+from vattn.kvmem.plan import Map, Plan, Unmap
+
+Span = tuple[int, int, int]  # group, start, end
+
+
+@dataclass(slots=True, eq=False)
+class Page:
+    """One physical page in each buffer of a group. Every slot that maps it does so at the same offset."""
+
+    start: int
+    end: int
+    size: int  # over all the buffers
+    holders: int = 0  # slots that map it
+    users: int = 0  # those of them that are taken
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    req_id: int
+    pages: list[deque[Page]]  # for each group, in order and without gaps
+    taken: bool = False
+    capacity: int = 0  # tokens up to the end of its pages
+    cached: int = 0  # while idle: tokens whose K and V it still holds
+    last_step: int = -1  # the last step that touches it
+
+    def end(self, group: int) -> int:
+        return self.pages[group][-1].end if self.pages[group] else 0
+
+    @property
+    def size(self) -> int:
+        return sum(page.size for pages in self.pages for page in pages)
+
+
+class PageTable:
+    """Keeps the counts, and writes each change into the plan for the coming step."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.groups = geometry.groups
+        self.page_bytes = geometry.page_bytes
+        self.slots = [Slot(req_id, [deque() for _ in self.groups]) for req_id in range(geometry.slots)]
+        self.mapped_bytes = 0  # here and below, a shared page counts once
+        self.taken_bytes = 0
+        self.mappings = 0
+        self.start_plan(0)
+
+    def start_plan(self, step: int) -> None:
+        self.plan = Plan(step)
+        self.calls = self.plan.now
+
+    def spans(self, ends: list[int], tokens: int, known: int) -> list[Span]:
+        """The pages that take a slot from `ends` to `tokens`: large where the `known` tokens will fill them."""
+        spans = []
+        for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
+            filled = round_up(known * group.token_bytes, self.page_bytes)
+            while end < tokens * group.token_bytes:
+                size = self.page_bytes * (LARGE if end + LARGE * self.page_bytes <= filled else 1)
+                spans.append((index, end, end + size))
+                end += size
+        return spans
+
+    def map(self, slot: Slot, span: Span) -> None:
+        group, start, end = span
+        self.attach(slot, group, Page(start, end, (end - start) * self.groups[group].buffers))
+        self.calls.append(Map(group, slot.req_id, start, end))
+
+    def alias(self, slot: Slot, group: int, page: Page, source: Slot) -> None:
+        self.attach(slot, group, page)
+        self.calls.append(Map(group, slot.req_id, page.start, page.end, source.req_id))
+
+    def unmap_last(self, slot: Slot, group: int) -> None:
+        self._unmap(slot, group, slot.pages[group].pop())
+
+    def unmap_first(self, slot: Slot, group: int) -> None:
+        self._unmap(slot, group, slot.pages[group].popleft())
+
+    def unmap_from(self, slot: Slot, group: int, offset: int) -> None:
+        while slot.pages[group] and slot.pages[group][-1].start >= offset:
+            self.unmap_last(slot, group)
+
+    def set_taken(self, slot: Slot, taken: bool) -> None:
+        slot.taken = taken
+        for pages in slot.pages:
+            for page in pages:
+                self._count(page, 0, 1 if taken else -1)
+
+    def attach(self, slot: Slot, group: int, page: Page) -> None:
+        slot.pages[group].append(page)
+        self._count(page, 1, slot.taken)
+        self._resized(slot, self.groups[group].buffers)
+
+    def _unmap(self, slot: Slot, group: int, page: Page) -> None:
+        self._count(page, -1, -slot.taken)
+        self._resized(slot, -self.groups[group].buffers)
+        # No page that the coming step touches is unmapped by its own plan, so the step before is fence enough.
+        self.calls.append(Unmap(group, slot.req_id, page.start, min(slot.last_step, self.plan.step - 1)))
+
+    def _count(self, page: Page, holders: int, users: int) -> None:
+        self.mapped_bytes += page.size * (bool(page.holders + holders) - bool(page.holders))
+        self.taken_bytes += page.size * (bool(page.users + users) - bool(page.users))
+        page.holders += holders
+        page.users += users
+
+    def _resized(self, slot: Slot, mappings: int) -> None:
+        self.mappings += mappings
+        slot.capacity = min([slot.end(index) // group.token_bytes for index, group in enumerate(self.groups)])
+        slot.cached = min(slot.cached, slot.capacity)

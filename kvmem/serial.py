@@ -1,0 +1,39 @@
+"""A thread that runs calls in order."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class SerialThread:
+    """A ThreadPoolExecutor would refuse work once the main thread ends, which is when engines are closed."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
+        self._calls = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, call, arguments))
+        return future
+
+    def stop(self, wait: bool = True) -> None:
+        """It ends after the calls that it has been given."""
+        self._calls.put(None)
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while item := self._calls.get():
+            future, call, arguments = item
+            try:
+                future.set_result(call(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+            del item, future, call, arguments  # or they would live until the next call

@@ -1,0 +1,1 @@
+"""The driver: requests, the scheduler, the engine's loop, and text in and out."""

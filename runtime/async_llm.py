@@ -1,0 +1,49 @@
+"""The engine for an asyncio program."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Self
+
+from vattn.runtime.following import complete, follow
+from vattn.runtime.llm import BaseLLM
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+
+
+class AsyncLLM(BaseLLM):
+    """`LLM`'s methods as coroutines. Cancelling one aborts its requests."""
+
+    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
+        generations = await asyncio.to_thread(self._frontend.prepare_all, many_prompts(prompts, sampling_params))
+        return await complete(self._frontend, generations)
+
+    async def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return await self.generate(chats, sampling_params)
+
+    async def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        generation = await asyncio.to_thread(self._frontend.prepare, *one_prompt(prompt, sampling_params))
+        async with contextlib.aclosing(follow(self._frontend, [generation])) as pieces:
+            async for _, piece in pieces:
+                yield piece
+
+    async def reset_prefix_cache(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)

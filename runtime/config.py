@@ -1,0 +1,137 @@
+"""The engine's settings. Each is declared once, here; flags and keywords both come from this class."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from vattn.runtime.errors import ConfigError
+
+Parser = Callable[[Any], Any]  # takes a value or its text; its ValueError says what was expected
+
+
+def _number(kind: type, low: float, high: float = float("inf"), low_allowed: bool = True) -> Parser:
+    def parse(value: Any) -> Any:
+        exact = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+        try:
+            number = kind(value) if exact or isinstance(value, str) else None
+        except ValueError:
+            number = None
+        if number is None or not (low <= number <= high and (low_allowed or number > low)):
+            bounds = f"{'of at least' if low_allowed else 'above'} {low}" + (f", up to {high}" if high < 1e300 else "")
+            raise ValueError(f"{'a whole number' if kind is int else 'a number'} {bounds}")
+        return number
+
+    return parse
+
+
+def _choice(*choices: str, **aliases: str) -> Parser:
+    def parse(value: Any) -> str:
+        name = str(value).removeprefix("torch.")
+        if name not in (*choices, *aliases):
+            raise ValueError(f"one of {', '.join(choices)}")
+        return aliases.get(name, name)
+
+    return parse
+
+
+def _switch(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise ValueError("true or false")
+    return str(value).lower() in ("true", "1")
+
+
+def _size(value: Any) -> int:
+    from vattn.kvmem.sizes import parse_size
+
+    try:
+        return int(_count(parse_size(value)))
+    except ValueError:
+        raise ValueError("a positive size in bytes, or with a unit, such as 512MiB or 20GB") from None
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise ValueError("auto, cpu, cuda or cuda:N")
+    return str(value)
+
+
+_count = _number(int, 1)
+
+
+def _setting(default: Any, parse: Parser, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = field(metadata={"parse": str})
+    revision: str | None = _setting(None, str, "The branch, tag or commit of a model on the Hub.")
+    tokenizer: str | None = _setting(None, str, "A tokenizer's folder or Hub name, if not the model's.")
+    skip_tokenizer_init: bool = _setting(False, _switch, "Load no tokenizer: token ids in, token ids out.")
+    chat_template: str | None = _setting(None, str, "A Jinja chat template, or its file, if not the tokenizer's.")
+    load_format: str = _setting(
+        "auto", _choice("auto", "dummy", safetensors="auto"), "auto reads safetensors; dummy makes random weights."
+    )
+    device: str = _setting("auto", _device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
+    dtype: str = _setting(
+        "auto",
+        _choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
+        "bfloat16, float16 or float32; auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU.",
+    )
+    seed: int | None = _setting(None, _number(int, 0), "Seeds the requests that bring no seed of their own.")
+
+    max_model_len: int | None = _setting(
+        None, _number(int, 2), "The longest prompt plus output. By default the model's, or what the cache can hold."
+    )
+    max_num_seqs: int | None = _setting(None, _count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
+    max_num_batched_tokens: int | None = _setting(None, _count, "Tokens in a step: 8192 on a GPU, 1024 on a CPU.")
+    max_logprobs: int = _setting(20, _number(int, 0), "The most likely tokens that a request may ask for.")
+
+    kv_cache_memory: int | str | None = _setting(
+        None, _size, "The most memory that each worker's KV cache may take, such as 512MiB. On a CPU, a quarter of all."
+    )
+    gpu_memory_utilization: float = _setting(
+        0.92, _number(float, 0, 1, low_allowed=False), "The share of a GPU for weights, activations and cache, at most."
+    )
+    enable_prefix_caching: bool = _setting(True, _switch, "Reuse the cache of prompts that begin alike.")
+    kv_cache_idle_seconds: float = _setting(
+        60.0, _number(float, 0), "An engine that has been idle this long gives its cached pages back to the device."
+    )
+    kv_layout: str = _setting(
+        "interleaved",
+        _choice("interleaved", "per-layer", per_layer="per-layer"),
+        "interleaved keeps a token's layers together; per-layer gives each layer's K and V pages of their own.",
+    )
+    page_size: int | str | None = _setting(None, _size, "The small page: 2MiB on a GPU, about 16 tokens on a CPU.")
+    background_mapping: bool = _setting(True, _switch, "Map pages a step ahead, on a thread of their own.")
+    deferred_reclamation: bool = _setting(True, _switch, "Leave a finished request's pages mapped for the next.")
+    eager_allocation: bool = _setting(True, _switch, "Keep a free slot mapped, and memory in hand, for new requests.")
+
+    attention_backend: str = _setting(
+        "auto", str, "The prefill kernel: flash-attn, torch-flash, torch-sdpa, or module:Class for your own."
+    )
+    enforce_eager: bool = _setting(False, _switch, "Use no CUDA graphs.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is None and setting.default is None:
+                continue
+            try:
+                object.__setattr__(self, setting.name, setting.metadata["parse"](value))
+            except ValueError as expected:
+                flag = "--" + setting.name.replace("_", "-")
+                raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
+
+    @classmethod
+    def of(cls, model: Any, **settings: Any) -> "EngineConfig":
+        """Like the constructor, with a helpful error for a setting that does not exist."""
+        names = [setting.name for setting in fields(cls)]
+        for name in settings.keys() - names:
+            near = difflib.get_close_matches(name, names, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(names[1:])}."
+            raise ConfigError(f"There is no setting {name!r}. {hint}")
+        return cls(model, **settings)

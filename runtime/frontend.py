@@ -1,0 +1,116 @@
+"""The one way in. Every interface hands its prompts here, and nothing that fails a check goes further."""
+
+import random
+import uuid
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine import Engine
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.generation import Generation
+from vattn.runtime.group import LocalGroup
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.request import Request
+from vattn.runtime.sampling_params import SamplingParams, brief
+from vattn.runtime.startup import worker_config
+from vattn.runtime.tokenizer import Tokenizer, load_tokenizer
+from vattn.workers.models.config import read_model_config
+
+
+class Frontend:
+    """Starts an engine, and closes it at the latest when it is itself collected or the program ends."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.model = read_model_config(config.model, config.revision)
+        self.tokenizer = load_tokenizer(config)
+        tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
+        self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
+        self._seeds = random.Random(config.seed)
+        self.engine = Engine(config, LocalGroup(worker_config(config, self.model)))
+        self.close = weakref.finalize(self, self.engine.close)
+
+    def need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{what} needs a tokenizer, and this engine has none. See --tokenizer.")
+        return self.tokenizer
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
+        """The prompt's text and its token ids. A chat template writes its own special tokens."""
+        tokenizer = self.need_tokenizer("Text")
+        text = tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+        return text, tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self.need_tokenizer("Detokenizing").decode(self._checked_ids("tokens", token_ids).tolist())
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, request_id: str | None = None) -> Generation:
+        """Check and tokenize a prompt. `request_id` is only a label, and need not be unique."""
+        params = replace(params)  # a checked copy, which the caller cannot change
+        text, token_ids = self.tokenize(prompt) if isinstance(prompt, str | Chat) else (None, prompt)
+        if text == "" or not len(token_ids):
+            raise InvalidRequestError("The prompt is empty.")
+        max_tokens = self._max_tokens(len(token_ids), params)
+        tokens = self._checked_ids("The prompt", token_ids)
+        self._check(params)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        unscored = replace(params, prompt_logprobs=None) if params.n > 1 else params
+        requests = [
+            # The stride keeps one seed's later choices from being another seed's first.
+            Request(tokens, unscored if nth else params, max_tokens, (seed + (nth << 40)) % 2**64, self._eos_token_ids)
+            for nth in range(params.n)
+        ]
+        blank = RequestOutput(request_id or uuid.uuid4().hex, text, list(token_ids))
+        return Generation(blank, requests, self.engine, self.tokenizer)
+
+    def prepare_all(self, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> list[Generation]:
+        generations = []
+        for index, (prompt, params) in enumerate(prompts):
+            try:
+                generations.append(self.prepare(prompt, params))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
+        return generations
+
+    def submit(self, generations: Iterable[Generation]) -> None:
+        self.engine.submit([request for generation in generations for request in generation.requests])
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        limit, wanted = self.engine.max_model_len, params.max_tokens or max(params.min_tokens, 1)
+        if prompt_length + wanted > limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
+                f"output may have {wanted}. Shorten the prompt, lower max_tokens, or raise --max-model-len."
+            )
+        return params.max_tokens or limit - prompt_length
+
+    def _check(self, params: SamplingParams) -> None:
+        self._checked_ids("logit_bias", list(params.logit_bias or ()))
+        self._checked_ids("stop_token_ids", params.stop_token_ids or ())
+        if params.min_tokens and len({*(params.stop_token_ids or ()), *self._eos_token_ids}) >= self.model.vocab_size:
+            raise InvalidRequestError("min_tokens cannot be reached: every token is a stop token.")
+        if params.stop:
+            self.need_tokenizer("A stop string")
+        most = min(self.config.max_logprobs, self.model.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                raise InvalidRequestError(f"{name} is {getattr(params, name)}; the most is {most}. See --max-logprobs.")
+
+    def _checked_ids(self, what: str, token_ids: Sequence[int]) -> "array[int]":
+        size = self.model.vocab_size
+        try:
+            tokens = array("i", token_ids)
+            if not tokens or (np.frombuffer(tokens, np.uint32).max() < size and not isinstance(token_ids[0], bool)):
+                return tokens
+        except (TypeError, OverflowError):
+            pass
+        bad = next(
+            t for t in token_ids if isinstance(t, bool) or not isinstance(t, int | np.integer) or not 0 <= t < size
+        )
+        raise InvalidRequestError(f"{what} has {brief(bad)}, which is not a token id; they go from 0 to {size - 1}.")

@@ -1,0 +1,54 @@
+"""The workers, as the engine's loop sees them."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+from vattn.kvmem.serial import SerialThread
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.workers.config import WorkerConfig, WorkerInfo
+from vattn.workers.shard import Shard
+from vattn.workers.worker import Worker
+
+
+class WorkerGroup(Protocol):
+    config: WorkerConfig
+    info: WorkerInfo  # what holds for every rank
+
+    def send(self, step: Step) -> None:
+        """Returns at once."""
+
+    def receive(self) -> StepResult:
+        """Waits for the oldest step whose result has not been taken."""
+
+    def close(self) -> None: ...
+
+
+class LocalGroup:
+    """One worker in this process, on a thread of its own, so that results are read while the next step is queued."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        self._thread = SerialThread("vattn-worker")
+        self._launched: deque[Future[Callable[[], StepResult]]] = deque()
+        loading = self._thread.submit(Worker, config, Shard())
+        try:
+            self._worker = loading.result()
+        except BaseException:  # after Ctrl-C it may still be loading
+            self._thread.submit(lambda: loading.result().close())
+            self._thread.stop(wait=False)
+            raise
+        self.info = self._worker.info
+
+    def send(self, step: Step) -> None:
+        self._launched.append(self._thread.submit(self._worker.launch, step))
+
+    def receive(self) -> StepResult:
+        return self._launched.popleft().result()()
+
+    def close(self) -> None:
+        self._launched.clear()
+        closed = self._thread.submit(self._worker.close)
+        self._thread.stop()
+        closed.result()

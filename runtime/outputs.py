@@ -1,0 +1,55 @@
+"""What a request returns. A stream yields the same classes, each holding only what is new."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int  # 1 is the likeliest token
+    decoded_token: str | None = None
+
+
+TokenLogprobs = dict[int, Logprob]  # by token id: the token itself first, then the likeliest in order
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: str | None = None  # "stop", "length" or "abort"
+    stop_reason: str | int | None = None  # the stop string or the one of stop_token_ids; None for an EOS token
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput] = field(default_factory=list)  # in a stream, only those with something new
+    prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token; a stream's first piece has it
+    num_cached_tokens: int = 0
+    finished: bool = False
+
+    def add(self, piece: "RequestOutput") -> None:
+        """Append a later piece of the same stream."""
+        self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
+        self.num_cached_tokens, self.finished = piece.num_cached_tokens, piece.finished
+        by_index = {output.index: output for output in self.outputs}
+        for new in piece.outputs:
+            output = by_index.setdefault(new.index, CompletionOutput(new.index))
+            output.text += new.text
+            output.token_ids += new.token_ids
+            if new.logprobs is not None:
+                output.logprobs = output.logprobs or []
+                output.logprobs += new.logprobs
+            output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
+        self.outputs = [by_index[index] for index in sorted(by_index)]

@@ -1,0 +1,243 @@
+"""Chooses each step's tokens. It knows no prefill or decode phase, only tokens computed and tokens wanted."""
+
+import time
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from itertools import islice
+
+from vattn.kvmem.geometry import round_up
+from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.plan import Plan
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.request import Request
+from vattn.runtime.slots import Match, Slots
+from vattn.runtime.stats import Stats
+from vattn.workers.wire import write_plan
+
+HORIZON = 4  # steps of growth to ask memory for: a grant takes two to come, and pages are mapped one early
+HEADROOM = 32  # tokens that each running request must have room to grow by, or no other is admitted
+OVERTAKEN = 64  # at most so many requests that wait for a prefix are passed over in one step
+SHED_BYTES = 1 << 30  # given back in one step, so that a new request never waits long behind it
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    vocab_size: int
+    decode_tile: int = 1
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    step: Step
+    plan: Plan
+    requests: list[Request]  # in the step's order; by the time that it ends, their reqIds may be others'
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True) -> None:
+        self.ledger, self.limits = ledger, limits
+        self.slots = Slots(ledger, prefix_caching)
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}  # oldest first
+        geometry = ledger.geometry
+        self.stats = Stats(
+            token_bytes=geometry.token_bytes, reserved_bytes=geometry.reserved_bytes, ceiling_bytes=ledger.grant.ceiling
+        )
+        self._open_step()
+
+    def add(self, *requests: Request) -> None:
+        self.waiting.update(dict.fromkeys(requests))
+
+    def finish(self, request: Request, reason: str) -> None:
+        """A step in flight may still compute for it; that result is dropped."""
+        if request.finish_reason:
+            return
+        self.waiting.pop(request, None)
+        if request in self.running:
+            self._release(request)
+        self.stats.finished[reason] += 1
+        self.stats.request_time.observe(time.monotonic() - request.arrival_time)
+        self.stats.request_prompt_tokens.observe(request.prompt_length)
+        self.stats.request_generation_tokens.observe(len(request.tokens) - request.prompt_length)
+        request.finish_reason = reason
+        request.notify()
+
+    def schedule(self, *, shed: bool = False, force: bool = False) -> Scheduled | None:
+        """The next step, or None if it would change nothing. `shed` gives idle pages back to the device."""
+        if self._continue_running():
+            self._admit_waiting()
+        ledger, step, counts = self.ledger, self._step, self._counts
+        asked = ledger.grant.asked
+        plan = ledger.commit(self._expected_bytes(shed), SHED_BYTES if shed else 0)
+        self._open_step()
+        self._measure(bool(counts))
+        if not (counts or step.released or plan.now or plan.ahead or plan.pool_bytes != asked or force):
+            return None
+        step.req_ids.extend([request.req_id for request in counts])
+        step.counts.extend(counts.values())
+        write_plan(plan, step.memory)
+        if (groups := self.slots.groups.changed()) is not None:
+            step.shared_prefixes.SetInParent()
+            for length, req_ids in groups:
+                step.shared_prefixes.groups.add(length=length, req_ids=req_ids)
+        return Scheduled(step, plan, list(counts))
+
+    def record(self, scheduled: Scheduled, result: StepResult) -> None:
+        stats, now = self.stats, time.monotonic()
+        self.ledger.confirm(scheduled.plan, result.pool_bytes)
+        stats.pool_bytes = result.pool_bytes
+        if scheduled.requests and result.stalled_seconds:
+            stats.stalled_steps += 1
+            stats.stalled_seconds += result.stalled_seconds
+        for logprobs in result.logprobs:
+            if not scheduled.requests[logprobs.index].finish_reason:
+                scheduled.requests[logprobs.index].add_logprobs(logprobs)
+        earlier = []
+        for request, token in zip(scheduled.requests, result.token_ids[:], strict=True):
+            if token < 0 or request.finish_reason:
+                continue
+            if len(request.tokens) == request.prompt_length:
+                stats.time_to_first_token.observe(now - request.arrival_time)
+                stats.generation_tokens += 1
+            else:
+                earlier.append(request.last_token_time)
+            request.tokens.append(token)
+            request.pending -= 1
+            request.last_token_time = now
+            if token in request.stop_ids:
+                self.finish(request, "stop")
+            elif len(request.tokens) == request.max_length:
+                self.finish(request, "length")
+            elif request.streaming:
+                request.notify()
+        stats.generation_tokens += len(earlier)
+        for then, times in Counter(earlier).items():
+            stats.time_between_tokens.observe(now - then, times)
+
+    def _open_step(self) -> None:
+        self._step = Step()
+        self._counts: dict[Request, int] = {}
+        self._budget = self.limits.max_num_batched_tokens
+        self._growth = 0  # bytes that the requests in this step will soon want
+
+    def _continue_running(self) -> bool:
+        """Schedule the running requests, oldest first. False if one of them lacked memory."""
+        ledger, fed = self.ledger, True
+        for request in list(self.running):
+            if request.req_id < 0 or not self._budget:
+                break
+            if request.computed >= request.max_length - 1:  # its last token is on its way
+                continue
+            known = len(request.tokens) + request.pending
+            count = min(known - request.computed, self._budget)
+            tokens = self._read(request.computed + count, count)
+            while not ledger.grow(request.req_id, tokens, known):
+                fed = False
+                if ledger.growing or self._preempt_newest() is request:
+                    self._growth += ledger.geometry.bytes_for(known - request.computed + ledger.geometry.tile)
+                    break
+            else:
+                self._run(request, count, known)
+        return fed
+
+    def _admit_waiting(self) -> None:
+        ledger, geometry, passed = self.ledger, self.ledger.geometry, 0
+        while self._budget and len(self.running) < min(self.limits.max_num_seqs, geometry.slots - 1):
+            request = next(islice(self.waiting, passed, OVERTAKEN), None)
+            if request is None or request.pending:  # a preempted request's last token is yet to come
+                return
+            match = self.slots.match(request, self._counts)
+            if match.better_soon:
+                passed += 1
+                continue
+            # All of the prompt must fit, or the work on its first chunks would be thrown away.
+            size = geometry.bytes_for(round_up(len(request.tokens), geometry.tile))
+            size += len(self.running) * HEADROOM * geometry.token_bytes
+            if match.source is not None:
+                size -= ledger.shareable_bytes(match.source, match.tokens)
+            if size > ledger.room:
+                self._growth += size if ledger.grant.refused else 0
+                return
+            # A branch needs its source's page beside its own, which the tightest pool may not have room for.
+            if not (
+                self._admit(request, match) or (not (self.running or ledger.growing) and self._admit(request, Match()))
+            ):
+                return
+
+    def _admit(self, request: Request, match: Match) -> bool:
+        known = len(request.tokens)
+        count = min(known - match.tokens, self._budget)
+        if not self.slots.take(request, match, self._read(match.tokens + count, count), known):
+            return False
+        del self.waiting[request]
+        self.running[request] = None
+        request.describe(self._step.admitted.add(), self.limits.vocab_size)
+        if request.cached_tokens is None:
+            request.cached_tokens = match.tokens
+            self.stats.prompt_tokens += request.prompt_length
+            self.stats.cached_tokens += match.tokens
+            self.stats.queue_time.observe(time.monotonic() - request.arrival_time)
+        self._run(request, count, known)
+        return True
+
+    def _run(self, request: Request, count: int, known: int) -> None:
+        """Put `count` tokens in the step, and tell the ledger what the request will want after them."""
+        self._counts[request] = count
+        self._budget -= count
+        request.computed = computed = request.computed + count
+        ledger, budget = self.ledger, self.limits.max_num_batched_tokens
+        if computed < known:
+            count = min(known - computed, budget)
+            ledger.prefetch(request.req_id, self._read(computed + count, count), known)
+            self._growth += ledger.geometry.bytes_for(min(known - computed, HORIZON * budget) + ledger.geometry.tile)
+            return
+        request.pending += 1
+        if ledger.slots[request.req_id].capacity < computed + HORIZON and computed < request.max_length - 1:
+            ledger.prefetch(request.req_id, self._read(computed + 1, 1))
+            self._growth += ledger.geometry.bytes_for(HORIZON)
+
+    def _read(self, length: int, count: int) -> int:
+        """How many tokens attention may read, when it computes the last `count` of `length`."""
+        tile = self.limits.decode_tile if count == 1 else self.ledger.geometry.tile
+        return -(-length // tile) * tile
+
+    def _preempt_newest(self) -> Request:
+        """Its tokens stand, and so does its cache until the memory is needed."""
+        request = next(reversed(self.running))
+        self._release(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.stats.preemptions += 1
+        return request
+
+    def _release(self, request: Request) -> None:
+        del self.running[request]
+        self._step.released.append(request.req_id)
+        self.slots.release(request)
+
+    def _expected_bytes(self, frugal: bool) -> int:
+        """Memory to hold beyond what is mapped, so that no request waits for the pool to grow."""
+        geometry, budget = self.ledger.geometry, self.limits.max_num_batched_tokens
+        size, tokens = 0, 0
+        for request in islice(self.waiting, min(self.limits.max_num_seqs - len(self.running) + 1, OVERTAKEN * HORIZON)):
+            count = min(len(request.tokens), HORIZON * budget - tokens)
+            size, tokens = size + geometry.bytes_for(round_up(count, geometry.tile)), tokens + count
+            if tokens == HORIZON * budget:
+                break
+        if self.running and self.ledger.eager_tokens and not frugal:
+            size = max(size, geometry.bytes_for(budget))
+        return size + self._growth
+
+    def _measure(self, computes: bool) -> None:
+        stats, table = self.stats, self.ledger.table
+        unused = sum([table.slots[request.req_id].capacity - request.computed for request in self.running])
+        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.mapped_bytes, stats.running_bytes = table.mapped_bytes, table.taken_bytes
+        stats.live_bytes = table.taken_bytes - unused * stats.token_bytes
+        stats.peak_mapped_bytes = max(stats.peak_mapped_bytes, table.mapped_bytes)
+        stats.peak_running_bytes = max(stats.peak_running_bytes, table.taken_bytes)
+        if computes:
+            stats.steps += 1
+            stats.unused_share_total += 1 - stats.live_bytes / stats.running_bytes

@@ -1,0 +1,72 @@
+"""From the user's settings to running workers, and the limits that their memory sets."""
+
+import logging
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.sizes import format_size
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError
+from vattn.workers.config import WorkerConfig, WorkerInfo
+from vattn.workers.models.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+
+def worker_config(config: EngineConfig, model: ModelConfig, device: str | None = None) -> WorkerConfig:
+    """`device` stands in for "auto" where the workers are not on this machine."""
+    if config.device != "auto":
+        device = config.device
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    on_gpu = device != "cpu"
+    if config.max_model_len and config.max_model_len > model.max_positions:
+        raise ConfigError(
+            f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
+        )
+    natural = "float32" if not on_gpu else "float16" if model.dtype == "float16" else "bfloat16"
+    tokens = config.max_num_batched_tokens or (8192 if on_gpu else 1024)
+    resolved: dict[str, Any] = {
+        "model": model,
+        "device": device,
+        "dtype": natural if config.dtype == "auto" else config.dtype,
+        "max_model_len": config.max_model_len or model.max_positions,
+        "max_num_batched_tokens": tokens,
+        "max_num_seqs": min(config.max_num_seqs or (1024 if on_gpu else 128), tokens),
+    }
+    same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}
+    return WorkerConfig(**same | resolved)
+
+
+def open_ledger(config: EngineConfig, info: WorkerInfo) -> Ledger:
+    return Ledger(
+        info.geometry,
+        info.ceiling,
+        max_mappings=info.max_mappings,
+        background_mapping=config.background_mapping,
+        deferred_reclamation=config.deferred_reclamation,
+        eager_allocation=config.eager_allocation,
+    )
+
+
+def context_limit(config: EngineConfig, wanted: int, ledger: Ledger) -> int:
+    """One request of this length always fits the pool."""
+    fits, geometry = ledger.longest_request, ledger.geometry
+    if fits >= wanted:
+        return wanted
+    needed = max(wanted if config.max_model_len else 2, geometry.tile)
+    if ledger.max_mappings * geometry.page_bytes < ledger.grant.ceiling:
+        cause, cure = f"the {ledger.max_mappings} mappings that vm.max_map_count leaves", "--page-size"
+    else:
+        cause, cure = f"a KV cache of {format_size(ledger.grant.ceiling)}", "--kv-cache-memory"
+    if config.max_model_len or fits < 2:
+        raise ConfigError(
+            f"A context of {needed} tokens needs {format_size(geometry.bytes_for(needed))}, but there is room for "
+            f"{fits} tokens in {cause}. Raise {cure}" + (" or lower --max-model-len." if fits >= 2 else ".")
+        )
+    log.warning(
+        "The context limit is lowered from %d to %d tokens, to fit %s. %s raises it.", wanted, fits, cause, cure
+    )
+    return fits

@@ -1,0 +1,58 @@
+"""What an engine has done, and how it stands. Plain numbers, written by the engine's thread alone."""
+
+import bisect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+SECONDS = tuple(float(f"{digits}e{power}") for power in range(-3, 4) for digits in (1, 1.5, 2, 3, 5, 7.5))
+TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+
+@dataclass
+class Histogram:
+    """counts[i] values were above bounds[i - 1] and at most bounds[i]; the last count is of those above all."""
+
+    bounds: Sequence[float] = SECONDS
+    counts: list[int] = field(init=False)
+    total: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.counts = [0] * (len(self.bounds) + 1)
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.bounds, value)] += times
+        self.total += value * times
+
+
+@dataclass
+class Stats:
+    # Now. Bytes are one worker's.
+    running: int = 0
+    waiting: int = 0
+    token_bytes: int = 0
+    reserved_bytes: int = 0  # addresses
+    ceiling_bytes: int = 0  # the most that the pool may hold
+    pool_bytes: int = 0  # physical memory, mapped or in hand
+    mapped_bytes: int = 0
+    running_bytes: int = 0  # mapped for running requests; the rest is idle slots'
+    live_bytes: int = 0  # filled by running requests' tokens
+
+    # Since the start.
+    steps: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that the prefix cache spared
+    preemptions: int = 0
+    stalled_steps: int = 0
+    stalled_seconds: float = 0.0  # the device was idle while a step waited for its pages
+    unused_share_total: float = 0.0  # 1 - live_bytes / running_bytes, summed over the steps
+    peak_mapped_bytes: int = 0  # both since the last reset of the prefix cache
+    peak_running_bytes: int = 0
+    finished: Counter[str] = field(default_factory=Counter)  # by finish_reason
+    queue_time: Histogram = field(default_factory=Histogram)
+    time_to_first_token: Histogram = field(default_factory=Histogram)
+    time_between_tokens: Histogram = field(default_factory=Histogram)
+    request_time: Histogram = field(default_factory=Histogram)
+    request_prompt_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+    request_generation_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import SMOLLM2, save_random_llama
+from vattn import LLM
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("long", max_examples=3000, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama with no tokenizer: 256 tokens, 8 heads, 2 KV heads, 512 positions."""
+    return save_random_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    with LLM(SMOLLM2, device="cpu", max_model_len=2048) as llm:
+        yield llm

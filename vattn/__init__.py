@@ -1,0 +1,36 @@
+"""vattn: an LLM serving runtime whose KV cache lives in virtual memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from vattn.runtime.errors import ConfigError, EngineError, InvalidRequestError, VattnError
+from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput
+from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.version import __version__
+
+if TYPE_CHECKING:
+    from vattn.runtime.async_llm import AsyncLLM
+    from vattn.runtime.llm import LLM
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "InvalidRequestError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "VattnError",
+    "__version__",
+]
+
+# Imported on first use, so that `import vattn` loads neither torch nor gRPC.
+_LAZY = {"LLM": "vattn.runtime.llm", "AsyncLLM": "vattn.runtime.async_llm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'vattn' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

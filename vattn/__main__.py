@@ -1,0 +1,3 @@
+from vattn.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmark harness: workloads, and what is measured on them."""

@@ -1,0 +1,1 @@
+"""The `vattn` command: one file for each subcommand."""

@@ -1,0 +1,51 @@
+"""`vattn bench`."""
+
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import vattn
+from vattn.bench import offline, workloads
+from vattn.cli.options import Model, with_engine_flags
+from vattn.runtime.errors import InvalidRequestError
+from vattn.workers.models.config import read_model_config
+
+log = logging.getLogger(__name__)
+
+
+@with_engine_flags
+def bench(
+    model: Model,
+    more_files: Annotated[list[Path] | None, typer.Argument(hidden=True)] = None,  # the rest of --requests FILE...
+    requests: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE...", help='Workloads, one {"prompt_token_ids": [...], "max_tokens": N} a line.'),
+    ] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help=f"A built-in workload: {', '.join(workloads.NAMES)}. By default, all.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="Sample, to measure what that costs.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="With --temperature.")] = 1.0,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Time the engine, and print a JSON line for each workload."""
+    start = time.perf_counter()
+    vocab_size = read_model_config(model, settings["revision"]).vocab_size
+    work = [(path.stem, workloads.read(path)) for path in [*(requests or ()), *(more_files or ())]]
+    work += [(name, workloads.built_in(name, vocab_size)) for name in workload or (() if work else workloads.NAMES)]
+    refused = []
+    with vattn.LLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
+        log.info("Ready in %.1f s.", time.perf_counter() - start)
+        offline.warm_up(llm, vocab_size, temperature=temperature, top_p=top_p)
+        for name, each in work:
+            try:
+                print(json.dumps({"workload": name, **offline.measure(llm, each, temperature, top_p)}), flush=True)
+            except InvalidRequestError as error:
+                refused.append(f"{name} did not run. {error}")
+    if refused:
+        raise InvalidRequestError("\n".join(refused))

@@ -1,0 +1,38 @@
+"""Puts the subcommands together, and shows a user's mistake without a traceback."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from vattn.cli.bench import bench
+from vattn.cli.text import chat, generate
+from vattn.runtime.errors import EngineError, VattnError
+from vattn.runtime.version import __version__
+
+# A pretty traceback prints local variables, and printing a virtual tensor faults.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (generate, chat, bench):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Show the version and exit.")) -> None:
+    """Run and serve language models, with the KV cache in virtual memory."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("vattn: %(message)s"))
+    logging.getLogger("vattn").addHandler(handler)
+    logging.getLogger("vattn").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="vattn")
+    except VattnError as error:
+        print(f"vattn: error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, EngineError) else 2)

@@ -1,0 +1,63 @@
+"""Flags that several commands share, made from the declarations of the settings."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.sampling_params import SamplingParams
+
+Command = Callable[..., None]
+Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.", show_default=False)]
+Flag = tuple[str, Any, Any, str]  # name, type, default, help
+
+SAMPLING: list[Flag] = [
+    ("max_tokens", int | None, None, "The longest answer. By default, up to the context limit."),
+    ("temperature", float, 0.0, "0 always takes the likeliest token."),
+    ("top_p", float, 1.0, "Draw from the likeliest tokens that together have this probability."),
+    ("top_k", int, 0, "Draw from this many of the likeliest tokens; 0 for all."),
+    ("min_p", float, 0.0, "Leave out tokens that are less than this times as likely as the likeliest."),
+    ("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
+    ("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
+]
+
+
+def _with_flags(
+    parameter: str, flags: Sequence[Flag], build: Callable[..., Any], panel: str
+) -> Callable[[Command], Command]:
+    """A decorator that turns a command's `parameter` into flags, and passes it what `build` makes of them."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            value = build(**{name: arguments.pop(name) for name, *_ in flags})
+            command(**arguments, **{parameter: value})
+
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
+        for name, kind, default, help in flags:
+            option = Annotated[kind, typer.Option(help=help, rich_help_panel=panel)]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
+            )
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
+def _engine_flags() -> list[Flag]:
+    size = int | str | None
+    return [
+        (each.name, str | None if each.type == size else each.type, each.default, each.metadata["help"])
+        for each in fields(EngineConfig)
+        if each.name != "model"
+    ]
+
+
+with_engine_flags = _with_flags("settings", _engine_flags(), dict, "Engine")
+with_sampling_flags = _with_flags("params", SAMPLING, SamplingParams, "Sampling")

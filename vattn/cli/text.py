@@ -1,0 +1,82 @@
+"""`vattn generate` and `vattn chat`."""
+
+import contextlib
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import vattn
+from vattn.cli.options import Model, with_engine_flags, with_sampling_flags
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.sampling_params import SamplingParams
+
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+def _answer(llm: "vattn.LLM", prompt: Any, params: SamplingParams) -> str:
+    """Print the answer as it comes, and return it."""
+    text = ""
+    with contextlib.closing(llm.stream(prompt, params)) as pieces:
+        for piece in pieces:
+            print(piece.outputs[0].text, end="", flush=True)
+            text += piece.outputs[0].text
+    print()
+    return text
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+@with_engine_flags
+@with_sampling_flags
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--raw", help="Send it as a user's message (if the model has a chat template), or continue it."
+        ),
+    ] = None,
+    system: System = None,
+    *,
+    params: SamplingParams,
+    settings: dict[str, Any],
+) -> None:
+    """Stream the answer to one prompt."""
+    prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty.")
+    if system and chat is False:
+        raise InvalidRequestError("--system needs a chat template, which --raw leaves out.")
+    with vattn.LLM(model, **settings) as llm:
+        as_chat = chat or system or (chat is None and llm.has_chat_template)
+        _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+
+
+@with_engine_flags
+@with_sampling_flags
+def chat(model: Model, system: System = None, *, params: SamplingParams, settings: dict[str, Any]) -> None:
+    """Hold a conversation. /clear starts a new one, Ctrl-C drops an answer, and Ctrl-D leaves."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # gives input() line editing and history
+    with vattn.LLM(model, **settings) as llm:
+        if not llm.has_chat_template:
+            raise InvalidRequestError(f"{model} has no chat template. Give one with --chat-template.")
+        messages = _opening(system)
+        with contextlib.suppress(EOFError):
+            while True:
+                line = input("> " if sys.stdin.isatty() else "").strip()
+                if line == "/clear":
+                    messages = _opening(system)
+                elif line:
+                    asked = [*messages, {"role": "user", "content": line}]
+                    try:
+                        messages = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+                    except KeyboardInterrupt:
+                        print()
+                    except InvalidRequestError as error:
+                        print(f"vattn: {error} /clear starts a new conversation.", file=sys.stderr)

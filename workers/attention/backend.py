@@ -1,0 +1,34 @@
+"""What an attention back end is given and must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Request i has the queries query_starts[i]:query_starts[i + 1], the last of its lengths[i] tokens."""
+
+    req_ids: list[int]
+    query_starts: list[int]
+    lengths: list[int]
+    max_queries: int
+    max_length: int
+    # The same on the device, in int32, under flash-attn's names. cu_seqlens_k holds each slot's first row.
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    seqused_k: Tensor
+
+
+class AttentionBackend(ABC):
+    tile = 1
+    """The kernel may read each request's K and V up to the next multiple of this many tokens, and no further."""
+
+    @abstractmethod
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+        """Causal attention, scaled by 1/sqrt(head_dim).
+
+        q and the result are [tokens, heads, head_dim]; rows after the last span do not matter.
+        keys and values are [slots, max_tokens, kv_heads, head_dim], and already hold the new tokens.
+        """

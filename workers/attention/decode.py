@@ -1,0 +1,188 @@
+"""Split-KV attention for requests with one query each, in Triton. `TorchSdpa` defines what it computes.
+
+No load reaches past a request's last token, so nothing has to be mapped for its sake.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vattn.workers.attention.decode_plan import DecodeShape
+
+LOG2_E = 1.4426950408889634
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """q's attention over one slot's tokens [first, end), and the log2 of its softmax's denominator."""
+    token, d = tl.arange(0, TILE), tl.arange(0, q.shape[1])
+    at = token[:, None] * STRIDE + d[None, :]
+    top, total = tl.full([q.shape[0]], float("-inf"), tl.float32), tl.zeros([q.shape[0]], tl.float32)
+    weighted = tl.zeros(q.shape, tl.float32)
+    for start in range(first, end, TILE):
+        present = token < end - start
+        inside = present[:, None] & (d < DIM)[None, :]
+        offset = tl.cast(start, tl.int64) * STRIDE
+        k = tl.load(keys + offset + at, inside, 0.0)
+        scores = tl.where(present[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        v = tl.load(values + offset + at, inside, 0.0)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
+    return weighted / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _own_tokens(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    parts: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    lanes: tl.tensor,
+    segments: tl.tensor,
+    SCALE: tl.constexpr,
+    SLOT_TOKENS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    kv_head, lane = tl.program_id(0), tl.program_id(1)
+    query, d = tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
+    head = kv_head * GROUP + query
+    inside = (query < GROUP)[:, None] & (d < DIM)[None, :]
+    at = head[:, None] * DIM + d[None, :]
+    for index in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+        segment = segments + index * 5
+        row, req_id, part = tl.load(segment), tl.load(segment + 1), tl.load(segment + 4)
+        first, end = tl.load(segment + 2), tl.load(segment + 3)
+        slot = req_id.to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
+        queries = tl.load(q + row * HEADS * DIM + at, inside, 0.0)
+        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE)
+        if part < 0:
+            tl.store(out + row * HEADS * DIM + at, result, inside)
+        else:
+            tl.store(parts + part * HEADS * DIM + at, result, inside)
+            tl.store(sums + part * HEADS + head, log_sum, query < GROUP)
+
+
+@triton.jit
+def _shared_tokens(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    parts: tl.tensor,
+    sums: tl.tensor,
+    pieces: tl.tensor,
+    members: tl.tensor,
+    first_parts: tl.tensor,
+    SCALE: tl.constexpr,
+    SLOT_TOKENS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """Many requests' queries against one reading of the prefix that they share."""
+    kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * 6
+    size = tl.load(piece + 4)
+    if size > 0:
+        query, d = tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
+        real = query // GROUP < size
+        row = tl.load(members + tl.load(piece + 3) + query // GROUP, real, 0)
+        head = kv_head * GROUP + query % GROUP
+        inside = real[:, None] & (d < DIM)[None, :]
+        slot = tl.load(piece).to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
+        first, end = tl.load(piece + 1), tl.load(piece + 2)
+        queries = tl.load(q + (row * HEADS + head)[:, None] * DIM + d[None, :], inside, 0.0)
+        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE)
+        part = (tl.load(first_parts + row) + tl.load(piece + 5)) * HEADS + head
+        tl.store(parts + part[:, None] * DIM + d[None, :], result, inside)
+        tl.store(sums + part, log_sum, real)
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    merges: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    head, merge = tl.program_id(0), merges + tl.program_id(1) * 3
+    row, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    if count > 0:
+        d = tl.arange(0, DIM_BLOCK)
+        top, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
+        weighted = tl.zeros([DIM_BLOCK], tl.float32)
+        for start in range(0, count, BLOCK):
+            nth = start + tl.arange(0, BLOCK)
+            part = (first + nth) * HEADS + head
+            log_sums = tl.load(sums + part, nth < count, float("-inf"))
+            results = tl.load(
+                parts + part[:, None] * DIM + d[None, :], (nth < count)[:, None] & (d < DIM)[None, :], 0.0
+            )
+            new_top = tl.maximum(top, tl.max(log_sums))
+            weights, fade = tl.exp2(log_sums - new_top), tl.exp2(top - new_top)
+            top, total = new_top, total * fade + tl.sum(weights)
+            weighted = weighted * fade + tl.sum(results * weights[:, None], 0)
+        tl.store(out + (row * HEADS + head) * DIM + d, weighted / total, d < DIM)
+
+
+class SplitKvDecode:
+    def __init__(self, heads: int, keys: Tensor, processors: int) -> None:
+        """`keys` is any layer's K, and `processors` the number of the GPU's multiprocessors."""
+        _, slot_tokens, self._kv_heads, dim = keys.shape
+        group, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
+        # Three stages of K and V tiles stay under 100 KB, which every supported GPU can give a program.
+        tile = min(max(16384 // (dim_block * keys.element_size()), 16), 64)
+        self._own_queries = max(triton.next_power_of_2(group), 16)
+        self._shared_queries = max(2 * tile, self._own_queries)
+        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, group, dim, dim_block, tile)
+        self._merge_constants = (heads, dim, dim_block, 16)
+        self._own_options = {"num_warps": 4, "num_stages": 3}
+        self._shared_options = {"num_warps": 8, "num_stages": 3 if processors > 100 else 2}
+        per_head = max(processors // self._kv_heads, 1)
+        self.shape = DecodeShape(
+            max(2 * processors // self._kv_heads, 1), tile, per_head, self._shared_queries // group
+        )
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tables: dict[str, Tensor]) -> None:
+        """q and out are [rows, heads, head_dim]; `tables` is what `plan_decode` made."""
+        rows, heads, dim = q.shape
+        shared = "pieces" in tables
+        parts = q.new_empty(self.shape.max_parts(rows, shared), heads, dim, dtype=torch.float32)
+        sums = parts.new_empty(parts.shape[:2])
+        common = (q, keys, values, parts, sums)
+        if shared:
+            work = (tables["pieces"], tables["members"], tables["first_parts"])
+            _shared_tokens[(self._kv_heads, len(tables["pieces"]))](
+                *common, *work, *self._constants, self._shared_queries, **self._shared_options
+            )
+        _own_tokens[(self._kv_heads, self.shape.lanes)](
+            *common, out, tables["lanes"], tables["segments"], *self._constants, self._own_queries, **self._own_options
+        )
+        _merge[(heads, len(tables["merges"]))](parts, sums, out, tables["merges"], *self._merge_constants)

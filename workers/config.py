@@ -1,0 +1,34 @@
+"""What a worker is told at its start, and what it answers."""
+
+from dataclasses import dataclass
+
+from vattn.kvmem.geometry import Geometry
+from vattn.workers.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """The engine's settings of the same names, with every "auto" resolved."""
+
+    model: ModelConfig
+    device: str
+    dtype: str
+    load_format: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_memory: int | None
+    gpu_memory_utilization: float
+    kv_layout: str
+    page_size: int | None
+    background_mapping: bool
+    attention_backend: str
+    enforce_eager: bool
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    geometry: Geometry
+    ceiling: int  # bytes that its pool may reach
+    max_mappings: int
+    decode_tile: int  # like geometry.tile, for a request that computes one token

@@ -1,0 +1,28 @@
+"""The small kernels of a step. `reference` defines them in plain torch and runs on a CPU; `fused` is Triton."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Kernels(Protocol):
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor: ...
+
+    def draw(self, logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor: ...
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        from vattn.workers.kernels import fused
+
+        return fused
+    from vattn.workers.kernels import reference
+
+    return reference

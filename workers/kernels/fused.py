@@ -1,0 +1,110 @@
+"""The kernels of `reference`, in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vattn.workers.kernels.draw import draw
+
+__all__ = ["add_rms_norm", "draw", "rope_and_cache", "silu_mul"]
+
+
+@triton.jit
+def _add_rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scale = tl.load(weight + columns, inside).to(tl.float32)
+    total = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(residual + at, inside, 0.0).to(tl.float32)
+    rounded = total.to(residual.dtype.element_ty)
+    tl.store(residual + at, rounded, inside)
+    total = rounded.to(tl.float32)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, inside)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[1]
+    block = triton.next_power_of_2(width)
+    _add_rms_norm[(len(x),)](x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16))
+    return out
+
+
+@triton.jit
+def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    program = tl.program_id(0)
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (program // blocks).to(tl.int64)
+    columns = program % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _silu_mul[(rows * triton.cdiv(width, 1024),)](gate_up, out, width, 1024)
+    return out
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    req_ids: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    q: tl.tensor,
+    SLOT_TOKENS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    req_id, position = tl.load(req_ids + token).to(tl.int64), tl.load(positions + token).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # Q's heads, then K's, then V's
+    pair = tl.arange(0, HALF_BLOCK)[None, :]
+    half: tl.constexpr = DIM // 2
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < half)
+    at = head * DIM + pair
+    source = qkv + token * (HEADS + 2 * KV_HEADS) * DIM + at
+    low, high = tl.load(source, inside).to(tl.float32), tl.load(source + half, inside).to(tl.float32)
+    cos = tl.load(rope + position * DIM + pair, pair < half)
+    sin = tl.load(rope + position * DIM + half + pair, pair < half)
+    new_low, new_high = low * cos - high * sin, high * cos + low * sin
+
+    is_q = inside & (head < HEADS)
+    tl.store(q + token * HEADS * DIM + at, new_low, is_q)
+    tl.store(q + token * HEADS * DIM + at + half, new_high, is_q)
+    if req_id >= 0:  # a graph's padding rows have no slot
+        cached = (req_id * SLOT_TOKENS + position) * STRIDE + at - HEADS * DIM
+        is_k, is_v = inside & (head >= HEADS) & (head < HEADS + KV_HEADS), inside & (head >= HEADS + KV_HEADS)
+        tl.store(keys + cached, new_low, is_k)
+        tl.store(keys + cached + half, new_high, is_k)
+        tl.store(values + cached - KV_HEADS * DIM, low, is_v)
+        tl.store(values + cached - KV_HEADS * DIM + half, high, is_v)
+
+
+def rope_and_cache(
+    qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    _, slot_tokens, kv_heads, dim = keys.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
+    q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
+    shape = (slot_tokens, keys.stride(1), q.shape[1], kv_heads, dim, 16, triton.next_power_of_2(dim // 2))
+    _rope_and_cache[(tokens, triton.cdiv(all_heads, 16))](qkv, rope, req_ids, positions, keys, values, q, *shape)
+    return q

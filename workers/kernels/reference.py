@@ -1,0 +1,60 @@
+"""What each kernel computes, in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add x to the residual, in place, and return the residual's norm. Both are [tokens, width]."""
+    wide = residual.add_(x).float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def rope_and_cache(
+    qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim]."""
+    kv_heads, head_dim = keys.shape[2:]
+    heads = qkv.unflatten(1, (-1, head_dim))
+    cos, sin = rope[positions, None].chunk(2, dim=-1)
+    low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    keys[req_ids, positions] = rotated[:, -kv_heads:]
+    values[req_ids, positions] = heads[:, -kv_heads:]
+    return rotated[:, :-kv_heads]
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64."""
+    x = x & 0xFFFFFFFF
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def draw(logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor:
+    """A token for each row of [rows, vocabulary], from those that reach the row's floor and its nucleus.
+
+    A token is in the nucleus if the likelier ones hold less than top_p. The draw is the Gumbel-max trick, with
+    noise that depends only on the token and the row's two keys. At temperature 0 it is the likeliest token.
+    """
+    top, tokens = logits.max(-1)
+    rows = temperature.nonzero()[:, 0]
+    logits, top_p, keys = logits[rows].float(), top_p[rows, None], noise_keys[rows].long()
+    scaled = (logits - top[rows, None]) / temperature[rows, None]
+    scaled.masked_fill_(logits < floor[rows, None], -torch.inf)
+    if (top_p < 1).any():
+        ordered = scaled.sort(descending=True).values
+        likelier = ordered.softmax(-1).cumsum(-1)[:, :-1]
+        last = ((likelier < top_p) | (top_p >= 1)).sum(-1, keepdim=True)
+        scaled.masked_fill_(scaled < ordered.gather(1, last), -torch.inf)
+    bits = _scramble(_scramble(torch.arange(logits.shape[1], device=logits.device) + keys[:, :1]) ^ keys[:, 1:])
+    uniform = ((bits.float() + 0.5) / 2**32).clamp(max=1 - 2**-24)
+    tokens[rows] = (scaled - (-torch.log1p(-uniform)).log()).argmax(-1)
+    return tokens

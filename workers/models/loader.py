@@ -1,0 +1,27 @@
+"""Builds a rank's slice of a model."""
+
+import pkgutil
+from typing import Protocol
+
+import torch
+
+from vattn.workers.attention.step import StepAttention
+from vattn.workers.config import WorkerConfig
+from vattn.workers.kernels import Kernels
+from vattn.workers.models.config import FAMILIES
+from vattn.workers.models.layers import Vocabulary
+from vattn.workers.models.weights import open_weights
+from vattn.workers.shard import Shard
+
+
+class Model(Protocol):
+    vocabulary: Vocabulary
+
+    def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
+
+
+def load_model(config: WorkerConfig, shard: Shard, kernels: Kernels, device: torch.device) -> Model:
+    family = pkgutil.resolve_name(FAMILIES[config.model.architecture])
+    with open_weights(config.model, config.load_format, getattr(torch, config.dtype), device) as weights:
+        model: Model = family(config.model, weights, shard, kernels)
+    return model

@@ -1,0 +1,58 @@
+"""Runs a batch through the model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vattn.workers.attention.backend import Spans
+from vattn.workers.attention.decode_plan import plan_decode
+from vattn.workers.attention.step import Attention, StepAttention
+from vattn.workers.batch import SAMPLED, Batch
+from vattn.workers.graphs import Graphs
+from vattn.workers.models.loader import Model
+from vattn.workers.transfer import Ints, upload
+
+
+class Runner:
+    def __init__(self, model: Model, attention: Attention, graph_rows: int) -> None:
+        """Batches of up to `graph_rows` single tokens run as CUDA graphs."""
+        self._model, self._attention = model, attention
+        slots, self._slot_tokens = attention.keys[0].shape[:2]
+        self._device = attention.rope.device
+        self.last_tokens = torch.zeros(slots, dtype=torch.int64, device=self._device)  # by reqId; the sampler's
+        self.graphs = Graphs(self._forward, graph_rows, model.vocabulary.head) if graph_rows else None
+
+    def run(self, batch: Batch, graph_rows: int | None = None) -> Tensor:
+        """The hidden state of each of the batch's tokens, perhaps followed by padding."""
+        decode = self._attention.decode
+        spans = len(batch.counts) - (batch.singles if decode else 0)
+        if self.graphs and not spans:
+            graph_rows = graph_rows or self.graphs.padded(batch.singles)
+        ends, lengths = np.cumsum(batch.counts), batch.starts + batch.counts
+        arrays: dict[str, Ints] = {
+            "token_ids": batch.token_ids,
+            "req_ids": np.repeat(batch.req_ids, batch.counts),
+            "positions": np.arange(len(batch.token_ids)) + np.repeat(lengths - ends, batch.counts),
+        }
+        if graph_rows:
+            padding = np.zeros(graph_rows - batch.singles, np.int64)
+            arrays = {name: np.concatenate([array, padding - (name == "req_ids")]) for name, array in arrays.items()}
+        if decode and (rows := graph_rows or batch.singles):
+            arrays |= plan_decode(decode.shape, batch.req_ids[spans:], lengths[spans:], batch.prefixes, rows)
+        if self.graphs and graph_rows:
+            return self.graphs.run(graph_rows, arrays)
+        if not spans:
+            return self._forward(upload(arrays, self._device))
+
+        req_ids, query_starts, lengths = batch.req_ids[:spans], np.append(0, ends[:spans]), lengths[:spans]
+        slot_starts = req_ids * self._slot_tokens
+        arrays |= {"q": query_starts, "k": np.append(slot_starts, slot_starts[-1] + lengths[-1]), "used": lengths}
+        inputs = upload(arrays, self._device)
+        on_host = (req_ids.tolist(), query_starts.tolist(), lengths.tolist())
+        longest = int(batch.counts.max()), int(lengths.max())
+        return self._forward(inputs, Spans(*on_host, *longest, inputs["q"], inputs["k"], inputs["used"]))
+
+    def _forward(self, inputs: dict[str, Tensor], spans: Spans | None = None) -> Tensor:
+        given = inputs["token_ids"]
+        token_ids = torch.where(given == SAMPLED, self.last_tokens[inputs["req_ids"]], given)
+        return self._model.forward(token_ids, StepAttention(self._attention, spans, inputs))

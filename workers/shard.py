@@ -1,0 +1,33 @@
+"""A worker's place in its tensor-parallel group."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Collectives use the process's default group, and do nothing in a group of one."""
+
+    rank: int = 0
+    size: int = 1
+    ranks_on_device: int = 1  # of this engine; they divide the device's memory
+
+    def part(self, total: int) -> range:
+        """This rank's share of `total` things. Where there are more ranks than things, several hold each."""
+        start = self.rank * total // self.size
+        return range(start, max((self.rank + 1) * total // self.size, start + 1))
+
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(x)
+        return x
+
+    def join_columns(self, x: torch.Tensor) -> torch.Tensor:
+        """[rows, n] on each rank to [rows, size * n] on all."""
+        if self.size == 1:
+            return x
+        parts = x.new_empty(self.size, *x.shape)
+        dist.all_gather(list(parts), x)
+        return parts.transpose(0, 1).flatten(1)

@@ -1,0 +1,59 @@
+"""Runs a GPU worker's largest steps once: it compiles kernels, captures graphs and shows the activations' peak."""
+
+import numpy as np
+
+from vattn.kvmem.geometry import round_up
+from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.mapper import Mapper
+from vattn.protos.worker_pb2 import Admission, Sampling, Step
+from vattn.workers.batch import Batch
+from vattn.workers.config import WorkerConfig
+from vattn.workers.errors import ConfigError
+from vattn.workers.runner import Runner
+from vattn.workers.sampling.sampler import ROWS, Sampled, Sampler
+
+LENGTH = 256
+
+
+def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> None:
+    """Every row uses one short slot, so it takes next to no cache."""
+    geometry = mapper.geometry
+    length = min(LENGTH, config.max_model_len)
+    tokens = round_up(length, geometry.tile)
+    ledger = Ledger(geometry, geometry.bytes_for(tokens), deferred_reclamation=False, eager_allocation=False)
+
+    def carry_out(expected: int = 0) -> None:
+        plan = ledger.commit(expected)
+        ledger.confirm(plan, mapper.prepare(plan).held())
+
+    carry_out(ledger.grant.ceiling)
+    req_id = ledger.take(tokens)
+    if req_id is None:
+        raise ConfigError(f"The model's weights leave no memory for a KV cache on {mapper.backend.device}.")
+    carry_out()
+
+    def batch(spans: list[int], singles: int, shared: bool = False) -> Batch:
+        counts = np.array(spans + [1] * singles)
+        prefixes = [(length - 1, np.arange(singles))] if shared else []
+        return Batch(
+            np.full(len(counts), req_id), length - counts, counts, np.zeros(counts.sum(), int), singles, prefixes
+        )
+
+    # The largest first, so that later steps fit the blocks that torch keeps from it.
+    hidden = runner.run(batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True))
+    rows = np.zeros(min(ROWS, config.max_num_seqs), int)
+    for repetition_penalty in (1.0, 1.5):
+        costly = Sampling(
+            temperature=1, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, repetition_penalty=repetition_penalty
+        )
+        sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
+        sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, Sampled(rows))
+        sampler.update(Step(released=[req_id]))
+    del hidden
+    for spans in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
+        runner.run(batch(spans, 1))  # a back end may have other kernels for these
+    for size in reversed(runner.graphs.sizes if runner.graphs else ()):
+        runner.run(batch([], 1), graph_rows=size)
+
+    ledger.free(req_id)
+    carry_out()

@@ -1,0 +1,152 @@
+"""A worker: one device, its slice of the model, and the virtual tensors of its KV heads."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from vattn.kvmem.backend import Backend, open_backend
+from vattn.kvmem.cache import lay_out
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.mapper import Mapper
+from vattn.kvmem.pool import Gauge
+from vattn.kvmem.sizes import format_size
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.workers.attention.choice import choose_backend
+from vattn.workers.attention.step import Attention
+from vattn.workers.batch import Requests
+from vattn.workers.config import WorkerConfig, WorkerInfo
+from vattn.workers.errors import ConfigError
+from vattn.workers.kernels import kernels_for
+from vattn.workers.models.layers import rope_table
+from vattn.workers.models.loader import load_model
+from vattn.workers.runner import Runner
+from vattn.workers.sampling.sampler import Sampled, Sampler
+from vattn.workers.shard import Shard
+from vattn.workers.warmup import warm_up
+from vattn.workers.wire import read_plan
+
+SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the prefix cache
+CPU_SHARE = 0.25
+
+
+class Worker:
+    """Make, launch and close it on one thread."""
+
+    @torch.inference_mode()
+    def __init__(self, config: WorkerConfig, shard: Shard) -> None:
+        self._shard = shard
+        self._device = device = _open_device(config.device)
+        self._parts: tuple[Runner, Sampler] | None = None
+        model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
+        kv_heads = len(shard.part(model.kv_heads))
+        backend = choose_backend(config.attention_backend, device, dtype, model.head_dim)
+        memory = open_backend(device)
+        geometry = _geometry(config, memory, kv_heads * model.head_dim * dtype.itemsize, backend.tile)
+        self._mapper = Mapper(memory, geometry, background=config.background_mapping)
+        self._gauge = Gauge(memory)
+        self._requests = Requests(geometry.slots)
+        try:
+            before = _torch_bytes(device)
+            keys, values = self._mapper.tensors(dtype, kv_heads)
+            kernels, decode = kernels_for(device), None
+            if on_gpu:
+                from vattn.workers.attention.decode import SplitKvDecode
+
+                processors = torch.cuda.get_device_properties(device).multi_processor_count
+                decode = SplitKvDecode(model.heads // shard.size, keys[0], processors)
+            rope = rope_table(model.rope, model.head_dim, config.max_model_len, device)
+            network = load_model(config, shard, kernels, device)
+            graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
+            runner = Runner(network, Attention(keys, values, rope, kernels, backend, decode), graph_rows)
+            self._parts = runner, Sampler(network.vocabulary, model.vocab_size, kernels, runner.last_tokens)
+            if on_gpu:
+                torch.cuda.empty_cache()
+                warm_up(config, self._mapper, *self._parts)
+            # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
+            ceiling = _ceiling(config, memory, shard, torch.cuda.memory_reserved(device) - before if on_gpu else 0)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise ConfigError(
+                    f"The model does not fit on {device}, which has {format_size(memory.memory()[1])} in all. "
+                    "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
+                ) from error
+            raise
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Queue a step on the device. Any thread may then call what it returns, which waits for the result."""
+        assert self._parts, "the worker is closed"
+        runner, sampler = self._parts
+        batch, order = self._requests.advance(step)
+        sampler.update(step)
+        receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
+        if len(order):
+            sampler.sample(runner.run(batch), batch, self._requests, sampled)
+        done = self._mapper.backend.mark()
+
+        def result() -> StepResult:
+            done.synchronize()
+            message = StepResult(pool_bytes=receipt.held(), stalled_seconds=receipt.stalled_seconds())
+            message.memory_low = self._gauge.is_low()
+            if self._shard.rank == 0:  # every rank draws the same tokens
+                sampled.write(message)
+            return message
+
+        return result
+
+    def close(self) -> None:
+        self._parts = None
+        gc.collect()  # the runner and its graphs refer to each other
+        self._mapper.close()
+
+
+def _open_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ConfigError(f"--device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
+        device = torch.device("cuda", device.index or 0)
+        if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise ConfigError(f"{name} has compute capability {capability}; vattn needs 8.0 or more, or --device cpu.")
+        torch.cuda.set_device(device)
+    return device
+
+
+def _geometry(config: WorkerConfig, memory: Backend, plane_bytes: int, tile: int) -> Geometry:
+    wanted = Geometry(
+        windows=(None,) * config.model.layers,
+        plane_bytes=plane_bytes,
+        slots=max(SLOTS, 2 * config.max_num_seqs),
+        max_tokens=config.max_model_len,
+        page_bytes=config.page_size or 0,
+        interleaved=config.kv_layout == "interleaved",
+        tile=tile,
+    )
+    try:
+        return lay_out(memory, wanted, min_slots=2)
+    except ValueError as error:
+        raise ConfigError(f"{error} See --page-size and --max-model-len.") from error
+
+
+def _torch_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def _ceiling(config: WorkerConfig, memory: Backend, shard: Shard, used: int) -> int:
+    """It does not depend on what other processes hold just now: the pool takes memory only as it needs it."""
+    total = memory.memory()[1] // shard.ranks_on_device
+    if config.kv_cache_memory is not None:
+        return min(config.kv_cache_memory, total - used)
+    share = config.gpu_memory_utilization if memory.device.type == "cuda" else CPU_SHARE
+    if share * total <= used:
+        raise ConfigError(
+            f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "
+            f"{format_size(share * total)}. Raise it or --tensor-parallel-size, or lower --max-num-batched-tokens."
+        )
+    return int(share * total) - used
