@@ -1,0 +1,1 @@
+"""The network's ways in: OpenAI's API over HTTP, and gRPC."""

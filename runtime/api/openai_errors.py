@@ -1,0 +1,29 @@
+"""Errors as OpenAI's API reports them."""
+
+from typing import Any
+
+from vattn.runtime.errors import EngineError, InvalidRequestError
+
+Json = dict[str, Any]
+
+
+class UnknownModelError(InvalidRequestError):
+    """The request names a model that is not served."""
+
+
+def error_json(status: int, message: str, code: str | None = None) -> Json:
+    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_body(error: BaseException) -> tuple[int, Json]:
+    """The HTTP status and the body that report `error`."""
+    if isinstance(error, UnknownModelError):
+        return 404, error_json(404, str(error), "model_not_found")
+    if isinstance(error, InvalidRequestError):
+        too_long = "maximum context length" in str(error)
+        return 400, error_json(400, str(error), "context_length_exceeded" if too_long else None)
+    if isinstance(error, EngineError):
+        return 503, error_json(503, str(error))
+    return 500, error_json(500, f"The server failed with {type(error).__name__}; its log has the details.")
