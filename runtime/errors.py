@@ -2,7 +2,15 @@
 
 from vattn.workers.errors import ConfigError, VattnError
 
-__all__ = ["ConfigError", "EngineError", "InvalidRequestError", "VattnError"]
+__all__ = [
+    "AuthenticationError",
+    "ConfigError",
+    "DeadlineExceededError",
+    "EngineError",
+    "InvalidRequestError",
+    "UnavailableError",
+    "VattnError",
+]
 
 
 class InvalidRequestError(VattnError, ValueError):
@@ -11,3 +19,15 @@ class InvalidRequestError(VattnError, ValueError):
 
 class EngineError(VattnError, RuntimeError):
     """The engine has failed or is closed, so the request could not finish."""
+
+
+class UnavailableError(EngineError):
+    """The server could not be reached, went away, or takes no requests now. A later try may succeed."""
+
+
+class AuthenticationError(VattnError):
+    """The server wants an API key, and the call had none or another."""
+
+
+class DeadlineExceededError(VattnError, TimeoutError):
+    """The call ran out of time, and the server has dropped its requests."""

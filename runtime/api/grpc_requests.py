@@ -1,0 +1,105 @@
+"""Prompts and sampling parameters to messages and back. The client imports this too, so it must load no torch."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
+
+UNSET = SamplingParams(max_tokens=None)  # what a message with no fields means
+
+
+def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return pb.Prompt(text=checked_text("The prompt", prompt), sampling_params=_write_params(params))
+    if isinstance(prompt, Chat):
+        return pb.Prompt(chat=write_chat(prompt), sampling_params=_write_params(params))
+    return pb.Prompt(token_ids=write_ids("The prompt", prompt), sampling_params=_write_params(params))
+
+
+def read_prompt(message: pb.Prompt, shared: pb.SamplingParams) -> tuple[Prompt, SamplingParams]:
+    params = _read_params(message.sampling_params if message.HasField("sampling_params") else shared)
+    match message.WhichOneof("input"):
+        case "text":
+            return message.text, params
+        case "token_ids":
+            return message.token_ids.ids[:], params
+        case "chat":
+            return read_chat(message.chat), params
+    raise InvalidRequestError("A prompt needs text, token_ids or chat.")
+
+
+def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
+    if not (len(token_ids) and isinstance(token_ids[0], bool)):
+        try:
+            return pb.TokenIds(ids=token_ids)
+        except (TypeError, ValueError):
+            pass
+    bad = next(t for t in token_ids if isinstance(t, bool) or not hasattr(t, "__index__") or not 0 <= t < 2**31)
+    raise InvalidRequestError(f"{what} has {brief(bad)}, which is not a token id.")
+
+
+def write_chat(chat: Chat) -> pb.Chat:
+    message = pb.Chat(
+        add_generation_prompt=None if chat.add_generation_prompt is None else bool(chat.add_generation_prompt),
+        continue_final_message=bool(chat.continue_final_message),
+        chat_template_kwargs_json=_write_object("chat_template_kwargs", chat.chat_template_kwargs),
+    )
+    for index, rest in enumerate(chat.plain_messages()):
+        role, content = rest.pop("role"), rest.pop("content")
+        message.messages.add(role=role, content=content, extra_json=_write_object(f"messages[{index}]", rest))
+    return message
+
+
+def read_chat(message: pb.Chat) -> Chat:
+    messages = []
+    for index, each in enumerate(message.messages):
+        extra = _read_object(f"messages[{index}].extra_json", each.extra_json)
+        if extra.keys() & {"role", "content"}:
+            raise InvalidRequestError(f"messages[{index}].extra_json cannot set role or content.")
+        messages.append({"role": each.role, "content": each.content, **extra})
+    return Chat(
+        messages,
+        message.add_generation_prompt if message.HasField("add_generation_prompt") else None,
+        message.continue_final_message,
+        _read_object("chat_template_kwargs_json", message.chat_template_kwargs_json),
+    )
+
+
+def _write_params(params: SamplingParams) -> pb.SamplingParams:
+    """Only what differs from UNSET, so that an older server takes every request that uses nothing new."""
+    checked = SamplingParams(**{each.name: getattr(params, each.name) for each in fields(params)})
+    values = {name: value for name, value in vars(checked).items() if value != getattr(UNSET, name)}
+    if checked.seed is not None:
+        values["seed"] = checked.seed % 2**64  # as the engine takes it
+    return pb.SamplingParams(**values)
+
+
+def _read_params(message: pb.SamplingParams) -> SamplingParams:
+    values: dict[str, Any] = {"max_tokens": UNSET.max_tokens}
+    for field, value in message.ListFields():
+        if not isinstance(value, str | int | float):
+            value = dict(value) if field.message_type else value[:]
+        values[field.name] = value
+    return SamplingParams(**values)
+
+
+def _write_object(what: str, value: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(dict(value)) if value else ""
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{what} cannot be sent as JSON: {error}.") from None
+
+
+def _read_object(what: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{what} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{what} must be a JSON object, not {brief(value)}.")
+    return value

@@ -1,0 +1,69 @@
+"""Outputs to messages and back. The client imports this too, so it must load no torch."""
+
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+
+
+def write_blank(message: pb.RequestOutput, index: int, result: RequestOutput) -> None:
+    """The part that a stream sends once."""
+    message.prompt_index, message.request_id = index, result.request_id
+    message.prompt_token_ids.extend(result.prompt_token_ids)
+    if result.prompt is not None:
+        message.prompt = result.prompt
+
+
+def read_blank(message: pb.RequestOutput) -> RequestOutput:
+    prompt = message.prompt if message.HasField("prompt") else None
+    return RequestOutput(message.request_id, prompt, message.prompt_token_ids[:])
+
+
+def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> None:
+    """This runs for every streamed token, so it touches only the fields that have something to say."""
+    if index:
+        message.prompt_index = index
+    for output in piece.outputs:
+        choice = message.outputs.add(index=output.index, text=output.text, token_ids=output.token_ids)
+        if output.logprobs:
+            choice.logprobs.extend(map(_write_logprobs, output.logprobs))
+        if output.finish_reason:
+            choice.finish_reason = output.finish_reason
+            if isinstance(output.stop_reason, str):
+                choice.stop_string = output.stop_reason
+            elif output.stop_reason is not None:
+                choice.stop_token_id = output.stop_reason
+    if piece.prompt_logprobs:
+        message.prompt_logprobs.extend(map(_write_logprobs, piece.prompt_logprobs))
+    if piece.num_cached_tokens:
+        message.num_cached_tokens = piece.num_cached_tokens
+    if piece.finished:
+        message.finished = True
+
+
+def read_piece(message: pb.RequestOutput, blank: RequestOutput, with_logprobs: bool) -> RequestOutput:
+    piece = RequestOutput(blank.request_id, blank.prompt, blank.prompt_token_ids)
+    piece.num_cached_tokens, piece.finished = message.num_cached_tokens, message.finished
+    if message.prompt_logprobs:
+        piece.prompt_logprobs = [_read_logprobs(each) or None for each in message.prompt_logprobs]
+    for choice in message.outputs:
+        output = CompletionOutput(choice.index, choice.text, choice.token_ids[:])
+        if with_logprobs:
+            output.logprobs = [*map(_read_logprobs, choice.logprobs)]
+        if choice.finish_reason:
+            output.finish_reason, reason = choice.finish_reason, choice.WhichOneof("stop_reason")
+            output.stop_reason = getattr(choice, reason) if reason else None
+        piece.outputs.append(output)
+    return piece
+
+
+def _write_logprobs(entries: TokenLogprobs | None) -> pb.TokenLogprobs:
+    message = pb.TokenLogprobs()
+    for token, each in (entries or {}).items():
+        message.entries.add(token_id=token, logprob=each.logprob, rank=each.rank, decoded_token=each.decoded_token)
+    return message
+
+
+def _read_logprobs(message: pb.TokenLogprobs) -> TokenLogprobs:
+    return {
+        each.token_id: Logprob(each.logprob, each.rank, each.decoded_token if each.HasField("decoded_token") else None)
+        for each in message.entries
+    }

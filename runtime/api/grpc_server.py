@@ -1,0 +1,114 @@
+"""The gRPC server of `vattn serve`: the public service, with the standard health and reflection services."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from vattn.protos.v1 import inference_pb2, inference_pb2_grpc
+from vattn.runtime.api.grpc_service import InferenceService
+from vattn.runtime.api.grpc_servicer import Servicer, check_key, fail
+from vattn.runtime.errors import AuthenticationError, ConfigError
+from vattn.runtime.frontend import Frontend
+
+SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+MAX_REQUEST_BYTES = 256 * 2**20
+HEALTH_POLL_SECONDS = 0.2
+OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server would share the port, and get half of the calls
+    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    "grpc.keepalive_time_ms": 60_000,  # finds a client that has vanished, so that its requests are freed
+    # By default, gRPC cancels calls at random once 1,000 are waiting for the loop to take them.
+    "grpc.server.max_pending_requests": 100_000,
+    "grpc.server.max_pending_requests_hard_limit": 100_000,
+}
+
+
+class _Health(health.aio.HealthServicer):
+    """Serving for as long as the engine is."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        super().__init__()
+        self._frontend = frontend
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if self._frontend.engine.error:
+            await self.enter_graceful_shutdown()
+        return await super().Check(request, context)
+
+    async def tell_watchers(self) -> None:
+        while not self._frontend.engine.error:
+            await asyncio.sleep(HEALTH_POLL_SECONDS)
+        await self.enter_graceful_shutdown()
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Asks every service but health for the key, before a request is parsed."""
+
+    def __init__(self, api_key: str) -> None:
+        self._api_key = api_key
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        try:
+            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                check_key(details.invocation_metadata, self._api_key)
+        except AuthenticationError as error:
+            refusal = error
+
+            async def refuse(requests: Any, context: Any) -> None:
+                await fail(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+
+class GrpcServer:
+    def __init__(self, server: grpc.aio.Server, port: int, health: _Health) -> None:
+        self.port = port
+        self._server, self._health = server, health
+        self._telling = asyncio.create_task(health.tell_watchers())
+
+    async def stop(self, grace: float | None) -> None:
+        """Take no new calls, and cancel those that are still running after `grace` seconds."""
+        self._telling.cancel()
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace)
+
+
+async def start_grpc(
+    frontend: Frontend,
+    *,
+    host: str,
+    port: int,
+    model_names: Sequence[str],
+    api_key: str | None,
+    tls: tuple[bytes, bytes] | None,
+) -> GrpcServer:
+    """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
+    server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*OPTIONS.items()])
+    servicer, checks = Servicer(InferenceService(frontend, model_names), api_key), _Health(frontend)
+    await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    try:
+        # gRPC gives no reason when it cannot bind, and is content with one of a name's addresses.
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"gRPC cannot listen on {address}: {error}. See --host and --grpc-port.") from None
+    try:
+        if tls is None:
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([tls]))
+    except RuntimeError:
+        hint = "Are the TLS key and certificate a pair, in PEM and with no password?" if tls else "See --grpc-port."
+        raise ConfigError(f"gRPC cannot listen on {address}. {hint}") from None
+    await server.start()
+    return GrpcServer(server, port, checks)
