@@ -33,10 +33,14 @@ class Pool:
         self.size = 0
 
     def resize(self, size: int) -> None:
-        """Hold `size` bytes, or as near to that as the device allows."""
+        """Hold `size` bytes, or as near to that as the device allows.
+
+        It never shrinks below `size` to get nearer: the ledger counts on those bytes, and they might not come back.
+        """
         small, large = self._small, self._large
-        while self.size > size and any(self._free.values()):
-            self._release(small if self._free[small] else large)
+        for page in (large, small):
+            while self._free[page] and self.size - page >= size:
+                self._release(page)
         if self.size < size:
             size = min(size, self.size + self._backend.memory()[0] - MARGIN)
             for page in (large, small):
