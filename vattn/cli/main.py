@@ -6,14 +6,16 @@ import sys
 
 import typer
 
+from vattn.cli.batch import batch
 from vattn.cli.bench import bench
+from vattn.cli.serve import serve
 from vattn.cli.text import chat, generate
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.version import __version__
 
 # A pretty traceback prints local variables, and printing a virtual tensor faults.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (generate, chat, bench):
+for command in (generate, chat, serve, batch, bench):
     app.command()(command)
 
 

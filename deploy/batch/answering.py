@@ -1,0 +1,47 @@
+"""One engine, which turns entries into rows."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+
+from vattn.deploy.batch.entries import Entry
+from vattn.deploy.batch.rows import Row, answer_row, error_row
+from vattn.runtime.api.openai_api import prepare_call
+from vattn.runtime.api.openai_body import parse_json
+from vattn.runtime.api.openai_errors import Json, error_body
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import EngineError, InvalidRequestError, VattnError
+from vattn.runtime.following import complete
+from vattn.runtime.frontend import Frontend
+
+log = logging.getLogger(__name__)
+
+
+class Answerer:
+    def __init__(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> None:
+        self._frontend, self._model_names, self._job_id = Frontend(config), model_names, job_id
+        self.capacity = 2 * self._frontend.engine.limits.max_num_seqs  # so that some are always waiting
+
+    async def answer(self, entry: Entry) -> Row:
+        """Raises only if the engine has stopped. That is not the line's fault, so it gets no row."""
+        try:
+            return answer_row(self._job_id, entry, await self._reply(entry))
+        except Exception as error:
+            if stopped := self._frontend.engine.error:
+                raise EngineError(str(stopped)) from None
+            if not isinstance(error, VattnError):
+                log.exception("Line %d failed.", entry.line)
+            return error_row(self._job_id, entry, *error_body(error))
+
+    def close(self) -> None:
+        self._frontend.close()
+
+    async def _reply(self, entry: Entry) -> Json:
+        body, seed = parse_json(entry.body), self._frontend.config.seed
+        if seed is not None and body.get("seed") is None:
+            # The engine's own series of seeds would start over at each resume, and be the same in every engine.
+            body["seed"] = int.from_bytes(hashlib.sha256(f"{seed} {entry.line}".encode()).digest()[:8])
+        call = prepare_call(self._frontend, entry.url, body, self._model_names)
+        if call.stream:
+            raise InvalidRequestError("A batch job does not stream. Leave stream out.")
+        return call.response(await complete(self._frontend, call.generations))

@@ -1,0 +1,89 @@
+"""Which job an output belongs to. This is a stored format: docs/batch.md defines it, and later releases must read it."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError
+from vattn.workers.models.files import locate, read_text
+
+FORMAT, VERSION = "vattn-batch", 1
+SETTINGS = ("tokenizer", "skip_tokenizer_init", "chat_template", "load_format", "dtype", "seed")  # they change answers
+SAMPLES, SAMPLE_BYTES = 256, 4096
+
+
+class Identity(NamedTuple):
+    input: str  # the names are only for messages, so that files may move
+    input_sha256: str
+    model: str
+    model_fingerprint: str
+    settings: dict[str, Any]
+
+    def difference(self, now: "Identity") -> str | None:
+        """What makes `now` another job than this one, if anything does."""
+        if now.input_sha256 != self.input_sha256:
+            return f"another input ({self.input}{', before it was changed' if now.input == self.input else ''})"
+        if now.model_fingerprint != self.model_fingerprint:
+            return f"another model ({self.model}, at {self.model_fingerprint})"
+        for name, value in self.settings.items():
+            if now.settings.get(name) != value:
+                return f"another --{name.replace('_', '-')} ({json.dumps(value)[:80]})"
+        return None
+
+
+def identify(path: Path, sha256: str, config: EngineConfig) -> Identity:
+    settings = {name: getattr(config, name) for name in SETTINGS}
+    if config.chat_template and os.path.isfile(template := os.path.expanduser(config.chat_template)):
+        settings["chat_template"] = read_text(Path(template))
+    return Identity(os.path.abspath(path), sha256, config.model, _fingerprint(config), settings)
+
+
+def _fingerprint(config: EngineConfig) -> str:
+    folder = locate(config.model, config.revision, ["config.json"])
+    if folder != Path(config.model).expanduser():
+        return f"commit:{folder.name}"
+    digest = hashlib.sha256()  # of samples, since all the weights would take minutes
+    try:
+        for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                    digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    return f"sampled:{digest.hexdigest()}"
+
+
+def load_state(path: Path) -> tuple[str, Identity] | None:
+    """The job's id and identity. None if the file is missing, or empty, as a kill at the very start may leave it."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    try:
+        state = json.loads(read_text(path))
+        if state["format"] != FORMAT:
+            raise ValueError
+        version = state["version"]
+        if version == VERSION:
+            identity = Identity(*(state[name] for name in Identity._fields))
+            return str(state["job_id"]), identity._replace(settings=dict(identity.settings))
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(
+            f"{path} is in the way: it is not a batch job's state. Choose another --output-file."
+        ) from None
+    raise ConfigError(f"{path} has format version {version!r}, and this vattn reads {VERSION}. Upgrade vattn.")
+
+
+def save_state(path: Path, job_id: str, identity: Identity) -> None:
+    """It is on the disk, whole, before the first row is."""
+    state = {"format": FORMAT, "version": VERSION, "job_id": job_id, **identity._asdict()}
+    try:
+        with path.open("w") as file:
+            file.write(json.dumps(state, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
