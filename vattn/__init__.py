@@ -3,31 +3,51 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vattn.runtime.errors import ConfigError, EngineError, InvalidRequestError, VattnError
+from vattn.runtime.errors import (
+    AuthenticationError,
+    ConfigError,
+    DeadlineExceededError,
+    EngineError,
+    InvalidRequestError,
+    UnavailableError,
+    VattnError,
+)
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.version import __version__
 
 if TYPE_CHECKING:
+    from vattn.client.asynchronous import AsyncClient
+    from vattn.client.blocking import Client
     from vattn.runtime.async_llm import AsyncLLM
     from vattn.runtime.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncClient",
     "AsyncLLM",
+    "AuthenticationError",
+    "Client",
     "CompletionOutput",
     "ConfigError",
+    "DeadlineExceededError",
     "EngineError",
     "InvalidRequestError",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "UnavailableError",
     "VattnError",
     "__version__",
 ]
 
 # Imported on first use, so that `import vattn` loads neither torch nor gRPC.
-_LAZY = {"LLM": "vattn.runtime.llm", "AsyncLLM": "vattn.runtime.async_llm"}
+_LAZY = {
+    "LLM": "vattn.runtime.llm",
+    "AsyncLLM": "vattn.runtime.async_llm",
+    "Client": "vattn.client.blocking",
+    "AsyncClient": "vattn.client.asynchronous",
+}
 
 
 def __getattr__(name: str) -> Any:

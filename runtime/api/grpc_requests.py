@@ -1,8 +1,11 @@
 """Prompts and sampling parameters to messages and back. The client imports this too, so it must load no torch."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from vattn.protos.v1 import inference_pb2 as pb
@@ -11,6 +14,15 @@ from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 
 UNSET = SamplingParams(max_tokens=None)  # what a message with no fields means
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Says which of several prompts a refusal is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"Prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
 def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
@@ -34,12 +46,12 @@ def read_prompt(message: pb.Prompt, shared: pb.SamplingParams) -> tuple[Prompt, 
 
 
 def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
-    if not (len(token_ids) and isinstance(token_ids[0], bool)):
-        try:
-            return pb.TokenIds(ids=token_ids)
-        except (TypeError, ValueError):
-            pass
-    bad = next(t for t in token_ids if isinstance(t, bool) or not hasattr(t, "__index__") or not 0 <= t < 2**31)
+    """The server checks them against its vocabulary."""
+    with contextlib.suppress(TypeError, OverflowError):
+        if not (len(token_ids) and isinstance(token_ids[0], bool)):
+            return pb.TokenIds(ids=array("i", token_ids).tolist())
+    each: Any = token_ids if isinstance(token_ids, Iterable) else ()
+    bad = next((t for t in each if isinstance(t, bool) or not isinstance(t, Integral) or t >> 31), token_ids)
     raise InvalidRequestError(f"{what} has {brief(bad)}, which is not a token id.")
 
 
@@ -72,8 +84,8 @@ def read_chat(message: pb.Chat) -> Chat:
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:
     """Only what differs from UNSET, so that an older server takes every request that uses nothing new."""
-    checked = SamplingParams(**{each.name: getattr(params, each.name) for each in fields(params)})
-    values = {name: value for name, value in vars(checked).items() if value != getattr(UNSET, name)}
+    checked = replace(params)  # the caller may have changed it since it was made
+    values = {name: value for name, unset in vars(UNSET).items() if (value := getattr(checked, name)) != unset}
     if checked.seed is not None:
         values["seed"] = checked.seed % 2**64  # as the engine takes it
     return pb.SamplingParams(**values)

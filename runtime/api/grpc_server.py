@@ -1,6 +1,7 @@
 """The gRPC server of `vattn serve`: the public service, with the standard health and reflection services."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from vattn.protos.v1 import inference_pb2, inference_pb2_grpc
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_servicer import Servicer, check_key, fail
-from vattn.runtime.errors import AuthenticationError, ConfigError
+from vattn.runtime.errors import AuthenticationError, ConfigError, UnavailableError
 from vattn.runtime.frontend import Frontend
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -29,21 +30,30 @@ OPTIONS = {
 
 
 class _Health(health.aio.HealthServicer):
-    """Serving for as long as the engine is."""
+    """Serving whenever the service would take a request."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, service: InferenceService) -> None:
         super().__init__()
-        self._frontend = frontend
+        self._service, self._status = service, None
 
     async def Check(self, request: Any, context: Any) -> Any:
-        if self._frontend.engine.error:
-            await self.enter_graceful_shutdown()
+        await self.refresh()
         return await super().Check(request, context)
 
     async def tell_watchers(self) -> None:
-        while not self._frontend.engine.error:
+        while True:
             await asyncio.sleep(HEALTH_POLL_SECONDS)
-        await self.enter_graceful_shutdown()
+            await self.refresh()
+
+    async def refresh(self) -> None:
+        status = health_pb2.HealthCheckResponse.NOT_SERVING
+        with contextlib.suppress(UnavailableError):
+            self._service.check_ready()
+            status = health_pb2.HealthCheckResponse.SERVING
+        if status != self._status:
+            self._status = status
+            for name in (health.OVERALL_HEALTH, SERVICE_NAME):
+                await self.set(name, status)
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -90,9 +100,10 @@ async def start_grpc(
 ) -> GrpcServer:
     """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
     server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*OPTIONS.items()])
-    servicer, checks = Servicer(InferenceService(frontend, model_names), api_key), _Health(frontend)
-    await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-    inference_pb2_grpc.add_InferenceServicer_to_server(servicer, server)
+    service = InferenceService(frontend, model_names)
+    checks = _Health(service)
+    await checks.refresh()
+    inference_pb2_grpc.add_InferenceServicer_to_server(Servicer(service, api_key), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.grpc_requests import read_chat, read_prompt
+from vattn.runtime.api.grpc_requests import naming_prompt, read_chat, read_prompt
 from vattn.runtime.api.grpc_results import write_blank, write_piece
-from vattn.runtime.errors import InvalidRequestError, UnavailableError
+from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.following import complete, follow
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.generation import Generation
@@ -87,24 +87,24 @@ class InferenceService:
         return pb.MemoryInfo(**{name: getattr(stats, name) for name in pb.MemoryInfo.DESCRIPTOR.fields_by_name})
 
     async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
-        self._need_engine()
         await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
         return pb.ResetPrefixCacheResponse()
 
-    def _need_engine(self) -> None:
-        if error := self._frontend.engine.error:
-            raise UnavailableError(str(error))
+    def check_ready(self) -> None:
+        """A request that is refused here has not run, so its caller may try again, or elsewhere."""
+        try:
+            self._frontend.engine.check_ready()
+        except EngineError as error:
+            raise UnavailableError(str(error)) from None
 
     def _prepare(self, request: pb.GenerateRequest) -> list[Generation]:
-        self._need_engine()
+        self.check_ready()
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
         generations = []
         for index, prompt in enumerate(request.prompts):
-            try:
+            with naming_prompt(index, len(request.prompts)):
                 generation = self._frontend.prepare(*read_prompt(prompt, request.sampling_params), prompt.request_id)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"Prompt {index}: {error}") if len(request.prompts) > 1 else error from None
             generations.append(generation)
         return generations
 

@@ -6,6 +6,7 @@ import grpc
 
 from vattn.runtime.errors import (
     AuthenticationError,
+    ConfigError,
     DeadlineExceededError,
     EngineError,
     InvalidRequestError,
@@ -32,3 +33,17 @@ def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
             return code, str(error).encode(errors="backslashreplace").decode()[:MAX_DETAILS]
     log.error("A gRPC call failed.", exc_info=error)
     return grpc.StatusCode.INTERNAL, f"The server failed with {type(error).__name__}. Its log has the details."
+
+
+def error_of(code: grpc.StatusCode, details: str, address: str) -> VattnError:
+    """What a client is to raise. Some codes come only from gRPC itself, or from Ray Serve's proxy."""
+    match code:
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+            return InvalidRequestError(f"The request is too large; send fewer prompts in a call. {details}")
+        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.RESOURCE_EXHAUSTED | grpc.StatusCode.CANCELLED:
+            return UnavailableError(f"The server at {address} is unavailable: {details}")
+        case grpc.StatusCode.NOT_FOUND:
+            return ConfigError(f"Pass the name of a Serve application at {address} as application=. {details}")
+        case grpc.StatusCode.UNIMPLEMENTED:
+            return ConfigError(f"The server at {address} is not vattn's, or is too old for this call: {details}")
+    return next((kind for kind in CODES if CODES[kind] == code), EngineError)(details)

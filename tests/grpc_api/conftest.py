@@ -1,0 +1,39 @@
+import grpc
+import pytest
+
+from tests.grpc_api.serving import serve
+from tests.support import SMOLLM2, save_random_llama
+from vattn import LLM, Client
+
+TEMPLATE = "{% for m in messages %}{{ m | tojson }}\n{% endfor %}{{ mood }}{{ '>' if add_generation_prompt }}"
+
+
+@pytest.fixture(scope="package")
+def wordy(tmp_path_factory):
+    """The folder of a small random Llama with SmolLM2's vocabulary and a long context."""
+    sizes = {"vocab_size": 49152, "hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 32768}
+    return save_random_llama(tmp_path_factory.mktemp("wordy"), **sizes)
+
+
+@pytest.fixture(scope="package")
+def llm(wordy):
+    with LLM(wordy, tokenizer=SMOLLM2, chat_template=TEMPLATE, device="cpu", kv_cache_memory="256MiB") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="package")
+def served(llm):
+    with serve(llm) as served:
+        yield served
+
+
+@pytest.fixture
+def client(served):
+    with Client(served.address) as client:
+        yield client
+
+
+@pytest.fixture
+def channel(served):
+    with grpc.insecure_channel(served.address) as channel:
+        yield channel

@@ -1,0 +1,1 @@
+"""Clients of the gRPC service. They load neither torch nor Ray."""

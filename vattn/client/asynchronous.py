@@ -1,0 +1,122 @@
+"""A server's engine for an asyncio program."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from vattn.client.connection import BaseClient
+from vattn.client.exchange import Exchange, tokenize_request
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.protos.v1.inference_pb2_grpc import InferenceStub
+from vattn.runtime.api.grpc_requests import write_ids
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+
+
+class AsyncClient(BaseClient):
+    """`Client`'s methods as coroutines, for one loop at a time. Cancelling one aborts its requests."""
+
+    _loop: asyncio.AbstractEventLoop | None = None  # the one that the channel belongs to
+
+    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
+        if not (pairs := many_prompts(prompts, sampling_params)):
+            return []
+        exchange = Exchange(pairs, streaming=False)
+        async for _ in self._follow(exchange):
+            pass
+        return exchange.results
+
+    async def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return await self.generate(chats, sampling_params)
+
+    async def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        exchange = Exchange([one_prompt(prompt, sampling_params)], streaming=True)
+        async with contextlib.aclosing(self._follow(exchange)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
+        return list((await self._ask("Tokenize", tokenize_request(prompt, add_special_tokens))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = pb.DetokenizeRequest(token_ids=write_ids("tokens", token_ids).ids)
+        return str((await self._ask("Detokenize", request)).text)
+
+    async def model_info(self) -> pb.ModelInfo:
+        info: pb.ModelInfo = await self._ask("GetModelInfo", pb.GetModelInfoRequest())
+        return info
+
+    async def memory_info(self) -> pb.MemoryInfo:
+        info: pb.MemoryInfo = await self._ask("GetMemoryInfo", pb.GetMemoryInfoRequest())
+        return info
+
+    async def reset_prefix_cache(self) -> None:
+        await self._ask("ResetPrefixCache", pb.ResetPrefixCacheRequest())
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._loop is asyncio.get_running_loop():
+            await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @contextlib.contextmanager
+    def _calling(self, method: str, request: Any, deadline: float) -> Iterator[Any]:
+        options = self._call_options(deadline)
+        if self._loop is not asyncio.get_running_loop():
+            self._loop, self._channel = asyncio.get_running_loop(), self._connect(grpc.aio)
+            self._stub = InferenceStub(self._channel)
+        call = getattr(self._stub, method)(request, **options)
+        try:
+            yield call
+        except asyncio.CancelledError:  # closing the channel raises it too, in tasks that no one has cancelled
+            if (task := asyncio.current_task()) and not task.cancelling():
+                self._check_open()
+            raise
+        finally:
+            call.cancel()
+
+    async def _ask(self, method: str, request: Any) -> Any:
+        deadline = self._deadline()
+        for retried in itertools.count():
+            try:
+                with self._calling(method, request, deadline) as call:
+                    return await call
+            except grpc.RpcError as failure:
+                await asyncio.sleep(self._pause_or_raise(failure, retried, deadline))
+
+    async def _follow(self, exchange: Exchange) -> AsyncGenerator[RequestOutput, None]:
+        """Once the server has accepted the prompts, nothing is tried again, or it would run twice."""
+        deadline = self._deadline()
+        for retried in itertools.count():
+            try:
+                with self._calling("GenerateStream", exchange.request, deadline) as call:
+                    while (response := await call.read()) is not grpc.aio.EOF:
+                        for piece in exchange.read(response):
+                            yield piece
+                exchange.end()
+                return
+            except grpc.RpcError as failure:
+                if exchange.results:
+                    raise self._error(failure) from None
+                await asyncio.sleep(self._pause_or_raise(failure, retried, deadline))

@@ -1,0 +1,136 @@
+"""A server's engine for a Python program."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+from tqdm.auto import tqdm
+
+from vattn.client.connection import BaseClient
+from vattn.client.exchange import Exchange, tokenize_request
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.protos.v1.inference_pb2_grpc import InferenceStub
+from vattn.runtime.api.grpc_requests import write_ids
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+
+_connecting = threading.Lock()
+
+
+class Client(BaseClient):
+    """`LLM`'s methods, run by a server. Several threads may share one."""
+
+    _channel: Any = None
+
+    def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is refused, none runs."""
+        if not (pairs := many_prompts(prompts, sampling_params)):
+            return []
+        exchange = Exchange(pairs, streaming=False)
+        bar = tqdm(total=len(pairs), unit="prompt", disable=None if use_tqdm else True)
+        with bar, contextlib.closing(self._start(exchange)) as pieces:
+            for piece in pieces:
+                bar.update(piece.finished)
+        return exchange.results
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or a list of them."""
+        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
+        return self._start(Exchange([one_prompt(prompt, sampling_params)], streaming=True))
+
+    def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text or a conversation."""
+        return list(self._ask("Tokenize", tokenize_request(prompt, add_special_tokens)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return str(self._ask("Detokenize", pb.DetokenizeRequest(token_ids=write_ids("tokens", token_ids).ids)).text)
+
+    def model_info(self) -> pb.ModelInfo:
+        info: pb.ModelInfo = self._ask("GetModelInfo", pb.GetModelInfoRequest())
+        return info
+
+    def memory_info(self) -> pb.MemoryInfo:
+        info: pb.MemoryInfo = self._ask("GetMemoryInfo", pb.GetMemoryInfoRequest())
+        return info
+
+    def reset_prefix_cache(self) -> None:
+        self._ask("ResetPrefixCache", pb.ResetPrefixCacheRequest())
+
+    def close(self) -> None:
+        """Calls that are still running are aborted, and raise EngineError."""
+        with _connecting:
+            self._closed = True
+        if self._channel:
+            self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _send(self, method: str, request: Any, deadline: float) -> Any:
+        with _connecting:
+            options = self._call_options(deadline)
+            if not self._channel:
+                self._channel = self._connect(grpc)
+                self._stub = InferenceStub(self._channel)
+        try:
+            return getattr(self._stub, method)(request, **options)
+        except ValueError:  # what gRPC raises if another thread has closed the channel meanwhile
+            self._check_open()
+            raise
+
+    def _ask(self, method: str, request: Any) -> Any:
+        deadline = self._deadline()
+        for retried in itertools.count():
+            try:
+                return self._send(method, request, deadline)
+            except grpc.RpcError as failure:
+                time.sleep(self._pause_or_raise(failure, retried, deadline))
+
+    def _start(self, exchange: Exchange) -> Generator[RequestOutput, None, None]:
+        """Returns once the server has accepted the prompts."""
+        pieces = self._follow(exchange)
+        next(pieces)
+        return pieces
+
+    def _follow(self, exchange: Exchange) -> Generator[Any, None, None]:
+        """First yields None, on acceptance. From then on nothing is tried again, or it would run twice."""
+        deadline = self._deadline()
+        for retried in itertools.count():
+            call = None
+            try:
+                call = self._send("GenerateStream", exchange.request, deadline)
+                for response in call:
+                    first = not exchange.results
+                    pieces = exchange.read(response)
+                    yield from [None] if first else pieces
+                return exchange.end()
+            except grpc.RpcError as failure:
+                if exchange.results:
+                    raise self._error(failure) from None
+                time.sleep(self._pause_or_raise(failure, retried, deadline))
+            finally:
+                if call is not None:
+                    call.cancel()

@@ -1,0 +1,49 @@
+"""The messages of one call to generate, apart from how they travel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.grpc_requests import naming_prompt, write_chat, write_prompt
+from vattn.runtime.api.grpc_results import read_blank, read_piece
+from vattn.runtime.errors import UnavailableError
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.sampling_params import SamplingParams, checked_text
+
+
+class Exchange:
+    """Send `request` to GenerateStream, `read` each reply, then `end`."""
+
+    def __init__(self, prompts: Sequence[tuple[Prompt, SamplingParams]], streaming: bool) -> None:
+        self.request = pb.GenerateRequest(whole_outputs=not streaming)
+        for index, (prompt, params) in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                self.request.prompts.append(write_prompt(prompt, params))
+        self.results: list[RequestOutput] = []  # empty until the prompts are accepted; filled in unless streaming
+        self._with_logprobs = [params.logprobs is not None for _, params in prompts]
+        self._streaming, self._unfinished = streaming, len(prompts)
+
+    def read(self, response: pb.GenerateResponse) -> list[RequestOutput]:
+        """The pieces in a reply. The first reply has none."""
+        if not self.results:
+            self.results = [read_blank(result) for result in response.results]
+            return []
+        pieces = []
+        for message in response.results:
+            result = self.results[message.prompt_index]
+            pieces.append(piece := read_piece(message, result, self._with_logprobs[message.prompt_index]))
+            self._unfinished -= piece.finished
+            if not self._streaming:
+                result.add(piece)
+        return pieces
+
+    def end(self) -> None:
+        if self._unfinished:
+            raise UnavailableError("The server ended the call before the output was complete.")
+
+
+def tokenize_request(prompt: Any, add_special_tokens: bool) -> pb.TokenizeRequest:
+    if isinstance(prompt, list | tuple):
+        return pb.TokenizeRequest(chat=write_chat(Chat(prompt)))
+    return pb.TokenizeRequest(text=checked_text("The prompt", prompt), add_special_tokens=add_special_tokens)
