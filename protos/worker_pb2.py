@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vattn/protos/worker.proto\x12\x0evattn.internal\"\xcb\x01\n\x04Step\x12\x10\n\x08released\x18\x01 \x03(\x05\x12+\n\x08\x61\x64mitted\x18\x02 \x03(\x0b\x32\x19.vattn.internal.Admission\x12\x0f\n\x07req_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x05\x12*\n\x06memory\x18\x05 \x01(\x0b\x32\x1a.vattn.internal.MemoryPlan\x12\x37\n\x0fshared_prefixes\x18\x06 \x01(\x0b\x32\x1e.vattn.internal.SharedPrefixes\"\x83\x01\n\tAdmission\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x04 \x01(\x05\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.vattn.internal.Sampling\"\xba\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.vattn.internal.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x1c\n\x14prompt_logprobs_from\x18\x0e \x01(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"p\n\x0eSharedPrefixes\x12\x34\n\x06groups\x18\x01 \x03(\x0b\x32$.vattn.internal.SharedPrefixes.Group\x1a(\n\x05Group\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0f\n\x07req_ids\x18\x02 \x03(\x05\"\xbe\x02\n\nMemoryPlan\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12,\n\x03now\x18\x02 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12/\n\x06\x63opies\x18\x03 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12.\n\x05\x61head\x18\x04 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12\x12\n\npool_bytes\x18\x05 \x01(\x03\x1a\x7f\n\x04\x43\x61ll\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x0e\n\x06req_id\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12\x13\n\x06source\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05\x66\x65nce\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_sourceB\x08\n\x06_fence\"\x8c\x01\n\nStepResult\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.vattn.internal.Logprobs\x12\x12\n\npool_bytes\x18\x03 \x01(\x03\x12\x17\n\x0fstalled_seconds\x18\x04 \x01(\x01\x12\x12\n\nmemory_low\x18\x05 \x01(\x08\"]\n\x08Logprobs\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x0e\n\x06values\x18\x05 \x03(\x02\x32\x45\n\x06Worker\x12;\n\x03Run\x12\x14.vattn.internal.Step\x1a\x1a.vattn.internal.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vattn/protos/worker.proto\x12\x0evattn.internal\"\xeb\x01\n\x04Step\x12\x10\n\x08released\x18\x01 \x03(\x05\x12+\n\x08\x61\x64mitted\x18\x02 \x03(\x0b\x32\x19.vattn.internal.Admission\x12\x0f\n\x07req_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x05\x12*\n\x06memory\x18\x05 \x01(\x0b\x32\x1a.vattn.internal.MemoryPlan\x12\x37\n\x0fshared_prefixes\x18\x06 \x01(\x0b\x32\x1e.vattn.internal.SharedPrefixes\x12\x13\n\x06\x61sleep\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\t\n\x07_asleep\"\x83\x01\n\tAdmission\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x04 \x01(\x05\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.vattn.internal.Sampling\"\xba\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.vattn.internal.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x1c\n\x14prompt_logprobs_from\x18\x0e \x01(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"p\n\x0eSharedPrefixes\x12\x34\n\x06groups\x18\x01 \x03(\x0b\x32$.vattn.internal.SharedPrefixes.Group\x1a(\n\x05Group\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0f\n\x07req_ids\x18\x02 \x03(\x05\"\xbe\x02\n\nMemoryPlan\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12,\n\x03now\x18\x02 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12/\n\x06\x63opies\x18\x03 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12.\n\x05\x61head\x18\x04 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12\x12\n\npool_bytes\x18\x05 \x01(\x03\x1a\x7f\n\x04\x43\x61ll\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x0e\n\x06req_id\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12\x13\n\x06source\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05\x66\x65nce\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_sourceB\x08\n\x06_fence\"\x9f\x01\n\nStepResult\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.vattn.internal.Logprobs\x12\x12\n\npool_bytes\x18\x03 \x01(\x03\x12\x17\n\x0fstalled_seconds\x18\x04 \x01(\x01\x12\x12\n\nmemory_low\x18\x05 \x01(\x08\x12\x11\n\tnot_woken\x18\x06 \x01(\t\"]\n\x08Logprobs\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x0e\n\x06values\x18\x05 \x03(\x02\x32\x45\n\x06Worker\x12;\n\x03Run\x12\x14.vattn.internal.Step\x1a\x1a.vattn.internal.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,25 +25,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_STEP']._serialized_start=46
-  _globals['_STEP']._serialized_end=249
-  _globals['_ADMISSION']._serialized_start=252
-  _globals['_ADMISSION']._serialized_end=383
-  _globals['_SAMPLING']._serialized_start=386
-  _globals['_SAMPLING']._serialized_end=828
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=747
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=795
-  _globals['_SHAREDPREFIXES']._serialized_start=830
-  _globals['_SHAREDPREFIXES']._serialized_end=942
-  _globals['_SHAREDPREFIXES_GROUP']._serialized_start=902
-  _globals['_SHAREDPREFIXES_GROUP']._serialized_end=942
-  _globals['_MEMORYPLAN']._serialized_start=945
-  _globals['_MEMORYPLAN']._serialized_end=1263
-  _globals['_MEMORYPLAN_CALL']._serialized_start=1136
-  _globals['_MEMORYPLAN_CALL']._serialized_end=1263
-  _globals['_STEPRESULT']._serialized_start=1266
-  _globals['_STEPRESULT']._serialized_end=1406
-  _globals['_LOGPROBS']._serialized_start=1408
-  _globals['_LOGPROBS']._serialized_end=1501
-  _globals['_WORKER']._serialized_start=1503
-  _globals['_WORKER']._serialized_end=1572
+  _globals['_STEP']._serialized_end=281
+  _globals['_ADMISSION']._serialized_start=284
+  _globals['_ADMISSION']._serialized_end=415
+  _globals['_SAMPLING']._serialized_start=418
+  _globals['_SAMPLING']._serialized_end=860
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=779
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=827
+  _globals['_SHAREDPREFIXES']._serialized_start=862
+  _globals['_SHAREDPREFIXES']._serialized_end=974
+  _globals['_SHAREDPREFIXES_GROUP']._serialized_start=934
+  _globals['_SHAREDPREFIXES_GROUP']._serialized_end=974
+  _globals['_MEMORYPLAN']._serialized_start=977
+  _globals['_MEMORYPLAN']._serialized_end=1295
+  _globals['_MEMORYPLAN_CALL']._serialized_start=1168
+  _globals['_MEMORYPLAN_CALL']._serialized_end=1295
+  _globals['_STEPRESULT']._serialized_start=1298
+  _globals['_STEPRESULT']._serialized_end=1457
+  _globals['_LOGPROBS']._serialized_start=1459
+  _globals['_LOGPROBS']._serialized_end=1552
+  _globals['_WORKER']._serialized_start=1554
+  _globals['_WORKER']._serialized_end=1623
 # @@protoc_insertion_point(module_scope)

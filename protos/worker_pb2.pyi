@@ -7,20 +7,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "asleep")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     memory: MemoryPlan
     shared_prefixes: SharedPrefixes
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ...) -> None: ...
+    asleep: bool
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., asleep: _Optional[bool] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("req_id", "token_ids", "prompt_length", "computed", "sampling")
@@ -118,18 +120,20 @@ class MemoryPlan(_message.Message):
     def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "pool_bytes", "stalled_seconds", "memory_low")
+    __slots__ = ("token_ids", "logprobs", "pool_bytes", "stalled_seconds", "memory_low", "not_woken")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LOW_FIELD_NUMBER: _ClassVar[int]
+    NOT_WOKEN_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     pool_bytes: int
     stalled_seconds: float
     memory_low: bool
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ...) -> None: ...
+    not_woken: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., not_woken: _Optional[str] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("index", "position", "ranks", "token_ids", "values")

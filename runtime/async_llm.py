@@ -42,6 +42,12 @@ class AsyncLLM(BaseLLM):
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
 
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.sleep)
+
+    async def wake_up(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.wake_up)
+
     async def __aenter__(self) -> Self:
         return self
 

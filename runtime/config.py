@@ -59,6 +59,7 @@ def _device(value: Any) -> str:
 
 
 _count = _number(int, 1)
+_seconds = _number(float, 0, 1e6, low_allowed=False)
 
 
 def _setting(default: Any, parse: Parser, help: str) -> Any:
@@ -115,6 +116,22 @@ class EngineConfig:
     )
     enforce_eager: bool = _setting(False, _switch, "Use no CUDA graphs.")
 
+    tensor_parallel_size: int = _setting(
+        1, _count, "The number of workers that the model and its cache are split over."
+    )
+    distributed_executor_backend: str = _setting(
+        "auto",
+        _choice("auto", "uni", "mp", "ray"),
+        "Where workers run: uni in this process, mp in subprocesses, ray in actors. auto is uni for one, else ray.",
+    )
+    ranks_per_gpu: int = _setting(1, _count, "For testing: let this many workers share each GPU.")
+    placement_timeout: float | None = _setting(
+        None, _seconds, "Seconds to wait for Ray to find the GPUs: 900 if the cluster can grow, else 15."
+    )
+    step_timeout: float | None = _setting(
+        None, _seconds, "Seconds after which a worker process's step counts as hung: 60 on a GPU, 600 on a CPU."
+    )
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
@@ -125,6 +142,10 @@ class EngineConfig:
             except ValueError as expected:
                 flag = "--" + setting.name.replace("_", "-")
                 raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
+        if self.tensor_parallel_size > 1 and self.distributed_executor_backend == "uni":
+            raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
+        if self.tensor_parallel_size % self.ranks_per_gpu:
+            raise ConfigError("--ranks-per-gpu must divide --tensor-parallel-size.")
 
     @classmethod
     def of(cls, model: Any, **settings: Any) -> "EngineConfig":

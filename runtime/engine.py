@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
 
+from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError
 from vattn.runtime.group import WorkerGroup
@@ -20,7 +20,6 @@ from vattn.runtime.startup import context_limit, open_ledger
 from vattn.runtime.stats import Stats
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 STEPS_IN_FLIGHT = 2
 POLL_SECONDS = 0.05  # with nothing to run: how often to ask again for memory, or whether a neighbour needs some
@@ -42,17 +41,26 @@ class Engine:
             settings.max_num_seqs, settings.max_num_batched_tokens, settings.model.vocab_size, group.info.decode_tile
         )
         self.error: EngineError | None = None  # why it has stopped
+        self.is_sleeping = False  # or on its way to sleep
         self._group, self._idle_seconds = group, config.kv_cache_idle_seconds
         self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made once nothing runs and nothing is mapped
         # Nothing enters the inbox after `error` is set. Re-entrant, since a collected stream aborts its request.
         self._accepting = threading.RLock()
+        self._changing_sleep = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="vattn-engine", daemon=True)
         self._thread.start()
 
+    def check_ready(self) -> None:
+        """Raise if it would not take a request."""
+        if self.error or self.is_sleeping:
+            raise EngineError(str(self.error or "The engine is asleep; wake it up first."))
+
     def submit(self, requests: Sequence[Request]) -> None:
-        if not self._post(lambda: self._scheduler.add(*requests)):
-            raise EngineError(str(self.error))
+        with self._accepting:
+            self.check_ready()
+            self._post(lambda: self._scheduler.add(*requests))
 
     def finish(self, requests: Sequence[Request], reason: str = "abort") -> None:
         """End requests early. Their memory is free from the next step on."""
@@ -66,11 +74,27 @@ class Engine:
         return copy.deepcopy(stats)
 
     def reset_prefix_cache(self) -> None:
-        def reset() -> None:
+        def reset(done: Future[None]) -> None:
             self._scheduler.slots.reset()
             self._scheduler.stats.peak_mapped_bytes = self._scheduler.stats.peak_running_bytes = 0
+            done.set_result(None)
 
-        self._call(reset)
+        self._wait_for(reset)
+
+    def sleep(self) -> None:
+        """Refuse new requests, let the others finish, then give up the cache and the weights."""
+        with self._changing_sleep:
+            with self._accepting:
+                was_awake, self.is_sleeping = not self.is_sleeping, True
+            if was_awake:
+                self._wait_for(lambda done: self._sleep_changes.append((True, done)))
+
+    def wake_up(self) -> None:
+        """If there is no room for the weights, it raises and sleeps on."""
+        with self._changing_sleep:
+            if self.is_sleeping:
+                self._wait_for(lambda done: self._sleep_changes.append((False, done)))
+                self.is_sleeping = False
 
     def close(self) -> None:
         """Fail what has not finished, stop the workers and give all memory back."""
@@ -84,40 +108,39 @@ class Engine:
                 self._inbox.put(work)
             return not self.error
 
-    def _call(self, work: Callable[[], T]) -> T:
-        """Run `work` between two steps."""
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        if not self._post(run):
+    def _wait_for(self, work: Callable[[Future[None]], None]) -> None:
+        done: Future[None] = Future()
+        if not self._post(functools.partial(work, done)):
             raise EngineError(str(self.error))
-        return future.result()
+        done.result()
 
     def _stop(self, error: EngineError) -> None:
         with self._accepting:
             self.error = self.error or error
             self._inbox.put(lambda: None)
 
+    # The rest runs on the engine's thread.
+
     def _main(self) -> None:
         try:
             self._loop()
         except BaseException as cause:
-            log.error("The engine has failed: %s", cause, exc_info=not isinstance(cause, EngineError))
-            self._stop(EngineError(f"The engine has failed: {cause or type(cause).__name__}"))
-        self._read_inbox()
-        for request in [*self._scheduler.running, *self._scheduler.waiting]:
-            request.error, request.finish_reason = self.error, "error"
-            request.notify()
-        self._scheduler.stats.running = self._scheduler.stats.waiting = 0
+            if not self.error:
+                log.error("The engine has failed: %s", cause, exc_info=not isinstance(cause, EngineError))
+            self._stop(EngineError(f"The engine has failed: {str(cause) or type(cause).__name__}"))
         try:
-            self._group.close()
-        except Exception as cause:
-            log.warning("The workers did not close cleanly: %s", cause)
+            self._read_inbox()
+        finally:
+            for request in [*self._scheduler.running, *self._scheduler.waiting]:
+                request.error, request.finish_reason = self.error, "error"
+                request.notify()
+            for _, done in self._sleep_changes:
+                done.set_exception(EngineError(str(self.error)))
+            self._scheduler.stats.running = self._scheduler.stats.waiting = 0
+            try:
+                self._group.close()
+            except Exception as cause:
+                log.warning("The workers did not close cleanly: %s", cause)
 
     def _loop(self) -> None:
         scheduler, group = self._scheduler, self._group
@@ -128,8 +151,10 @@ class Engine:
             busy = bool(scheduler.running or scheduler.waiting)
             if busy:
                 busy_at = time.monotonic()
-            shed = memory_low or (not busy and time.monotonic() - busy_at >= self._idle_seconds)
-            while len(in_flight) < STEPS_IN_FLIGHT and (scheduled := scheduler.schedule(shed=shed, force=poll)):
+            resting = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
+            while len(in_flight) < STEPS_IN_FLIGHT:
+                if not (scheduled := scheduler.schedule(shed=memory_low or resting, force=poll)):
+                    break
                 group.send(scheduled.step)
                 in_flight.append(scheduled)
                 poll = False
@@ -137,12 +162,32 @@ class Engine:
                 result = group.receive()
                 scheduler.record(in_flight.popleft(), result)
                 memory_low = result.memory_low
-                continue
-            try:
-                self._inbox.get(timeout=POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS)()
-            except queue.Empty:
-                poll = True
+            elif self._sleep_changes and resting:
+                self._change_sleep(*self._sleep_changes[0])
+                self._sleep_changes.popleft()
+            else:
+                wait = POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
+                try:
+                    self._inbox.get(timeout=wait)()
+                except queue.Empty:
+                    poll = True
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
+
+    def _change_sleep(self, asleep: bool, done: Future[None]) -> None:
+        if problem := self._tell_workers(asleep).not_woken:
+            self._tell_workers(asleep=True)  # other ranks may have woken
+            done.set_exception(EngineError(problem))
+        else:
+            done.set_result(None)
+
+    def _tell_workers(self, asleep: bool) -> StepResult:
+        scheduled = self._scheduler.schedule(shed=True, force=True)
+        assert scheduled
+        scheduled.step.asleep = asleep
+        self._group.send(scheduled.step)
+        result = self._group.receive()
+        self._scheduler.record(scheduled, result)
+        return result

@@ -1,5 +1,6 @@
 """The one way in. Every interface hands its prompts here, and nothing that fails a check goes further."""
 
+import atexit
 import random
 import uuid
 import weakref
@@ -13,12 +14,12 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine import Engine
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.generation import Generation
-from vattn.runtime.group import LocalGroup
+from vattn.runtime.group import start_group
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.request import Request
 from vattn.runtime.sampling_params import SamplingParams, brief
-from vattn.runtime.startup import worker_config
+from vattn.runtime.startup import check_fit
 from vattn.runtime.tokenizer import Tokenizer, load_tokenizer
 from vattn.workers.models.config import read_model_config
 
@@ -29,12 +30,14 @@ class Frontend:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.model = read_model_config(config.model, config.revision)
+        check_fit(config, self.model)
         self.tokenizer = load_tokenizer(config)
         tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
         self._seeds = random.Random(config.seed)
-        self.engine = Engine(config, LocalGroup(worker_config(config, self.model)))
+        self.engine = Engine(config, start_group(config, self.model))
         self.close = weakref.finalize(self, self.engine.close)
+        atexit.register(self.close)  # now, so that it comes before the handler with which Ray stops itself
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -52,6 +55,7 @@ class Frontend:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, request_id: str | None = None) -> Generation:
         """Check and tokenize a prompt. `request_id` is only a label, and need not be unique."""
+        self.engine.check_ready()
         params = replace(params)  # a checked copy, which the caller cannot change
         text, token_ids = self.tokenize(prompt) if isinstance(prompt, str | Chat) else (None, prompt)
         if text == "" or not len(token_ids):

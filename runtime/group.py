@@ -7,7 +7,10 @@ from typing import Protocol
 
 from vattn.kvmem.serial import SerialThread
 from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.startup import local_device, worker_config
 from vattn.workers.config import WorkerConfig, WorkerInfo
+from vattn.workers.models.config import ModelConfig
 from vattn.workers.shard import Shard
 from vattn.workers.worker import Worker
 
@@ -23,6 +26,14 @@ class WorkerGroup(Protocol):
         """Waits for the oldest step whose result has not been taken."""
 
     def close(self) -> None: ...
+
+
+def start_group(config: EngineConfig, model: ModelConfig) -> WorkerGroup:
+    if config.tensor_parallel_size == 1 and config.distributed_executor_backend in ("auto", "uni"):
+        return LocalGroup(worker_config(config, model, local_device(config)))
+    from vattn.runtime.remote_group import RemoteGroup
+
+    return RemoteGroup(config, model)
 
 
 class LocalGroup:

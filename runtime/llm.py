@@ -32,6 +32,10 @@ class BaseLLM:
     def has_chat_template(self) -> bool:
         return bool(self._frontend.tokenizer and self._frontend.tokenizer.has_chat_template)
 
+    @property
+    def is_sleeping(self) -> bool:
+        return self._frontend.engine.is_sleeping
+
     def stats(self) -> Stats:
         return self._frontend.engine.stats()
 
@@ -92,6 +96,13 @@ class LLM(BaseLLM):
 
     def reset_prefix_cache(self) -> None:
         self._frontend.engine.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        """Let running requests finish, then give the weights' and the cache's memory back."""
+        self._frontend.engine.sleep()
+
+    def wake_up(self) -> None:
+        self._frontend.engine.wake_up()
 
     def _follow(
         self, generations: list[Generation], streaming: bool

@@ -16,16 +16,27 @@ from vattn.workers.models.config import ModelConfig
 log = logging.getLogger(__name__)
 
 
-def worker_config(config: EngineConfig, model: ModelConfig, device: str | None = None) -> WorkerConfig:
-    """`device` stands in for "auto" where the workers are not on this machine."""
-    if config.device != "auto":
-        device = config.device
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    on_gpu = device != "cpu"
+def check_fit(config: EngineConfig, model: ModelConfig) -> None:
+    """What can be refused before any worker starts."""
     if config.max_model_len and config.max_model_len > model.max_positions:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
+    heads, kv_heads = model.heads, model.kv_heads
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    if config.tensor_parallel_size not in sizes:
+        raise ConfigError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the model's {heads} heads and "
+            f"{kv_heads} KV heads. The sizes that do are {', '.join(map(str, sizes))}."
+        )
+
+
+def local_device(config: EngineConfig) -> str:
+    return config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> WorkerConfig:
+    on_gpu = device != "cpu"
     natural = "float32" if not on_gpu else "float16" if model.dtype == "float16" else "bfloat16"
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 1024)
     resolved: dict[str, Any] = {

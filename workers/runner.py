@@ -16,11 +16,12 @@ from vattn.workers.transfer import Ints, upload
 class Runner:
     def __init__(self, model: Model, attention: Attention, graph_rows: int) -> None:
         """Batches of up to `graph_rows` single tokens run as CUDA graphs."""
-        self._model, self._attention = model, attention
+        self.model: Model | None = model  # None while the worker sleeps
+        self._attention = attention
         slots, self._slot_tokens = attention.keys[0].shape[:2]
         self._device = attention.rope.device
         self.last_tokens = torch.zeros(slots, dtype=torch.int64, device=self._device)  # by reqId; the sampler's
-        self.graphs = Graphs(self._forward, graph_rows, model.vocabulary.head) if graph_rows else None
+        self.graphs = Graphs(self._forward, graph_rows, model.vocabulary.embedding) if graph_rows else None
 
     def run(self, batch: Batch, graph_rows: int | None = None) -> Tensor:
         """The hidden state of each of the batch's tokens, perhaps followed by padding."""
@@ -52,7 +53,12 @@ class Runner:
         longest = int(batch.counts.max()), int(lengths.max())
         return self._forward(inputs, Spans(*on_host, *longest, inputs["q"], inputs["k"], inputs["used"]))
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.model
+        return self.model.vocabulary.logits(hidden)
+
     def _forward(self, inputs: dict[str, Tensor], spans: Spans | None = None) -> Tensor:
         given = inputs["token_ids"]
         token_ids = torch.where(given == SAMPLED, self.last_tokens[inputs["req_ids"]], given)
-        return self._model.forward(token_ids, StepAttention(self._attention, spans, inputs))
+        assert self.model
+        return self.model.forward(token_ids, StepAttention(self._attention, spans, inputs))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from vattn.kvmem.backend import Backend, open_backend
+from vattn.kvmem.arena import Arena
+from vattn.kvmem.backend import Backend, OutOfMemoryError, open_backend
 from vattn.kvmem.cache import lay_out
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.mapper import Mapper
@@ -19,7 +20,7 @@ from vattn.workers.config import WorkerConfig, WorkerInfo
 from vattn.workers.errors import ConfigError
 from vattn.workers.kernels import kernels_for
 from vattn.workers.models.layers import rope_table
-from vattn.workers.models.loader import load_model
+from vattn.workers.models.loader import Model, load_model
 from vattn.workers.runner import Runner
 from vattn.workers.sampling.sampler import Sampled, Sampler
 from vattn.workers.shard import Shard
@@ -28,6 +29,7 @@ from vattn.workers.wire import read_plan
 
 SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the prefix cache
 CPU_SHARE = 0.25
+ACTIVATION_ROOM = 3 << 30
 
 
 class Worker:
@@ -35,19 +37,21 @@ class Worker:
 
     @torch.inference_mode()
     def __init__(self, config: WorkerConfig, shard: Shard) -> None:
-        self._shard = shard
-        self._device = device = _open_device(config.device)
+        self._config, self._shard = config, shard
+        self._device = device = open_device(config.device)
         self._parts: tuple[Runner, Sampler] | None = None
         model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
         kv_heads = len(shard.part(model.kv_heads))
         backend = choose_backend(config.attention_backend, device, dtype, model.head_dim)
         memory = open_backend(device)
         geometry = _geometry(config, memory, kv_heads * model.head_dim * dtype.itemsize, backend.tile)
+        self._arena = Arena(memory) if on_gpu else None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._gauge = Gauge(memory)
         self._requests = Requests(geometry.slots)
         try:
             before = _torch_bytes(device)
+            network = self._load_model()
             keys, values = self._mapper.tensors(dtype, kv_heads)
             kernels, decode = kernels_for(device), None
             if on_gpu:
@@ -56,18 +60,19 @@ class Worker:
                 processors = torch.cuda.get_device_properties(device).multi_processor_count
                 decode = SplitKvDecode(model.heads // shard.size, keys[0], processors)
             rope = rope_table(model.rope, model.head_dim, config.max_model_len, device)
-            network = load_model(config, shard, kernels, device)
             graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
             runner = Runner(network, Attention(keys, values, rope, kernels, backend, decode), graph_rows)
-            self._parts = runner, Sampler(network.vocabulary, model.vocab_size, kernels, runner.last_tokens)
-            if on_gpu:
+            self._parts = runner, Sampler(runner.logits, model.vocab_size, kernels, runner.last_tokens)
+            used = 0
+            if self._arena:
                 torch.cuda.empty_cache()
                 warm_up(config, self._mapper, *self._parts)
-            # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
-            ceiling = _ceiling(config, memory, shard, torch.cuda.memory_reserved(device) - before if on_gpu else 0)
+                # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
+                used = self._arena.size + torch.cuda.memory_reserved(device) - before
+            ceiling = _ceiling(config, memory, shard, used)
         except BaseException as error:
             self.close()
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | OutOfMemoryError):
                 raise ConfigError(
                     f"The model does not fit on {device}, which has {format_size(memory.memory()[1])} in all. "
                     "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
@@ -85,12 +90,13 @@ class Worker:
         receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
         if len(order):
             sampler.sample(runner.run(batch), batch, self._requests, sampled)
+        not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
         done = self._mapper.backend.mark()
 
         def result() -> StepResult:
             done.synchronize()
             message = StepResult(pool_bytes=receipt.held(), stalled_seconds=receipt.stalled_seconds())
-            message.memory_low = self._gauge.is_low()
+            message.memory_low, message.not_woken = self._gauge.is_low(), not_woken
             if self._shard.rank == 0:  # every rank draws the same tokens
                 sampled.write(message)
             return message
@@ -100,10 +106,34 @@ class Worker:
     def close(self) -> None:
         self._parts = None
         gc.collect()  # the runner and its graphs refer to each other
+        if self._arena:
+            self._arena.clear()
+            self._arena = None
         self._mapper.close()
 
+    def _load_model(self) -> Model:
+        model = load_model(self._config, self._shard, kernels_for(self._device), self._arena)
+        if self._arena:
+            self._arena.make_room(ACTIVATION_ROOM)
+        return model
 
-def _open_device(name: str) -> torch.device:
+    def _set_asleep(self, runner: Runner, asleep: bool) -> str:
+        """Returns why it could not wake. The weights come back at their old addresses, so the graphs still hold."""
+        problem = ""
+        if not asleep:
+            try:
+                runner.model = self._load_model()
+                return ""
+            except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
+                problem = f"The weights could not be loaded on {self._device}: {error}"
+        runner.model = None
+        if self._arena:
+            self._arena.clear()
+            torch.cuda.empty_cache()
+        return problem
+
+
+def open_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():

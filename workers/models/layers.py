@@ -1,7 +1,6 @@
 """Layers that are split over the ranks of a tensor-parallel group."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,22 +11,35 @@ from vattn.workers.models.weights import Weights
 from vattn.workers.shard import Shard
 
 
-@dataclass
 class Linear:
-    weight: torch.Tensor  # [out, in]
-    bias: torch.Tensor | None
-    reduce_over: Shard | None = None
+    def __init__(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, reduce_over: Shard | None = None, keep: bool = False
+    ) -> None:
+        """`weight` is [out, in]. Unless told to `keep` it, a CPU holds a rearranged copy in its place."""
+        # Torch gives float32 to its BLAS, which is two to three times slower than oneDNN on AMD processors.
+        self._one_dnn = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None) if self._one_dnn and not keep else weight
+        self._bias, self._reduce_over = bias, reduce_over
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        y = F.linear(x, self.weight, self.bias)
-        return self.reduce_over.all_reduce(y) if self.reduce_over else y
+        if self._one_dnn:
+            y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        else:
+            y = F.linear(x, self._weight, self._bias)
+        return self._reduce_over.all_reduce(y) if self._reduce_over else y
 
 
 def split_outputs(weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool) -> Linear:
     """Several projections of one input as one matmul. `parts` gives each one's outputs: all, and this rank's."""
-    weight = torch.cat([weights.get(f"{name}.weight", (total, inputs), part) for name, (total, part) in parts.items()])
-    biases = [weights.get(f"{name}.bias", (total,), part) for name, (total, part) in parts.items() if bias]
-    return Linear(weight, torch.cat(biases) if bias else None)
+    sizes = [len(part) for _, part in parts.values()]
+
+    def joined(kind: str, *columns: int) -> torch.Tensor:
+        whole = weights.empty((sum(sizes), *columns))
+        for rows, (name, (total, part)) in zip(whole.split(sizes), parts.items(), strict=True):
+            weights.fill(rows, f"{name}.{kind}", (total, *columns), part)
+        return whole
+
+    return Linear(joined("weight", inputs), joined("bias") if bias else None)
 
 
 def split_inputs(weights: Weights, name: str, shape: tuple[int, int], part: range, bias: bool, shard: Shard) -> Linear:
@@ -46,13 +58,15 @@ class Vocabulary:
         part = range(config.vocab_size)[self._first : self._first + self._rows]
 
         def load(name: str) -> torch.Tensor:
-            rows = weights.get(name, (config.vocab_size, config.hidden_size), part)
-            return rows if len(part) == self._rows else F.pad(rows, (0, 0, 0, self._rows - len(part)))
+            rows = weights.empty((self._rows, config.hidden_size))
+            rows[len(part) :] = 0
+            weights.fill(rows[: len(part)], name, (config.vocab_size, config.hidden_size), part)
+            return rows
 
         # A tied checkpoint may keep its one copy under either name.
         only_head = config.tied_embeddings and weights.has(head) and not weights.has(embedding)
         self.embedding = load(head if only_head else embedding)
-        self.head = self.embedding if config.tied_embeddings else load(head)
+        self._head = Linear(self.embedding if config.tied_embeddings else load(head), None, keep=config.tied_embeddings)
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         if self._shard.size == 1:
@@ -62,7 +76,7 @@ class Vocabulary:
         return self._shard.all_reduce(F.embedding(clamped, self.embedding) * (clamped == local)[:, None])
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._shard.join_columns(F.linear(hidden, self.head))[:, : self._size]
+        return self._shard.join_columns(self._head(hidden))[:, : self._size]
 
 
 def rope_table(rope: dict[str, Any], head_dim: int, positions: int, device: torch.device) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 
+from vattn.kvmem.arena import Arena
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.config import WorkerConfig
 from vattn.workers.kernels import Kernels
@@ -20,8 +21,8 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
-def load_model(config: WorkerConfig, shard: Shard, kernels: Kernels, device: torch.device) -> Model:
+def load_model(config: WorkerConfig, shard: Shard, kernels: Kernels, arena: Arena | None) -> Model:
     family = pkgutil.resolve_name(FAMILIES[config.model.architecture])
-    with open_weights(config.model, config.load_format, getattr(torch, config.dtype), device) as weights:
+    with open_weights(config.model, config.load_format, getattr(torch, config.dtype), arena) as weights:
         model: Model = family(config.model, weights, shard, kernels)
     return model

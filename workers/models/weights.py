@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from vattn.kvmem.arena import Arena
 from vattn.workers.errors import ConfigError
 from vattn.workers.models.config import ModelConfig
 from vattn.workers.models.files import weight_files
@@ -15,20 +16,25 @@ DUMMY_RANGE = 1e-3
 
 
 class Weights:
-    """With no checkpoint, every tensor is random."""
+    """With no checkpoint, every tensor is random. With an arena, that is where they are kept."""
 
-    def __init__(self, checkpoint: dict[str, Any] | None, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, checkpoint: dict[str, Any] | None, dtype: torch.dtype, arena: Arena | None) -> None:
         self._checkpoint = checkpoint  # the open file of each tensor
-        self._random = torch.Generator(device).manual_seed(0)
-        self.dtype, self.device = dtype, device
+        self._dtype, self._arena = dtype, arena
+        self._random = torch.Generator(self.empty((0,)).device).manual_seed(0)
 
     def has(self, name: str) -> bool:
         return self._checkpoint is not None and name in self._checkpoint
 
+    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._arena.empty(shape, self._dtype) if self._arena else torch.empty(shape, dtype=self._dtype)
+
     def get(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> torch.Tensor:
         """The tensor, which must have `shape`, or its `part` along `dim`."""
         part = range(shape[dim]) if part is None else part
-        out = torch.empty((*shape[:dim], len(part), *shape[dim + 1 :]), dtype=self.dtype, device=self.device)
+        return self.fill(self.empty((*shape[:dim], len(part), *shape[dim + 1 :])), name, shape, part, dim)
+
+    def fill(self, out: torch.Tensor, name: str, shape: tuple[int, ...], part: range, dim: int = 0) -> torch.Tensor:
         if self._checkpoint is None:
             return out.uniform_(-DUMMY_RANGE, DUMMY_RANGE, generator=self._random)
         if name not in self._checkpoint:
@@ -42,9 +48,9 @@ class Weights:
 
 
 @contextlib.contextmanager
-def open_weights(model: ModelConfig, load_format: str, dtype: torch.dtype, device: torch.device) -> Iterator[Weights]:
+def open_weights(model: ModelConfig, load_format: str, dtype: torch.dtype, arena: Arena | None) -> Iterator[Weights]:
     if load_format == "dummy":
-        yield Weights(None, dtype, device)
+        yield Weights(None, dtype, arena)
         return
     with contextlib.ExitStack() as files:
         checkpoint: dict[str, Any] = {}
@@ -54,4 +60,4 @@ def open_weights(model: ModelConfig, load_format: str, dtype: torch.dtype, devic
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"Cannot read {path} ({error}); is it downloaded whole?") from error
             checkpoint |= dict.fromkeys(file.keys(), file)
-        yield Weights(checkpoint, dtype, device)
+        yield Weights(checkpoint, dtype, arena)

@@ -1,5 +1,6 @@
 """Samples the rows of a batch that have reached their last token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,6 @@ from torch import Tensor
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.workers.batch import Batch, Requests
 from vattn.workers.kernels import Kernels
-from vattn.workers.models.layers import Vocabulary
 from vattn.workers.sampling.adjust import Adjustments
 from vattn.workers.sampling.logprobs import Scores, score
 from vattn.workers.transfer import Ints, download, upload
@@ -50,8 +50,10 @@ class Sampled:
 
 
 class Sampler:
-    def __init__(self, vocabulary: Vocabulary, vocab_size: int, kernels: Kernels, last_tokens: Tensor) -> None:
-        self._vocabulary, self._kernels, self._last_tokens = vocabulary, kernels, last_tokens
+    def __init__(
+        self, logits: Callable[[Tensor], Tensor], vocab_size: int, kernels: Kernels, last_tokens: Tensor
+    ) -> None:
+        self._logits, self._kernels, self._last_tokens = logits, kernels, last_tokens
         self._device = last_tokens.device
         self._settings = np.zeros(len(last_tokens), SETTINGS)  # by reqId
         self._adjustments = Adjustments(vocab_size, self._device)
@@ -91,7 +93,7 @@ class Sampler:
             arrays |= {name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p")}
             arrays["noise_keys"] = noise_keys(settings["seed"], positions)
         inputs = upload(arrays, self._device)
-        raw = self._vocabulary.logits(hidden.index_select(0, inputs["at"]))
+        raw = self._logits(hidden.index_select(0, inputs["at"]))
         logits = self._adjustments.apply(raw, req_ids, positions)
         if random:
             floor = _floor(logits, settings, inputs)
@@ -112,7 +114,7 @@ class Sampler:
         end = min(wanted.stop, start + len(hidden) + 1)
         for first in range(max(wanted.start, start + 1), end, ROWS):
             last = min(first + ROWS, end)
-            logits = self._vocabulary.logits(hidden[first - start - 1 : last - start - 1])
+            logits = self._logits(hidden[first - start - 1 : last - start - 1])
             chosen = upload({"chosen": prompt[first:last]}, self._device)["chosen"]
             out.scores.append((score(logits, chosen, likeliest), slice(None), likeliest, row, first))
         if end == wanted.stop:

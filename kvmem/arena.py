@@ -1,0 +1,76 @@
+"""Tensors whose memory can be given up and taken again at the same addresses, so that CUDA graphs stay valid."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+
+from vattn.kvmem.backend import Backend, OutOfMemoryError
+from vattn.kvmem.geometry import round_up
+
+PAGE = 32 << 20
+ALIGNMENT = 1024
+PATIENCE_SECONDS = 2.0  # an engine on the same device gives up its idle pages when it sees memory run low
+
+
+class Arena:
+    """After `clear`, the same calls to `empty` give the same addresses."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._bytes = backend.reserve(round_up(backend.memory()[1], PAGE))
+        self._handles: list[int] = []
+        self._used = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._handles) * PAGE
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        start = round_up(self._used, ALIGNMENT)
+        end = start + math.prod(shape) * dtype.itemsize
+        if end > len(self._bytes):
+            raise OutOfMemoryError(f"{end} bytes are more than {self._backend.device} has.")
+        while self.size < end:
+            self._add_page()
+        self._used = end
+        return self._bytes[start:end].view(dtype).view(shape)
+
+    def make_room(self, size: int) -> None:
+        """Try to leave `size` bytes of the device free. Taking them for a moment makes neighbours give pages up."""
+        if self._backend.memory()[0] < size:
+            pages = len(self._handles)
+            with contextlib.suppress(OutOfMemoryError):
+                for _ in range(min(size, len(self._bytes) - self.size) // PAGE):
+                    self._add_page()
+            self._drop_pages(pages)
+
+    def clear(self) -> None:
+        """Give the memory back. Until it is handed out again, touching any of the tensors faults."""
+        self._backend.mark().synchronize()
+        self._drop_pages(0)
+        self._used = 0
+
+    def _drop_pages(self, kept: int) -> None:
+        while len(self._handles) > kept:
+            self._backend.unmap(self._bytes.data_ptr() + self.size - PAGE, PAGE)
+            self._backend.release(self._handles.pop(), PAGE)
+
+    def _add_page(self) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                handle = self._backend.create(PAGE)
+                break
+            except OutOfMemoryError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        try:
+            self._backend.map(self._bytes.data_ptr() + self.size, PAGE, handle)
+        except BaseException:
+            self._backend.release(handle, PAGE)
+            raise
+        self._handles.append(handle)

@@ -1,0 +1,72 @@
+"""A group's ranks as Ray actors, one for each GPU of a placement group."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from vattn.runtime import cluster
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError
+from vattn.runtime.ranks import start_failure
+from vattn.workers.actor import WorkerActor
+from vattn.workers.host import LOOPBACK, Seat
+
+DEATH_SECONDS = 10.0
+
+
+class RayRanks:
+    """The actors and their placement group belong to this process, so Ray removes them if it dies."""
+
+    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack) -> None:
+        if config.device.startswith("cuda:"):
+            raise ConfigError("Ray chooses the GPUs, so use --device cuda; CUDA_VISIBLE_DEVICES limits its choice.")
+        cleanup.enter_context(cluster.connect())
+        self.device = config.device if config.device != "auto" else "cuda" if cluster.most_gpus() else "cpu"
+        count, on_gpu = config.tensor_parallel_size, self.device != "cpu"
+        each = config.ranks_per_gpu if on_gpu else 1
+        group = cleanup.enter_context(cluster.reserve(count // each, on_gpu, config.placement_timeout))
+        self._actors: list[Any] = []
+        cleanup.callback(self._kill)
+        for rank in range(count):
+            strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // each)
+            gpus = int(10_000 / each) / 10_000 if on_gpu else 0  # Ray counts in ten-thousandths
+            actor = ray.remote(WorkerActor).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
+            self._actors.append(actor.remote())
+
+        places = self.call("place", [()] * count)
+        one_node = {node for node, _, _ in places} == {ray.get_runtime_context().get_node_id()}
+        self.seats = []
+        for node, address, own in places:
+            neighbours = [ids for other, _, ids in places if other == node]
+            visible = tuple(dict.fromkeys(gpu for ids in neighbours for gpu in ids))
+            gpu = visible.index(own[0]) if on_gpu else None
+            self.seats.append(
+                Seat(LOOPBACK if one_node else address, visible, gpu, each if on_gpu else len(neighbours))
+            )
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        calls = [getattr(actor, method).remote(*each) for actor, each in zip(self._actors, arguments, strict=False)]
+        waiting = calls
+        while waiting:
+            (done,), waiting = ray.wait(waiting)
+            try:
+                ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                cause = error.cause
+                shown = cause if isinstance(cause, ConfigError) else RuntimeError(f"{type(cause).__name__}: {cause}")
+                raise start_failure(calls.index(done), shown) from error
+            except ray.exceptions.RayError as error:
+                raise start_failure(calls.index(done), error) from error
+        return list(ray.get(calls))
+
+    def _kill(self) -> None:
+        if not ray.is_initialized():
+            return
+        for actor in self._actors:
+            ray.kill(actor)
+        # A call to a killed actor ends when it is dead.
+        last = [actor.place.remote() for actor in self._actors]
+        ray.wait(last, num_returns=len(last), timeout=DEATH_SECONDS)

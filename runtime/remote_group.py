@@ -1,0 +1,58 @@
+"""Workers in processes of their own. Once they are started, the driver reaches them by gRPC alone."""
+
+import contextlib
+import secrets
+from dataclasses import replace
+
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError
+from vattn.runtime.ranks import Ranks, Subprocesses
+from vattn.runtime.startup import worker_config
+from vattn.runtime.streams import StepStreams
+from vattn.workers.config import WorkerInfo
+from vattn.workers.models.config import ModelConfig
+
+STEP_SECONDS = {"cpu": 600.0, "cuda": 60.0}
+
+
+class RemoteGroup:
+    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+        with contextlib.ExitStack() as cleanup:
+            if config.distributed_executor_backend == "mp":
+                ranks: Ranks = Subprocesses(config, cleanup)
+            else:
+                from vattn.runtime.ray_ranks import RayRanks
+
+                ranks = RayRanks(config, cleanup)
+            self.config = worker_config(config, model, ranks.device)
+            seats, secret = ranks.seats, secrets.token_hex(32)
+            rendezvous = ranks.call("open_rendezvous", [(seats[0].host,)])[0] if len(seats) > 1 else None
+            started = ranks.call(
+                "start", [(self.config, rank, seats, rendezvous, secret) for rank in range(len(seats))]
+            )
+            self.info = _common([info for info, _ in started])
+            timeout = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
+            self._streams = StepStreams([address for _, address in started], secret, timeout)
+            cleanup.callback(self._streams.close)
+            self._cleanup = cleanup.pop_all()
+
+    def send(self, step: Step) -> None:
+        self._streams.send(step)
+
+    def receive(self) -> StepResult:
+        return self._streams.receive()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _common(infos: list[WorkerInfo]) -> WorkerInfo:
+    for rank, info in enumerate(infos):
+        if info.geometry != infos[0].geometry:
+            raise ConfigError(
+                f"Ranks 0 and {rank} lay their caches out differently, so their nodes differ in GPUs or packages. "
+                "Set --attention-backend and --page-size."
+            )
+    ceiling, mappings = min(info.ceiling for info in infos), min(info.max_mappings for info in infos)
+    return replace(infos[0], ceiling=ceiling, max_mappings=mappings)

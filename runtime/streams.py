@@ -1,0 +1,81 @@
+"""The driver's end of the step streams: one long-lived gRPC call to each rank."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import grpc
+
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.errors import EngineError
+from vattn.workers.service import OPTIONS, SECRET_KEY
+
+# A rank's death makes its peers fail too, and their errors may come first.
+GATHER_FAILURES_SECONDS = 0.3
+
+
+class StepStreams:
+    def __init__(self, addresses: Sequence[str], secret: str, timeout: float) -> None:
+        self._timeout = timeout
+        self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in addresses]
+        self._inbox: queue.SimpleQueue[tuple[int, StepResult | grpc.RpcError]] = queue.SimpleQueue()
+        self._results: list[deque[StepResult]] = [deque() for _ in addresses]
+        self._channels = [grpc.insecure_channel(address, OPTIONS) for address in addresses]
+        for rank, (channel, outbox) in enumerate(zip(self._channels, self._outboxes, strict=True)):
+            # Not the generated stub, which would serialise each step once for every rank.
+            run = channel.stream_stream("/vattn.internal.Worker/Run", response_deserializer=StepResult.FromString)
+            call = run(iter(outbox.get, None), metadata=[(SECRET_KEY, secret)])
+            threading.Thread(target=self._read, args=(rank, call), name=f"vattn-rank-{rank}", daemon=True).start()
+
+    def send(self, step: Step) -> None:
+        message = step.SerializeToString()
+        for outbox in self._outboxes:
+            outbox.put(message)
+
+    def receive(self) -> StepResult:
+        """Rank 0's tokens, with the least memory and the longest wait of any rank."""
+        while not all(self._results):
+            try:
+                rank, item = self._inbox.get(timeout=self._timeout)
+            except queue.Empty:
+                silent = ", ".join(str(rank) for rank, results in enumerate(self._results) if not results)
+                raise EngineError(
+                    f"Rank {silent} did not finish a step in {self._timeout:g} s; see --step-timeout."
+                ) from None
+            if not isinstance(item, StepResult):
+                raise self._failure(rank, item)
+            self._results[rank].append(item)
+        result, *others = [results.popleft() for results in self._results]
+        for other in others:
+            result.pool_bytes = min(result.pool_bytes, other.pool_bytes)
+            result.stalled_seconds = max(result.stalled_seconds, other.stalled_seconds)
+            result.memory_low |= other.memory_low
+            result.not_woken = result.not_woken or other.not_woken
+        return result
+
+    def close(self) -> None:
+        for outbox, channel in zip(self._outboxes, self._channels, strict=True):
+            outbox.put(None)
+            channel.close()
+
+    def _read(self, rank: int, call: Iterator[StepResult]) -> None:
+        try:
+            for result in call:
+                self._inbox.put((rank, result))
+        except grpc.RpcError as error:
+            self._inbox.put((rank, error))
+
+    def _failure(self, rank: int, first: grpc.RpcError) -> EngineError:
+        time.sleep(GATHER_FAILURES_SECONDS)
+        errors = [(rank, first)]
+        with contextlib.suppress(queue.Empty):
+            while True:
+                rank, item = self._inbox.get_nowait()
+                errors += [] if isinstance(item, StepResult) else [(rank, item)]
+        for rank, error in errors:
+            if error.code() != grpc.StatusCode.INTERNAL:
+                return EngineError(f"Rank {rank} died or stopped answering ({error.details()}).")
+        return EngineError(f"Rank {errors[0][0]} failed: {first.details()}")

@@ -1,0 +1,147 @@
+"""The whole engine on a GPU, against transformers."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import (
+    SMOLLM2,
+    assert_greedy,
+    greedy,
+    random_prompts,
+    reference_logprobs,
+    save_random_llama,
+    token_ids,
+)
+from vattn import LLM, SamplingParams
+from vattn.workers.graphs import Graphs
+
+pytestmark = pytest.mark.gpu
+SMALL = {"device": "cuda", "max_num_seqs": 16, "max_num_batched_tokens": 256}
+QUESTIONS = [
+    "What is the capital of France?",
+    "Explain how a bicycle's gears work.",
+    "Write a short story about a lighthouse keeper. " * 40,
+    "List the planets of the solar system.",
+]
+
+
+def logprob_error(model, results, dtype=None):
+    """The mean distance from transformers in float32, over the prompts' tokens and the outputs' likeliest.
+
+    Of the results themselves, or with a dtype, of transformers in that dtype on the same tokens.
+    """
+    errors = []
+    for result in results:
+        tokens = result.prompt_token_ids + result.outputs[0].token_ids
+        exact = reference_logprobs(model, tokens, device="cuda")
+        peer = reference_logprobs(model, tokens, dtype, "cuda") if dtype else None
+        for position, entry in enumerate(result.prompt_logprobs[1:] + result.outputs[0].logprobs):
+            for token, ours in entry.items():
+                errors.append(
+                    abs(float(peer[position, token] if dtype else ours.logprob) - exact[position, token].item())
+                )
+    return sum(errors) / len(errors)
+
+
+def scored_answers(llm):
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return llm.chat(chats, greedy(128, logprobs=5, prompt_logprobs=0))
+
+
+@pytest.mark.parametrize("backend", ["flash-attn", "torch-flash"])
+def test_smollm2_in_bfloat16_is_as_close_to_float32_as_transformers_is(backend):
+    if backend == "flash-attn":
+        pytest.importorskip("flash_attn.cute")
+    with LLM(SMOLLM2, dtype="bfloat16", attention_backend=backend, **SMALL) as llm:
+        results = scored_answers(llm)
+    assert "Paris" in results[0].outputs[0].text
+    ours, theirs = logprob_error(SMOLLM2, results), logprob_error(SMOLLM2, results, torch.bfloat16)
+    print(f"{backend}: error {ours:.4f}, transformers' {theirs:.4f}; {results[1].outputs[0].text[:150]!r}")
+    assert ours <= theirs
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """16 KiB a token in float32, so that requests cross a GPU's pages."""
+    shape = {"num_hidden_layers": 4, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 4096}
+    return save_random_llama(tmp_path_factory.mktemp("roomy"), initializer_range=0.08, **shape)
+
+
+@pytest.mark.parametrize(("layout", "memory"), [("interleaved", "16MiB"), ("per-layer", "48MiB")])
+def test_float32_is_exact_under_memory_pressure(roomy, layout, memory):
+    prompts = random_prompts([1, 100, 120, 250, 3, 500, 90])
+    prompts += [prompts[5][:300], prompts[5] + [1, 2]]
+    with LLM(roomy, dtype="float32", kv_layout=layout, kv_cache_memory=memory, **SMALL) as llm:
+        results = llm.generate(prompts, greedy(200))
+        assert llm.stats().preemptions or layout == "per-layer"
+    for result in results:
+        assert_greedy(roomy, result)
+
+
+def test_groups_that_read_their_prefix_once_get_the_same_tokens(roomy, monkeypatch):
+    shapes, run = set(), Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda self, rows, arrays: shapes.update(arrays) or run(self, rows, arrays))
+    first, second, alone, *tails = random_prompts([2500, 1301, 50, *range(1, 15)])
+    prompts = [first + tail for tail in tails[:8]] + [second + tail for tail in tails[8:]] + [alone]
+    with LLM(roomy, dtype="float32", **SMALL) as llm:
+        results = llm.generate(prompts, greedy(24))
+        assert llm.stats().peak_running_bytes < 0.4 * sum(map(len, prompts)) * llm.stats().token_bytes
+    assert "pieces" in shapes
+    for result in results:
+        assert_greedy(roomy, result)
+
+
+def test_every_sampling_setting_gives_what_it_gives_on_a_cpu(roomy):
+    settings = [
+        {},
+        {"top_k": 5, "temperature": 2.0},
+        {"top_p": 0.7, "min_p": 0.05, "logprobs": 3},
+        {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+        {"logit_bias": {9: 100}, "stop_token_ids": [9], "min_tokens": 5},
+        {"temperature": 0},
+    ]
+    params = [SamplingParams(seed=seed, max_tokens=20, **each) for seed, each in enumerate(settings)]
+    outputs = []
+    for device in ("cpu", "cuda"):
+        with LLM(roomy, dtype="float32", **SMALL | {"device": device}) as llm:
+            outputs.append(token_ids(llm.generate(random_prompts([9] * len(params)), params)))
+    assert outputs[0] == outputs[1]
+
+
+def test_sleep_and_close_give_the_memory_back_and_the_graphs_survive(monkeypatch):
+    def free():
+        return torch.cuda.mem_get_info()[0]
+
+    with LLM(SMOLLM2, **SMALL):
+        pass  # what CUDA and its libraries keep for good is now taken
+    before = free()
+    with LLM(SMOLLM2, **SMALL) as llm:
+        answers, awake = token_ids(scored_answers(llm)), free()
+        monkeypatch.delattr(Graphs, "_capture")
+        llm.sleep()
+        assert free() - awake > 256 << 20  # the weights
+        llm.wake_up()
+        assert token_ids(scored_answers(llm)) == answers
+    assert before - free() < 128 << 20
+
+
+def test_two_ranks_on_one_card_match_one_rank_within_bfloat16_error(roomy):
+    pytest.importorskip("ray")
+    errors, prompts = [], random_prompts([5, 300, 77])
+    for ranks in ({}, {"tensor_parallel_size": 2, "ranks_per_gpu": 2}):
+        with LLM(roomy, dtype="bfloat16", attention_backend="torch-flash", **SMALL, **ranks) as llm:
+            results = llm.generate(prompts, greedy(40, logprobs=5, prompt_logprobs=0))
+        errors.append(logprob_error(roomy, results))
+    allowed = logprob_error(roomy, results, torch.bfloat16)
+    print(f"errors at one rank and at two: {errors}; transformers' in bfloat16: {allowed}")
+    assert max(errors) <= 1.1 * allowed  # the ranks' partial sums are rounded once more
+
+
+def test_a_program_that_never_closes_its_engine_exits_cleanly(roomy, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # many users set it
+    code = f"import vattn; llm = vattn.LLM({roomy!r}, dtype='float32', **{SMALL}); print(len(llm.generate([1, 2])))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr

@@ -1,0 +1,154 @@
+"""Each Triton kernel against plain torch. Without a GPU they run under TRITON_INTERPRET=1, if Triton is installed."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from vattn.kvmem import KVCache
+from vattn.workers.attention import Spans
+from vattn.workers.attention.choice import BUILT_IN
+from vattn.workers.attention.decode_plan import plan_decode
+from vattn.workers.attention.sdpa import TorchSdpa
+from vattn.workers.kernels import reference
+from vattn.workers.transfer import upload
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter has no bfloat16
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+
+
+@pytest.fixture
+def fused():
+    from vattn.workers.kernels import fused
+
+    torch.manual_seed(0)
+    return fused
+
+
+def randn(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
+
+
+def assert_near(got, want):
+    """Row by row, so that one wrong row among many shows."""
+    error = (got.float() - want.float()).flatten(1).norm(dim=1) / want.float().flatten(1).norm(dim=1)
+    assert error.max() < (2e-5 if got.dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 4096, HALF), (37, 577, torch.float32)])
+def test_norm_and_activation(fused, rows, width, dtype):
+    x, residual, weight = randn(rows, width, dtype=dtype), randn(rows, width, dtype=dtype), randn(width, dtype=dtype)
+    twin = residual.clone()
+    assert_near(fused.add_rms_norm(x, residual, weight, 0.1), reference.add_rms_norm(x, twin, weight, 0.1))
+    assert_near(residual, twin)
+    gate_up = randn(rows, 2 * width, dtype=dtype)
+    assert_near(fused.silu_mul(gate_up), reference.silu_mul(gate_up))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "dtype"), [(32, 8, 128, HALF), (9, 3, 40, torch.float32)])
+def test_rope_writes_the_cache_but_not_for_padding(fused, heads, kv_heads, dim, dtype):
+    qkv, rope = randn(5, (heads + 2 * kv_heads) * dim, dtype=dtype), randn(16, dim, dtype=torch.float32)
+    req_ids, positions = ints([2, 2, 0, 1, -1]), ints([3, 4, 15, 0, 0])
+    got = randn(4, 16, 2, kv_heads, dim, dtype=dtype)
+    want = got.clone()
+    q = fused.rope_and_cache(qkv, rope, req_ids, positions, *got[1:].unbind(2))
+    assert_near(q[:4], reference.rope_and_cache(qkv[:4], rope, req_ids[:4], positions[:4], *want[1:].unbind(2)))
+    assert_near(got.flatten(0, 3), want.flatten(0, 3))
+
+
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])
+def test_draws_equal_the_sorting_reference(fused, vocabulary, dtype):
+    rows = 24 if INTERPRETED else 480
+    logits = 2 * randn(rows, vocabulary + 3, dtype=dtype)[:, :vocabulary]
+    logits[:, 7] = -torch.inf
+
+    def cycle(*values):
+        return torch.tensor(values, device=DEVICE).repeat(rows // len(values))
+
+    keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, device=DEVICE)
+    settings = cycle(-torch.inf, 1.0), cycle(1.0, 0.0, 0.6), cycle(1.0, 0.9, 0.5, 0.5, 0.9, 1.0, 1e-30, 0.1), keys
+    got = fused.draw(logits, *settings)
+    assert got.tolist() == reference.draw(logits, *settings).tolist()
+    assert (got != logits.argmax(-1)).sum() > rows // 4
+
+
+def test_a_row_of_nan_ends_with_a_valid_token(fused):
+    logits, ones = torch.full((1, 300), torch.nan, device=DEVICE), torch.ones(1, device=DEVICE)
+    assert 0 <= fused.draw(logits, -ones, ones, ones / 2, ints([1, 2])[None]).item() < 300
+
+
+def filled_cache(lengths, kv_heads, dim, dtype, layout="interleaved", tile=1):
+    """Past each request's last token comes NaN, and then nothing. The reqIds are far apart and out of order."""
+    shape = {"layers": 8, "kv_heads": kv_heads, "head_dim": dim, "max_requests": 64, "max_tokens": 8192}
+    switches = {"background_mapping": False, "eager_allocation": False}
+    cache = KVCache(**shape, dtype=dtype, device=DEVICE, layout=layout, tile=tile, **switches)
+    req_ids = [cache.take() for _ in range(64)][::-5][: len(lengths)]
+    cache.step(dict(zip(req_ids, lengths, strict=True)))
+    for plane in (cache.keys[1], cache.values[1]):
+        for req_id, length in zip(req_ids, lengths, strict=True):
+            plane[req_id, : -(-length // tile) * tile] = torch.nan
+            plane[req_id, :length] = randn(length, kv_heads, dim, dtype=dtype)
+    return cache, req_ids
+
+
+def spans_of(req_ids, counts, lengths, slot_tokens):
+    starts, rows = [0, *np.cumsum(counts).tolist()], [req_id * slot_tokens for req_id in req_ids]
+    on_device = ints(starts), ints([*rows, rows[-1] + lengths[-1]]), ints(lengths)
+    return Spans(req_ids, starts, lengths, max(counts), max(lengths), *on_device)
+
+
+def exact_attention(q, keys, values, spans):
+    dense = torch.zeros(2, len(keys), spans.max_length, *keys.shape[2:], device=DEVICE)
+    for req_id, length in zip(spans.req_ids, spans.lengths, strict=True):
+        dense[0, req_id, :length], dense[1, req_id, :length] = keys[req_id, :length], values[req_id, :length]
+    return TorchSdpa().attend(q.float(), *dense, spans)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype", "layout"),
+    [
+        (32, 8, 128, HALF, "interleaved"),
+        (9, 3, 40, torch.float32, "per-layer"),
+        (20, 1, 64, torch.float16, "interleaved"),
+    ],
+)
+def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dtype, layout):
+    from vattn.workers.attention.decode import SplitKvDecode
+
+    lengths = [1, 63, 64, 65, 700 if INTERPRETED else 5000, 201, 202, 203, 333, 210, 260, 129]
+    cache, req_ids = filled_cache(lengths, kv_heads, dim, dtype, layout)
+    with cache:
+        keys, values = cache.keys[1], cache.values[1]
+        prefixes = [(200, np.arange(4, 11)), (60, np.array([1, 11, 3]))]
+        for length, rows in prefixes:
+            for plane in (keys, values):
+                for row in rows[1:]:
+                    plane[req_ids[row], :length] = plane[req_ids[rows[0]], :length]
+        q = randn(16, heads, dim, dtype=dtype)
+        want = exact_attention(q, keys, values, spans_of(req_ids, [1] * 12, lengths, keys.shape[1]))
+        decode = SplitKvDecode(heads, keys, processors=20 if INTERPRETED else 132)
+        for shared in ([], prefixes):
+            out = torch.full_like(q, torch.nan)
+            tables = plan_decode(decode.shape, np.array(req_ids), np.array(lengths), shared, rows=16)
+            decode(q, keys, values, out, upload(tables, q.device))
+            assert_near(out[:12], want[:12])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "torch-sdpa"])
+def test_prefill_back_ends_read_no_further_than_their_tile(name):
+    if name == "flash-attn":
+        pytest.importorskip("flash_attn.cute")
+    backend, counts, lengths = BUILT_IN[name](), [2, 130, 257, 64, 1], [2, 130, 1000, 1024, 77]
+    cache, req_ids = filled_cache(lengths, 8, 128, HALF, tile=backend.tile)
+    with cache:
+        q, keys, values = randn(sum(counts) + 3, 32, 128, dtype=HALF), cache.keys[1], cache.values[1]
+        spans = spans_of(req_ids, counts, lengths, keys.shape[1])
+        assert_near(backend.attend(q, keys, values, spans)[:-3], exact_attention(q, keys, values, spans)[:-3])

@@ -1,0 +1,71 @@
+"""Serves a worker to its driver: one gRPC stream, steps in and results out."""
+
+import hmac
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import grpc
+
+from vattn.protos import worker_pb2_grpc
+from vattn.protos.worker_pb2 import Step, StepResult
+
+log = logging.getLogger(__name__)
+
+SECRET_KEY = "vattn-secret"
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.so_reuseport", 0),
+    # A frozen process or a cut cable answers no pings, so each end notices within about 10 s.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 8000),
+    ("grpc.http2.ping_timeout_ms", 8000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+Launch = Callable[[Step], Future[Callable[[], StepResult]]]
+
+
+class StepServer:
+    """It takes one stream, from the holder of the secret."""
+
+    def __init__(self, launch: Launch, host: str, secret: str) -> None:
+        self._launch, self._secret = launch, secret
+        self._claimed = threading.Lock()
+        # Only the driver's end gives up on silence: a driver that was stopped with Ctrl-Z may come back.
+        options = [option for option in OPTIONS if "keepalive" not in option[0] and "ping_timeout" not in option[0]]
+        self._server = grpc.server(ThreadPoolExecutor(4), options=options)
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
+        host = f"[{host}]" if ":" in host else host
+        self.address = f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
+        self._server.start()
+
+    def Run(self, steps: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
+        offered = dict(context.invocation_metadata()).get(SECRET_KEY, "")
+        if not hmac.compare_digest(offered.encode(), self._secret.encode()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "This worker takes steps from its own driver only.")
+        if not self._claimed.acquire(blocking=False):
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "This worker has its driver.")
+        launched: queue.SimpleQueue[Future[Callable[[], StepResult]] | None] = queue.SimpleQueue()
+
+        def read() -> None:  # so that the next step is queued on the device while this thread waits for the last
+            try:
+                for step in steps:
+                    launched.put(self._launch(step))
+            except grpc.RpcError:
+                pass
+            launched.put(None)
+
+        threading.Thread(target=read, name="vattn-steps", daemon=True).start()
+        try:
+            while future := launched.get():
+                yield future.result()()
+        except Exception as error:
+            log.exception("The worker has failed.")
+            context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:2000])
+
+    def stop(self) -> None:
+        self._server.stop(None).wait()
