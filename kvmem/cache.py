@@ -1,5 +1,6 @@
 """A growing KV cache for one's own decode loop."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,8 @@ LAYOUTS = ("interleaved", "per-layer")
 def lay_out(backend: Backend, geometry: Geometry, min_slots: int) -> Geometry:
     """Fit a geometry to a device: choose a page size if it has none, align it, and drop slots that do not fit."""
     page = geometry.page_bytes or geometry.default_page_bytes(backend.granularity)
+    while not geometry.page_bytes and page * backend.max_mappings < geometry.max_tokens * geometry.token_bytes:
+        page *= 2  # or one long request would run out of mappings
     if page % backend.granularity:
         raise ValueError(
             f"The page size must be a multiple of {format_size(backend.granularity)} on {backend.device}, "
@@ -38,7 +41,7 @@ class KVCache:
 
     `take` a reqId, call `step` with the new lengths before each forward pass, and `free` the reqId at the end.
     Only the tokens that were stepped to may be touched (so do not print the tensors whole): any other faults.
-    On a GPU, call from the stream that runs the kernels.
+    On a GPU, call from the stream that runs the kernels. The memory goes back when the cache is closed or dropped.
     """
 
     def __init__(
@@ -81,14 +84,16 @@ class KVCache:
         )
         self._mapper = Mapper(backend, geometry, background=background_mapping)
         self._unconfirmed: tuple[Plan, Receipt] | None = None
+        self._failure: MappingError | None = None  # for the next call to raise
         self._lengths: dict[int, int] = {}
-        self._closed = False
+        self._close = weakref.finalize(self, self._mapper.close)
+        self._close.atexit = False
         self.max_tokens = max_tokens
         self.keys, self.values = self._mapper.tensors(dtype, kv_heads)
 
     @property
     def mapped_bytes(self) -> int:
-        return self._ledger.table.mapped_bytes
+        return self._ledger.table.mapped_bytes if self._close.alive else 0
 
     def take(self) -> int:
         """A free reqId."""
@@ -96,6 +101,12 @@ class KVCache:
         req_id = self._ledger.take(0)
         if req_id is None:
             raise ValueError(f"All {len(self._lengths)} reqIds are taken; free one, or raise max_requests.")
+        if self._ledger.table.plan.now:  # a window left a gap in this slot, and it is not usable until that is gone
+            try:
+                self._commit(0)
+            except MappingError:
+                self._ledger.free(req_id)
+                raise
         self._lengths[req_id] = 0
         return req_id
 
@@ -128,18 +139,20 @@ class KVCache:
         self._lengths.update(lengths)
 
     def free(self, req_id: int) -> None:
-        """Kernels that are already queued may still use the slot."""
+        """Kernels that are already queued may still use the slot. If it raises, the reqId is still taken."""
         self._check(req_id)
         self._confirm()
         del self._lengths[req_id]
         self._ledger.free(req_id)
-        self._commit(0)
+        try:
+            self._commit(0)
+        except MappingError as error:
+            self._failure = error
 
     def close(self) -> None:
         """Give all memory back. Views of `keys` and `values` must not be touched afterwards."""
-        if not self._closed:
-            self._closed, self.keys, self.values = True, [], []
-            self._mapper.close()
+        self.keys, self.values = [], []
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,8 +170,11 @@ class KVCache:
             self._unconfirmed = plan, self._mapper.prepare(plan)
 
     def _confirm(self) -> None:
-        if self._closed:
+        if not self._close.alive:
             raise ValueError("The cache is closed.")
+        if self._failure:
+            failure, self._failure = self._failure, None
+            raise failure
         if self._unconfirmed:
             (plan, receipt), self._unconfirmed = self._unconfirmed, None
             with self._rolling_back():

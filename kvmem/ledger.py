@@ -103,11 +103,11 @@ class Ledger:
     def grow(self, req_id: int, tokens: int, known: int = 0) -> bool:
         """Make sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
         slot = self.slots[req_id]
+        if slot in self._trims:
+            self._trims[slot] = max(self._trims[slot], tokens)
         if tokens > slot.capacity and not self._extend(slot, tokens, known):
             return False
         slot.last_step = self.table.plan.step
-        if slot in self._trims:
-            self._trims[slot] = max(self._trims[slot], tokens)
         return True
 
     def prefetch(self, req_id: int, tokens: int, known: int = 0) -> None:
@@ -173,6 +173,7 @@ class Ledger:
         self._empty, self._blank, self._cached = {}, {}, {}
         for slot in self.slots:
             self._file(slot)
+        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._blank, 0)
         self.grant = Grant(self.grant.ceiling)
         self.grant.asked = self.grant.held = held
 

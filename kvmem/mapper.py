@@ -98,9 +98,17 @@ class Mapper:
 
     def close(self) -> None:
         """Give back all memory, and the addresses too once no view of them is left."""
-        self._thread.stop()
         try:
-            self.backend.mark().synchronize()
+            # Queued, since a collected cache may close on the thread itself, in the middle of a plan.
+            closed = self._thread.submit(self._close, self.backend.mark())
+        finally:
+            self._thread.stop()
+        if closed.done():
+            closed.result()
+
+    def _close(self, last: Mark) -> None:
+        try:
+            last.synchronize()
             for key in list(self._mapped):
                 self._unmap(*key)
             self._pool.resize(0)

@@ -1,0 +1,54 @@
+"""Caches on real mappings, and what the system says of them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+
+from vattn.kvmem import KVCache
+
+PAGE = {"cpu": 8 << 10, "cuda": 2 << 20}
+PAGE_TOKENS = 16  # interleaved; four times as many in a layer's own buffer
+FRUGAL = {"background_mapping": False, "deferred_reclamation": False, "eager_allocation": False}
+
+
+def open_cache(device, **changes):
+    """Two layers and two heads, as wide as it takes to put PAGE_TOKENS in a page."""
+    shape = {"layers": 2, "kv_heads": 2, "head_dim": PAGE[device] // PAGE_TOKENS // 32, "page_size": PAGE[device]}
+    return KVCache(**shape | {"max_requests": 3, "max_tokens": 512, "device": device} | changes)
+
+
+def _planes(cache, req_id, start, end):
+    for index, plane in enumerate([*cache.keys, *cache.values]):
+        marks = torch.arange(start, end, device=plane.device) + 1000.0 * index + 10000.0 * req_id
+        yield plane[req_id, start:end], marks[:, None, None]
+
+
+def fill(cache, req_id, end, start=0):
+    for tokens, marks in _planes(cache, req_id, start, end):
+        tokens[:] = marks
+
+
+def is_intact(cache, req_id, end, start=0):
+    return all(bool((tokens == marks).all()) for tokens, marks in _planes(cache, req_id, start, end))
+
+
+def _memfds():
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "vattn-kv" in os.readlink(link):
+                found[link.stat().st_ino] = link.stat().st_blocks * 512
+    return found
+
+
+def system_count(device):
+    """A function that gives the physical bytes taken since now, as the kernel or the driver counts them."""
+    if device == "cpu":
+        earlier = _memfds()
+        return lambda: sum(size for inode, size in _memfds().items() if inode not in earlier)
+    with open_cache(device) as cache:  # the first use loads kernels, which takes memory for good
+        cache.step({cache.take(): 1})
+    free = torch.cuda.mem_get_info()[0]
+    return lambda: free - torch.cuda.mem_get_info()[0]
