@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.grant import Grant
+from vattn.kvmem.idle import IdleSlots
 from vattn.kvmem.pages import Page, PageTable, Slot, Span
 from vattn.kvmem.plan import Copy, Map, Plan
 
@@ -42,17 +43,17 @@ class Ledger:
             pages = max(EAGER_PAGES, geometry.buffers)
             self.eager_tokens = min(pages * geometry.page_bytes // geometry.token_bytes, geometry.max_tokens)
         self.growing = False  # the last refusal was only because the pool has yet to grow
-        self.forgetful: set[int] = set()  # slots that lost cached tokens, for the caller to read and clear
-        # Idle slots, least recently used first: with no pages, with pages only, and with cached tokens.
-        self._empty = dict.fromkeys(self.slots)
-        self._blank: dict[Slot, None] = {}
-        self._cached: dict[Slot, None] = {}
+        self._idle = IdleSlots(self.table)
         # The rest concerns the coming step only.
-        self._pinned: dict[Slot, int] = {}  # tokens that it copies from, or has reserved in, a slot
         self._prefetches: list[tuple[Slot, int, int]] = []
         self._trims: dict[Slot, int] = {}
         self._slides: dict[Slot, int] = {}
         self._shortfall = 0
+
+    @property
+    def forgetful(self) -> set[int]:
+        """Slots that lost cached tokens, for the caller to read and clear."""
+        return self._idle.forgetful
 
     @property
     def room(self) -> int:
@@ -127,13 +128,11 @@ class Ledger:
         slot.cached = cached if self.deferred_reclamation else 0
         if not self.deferred_reclamation:
             self._trims[slot] = 0
-        self._file(slot)
+        self._idle.file(slot)
 
     def forget(self, req_id: int) -> None:
         """An idle slot's tokens are of no more use."""
-        slot = self.slots[req_id]
-        slot.cached = 0
-        self._file(slot)
+        self._idle.forget(self.slots[req_id])
 
     def commit(self, expected: int = 0, shed: int = 0) -> Plan:
         """Close the coming step's plan.
@@ -147,12 +146,12 @@ class Ledger:
                 self._extend(slot, tokens, known)
         self._trim()
         if shed:
-            self._evict(table.mapped_bytes - shed, self.max_mappings)
+            self._idle.evict(table.mapped_bytes - shed, self.max_mappings)
         elif self.eager_tokens:
             self._map_eagerly()
         wanted = table.mapped_bytes + max(expected, self._shortfall)
         plan.pool_bytes = self.grant.ask(plan.step, round_up(wanted, self.geometry.page_bytes))
-        self._pinned, self._prefetches, self._trims, self._slides, self._shortfall = {}, [], {}, {}, 0
+        self._idle.pinned, self._prefetches, self._trims, self._slides, self._shortfall = {}, [], {}, {}, 0
         table.start_plan(plan.step + 1)
         return plan
 
@@ -170,10 +169,8 @@ class Ledger:
             page = pages.setdefault(identity, Page(start, end, (end - start) * table.groups[group].buffers))
             table.attach(table.slots[req_id], group, page)
         self.table, self.slots = table, table.slots
-        self._empty, self._blank, self._cached = {}, {}, {}
-        for slot in self.slots:
-            self._file(slot)
-        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._blank, 0)
+        self._idle = IdleSlots(table)
+        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.blank, 0)
         self.grant = Grant(self.grant.ceiling)
         self.grant.asked = self.grant.held = held
 
@@ -181,24 +178,24 @@ class Ledger:
 
     def _take_fresh(self, tokens: int, known: int) -> Slot | None:
         """Prefer pages that are already mapped: they cost no call."""
-        blank = [slot for slot in self._blank if slot not in self._pinned]
+        blank = [slot for slot in self._idle.blank if slot not in self._idle.pinned]
         slot = min(blank, key=lambda slot: (slot.capacity < known, abs(slot.capacity - known)), default=None)
         if slot is None:
-            slot = self._unpinned(self._cached)
+            slot = self._idle.first(self._idle.cached)
             full = self.table.mapped_bytes + self.geometry.bytes_for(known) > self.grant.limit
             if not (slot and full and slot.capacity <= known):  # else eviction would empty it anyway
-                slot = next(iter(self._empty), slot)
+                slot = self._idle.first(self._idle.empty) or slot
         if slot is None:
-            self.growing = bool(self._pinned)
+            self.growing = bool(self._idle.pinned)
             return None
         for index, pages in enumerate(slot.pages):
             if pages and (pages[0].start > 0 or any(page.holders > 1 for page in pages)):
                 self.table.unmap_from(slot, index, 0)
-        self._lose_cache(slot)
+        self._idle.forget(slot)
         return self._take_over(slot, tokens, known)
 
     def _can_continue(self, slot: Slot, keep: int) -> bool:
-        if slot.taken or slot in self._pinned or slot.cached - keep > SPARED_TOKENS:
+        if slot.taken or slot in self._idle.pinned or slot.cached - keep > SPARED_TOKENS:
             return False
         return not any(
             page.holders > 1 and page.end > keep * group.token_bytes
@@ -207,26 +204,26 @@ class Ledger:
         )
 
     def _take_over(self, slot: Slot, tokens: int, known: int) -> Slot | None:
-        self._pinned[slot] = self.geometry.max_tokens
+        self._idle.pinned[slot] = self.geometry.max_tokens
         fits = tokens <= slot.capacity or self._extend(slot, tokens, known)
-        del self._pinned[slot]
+        del self._idle.pinned[slot]
         return self._occupy(slot) if fits else None
 
     def _branch(self, source: Slot, keep: int, tokens: int, known: int) -> Slot | None:
         """Map the source's whole pages into another slot, and copy the rest."""
-        table, before = self.table, self._pinned.get(source)
-        self._pinned[source] = max(keep, before or 0)
+        table, before = self.table, self._idle.pinned.get(source)
+        self._idle.pinned[source] = max(keep, before or 0)
         shared = self._whole_pages(source, keep)
         ends = [whole[-1].end if whole else pages[0].start for whole, pages in zip(shared, source.pages, strict=True)]
         aliases = sum(len(pages) * group.buffers for pages, group in zip(shared, table.groups, strict=True))
-        slot = next(iter(self._empty), None) or self._unpinned(self._blank) or self._unpinned(self._cached)
+        slot = self._idle.first(self._idle.empty, self._idle.blank, self._idle.cached)
         if slot is None:
-            self.growing = len(self._pinned) > 1
+            self.growing = len(self._idle.pinned) > 1
         else:
-            self._clear(slot)
+            self._idle.clear(slot)
         if slot is None or (spans := self._find_room(ends, tokens, known, aliases)) is None:
             if before is None:
-                del self._pinned[source]
+                del self._idle.pinned[source]
             return None
         self._occupy(slot)
         for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
@@ -242,7 +239,7 @@ class Ledger:
     def _occupy(self, slot: Slot) -> Slot:
         self.table.set_taken(slot, True)
         slot.cached = 0
-        self._file(slot)
+        self._idle.file(slot)
         return slot
 
     def _whole_pages(self, slot: Slot, tokens: int) -> list[list[Page]]:
@@ -250,18 +247,6 @@ class Ledger:
             return list(takewhile(lambda page: page.end <= end, pages))
 
         return [before(p, tokens * group.token_bytes) for group, p in zip(self.table.groups, slot.pages, strict=True)]
-
-    def _unpinned(self, slots: Iterable[Slot]) -> Slot | None:
-        return next((slot for slot in slots if slot not in self._pinned), None)
-
-    def _file(self, slot: Slot) -> None:
-        """Put a slot on the list for its state. One that is on the right list keeps its place."""
-        right = None if slot.taken else self._cached if slot.cached else self._blank if any(slot.pages) else self._empty
-        for idle in (self._empty, self._blank, self._cached):
-            if idle is right:
-                idle[slot] = None
-            else:
-                idle.pop(slot, None)
 
     # Finding memory
 
@@ -281,7 +266,7 @@ class Ledger:
             self._shortfall += size
         if self.growing:
             return None
-        if self._evict(grant.held - size, self.max_mappings - mappings - aliases):
+        if self._idle.evict(grant.held - size, self.max_mappings - mappings - aliases):
             return spans
         # A large page may reach past what is needed now.
         return self._find_room(ends, tokens, tokens, aliases) if known > tokens else None
@@ -289,41 +274,6 @@ class Ledger:
     def _cost(self, spans: list[Span]) -> tuple[int, int]:
         buffers = [self.table.groups[group].buffers for group, _, _ in spans]
         return sum((end - start) * count for (_, start, end), count in zip(spans, buffers, strict=True)), sum(buffers)
-
-    def _evict(self, size: int, mappings: int) -> bool:
-        """Unmap the tails of idle slots until no more than `size` bytes and `mappings` mappings are left."""
-        table = self.table
-
-        def fits() -> bool:
-            return table.mapped_bytes <= size and table.mappings <= mappings
-
-        touched = []
-        for slot in (slot for idle in (self._blank, self._cached) for slot in idle):
-            if fits():
-                break
-            touched.append(slot)
-            while not fits() and any(slot.pages):
-                position, group = max(
-                    (pages[-1].start / group.token_bytes, index)
-                    for index, (group, pages) in enumerate(zip(table.groups, slot.pages, strict=True))
-                    if pages
-                )
-                if position < self._pinned.get(slot, 0):
-                    break
-                table.unmap_last(slot, group)
-        for slot in touched:
-            self.forgetful.add(slot.req_id)
-            self._file(slot)
-        return fits()
-
-    def _lose_cache(self, slot: Slot) -> None:
-        self.forgetful.add(slot.req_id)
-        self.forget(slot.req_id)
-
-    def _clear(self, slot: Slot) -> None:
-        for index in range(len(slot.pages)):
-            self.table.unmap_from(slot, index, 0)
-        self._lose_cache(slot)
 
     # Beside the step
 
@@ -337,20 +287,20 @@ class Ledger:
         table = self.table
         prefetched = {slot: tokens for slot, tokens, _ in self._prefetches}
         for slot, tokens in self._trims.items():
-            keep = max(tokens, slot.cached, prefetched.get(slot, 0), self._pinned.get(slot, 0))
+            keep = max(tokens, slot.cached, prefetched.get(slot, 0), self._idle.pinned.get(slot, 0))
             for index, group in enumerate(table.groups):
                 table.unmap_from(slot, index, keep * group.token_bytes)
-            self._file(slot)
+            self._idle.file(slot)
         for slot, position in self._slides.items():
-            if slot not in self._pinned:
+            if slot not in self._idle.pinned:
                 for index, pages in enumerate(slot.pages):
                     while len(pages) > 1 and pages[0].end <= self._window_start(index, position):
                         table.unmap_first(slot, index)
 
     def _map_eagerly(self) -> None:
         """Keep one free slot mapped for the next request, if that costs no one anything."""
-        slot = next(iter(self._empty), None)
-        if self._blank or slot is None:
+        slot = self._idle.first(self._idle.empty)
+        if self._idle.blank or slot is None:
             return
         table = self.table
         spans = table.spans([0] * len(slot.pages), self.eager_tokens, 0)
@@ -358,6 +308,6 @@ class Ledger:
         if table.mapped_bytes + size <= self.grant.held and table.mappings + mappings <= self.max_mappings:
             for span in spans:
                 table.map(slot, span)
-            self._file(slot)
+            self._idle.file(slot)
         elif table.mapped_bytes + size <= self.grant.limit:
             self._shortfall += size

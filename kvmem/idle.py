@@ -1,0 +1,70 @@
+"""The slots that no request has taken, in the order in which they are reused and emptied."""
+
+from collections.abc import Iterable
+
+from vattn.kvmem.pages import PageTable, Slot
+
+
+class IdleSlots:
+    """Three lists, each with the least recently used first: slots with no pages, with pages only, and with tokens."""
+
+    def __init__(self, table: PageTable) -> None:
+        self._table = table
+        self.empty: dict[Slot, None] = {}
+        self.blank: dict[Slot, None] = {}
+        self.cached: dict[Slot, None] = {}
+        self.pinned: dict[Slot, int] = {}  # tokens that the coming step copies from, or has reserved in, a slot
+        self.forgetful: set[int] = set()
+        for slot in table.slots:
+            self.file(slot)
+
+    def file(self, slot: Slot) -> None:
+        """Put a slot on the list for its state. One that is on the right list keeps its place."""
+        right = None if slot.taken else self.cached if slot.cached else self.blank if any(slot.pages) else self.empty
+        for idle in (self.empty, self.blank, self.cached):
+            if idle is right:
+                idle[slot] = None
+            else:
+                idle.pop(slot, None)
+
+    def first(self, *lists: Iterable[Slot]) -> Slot | None:
+        """Of those that are not pinned."""
+        return next((slot for slots in lists for slot in slots if slot not in self.pinned), None)
+
+    def forget(self, slot: Slot) -> None:
+        slot.cached = 0
+        self.forgetful.add(slot.req_id)
+        self.file(slot)
+
+    def clear(self, slot: Slot) -> None:
+        for index in range(len(slot.pages)):
+            self._table.unmap_from(slot, index, 0)
+        self.forget(slot)
+
+    def evict(self, size: int, mappings: int) -> bool:
+        """Unmap the tails of idle slots until no more than `size` bytes and `mappings` mappings are left."""
+        table = self._table
+
+        def fits() -> bool:
+            return table.mapped_bytes <= size and table.mappings <= mappings
+
+        if fits():
+            return True
+        touched = []
+        for slot in (slot for idle in (self.blank, self.cached) for slot in idle):
+            touched.append(slot)
+            while not fits() and any(slot.pages):
+                position, group = max(
+                    (pages[-1].start / group.token_bytes, index)
+                    for index, (group, pages) in enumerate(zip(table.groups, slot.pages, strict=True))
+                    if pages
+                )
+                if position < self.pinned.get(slot, 0):
+                    break
+                table.unmap_last(slot, group)
+            if fits():
+                break
+        for slot in touched:
+            self.forgetful.add(slot.req_id)
+            self.file(slot)
+        return fits()
