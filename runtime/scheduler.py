@@ -18,6 +18,7 @@ HORIZON = 4  # steps of growth to ask memory for: a grant takes two to come, and
 HEADROOM = 32  # tokens that each running request must have room to grow by, or no other is admitted
 OVERTAKEN = 64  # at most so many requests that wait for a prefix are passed over in one step
 SHED_BYTES = 1 << 30  # given back in one step, so that a new request never waits long behind it
+PATIENCE, RESPITE = 20, 3  # polls for which a starved engine holds what memory it has, and then leaves it to others
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Scheduler:
         self.stats = Stats(
             token_bytes=geometry.token_bytes, reserved_bytes=geometry.reserved_bytes, ceiling_bytes=ledger.grant.ceiling
         )
+        self._starved_polls = 0
         self._open_step()
 
     def add(self, *requests: Request) -> None:
@@ -70,7 +72,11 @@ class Scheduler:
             self._admit_waiting()
         ledger, step, counts = self.ledger, self._step, self._counts
         asked = ledger.grant.asked
-        plan = ledger.commit(self._expected_bytes(shed), SHED_BYTES if shed else 0)
+        if self._gives_way(force):
+            plan = ledger.commit(0, SHED_BYTES)
+            ledger.grant.waive(plan.step)
+        else:
+            plan = ledger.commit(self._expected_bytes(shed), SHED_BYTES if shed else 0)
         self._open_step()
         self._measure(bool(counts))
         if not (counts or step.released or plan.now or plan.ahead or plan.pool_bytes != asked or force):
@@ -217,13 +223,19 @@ class Scheduler:
         self._step.released.append(request.req_id)
         self.slots.release(request)
 
+    def _gives_way(self, polled: bool) -> bool:
+        """Two engines that each held part of what they need would wait for each other for ever."""
+        starved = self.ledger.grant.refused and self.waiting and not self.running
+        self._starved_polls = self._starved_polls + polled if starved else 0
+        return self._starved_polls % (PATIENCE + RESPITE) >= PATIENCE
+
     def _expected_bytes(self, frugal: bool) -> int:
         """Memory to hold beyond what is mapped, so that no request waits for the pool to grow."""
         geometry, budget = self.ledger.geometry, self.limits.max_num_batched_tokens
         size, tokens = 0, 0
         for request in islice(self.waiting, min(self.limits.max_num_seqs - len(self.running) + 1, OVERTAKEN * HORIZON)):
             count = min(len(request.tokens), HORIZON * budget - tokens)
-            size, tokens = size + geometry.bytes_for(round_up(count, geometry.tile)), tokens + count
+            size, tokens = size + geometry.bytes_for(round_up(count + HORIZON, geometry.tile)), tokens + count
             if tokens == HORIZON * budget:
                 break
         if self.running and self.ledger.eager_tokens and not frugal:

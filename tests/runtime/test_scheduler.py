@@ -1,0 +1,77 @@
+"""Policies of the scheduler. That its steps are sound is the state machine's to show."""
+
+from array import array
+
+from tests.runtime.simulated_worker import VOCABULARY, Device, SimulatedWorker
+from tests.support import random_prompts
+from vattn import SamplingParams
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.ledger import Ledger
+from vattn.runtime.request import Request
+from vattn.runtime.scheduler import Limits, Scheduler
+
+GEOMETRY = Geometry((None,), plane_bytes=1, slots=8, max_tokens=256, page_bytes=8)
+
+
+class Rig:
+    def __init__(self, pool_tokens=1000, device=None):
+        ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
+        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY))
+        self.worker = SimulatedWorker(GEOMETRY, 1, device)
+
+    def add(self, prompt, output=1):
+        request = Request(array("i", prompt), SamplingParams(), output, 0, frozenset())
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        scheduled = self.scheduler.schedule() or self.scheduler.schedule(force=True)
+        labels = {request.req_id: (None,) for request in scheduled.requests}
+        self.scheduler.record(scheduled, self.worker.run(scheduled.step, labels))
+        return scheduled
+
+    def run(self, prompt, output=1):
+        request, steps = self.add(prompt, output), []
+        while not request.finish_reason:
+            steps.append(self.step())
+        return request, [each for each in steps if each.requests]
+
+
+def test_a_next_turn_continues_in_place_with_no_alias_and_no_copy():
+    rig = Rig()
+    first, before = rig.run(random_prompts([50])[0], 10)
+    second, after = rig.run([*first.tokens, 1, 2, 3])
+    assert (second.cached_tokens, after[0].step.req_ids) == (59, before[0].step.req_ids)
+    assert not after[0].plan.copies
+    assert not any(call.HasField("source") for call in after[0].step.memory.now)
+
+
+def test_decoding_never_waits_for_a_mapping():
+    _, steps = Rig().run([1, 2, 3], 200)
+    assert [each.plan.now for each in steps[1:]] == [[]] * 199
+
+
+def test_the_least_recently_used_prefix_loses_its_tail_first():
+    rig, (old, recent, new) = Rig(pool_tokens=112), random_prompts([48, 48, 32])
+    for prompt in (old, recent, new):
+        rig.run(prompt)
+    assert rig.run(recent)[0].cached_tokens == 47
+    assert rig.run(old)[0].cached_tokens == 32
+
+
+def test_two_engines_that_each_hold_half_of_what_they_need_both_finish():
+    device = Device()
+    rigs = [Rig(device=device), Rig(device=device)]
+    requests = [rig.add(prompt) for rig, prompt in zip(rigs, random_prompts([200, 200]), strict=True)]
+    for rig, tokens in zip(rigs, (110, 220), strict=True):
+        device.capacity = GEOMETRY.bytes_for(tokens)
+        for _ in range(3):
+            rig.step()
+    assert all(rig.scheduler.waiting and rig.worker.pool.size for rig in rigs)
+    for _ in range(200):
+        for rig in rigs:
+            rig.step()
+            if not (rig.scheduler.running or rig.scheduler.waiting):  # as it would when memory is low
+                if scheduled := rig.scheduler.schedule(shed=True):
+                    rig.scheduler.record(scheduled, rig.worker.run(scheduled.step, {}))
+    assert [request.finish_reason for request in requests] == ["length", "length"]
