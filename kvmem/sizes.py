@@ -1,6 +1,7 @@
 """Sizes in bytes, as people write them."""
 
 import re
+from fractions import Fraction
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -11,7 +12,7 @@ def parse_size(size: int | str) -> int:
     if not match:
         raise ValueError(f"{size!r} is not a size; write bytes, or a number and a unit such as 512MiB or 20GB.")
     number, prefix, suffix = match.groups()
-    return int(float(number) * (1000 if suffix == "b" else 1024) ** _POWERS[prefix or ""])
+    return int(Fraction(number) * (1000 if suffix == "b" else 1024) ** _POWERS[prefix or ""])
 
 
 def format_size(size: float) -> str:
