@@ -10,6 +10,7 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.auth import authorized
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_status import status_of
+from vattn.runtime.api.grpc_turns import Turns
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError
 
 In = TypeVar("In", bound=Message)
@@ -26,6 +27,7 @@ class Servicer:
 
     def __init__(self, service: InferenceService, api_key: str | None) -> None:
         self._service, self._api_key = service, api_key
+        self._turns = Turns()
 
     async def Generate(self, request: pb.GenerateRequest, grpc_context: Any) -> pb.GenerateResponse:
         return await self._answer(self._service.generate, request, grpc_context)
@@ -37,6 +39,7 @@ class Servicer:
             self._admit(request, grpc_context)
             async with contextlib.aclosing(self._service.generate_stream(request)) as responses:
                 async for response in responses:
+                    await self._turns.wait()
                     yield response
         except Exception as error:
             await fail(grpc_context, error)
