@@ -53,7 +53,7 @@ def parse(line: Line) -> Entry:
     try:
         fields = _fields(line)
         entry.code = "invalid_request"
-        entry.custom_id = _custom_id(fields.pop("custom_id", None), line.number)
+        entry.custom_id = _custom_id(_whole(fields.pop("custom_id", None)), line.number)
         if line.fault:
             raise InvalidRequestError(line.fault)
         entry.url, body = _request(fields)
@@ -88,7 +88,8 @@ def _custom_id(value: Any, line: int) -> str | int:
 
 def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     fields = _without_nulls(fields, ENVELOPE if fields.get("body") is None else fields.keys())
-    url, body = None, fields
+    url = None
+    body: Any = fields
     if fields.keys() & ENVELOPE:
         method, url, body = fields.get("method"), fields.get("url"), fields.get("body")
         if not isinstance(body, dict):
@@ -97,7 +98,7 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
             raise InvalidRequestError(f"{brief(strays[0])} cannot stand beside body; a request's fields go inside it.")
         if method is not None and str(method).upper() != "POST":
             raise InvalidRequestError(f"method must be POST, not {brief(method)}.")
-    body = _without_nulls(body, ("prompt", "messages"))
+    body = {name: _whole(value) for name, value in _without_nulls(body, ("prompt", "messages")).items()}
     if url is None:
         if ("prompt" in body) == ("messages" in body):
             raise InvalidRequestError(f"It must have either prompt or messages; it has {brief(list(body))}.")
@@ -111,3 +112,8 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def _without_nulls(fields: dict[str, Any], names: Container[str]) -> dict[str, Any]:
     """A table that was saved as JSON has every column in every row, with null where it was empty."""
     return {name: value for name, value in fields.items() if value is not None or name not in names}
+
+
+def _whole(value: Any) -> Any:
+    """In such a table, a column of whole numbers that has a gap is saved as 12.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

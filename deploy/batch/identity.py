@@ -1,4 +1,4 @@
-"""Which job an output belongs to. This is a stored format: docs/batch.md defines it, and later releases must read it."""
+"""Which job an output belongs to. A stored format: docs/batch.md defines it, and every later release must read it."""
 
 import hashlib
 import json

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vattn.deploy.batch.answering import Answerer
@@ -59,13 +60,21 @@ def _check_has_requests(lines: Input) -> None:
 @contextlib.contextmanager
 def _engines(config: EngineConfig, model_names: Sequence[str], job_id: str, count: int) -> Iterator[Sequence[Answers]]:
     if count == 1:
-        with contextlib.closing(Answerer(config, model_names, job_id)) as engine:
+        with contextlib.closing(Answerer(_placed(config), model_names, job_id)) as engine:
             yield [engine]
     else:
         from vattn.deploy.batch.parallel import engines_on_ray
 
         with engines_on_ray(config, model_names, job_id, count) as engines:
             yield engines
+
+
+def _placed(config: EngineConfig) -> EngineConfig:
+    """A Ray job that was given no GPU of its own asks the cluster for one: it runs on the head, which may have none."""
+    gpuless_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpuless_job and config.distributed_executor_backend == "auto" and config.device in ("auto", "cuda"):
+        return replace(config, distributed_executor_backend="ray")
+    return config
 
 
 @contextlib.contextmanager

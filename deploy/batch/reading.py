@@ -18,7 +18,7 @@ MAX_LINE = 64 * 2**20  # characters
 PADDING = " \t\n\ufeff\x1a\u00a0\u200b"  # joined files have a BOM in the middle, and DOS ends a file with Ctrl-Z
 UNDECODABLE = "\udcff"  # no valid file decodes to a lone surrogate
 
-codecs.register_error("vattn.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("vattn.mark", lambda error: (UNDECODABLE, error.end))
 
 
 class Line(NamedTuple):
@@ -35,7 +35,7 @@ class Input:
         self._version = self._current_version()
         self._encoding = json.detect_encoding(file.read(4))
         file.seek(0)
-        self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         self.count = sum(1 for _ in self)
 
     def __iter__(self) -> Iterator[Line]:

@@ -1,0 +1,93 @@
+"""Data parallelism: each engine in a Ray actor of its own. Only the job's process touches the files."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from vattn.deploy.batch.answering import Answerer
+from vattn.deploy.batch.entries import Entry
+from vattn.deploy.batch.rows import Row
+from vattn.runtime import cluster
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError, EngineError, VattnError
+
+CLOSE_SECONDS = 30.0
+
+
+class EngineActor:
+    def start(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> int:
+        self._answerer = Answerer(config, model_names, job_id)
+        return self._answerer.capacity
+
+    async def answer(self, entry: Entry) -> Row:
+        return await self._answerer.answer(entry)
+
+    def close(self) -> None:
+        self._answerer.close()
+
+
+class RemoteAnswerer:
+    def __init__(self, number: int) -> None:
+        self.number, self.capacity = number, 0
+        # Only its workers take resources. The dispatcher limits the calls, so Ray need not.
+        options = {"num_cpus": 0, "max_concurrency": 1_000_000, "scheduling_strategy": "SPREAD"}
+        self.actor: Any = ray.remote(EngineActor).options(**options).remote()
+
+    async def answer(self, entry: Entry) -> Row:
+        with self.plain_errors():
+            row: Row = await self.actor.answer.remote(entry)
+        return row
+
+    @contextlib.contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ray.exceptions.RayTaskError as error:
+            if not isinstance(error.cause, VattnError):
+                raise
+            kind = ConfigError if isinstance(error.cause, ConfigError) else EngineError
+            raise kind(f"Engine {self.number}: {error.cause}") from error
+        except ray.exceptions.RayError as error:
+            raise EngineError(f"Engine {self.number} is lost ({type(error).__name__}).") from error
+
+
+@contextlib.contextmanager
+def engines_on_ray(
+    config: EngineConfig, model_names: Sequence[str], job_id: str, count: int
+) -> Iterator[list[RemoteAnswerer]]:
+    if config.distributed_executor_backend not in ("auto", "ray"):
+        raise ConfigError(
+            "With --data-parallel-size, Ray places the workers. Leave out --distributed-executor-backend."
+        )
+    config = replace(config, distributed_executor_backend="ray")
+    for name in ("model", "tokenizer", "chat_template"):  # an actor has another working directory
+        if (path := getattr(config, name)) and os.path.exists(path):
+            config = replace(config, **{name: os.path.abspath(path)})
+    with cluster.connect(), contextlib.ExitStack() as cleanup:
+        _check_gpus(config, count)
+        engines = [RemoteAnswerer(number) for number in range(count)]
+        for engine in engines:
+            cleanup.callback(ray.kill, engine.actor)
+        starting = {engine.actor.start.remote(config, model_names, job_id): engine for engine in engines}
+        while starting:
+            (started,), _ = ray.wait(list(starting))
+            with (engine := starting.pop(started)).plain_errors():
+                engine.capacity = ray.get(started)
+        try:
+            yield engines
+        finally:
+            ray.wait([engine.actor.close.remote() for engine in engines], num_returns=count, timeout=CLOSE_SECONDS)
+
+
+def _check_gpus(config: EngineConfig, count: int) -> None:
+    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, cluster.most_gpus()
+    on_gpu = most > 0 if config.device == "auto" else config.device != "cpu"
+    if on_gpu and most < needed and config.placement_timeout is None:
+        raise ConfigError(
+            f"{count} engines need {needed} GPUs, but the Ray cluster has {most:g}. Lower --data-parallel-size, or "
+            "set --placement-timeout to wait for nodes to join."
+        )

@@ -1,0 +1,126 @@
+"""Real jobs on a real Ray cluster."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+
+import psutil
+import pytest
+
+from tests.deploy.batch.support import (
+    answers,
+    command,
+    count_rows,
+    expected_answers,
+    read_rows,
+    requests,
+    write_lines,
+)
+from tests.deploy.checkout import ROOT, copy_source
+from tests.support import SMOLLM2, wait_until
+
+UNSET = ["RAY_ADDRESS", "CUDA_VISIBLE_DEVICES"]
+PORTS = ["port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port"]
+
+
+class Cluster:
+    def __init__(self, folder):
+        with contextlib.ExitStack() as stack:
+            ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in PORTS]
+        self.address = f"http://127.0.0.1:{ports[1]}"
+        self.env = {name: value for name, value in os.environ.items() if name not in UNSET} | {
+            "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+            "RAY_TMPDIR": folder,
+        }
+        start = ["ray", "start", "--head", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
+        start += ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={100 << 20}"]
+        start += ["--min-worker-port=0", "--max-worker-port=0"]
+        start += [f"--{name}={port}" for name, port in zip(PORTS, ports, strict=True)]
+        self.head = subprocess.Popen(start, env=self.env, stdout=subprocess.PIPE, text=True)
+
+    def wait_until_ready(self):
+        assert any("Ray runtime started" in line for line in self.head.stdout)
+
+    def submit(self, entrypoint, checkout=None):
+        options = ["--working-dir", "."] if checkout else []
+        submit = ["ray", "job", "submit", "--address", self.address, *options, "--", *map(str, entrypoint)]
+        return subprocess.Popen(
+            submit, cwd=checkout, env=self.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def processes(self, title=""):
+        found = []
+        for process in psutil.Process(self.head.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * " ".join(process.cmdline()).startswith(title)
+        return found
+
+    def close(self):
+        for process in [*self.processes(), self.head]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.head.communicate()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # pytest's folders are too deep for the paths of Ray's sockets.
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        contextlib.closing(Cluster(folder)) as cluster,
+    ):
+        cluster.wait_until_ready()
+        yield cluster
+
+
+def finished(job, status=0):
+    log = job.communicate()[0]
+    assert job.returncode == status, log
+    return log
+
+
+def test_an_installed_job_runs_smollm2_on_three_workers(cluster, tmp_path):
+    files = ["-i", ROOT / "examples/batch.jsonl", "-o", tmp_path / "out"]
+    log = finished(cluster.submit(["vattn", "batch", SMOLLM2, *files, "--tensor-parallel-size", 3]))
+    assert "3 answered and 0 failed" in log
+    france, italy, count = (row["response"]["body"]["choices"][0] for row in read_rows(tmp_path / "out"))
+    assert "Paris" in france["message"]["content"]
+    assert "Rome" in italy["message"]["content"]
+    assert "five" in count["text"]
+
+
+def test_a_job_from_a_checkout_runs_two_split_engines_and_outlives_one(cluster, tiny, tmp_path):
+    source, target = write_lines(tmp_path / "in", lines := requests(100, longest=16)), tmp_path / "out"
+    flags = ["--data-parallel-size", 2, "--tensor-parallel-size", 2, "--max-num-seqs", 4]
+    job = cluster.submit(command(tiny, source, target, *flags), copy_source(tmp_path / "checkout"))
+    wait_until(lambda: count_rows(target) or job.poll() is not None, 400)
+    assert job.poll() is None, job.communicate()[0]
+    [driver] = (each for each in cluster.processes(sys.executable) if "batch" in each.cmdline())
+    driver.send_signal(signal.SIGSTOP)  # so that there are still lines when the engine dies
+    engines = cluster.processes("ray::EngineActor")
+    assert (len(engines), len(cluster.processes("ray::WorkerActor"))) == (2, 4)
+    assert all("working_dir_files" in engine.cwd() for engine in engines)
+    engines[0].kill()
+    driver.send_signal(signal.SIGCONT)
+    assert "Its lines go to the other engines" in finished(job)
+    assert answers(target) == expected_answers(tiny, lines)
+    wait_until(lambda: not cluster.processes("ray::EngineActor") and not cluster.processes("ray::WorkerActor"))
+
+
+def test_an_output_in_rays_copy_of_the_working_directory_is_refused(cluster, tiny, tmp_path):
+    write_lines((checkout := copy_source(tmp_path / "checkout")) / "in", requests(1))
+    job = cluster.submit(command(tiny, "in", "out"), checkout)
+    assert "would land in Ray's temporary copy" in finished(job, status=1)
+
+
+@pytest.mark.parametrize(("engines", "cause"), [(1, "The workers need 1"), (2, "2 engines need 2 GPUs")])
+def test_a_job_looks_for_gpus_in_the_cluster_and_does_not_wait_for_ever(cluster, tiny, tmp_path, engines, cause):
+    flags = ["--device", "cuda", "--data-parallel-size", engines]
+    job = cluster.submit(command(tiny, write_lines(tmp_path / "in", requests(1)), tmp_path / "out", *flags))
+    assert cause in finished(job, status=1)
