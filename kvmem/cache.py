@@ -124,13 +124,16 @@ class KVCache:
         self._confirm()
         asked = False
         while [req_id for req_id, tokens in padded.items() if not ledger.grow(req_id, tokens)]:
-            if asked and not ledger.growing:
-                raise OutOfMemoryError(
-                    f"The step does not fit: {format_size(ledger.table.taken_bytes)} are in use, "
-                    f"and the cache can have {format_size(ledger.grant.limit)}."
-                )
+            refused, limit = asked and not ledger.growing, ledger.grant.limit
             self._commit(0)
             self._confirm()
+            if refused:
+                self._commit(0)  # or the pool would keep all that the device had left
+                self._confirm()
+                raise OutOfMemoryError(
+                    f"The step does not fit: {format_size(ledger.table.taken_bytes)} are in use, "
+                    f"and the cache can have {format_size(limit)}."
+                )
             asked = True
         for req_id, length in lengths.items():
             ledger.prefetch(req_id, round_up(length + 1, geometry.tile))

@@ -9,6 +9,7 @@ import torch
 from tests.kvmem.support import FRUGAL, PAGE, PAGE_TOKENS, fill, is_intact, open_cache, system_count
 from tests.support import wait_until
 from vattn.kvmem import KVCache, OutOfMemoryError
+from vattn.kvmem.pool import MARGIN
 
 LAYOUTS = pytest.mark.parametrize("layout", ["interleaved", "per-layer"])
 PAGE_TABLES = {"cpu": 0, "cuda": 8 << 20}  # the driver's own, which its count includes
@@ -142,6 +143,16 @@ def test_idle_pages_give_way_and_then_a_step_is_refused(device):
         cache.free(first)
         cache.step({second: 6 * PAGE_TOKENS})
         assert is_intact(cache, second, 2 * PAGE_TOKENS)
+
+
+def test_a_step_that_the_device_refuses_leaves_no_memory_held():
+    used = system_count("cpu")
+    with open_cache("cpu", **FRUGAL) as cache:
+        req_id, cache._mapper.backend.memory = cache.take(), lambda: (MARGIN + 10 * PAGE["cpu"] - used(), 2**40)
+        with pytest.raises(OutOfMemoryError, match="can have 80 KiB"):
+            cache.step({req_id: 11 * PAGE_TOKENS})
+        assert used() == 0
+        cache.step({req_id: 10 * PAGE_TOKENS})
 
 
 def test_the_systems_count_follows_the_live_tokens(device):
