@@ -47,6 +47,7 @@ class Scheduler:
             token_bytes=geometry.token_bytes, reserved_bytes=geometry.reserved_bytes, ceiling_bytes=ledger.grant.ceiling
         )
         self._starved_polls = 0
+        self._horizon_bytes = geometry.bytes_for(HORIZON)
         self._open_step()
 
     def add(self, *requests: Request) -> None:
@@ -137,7 +138,7 @@ class Scheduler:
             if request.computed >= request.max_length - 1:  # its last token is on its way
                 continue
             known = len(request.tokens) + request.pending
-            count = min(known - request.computed, self._budget)
+            count = 1 if request.pending else min(known - request.computed, self._budget)
             tokens = self._read(request.computed + count, count)
             while not ledger.grow(request.req_id, tokens, known):
                 fed = False
@@ -193,8 +194,9 @@ class Scheduler:
         self._counts[request] = count
         self._budget -= count
         request.computed = computed = request.computed + count
-        ledger, budget = self.ledger, self.limits.max_num_batched_tokens
+        ledger = self.ledger
         if computed < known:
+            budget = self.limits.max_num_batched_tokens
             count = min(known - computed, budget)
             ledger.prefetch(request.req_id, self._read(computed + count, count), known)
             self._growth += ledger.geometry.bytes_for(min(known - computed, HORIZON * budget) + ledger.geometry.tile)
@@ -202,7 +204,7 @@ class Scheduler:
         request.pending += 1
         if ledger.slots[request.req_id].capacity < computed + HORIZON and computed < request.max_length - 1:
             ledger.prefetch(request.req_id, self._read(computed + 1, 1))
-            self._growth += ledger.geometry.bytes_for(HORIZON)
+            self._growth += self._horizon_bytes
 
     def _read(self, length: int, count: int) -> int:
         """How many tokens attention may read, when it computes the last `count` of `length`."""

@@ -1,7 +1,7 @@
 """The index and the groups, against brute force."""
 
 from array import array
-from os.path import commonprefix
+from itertools import takewhile
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,15 +23,19 @@ def key(sequence):
     return bytes([sequence[0]]) * SALT_BYTES + array("i", sequence[1:]).tobytes()
 
 
+def alike(sequences):
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
 def common(*sequences):
-    return max(len(commonprefix(sequences)) - 1, 0)
+    return max(alike(sequences) - 1, 0)
 
 
 def most_saved(sequences):
     """By one group of all, or by the best grouping of each branch."""
     if len(sequences) < 2:
         return 0
-    at, length = len(commonprefix(sequences)), common(*sequences)
+    at, length = alike(sequences), common(*sequences)
     branches = {sequence[at] for sequence in sequences if len(sequence) > at}
     apart = sum(most_saved([each for each in sequences if each[at : at + 1] == (branch,)]) for branch in branches)
     return max(apart, length * (len(sequences) - 1) if length >= SHORTEST else 0)

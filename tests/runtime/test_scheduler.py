@@ -24,8 +24,8 @@ class Rig:
         self.scheduler.add(request)
         return request
 
-    def step(self):
-        scheduled = self.scheduler.schedule() or self.scheduler.schedule(force=True)
+    def step(self, shed=False):
+        scheduled = self.scheduler.schedule(shed=shed) or self.scheduler.schedule(shed=shed, force=True)
         labels = {request.req_id: (None,) for request in scheduled.requests}
         self.scheduler.record(scheduled, self.worker.run(scheduled.step, labels))
         return scheduled
@@ -70,8 +70,5 @@ def test_two_engines_that_each_hold_half_of_what_they_need_both_finish():
     assert all(rig.scheduler.waiting and rig.worker.pool.size for rig in rigs)
     for _ in range(200):
         for rig in rigs:
-            rig.step()
-            if not (rig.scheduler.running or rig.scheduler.waiting):  # as it would when memory is low
-                if scheduled := rig.scheduler.schedule(shed=True):
-                    rig.scheduler.record(scheduled, rig.worker.run(scheduled.step, {}))
+            rig.step(shed=True)  # memory is low
     assert [request.finish_reason for request in requests] == ["length", "length"]

@@ -5,6 +5,7 @@ from array import array
 from collections import deque
 from unittest import mock
 
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -42,7 +43,7 @@ class Engine(RuleBasedStateMachine):
     @initialize(
         geometry=GEOMETRIES,
         pool_tokens=st.sampled_from([100, 32, 60, 160, 400]),
-        mapped_tokens=st.sampled_from([10**6, 10**6, 48, 120]),
+        mapped_tokens=st.sampled_from([10**6, 10**6, 32, 48, 80]),
         switches=st.fixed_dictionaries(
             {"background_mapping": MOSTLY, "deferred_reclamation": MOSTLY, "eager_allocation": MOSTLY}
         ),
@@ -173,3 +174,4 @@ class Engine(RuleBasedStateMachine):
 
 
 TestEngine = Engine.TestCase
+TestEngine.settings = settings(max_examples=max(settings().max_examples, 250))
