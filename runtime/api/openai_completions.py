@@ -18,7 +18,7 @@ def _prompts(prompt: Any) -> list[Any]:
     for each in prompts:
         if not isinstance(each, str | list):
             raise InvalidRequestError(f"A prompt must be text or a list of token ids, not {brief(each)}.")
-    return prompts  # type: ignore[no-any-return]
+    return prompts
 
 
 class CompletionCall(Call):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vattn.runtime.errors import EngineError, InvalidRequestError
+from vattn.runtime.errors import AuthenticationError, EngineError, InvalidRequestError
 
 Json = dict[str, Any]
 
@@ -24,6 +24,8 @@ def error_body(error: BaseException) -> tuple[int, Json]:
     if isinstance(error, InvalidRequestError):
         too_long = "maximum context length" in str(error)
         return 400, error_json(400, str(error), "context_length_exceeded" if too_long else None)
+    if isinstance(error, AuthenticationError):
+        return 401, error_json(401, str(error), "invalid_api_key")
     if isinstance(error, EngineError):
         return 503, error_json(503, str(error))
     return 500, error_json(500, f"The server failed with {type(error).__name__}; its log has the details.")

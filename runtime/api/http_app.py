@@ -1,0 +1,86 @@
+"""The HTTP routes. docs/http.md describes each."""
+
+from collections.abc import Awaitable, Callable, Mapping
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from vattn.runtime.api import metrics
+from vattn.runtime.api.auth import authorized
+from vattn.runtime.api.http_reply import Reply
+from vattn.runtime.api.http_service import TEXT_ROUTES, HttpService
+from vattn.runtime.api.openai_api import CALLS
+from vattn.runtime.api.openai_errors import error_body, error_json
+from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
+from vattn.runtime.sampling_params import brief
+from vattn.runtime.version import __version__
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def build_app(service: HttpService, model_name: str, api_key: str | None) -> FastAPI:
+    async def check_key(request: Request) -> None:
+        if not authorized(request.headers.get("authorization"), api_key):
+            raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+
+    app = FastAPI(title="vattn", version=__version__, openapi_url=None)
+    for kind in (VattnError, HTTPException, ClientDisconnect, Exception):  # the last is also logged
+        app.add_exception_handler(kind, _report)
+    guarded = APIRouter(dependencies=[Depends(check_key)])
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        await service.check_health()
+        return Response()
+
+    @guarded.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @guarded.get("/metrics")
+    async def read_metrics() -> Response:
+        return Response(metrics.render(model_name, await service.stats()), media_type=metrics.CONTENT_TYPE)
+
+    @guarded.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        return JSONResponse({"is_sleeping": await service.is_sleeping()})
+
+    guarded.add_api_route("/v1/models", _answering(service, "/v1/models"))
+    for path in (*CALLS, *TEXT_ROUTES):
+        guarded.add_api_route(path, _answering(service, path), methods=["POST"])
+    for command in (service.reset_prefix_cache, service.sleep, service.wake_up):
+        guarded.add_api_route(f"/{command.__name__}", _commanding(command), methods=["POST"])
+    app.include_router(guarded)
+    return app
+
+
+def _answering(service: HttpService, path: str) -> Endpoint:
+    async def answer(request: Request) -> Response:
+        return Reply(service.answer(path, await request.body(), request.headers.get("x-request-id")))
+
+    return answer
+
+
+def _commanding(command: Callable[[], Awaitable[None]]) -> Endpoint:
+    async def run(request: Request) -> Response:
+        for option in request.query_params.multi_items():
+            if option != ("level", "1"):  # vLLM's name for the one kind of sleep that there is here
+                raise InvalidRequestError(f"The option {brief('='.join(option))} is not supported.")
+        await command()
+        return Response()
+
+    return run
+
+
+async def _report(request: Request, error: Exception) -> Response:
+    headers: Mapping[str, str] | None = None
+    if isinstance(error, HTTPException):
+        status, headers = error.status_code, error.headers
+        body = error_json(status, f"{error.detail}: {request.method} {brief(request.scope['path'])}.")
+    elif isinstance(error, ClientDisconnect):
+        status, body = 400, error_json(400, "The connection ended before the body did.")
+    else:
+        status, body = error_body(error)
+    return JSONResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else headers)

@@ -1,0 +1,40 @@
+"""Checks of where and how a server is to listen, made before the model's slow load."""
+
+import socket
+import ssl
+from pathlib import Path
+
+from vattn.runtime.errors import ConfigError
+
+
+def check_api_key(api_key: str | None) -> None:
+    """An empty key is most likely a shell variable that was not set, and must not leave the server open."""
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise ConfigError("The API key must be printable ASCII with no spaces, and not empty.")
+
+
+def read_tls(keyfile: Path | None, certfile: Path | None) -> tuple[bytes, bytes] | None:
+    """The key and the certificate chain."""
+    if keyfile is None and certfile is None:
+        return None
+    if keyfile is None or certfile is None:
+        raise ConfigError("TLS needs both --ssl-keyfile and --ssl-certfile.")
+    try:
+        pair = keyfile.read_bytes(), certfile.read_bytes()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password=b"")
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"{keyfile} and {certfile} must be a key with no password and its certificate, both PEM. {error}"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return pair
+
+
+def hold_port(host: str, port: int, flag: str) -> socket.socket:
+    """It listens at once, since two servers can both bind a port on which neither listens yet."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (while")[0]
+        raise ConfigError(f"Cannot listen on port {port} of {host}: {cause}. See --host and {flag}.") from None

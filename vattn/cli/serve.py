@@ -1,0 +1,50 @@
+"""`vattn serve`."""
+
+import contextlib
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vattn.cli.options import Model, with_engine_flags
+from vattn.runtime.config import EngineConfig
+
+
+def _with_worker_apart(config: EngineConfig) -> EngineConfig:
+    """A GPU's worker gets a process of its own, where neither the network's work nor its faults meet the driver."""
+    import torch
+
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    if on_gpu and config.distributed_executor_backend == "auto" and config.tensor_parallel_size == 1:
+        return replace(config, distributed_executor_backend="mp")
+    return config
+
+
+@with_engine_flags
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP; 0 takes a free one.")] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 takes a free one.")] = 50051,
+    api_key: Annotated[
+        str | None, typer.Option(help="Asked of every call but health checks. By default, $VATTN_API_KEY.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The name that clients use, if not MODEL. May be given several times.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="A PEM private key, for TLS on both ports.")] = None,
+    ssl_certfile: Annotated[Path | None, typer.Option(help="The key's PEM certificate chain.")] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Serve OpenAI's API over HTTP, and the gRPC service."""
+    from vattn.runtime.api.server import Server
+    from vattn.runtime.frontend import Frontend
+
+    config = EngineConfig.of(model, **settings)
+    api_key = os.environ.get("VATTN_API_KEY") if api_key is None else api_key
+    server = Server(host, port, grpc_port, api_key, ssl_keyfile, ssl_certfile)
+    with contextlib.closing(Frontend(_with_worker_apart(config))) as frontend:
+        server.run(frontend, served_model_name or [model])
