@@ -126,7 +126,7 @@ def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dt
     cache, req_ids = filled_cache(lengths, kv_heads, dim, dtype, layout)
     with cache:
         keys, values = cache.keys[1], cache.values[1]
-        prefixes = [(200, np.arange(4, 11)), (60, np.array([1, 11, 3]))]
+        prefixes = [(200, np.arange(4, 11)), (64, np.array([11, 3]))]
         for length, rows in prefixes:
             for plane in (keys, values):
                 for row in rows[1:]:

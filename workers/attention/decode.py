@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.attention.decode_plan import DecodeShape
+from vattn.workers.kernels.virtual import pointer
 
 LOG2_E = 1.4426950408889634
 
@@ -24,6 +25,7 @@ def _attend(
     STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    RAGGED: tl.constexpr,  # the last tile may be short
 ) -> tuple[tl.tensor, tl.tensor]:
     """q's attention over one slot's tokens [first, end), and the log2 of its softmax's denominator."""
     token, d = tl.arange(0, TILE), tl.arange(0, q.shape[1])
@@ -31,13 +33,15 @@ def _attend(
     top, total = tl.full([q.shape[0]], float("-inf"), tl.float32), tl.zeros([q.shape[0]], tl.float32)
     weighted = tl.zeros(q.shape, tl.float32)
     for start in range(first, end, TILE):
-        present = token < end - start
+        present = token < (end - start if RAGGED else TILE)
         inside = present[:, None] & (d < DIM)[None, :]
         offset = tl.cast(start, tl.int64) * STRIDE
         k = tl.load(keys + offset + at, inside, 0.0)
-        scores = tl.where(present[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if RAGGED:
+            scores = tl.where(present[None, :], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
         v = tl.load(values + offset + at, inside, 0.0)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
@@ -47,8 +51,8 @@ def _attend(
 @triton.jit
 def _own_tokens(
     q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    key_address: tl.int64,
+    value_address: tl.int64,
     parts: tl.tensor,
     sums: tl.tensor,
     out: tl.tensor,
@@ -64,6 +68,7 @@ def _own_tokens(
     TILE: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
+    keys, values = pointer(key_address, q, DIM % 8 == 0), pointer(value_address, q, DIM % 8 == 0)
     kv_head, lane = tl.program_id(0), tl.program_id(1)
     query, d = tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
     head = kv_head * GROUP + query
@@ -75,7 +80,7 @@ def _own_tokens(
         first, end = tl.load(segment + 2), tl.load(segment + 3)
         slot = req_id.to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
         queries = tl.load(q + row * HEADS * DIM + at, inside, 0.0)
-        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE)
+        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE, True)
         if part < 0:
             tl.store(out + row * HEADS * DIM + at, result, inside)
         else:
@@ -86,8 +91,8 @@ def _own_tokens(
 @triton.jit
 def _shared_tokens(
     q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    key_address: tl.int64,
+    value_address: tl.int64,
     parts: tl.tensor,
     sums: tl.tensor,
     pieces: tl.tensor,
@@ -104,6 +109,7 @@ def _shared_tokens(
     QUERIES: tl.constexpr,
 ) -> None:
     """Many requests' queries against one reading of the prefix that they share."""
+    keys, values = pointer(key_address, q, DIM % 8 == 0), pointer(value_address, q, DIM % 8 == 0)
     kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * 6
     size = tl.load(piece + 4)
     if size > 0:
@@ -115,7 +121,7 @@ def _shared_tokens(
         slot = tl.load(piece).to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
         first, end = tl.load(piece + 1), tl.load(piece + 2)
         queries = tl.load(q + (row * HEADS + head)[:, None] * DIM + d[None, :], inside, 0.0)
-        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE)
+        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, TILE, False)
         part = (tl.load(first_parts + row) + tl.load(piece + 5)) * HEADS + head
         tl.store(parts + part[:, None] * DIM + d[None, :], result, inside)
         tl.store(sums + part, log_sum, real)
@@ -176,7 +182,7 @@ class SplitKvDecode:
         shared = "pieces" in tables
         parts = q.new_empty(self.shape.max_parts(rows, shared), heads, dim, dtype=torch.float32)
         sums = parts.new_empty(parts.shape[:2])
-        common = (q, keys, values, parts, sums)
+        common = (q, keys.data_ptr(), values.data_ptr(), parts, sums)
         if shared:
             work = (tables["pieces"], tables["members"], tables["first_parts"])
             _shared_tokens[(self._kv_heads, len(tables["pieces"]))](

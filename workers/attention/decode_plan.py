@@ -36,6 +36,7 @@ def plan_decode(
     `prefixes` pairs a length with the rows whose first tokens of that length are the same.
     """
     count = len(lengths)
+    prefixes = [(length - length % shape.tile, members) for length, members in prefixes if length >= shape.tile]
     firsts, prefix_parts = np.zeros(count, np.int64), np.zeros(count, np.int64)
     tables = _plan_prefixes(shape, req_ids, prefixes, firsts, prefix_parts, rows) if prefixes else {}
 
@@ -72,9 +73,9 @@ def _plan_prefixes(
     total = sum(length * -(-len(members) // shape.prefix_rows) for length, members in prefixes)
     pieces, offset = [], 0
     for length, members in prefixes:
-        tiles = -(-length // shape.tile)
+        tiles = length // shape.tile
         splits = min(max(length * shape.prefix_lanes // total, 1), tiles)
-        bounds = [min(split * tiles // splits * shape.tile, length) for split in range(splits + 1)]
+        bounds = [split * tiles // splits * shape.tile for split in range(splits + 1)]
         for start in range(0, len(members), shape.prefix_rows):
             size = min(shape.prefix_rows, len(members) - start)
             pieces += [(req_ids[members[0]], *bounds[n : n + 2], offset + start, size, n) for n in range(splits)]

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.draw import draw
+from vattn.workers.kernels.virtual import pointer
 
 __all__ = ["add_rms_norm", "draw", "rope_and_cache", "silu_mul"]
 
@@ -63,8 +64,8 @@ def _rope_and_cache(
     rope: tl.tensor,
     req_ids: tl.tensor,
     positions: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    key_address: tl.int64,
+    value_address: tl.int64,
     q: tl.tensor,
     SLOT_TOKENS: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -91,6 +92,7 @@ def _rope_and_cache(
     tl.store(q + token * HEADS * DIM + at, new_low, is_q)
     tl.store(q + token * HEADS * DIM + at + half, new_high, is_q)
     if req_id >= 0:  # a graph's padding rows have no slot
+        keys, values = pointer(key_address, q, DIM % 8 == 0), pointer(value_address, q, DIM % 8 == 0)
         cached = (req_id * SLOT_TOKENS + position) * STRIDE + at - HEADS * DIM
         is_k, is_v = inside & (head >= HEADS) & (head < HEADS + KV_HEADS), inside & (head >= HEADS + KV_HEADS)
         tl.store(keys + cached, new_low, is_k)
@@ -106,5 +108,6 @@ def rope_and_cache(
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // dim
     q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
     shape = (slot_tokens, keys.stride(1), q.shape[1], kv_heads, dim, 16, triton.next_power_of_2(dim // 2))
-    _rope_and_cache[(tokens, triton.cdiv(all_heads, 16))](qkv, rope, req_ids, positions, keys, values, q, *shape)
+    cache = keys.data_ptr(), values.data_ptr()
+    _rope_and_cache[(tokens, triton.cdiv(all_heads, 16))](qkv, rope, req_ids, positions, *cache, q, *shape)
     return q
