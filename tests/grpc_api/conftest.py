@@ -2,7 +2,8 @@ import grpc
 import pytest
 
 from tests.grpc_api.serving import serve
-from tests.support import SMOLLM2, save_random_llama
+from tests.http_api.serving import save_wordy_llama
+from tests.support import SMOLLM2
 from vattn import LLM, Client
 
 TEMPLATE = "{% for m in messages %}{{ m | tojson }}\n{% endfor %}{{ mood }}{{ '>' if add_generation_prompt }}"
@@ -10,9 +11,7 @@ TEMPLATE = "{% for m in messages %}{{ m | tojson }}\n{% endfor %}{{ mood }}{{ '>
 
 @pytest.fixture(scope="package")
 def wordy(tmp_path_factory):
-    """The folder of a small random Llama with SmolLM2's vocabulary and a long context."""
-    sizes = {"vocab_size": 49152, "hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": 32768}
-    return save_random_llama(tmp_path_factory.mktemp("wordy"), **sizes)
+    return save_wordy_llama(tmp_path_factory.mktemp("wordy"))
 
 
 @pytest.fixture(scope="package")

@@ -129,6 +129,15 @@ def test_a_connection_that_closes_frees_its_requests(stub, channel, llm):
         channel.close()
 
 
+def test_a_client_that_does_not_read_holds_up_no_other(stub, served, llm):
+    with aborts(llm), grpc.insecure_channel(served.address, [("grpc.http2.bdp_probe", 0)]) as slow:
+        before = llm.stats().generation_tokens
+        unread = InferenceStub(slow).GenerateStream(request(HELLO, logprobs=20))
+        wait_until(lambda: llm.stats().generation_tokens > before + 500)  # several times its 64 KiB window
+        assert list(stub.GenerateStream(request(HELLO, max_tokens=9), timeout=60))[-1].results[0].finished
+        unread.cancel()
+
+
 def test_abort_ends_only_the_prompts_with_that_id(stub, llm):
     with aborts(llm, 2):
         unary = stub.Generate.future(request(HELLO | {"request_id": "a"}))
