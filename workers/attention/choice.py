@@ -6,6 +6,7 @@ import pkgutil
 import torch
 
 from vattn.workers.attention.backend import AttentionBackend
+from vattn.workers.attention.cudnn import TorchCudnn
 from vattn.workers.attention.flash import FlashAttn, TorchFlash
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.errors import ConfigError
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 BUILT_IN: dict[str, type[AttentionBackend]] = {
     "flash-attn": FlashAttn,
     "torch-flash": TorchFlash,
+    "torch-cudnn": TorchCudnn,
     "torch-sdpa": TorchSdpa,
 }
 
@@ -24,6 +26,7 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_dim
     usable = {
         "flash-attn": half_on_gpu and head_dim <= 128,
         "torch-flash": half_on_gpu and head_dim <= 256,
+        "torch-cudnn": half_on_gpu and head_dim <= 128,
         "torch-sdpa": True,
     }
     if name == "auto":

@@ -1,0 +1,47 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vattn.workers.attention.decode_plan import ROW_TILES, DecodeShape, plan_decode
+
+shapes = st.builds(DecodeShape, st.integers(1, 70), st.sampled_from([16, 64]), st.integers(1, 20), st.integers(1, 32))
+rows = st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 4)), min_size=1, max_size=70)
+
+
+@given(shapes, rows, st.lists(st.integers(1, 40_000), max_size=4), st.integers(0, 7))
+def test_each_token_is_read_once_and_every_part_is_merged(shape, rows, shared, padding):
+    groups = [(length, np.flatnonzero([group == n for _, group in rows])) for n, length in enumerate(shared)]
+    groups = [(length, members) for length, members in groups if len(members) > 1]
+    lengths, req_ids, size = np.array([own for own, _ in rows]), np.arange(len(rows))[::-1], len(rows) + padding
+    for length, members in groups:
+        lengths[members] += length
+    tables = plan_decode(shape, req_ids, lengths, groups, size)
+
+    read = [[] for _ in rows]
+    for row, req_id, first, end, part in tables["segments"][: tables["lanes"][-1]]:
+        assert req_id == req_ids[row]
+        read[row].append((first, end, part))
+    for req_id, first, end, offset, count, nth in tables.get("pieces", ()):
+        assert count <= shape.prefix_rows
+        assert (end - first) % shape.tile == 0
+        for row in tables["members"][offset : offset + count]:
+            assert any(row in members and req_id in req_ids[members] and end <= length for length, members in groups)
+            read[row].append((first, end, tables["first_parts"][row] + nth))
+    merges = {row: list(range(first, first + count)) for row, first, count in tables["merges"] if count}
+    for row, pieces in enumerate(read):
+        firsts, ends, parts = zip(*sorted(pieces), strict=True)
+        assert (*firsts, lengths[row]) == (0, *ends)
+        assert all(first < end for first, end in zip(firsts, ends, strict=True))
+        assert list(parts) == merges.get(row, [-1])
+    used = [part for parts in merges.values() for part in parts]
+    assert len(set(used)) == len(used)
+    assert max(used, default=0) < shape.max_parts(size, "pieces" in tables)
+
+
+@given(shapes, rows)
+def test_no_lane_gets_more_than_its_share(shape, rows):
+    lengths = np.array([length for length, _ in rows])
+    tables = plan_decode(shape, np.arange(len(rows)), lengths, [], len(rows))
+    tiles = -(-(tables["segments"][:, 3] - tables["segments"][:, 2]) // shape.tile)
+    most = max(tiles[start:end].sum() for start, end in zip(tables["lanes"], tables["lanes"][1:], strict=False))
+    assert most <= -(-(tiles.sum() + ROW_TILES * len(rows)) // shape.lanes)
