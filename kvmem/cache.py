@@ -146,6 +146,7 @@ class KVCache:
         self._check(req_id)
         self._confirm()
         del self._lengths[req_id]
+        self._ledger.grow(req_id, 0)  # moves its fence to here: it may have been read since it was last stepped
         self._ledger.free(req_id)
         try:
             self._commit(0)

@@ -1,6 +1,7 @@
 """Caches on real mappings, and what the system says of them."""
 
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def system_count(device):
     if device == "cpu":
         earlier = _memfds()
         return lambda: sum(size for inode, size in _memfds().items() if inode not in earlier)
-    with open_cache(device) as cache:  # the first use loads kernels, which takes memory for good
+    gc.collect()
+    with open_cache(device) as cache:  # the first use may take memory for good, and closing empties torch's cache
         cache.step({cache.take(): 1})
     free = torch.cuda.mem_get_info()[0]
     return lambda: free - torch.cuda.mem_get_info()[0]

@@ -187,6 +187,7 @@ def test_a_page_is_unmapped_only_after_the_work_before_it():
     with open_cache("cpu", **FRUGAL | {"background_mapping": True}) as cache:
         req_id, waiting, finished = cache.take(), threading.Event(), threading.Event()
         cache.step({req_id: 1})
+        cache.step({})  # its slot may still be read after a step that does not name it
         unmaps, mark = spy(cache, "unmap"), cache._mapper.backend.mark()
         mark.synchronize = lambda: (waiting.set(), finished.wait(60))
         cache._mapper.backend.mark = lambda: mark
