@@ -20,7 +20,6 @@ MAX_DETAILS = 500  # characters. Escaped, each may take 12 bytes of a trailer th
 CODES: dict[type[VattnError], grpc.StatusCode] = {  # a class comes before its base
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
-    DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     EngineError: grpc.StatusCode.INTERNAL,
 }
@@ -42,6 +41,8 @@ def error_of(code: grpc.StatusCode, details: str, address: str) -> VattnError:
             return InvalidRequestError(f"The request is too large; send fewer prompts in a call. {details}")
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.RESOURCE_EXHAUSTED | grpc.StatusCode.CANCELLED:
             return UnavailableError(f"The server at {address} is unavailable: {details}")
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineExceededError(f"The call to {address} ran out of time; see timeout=. {details}")
         case grpc.StatusCode.NOT_FOUND:
             return ConfigError(f"Pass the name of a Serve application at {address} as application=. {details}")
         case grpc.StatusCode.UNIMPLEMENTED:

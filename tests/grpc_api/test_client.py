@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ import pytest
 from tests.grpc_api.serving import ENDLESS, aborts, refusing_port, self_signed, serve
 from tests.support import greedy, random_prompts, token_ids, wait_until
 from vattn import (
+    LLM,
     AsyncClient,
+    AsyncLLM,
     AuthenticationError,
     Client,
     ConfigError,
@@ -82,6 +85,12 @@ def test_results_are_llms(call, llm, method, arguments, keywords):
     expected = getattr(llm, method)(*arguments, **keywords)
     llm.reset_prefix_cache()
     assert unlabelled(call(method, *arguments, **keywords)) == unlabelled(expected)
+
+
+@pytest.mark.parametrize("method", ["generate", "chat", "stream", "reset_prefix_cache"])
+def test_arguments_are_llms(method):
+    for remote, local in ((Client, LLM), (AsyncClient, AsyncLLM)):
+        assert inspect.signature(getattr(remote, method)) == inspect.signature(getattr(local, method))
 
 
 def test_a_streams_pieces_add_up_to_the_result(call, llm):
