@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import math
 import os
-import threading
+import socket
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
+from vattn.kvmem.serial import SerialThread
 from vattn.runtime.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -17,34 +19,52 @@ log = logging.getLogger(__name__)
 ATTEMPT_SECONDS = 3.0  # for the placement that would be best, before a lesser one is tried
 FIXED_WAIT_SECONDS = 15.0  # for GPUs that others hold
 AUTOSCALING_WAIT_SECONDS = 900.0
+REACH_SECONDS = 10.0
+MANAGED_LABEL = "ray.io/node-group"  # on the nodes that KubeRay and `ray up` start
 
-_lock = threading.Lock()
-_users = 0  # of a connection that this module made
+# A local Ray is killed when the thread that started it ends, so this one, which never ends, starts it.
+# Off the main thread, Ray also leaves the program's SIGTERM handler alone.
+_thread = SerialThread("vattn-ray")
+_users: set[object] = set()  # of a connection that this module made
 
 
 @contextlib.contextmanager
 def connect() -> Iterator[None]:
     """Join the cluster that this process runs in or that RAY_ADDRESS names; else run a local one while it is used."""
-    global _users
-    with _lock:
-        ours = _users > 0 or not ray.is_initialized()
-        if not ray.is_initialized():
-            _init()
-        _users += ours
+    user = object()
     try:
+        _thread.submit(_enter, user).result()
         yield
     finally:
-        with _lock:
-            _users -= ours
-            if ours and not _users:
-                ray.shutdown()
+        _thread.submit(_leave, user).result()
+
+
+def _enter(user: object) -> None:
+    if _users or not ray.is_initialized():
+        _users.add(user)
+    if not ray.is_initialized():
+        logging.getLogger("ray._private.worker").addFilter(_is_news)
+        _init()
+
+
+def _leave(user: object) -> None:
+    if _users == {user}:
+        ray.shutdown(wait_for_processes=True)
+    _users.discard(user)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "SIGTERM handler is not set" not in record.getMessage()
 
 
 def _init() -> None:
     if address := os.environ.get("RAY_ADDRESS"):
         try:
+            host, _, port = address.rpartition(":")
+            if host and "://" not in address:  # Ray would try a dead address for minutes
+                socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
             ray.init(address, logging_level=logging.WARNING)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise ConfigError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
     else:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -53,13 +73,28 @@ def _init() -> None:
 
 
 def most_gpus() -> float:
-    """How many GPUs the cluster has, or may have if it autoscales."""
+    """How many GPUs the cluster has, or may have if it autoscales. Ray's own autoscalers do not tell their limits."""
     present = float(ray.cluster_resources().get("GPU", 0))
-    with contextlib.suppress(Exception):  # Ray has no public call for the autoscaler's limits
+    if (limit := _reported_limit()) is not None:
+        return max(present, limit)
+    return math.inf if any(node["Labels"].get(MANAGED_LABEL) for node in ray.nodes()) else present
+
+
+def default_device() -> str:
+    if ray.cluster_resources().get("GPU") or _reported_limit():
+        return "cuda"
+    if most_gpus():
+        log.warning("The Ray cluster has no GPU now, so the workers run on CPUs. --device cuda waits for GPUs.")
+    return "cpu"
+
+
+def _reported_limit() -> float | None:
+    with contextlib.suppress(Exception):  # Ray has no public call for it
         from ray._private.state import state
 
-        return max(present, (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0))
-    return present
+        if limits := state.get_max_resources_from_cluster_config():
+            return limits.get("GPU", 0)
+    return None
 
 
 @contextlib.contextmanager
@@ -87,7 +122,7 @@ def reserve(count: int, on_gpu: bool, timeout: float | None) -> Iterator[Placeme
     for bundle, strategy, seconds in attempts:
         group = placement_group([bundle] * count, strategy)
         try:
-            if group.wait(seconds):
+            if ray.wait([group.ready()], timeout=seconds)[0]:  # Ctrl-C does not interrupt group.wait
                 yield group
                 return
         finally:

@@ -59,7 +59,7 @@ class Subprocesses:
             except (EOFError, OSError):
                 answers[pipe] = EOFError("its process died.")
             if isinstance(answers[pipe], BaseException):
-                raise start_failure(pipes.index(pipe), answers[pipe])
+                raise start_failure(pipes.index(pipe), answers[pipe]) from answers[pipe]
         return [answers[pipe] for pipe in pipes]
 
 
@@ -67,8 +67,9 @@ class Subprocesses:
 def _subprocess() -> Iterator[multiprocessing.connection.Connection]:
     """Not multiprocessing's, which would run the user's script again. Its own session keeps Ctrl-C from it."""
     ours, theirs = multiprocessing.Pipe()
-    path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-    command = [sys.executable, "-c", "from vattn.workers.host import main; main()", str(theirs.fileno())]
+    path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])])
+    # -P: or a file in the working directory could stand in for a library.
+    command = [sys.executable, "-P", "-c", "from vattn.workers.host import main; main()", str(theirs.fileno())]
     with ours:
         with theirs:
             process = subprocess.Popen(

@@ -12,7 +12,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.ranks import start_failure
 from vattn.workers.actor import WorkerActor
-from vattn.workers.host import LOOPBACK, Seat
+from vattn.workers.host import LOOPBACK, Seat, portable
 
 DEATH_SECONDS = 10.0
 
@@ -24,7 +24,7 @@ class RayRanks:
         if config.device.startswith("cuda:"):
             raise ConfigError("Ray chooses the GPUs, so use --device cuda; CUDA_VISIBLE_DEVICES limits its choice.")
         cleanup.enter_context(cluster.connect())
-        self.device = config.device if config.device != "auto" else "cuda" if cluster.most_gpus() else "cpu"
+        self.device = config.device if config.device != "auto" else cluster.default_device()
         count, on_gpu = config.tensor_parallel_size, self.device != "cpu"
         each = config.ranks_per_gpu if on_gpu else 1
         group = cleanup.enter_context(cluster.reserve(count // each, on_gpu, config.placement_timeout))
@@ -55,9 +55,7 @@ class RayRanks:
             try:
                 ray.get(done)
             except ray.exceptions.RayTaskError as error:
-                cause = error.cause
-                shown = cause if isinstance(cause, ConfigError) else RuntimeError(f"{type(cause).__name__}: {cause}")
-                raise start_failure(calls.index(done), shown) from error
+                raise start_failure(calls.index(done), portable(error.cause)) from error
             except ray.exceptions.RayError as error:
                 raise start_failure(calls.index(done), error) from error
         return list(ray.get(calls))

@@ -33,7 +33,8 @@ class RemoteGroup:
             )
             self.info = _common([info for info, _ in started])
             timeout = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
-            self._streams = StepStreams([address for _, address in started], secret, timeout)
+            self.addresses = [address for _, address in started]
+            self._streams = StepStreams(self.addresses, secret, timeout)
             cleanup.callback(self._streams.close)
             self._cleanup = cleanup.pop_all()
 

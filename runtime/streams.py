@@ -1,6 +1,7 @@
 """The driver's end of the step streams: one long-lived gRPC call to each rank."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -15,6 +16,7 @@ from vattn.workers.service import OPTIONS, SECRET_KEY
 
 # A rank's death makes its peers fail too, and their errors may come first.
 GATHER_FAILURES_SECONDS = 0.3
+WAIT_SLICES = 20
 
 
 class StepStreams:
@@ -23,6 +25,7 @@ class StepStreams:
         self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in addresses]
         self._inbox: queue.SimpleQueue[tuple[int, StepResult | grpc.RpcError]] = queue.SimpleQueue()
         self._results: list[deque[StepResult]] = [deque() for _ in addresses]
+        self._loading = False  # the last step wakes the workers, which takes as long as their start did
         self._channels = [grpc.insecure_channel(address, OPTIONS) for address in addresses]
         for rank, (channel, outbox) in enumerate(zip(self._channels, self._outboxes, strict=True)):
             # Not the generated stub, which would serialise each step once for every rank.
@@ -31,6 +34,7 @@ class StepStreams:
             threading.Thread(target=self._read, args=(rank, call), name=f"vattn-rank-{rank}", daemon=True).start()
 
     def send(self, step: Step) -> None:
+        self._loading = step.HasField("asleep") and not step.asleep
         message = step.SerializeToString()
         for outbox in self._outboxes:
             outbox.put(message)
@@ -38,13 +42,7 @@ class StepStreams:
     def receive(self) -> StepResult:
         """Rank 0's tokens, with the least memory and the longest wait of any rank."""
         while not all(self._results):
-            try:
-                rank, item = self._inbox.get(timeout=self._timeout)
-            except queue.Empty:
-                silent = ", ".join(str(rank) for rank, results in enumerate(self._results) if not results)
-                raise EngineError(
-                    f"Rank {silent} did not finish a step in {self._timeout:g} s; see --step-timeout."
-                ) from None
+            rank, item = self._next()
             if not isinstance(item, StepResult):
                 raise self._failure(rank, item)
             self._results[rank].append(item)
@@ -60,6 +58,19 @@ class StepStreams:
         for outbox, channel in zip(self._outboxes, self._channels, strict=True):
             outbox.put(None)
             channel.close()
+
+    def _next(self) -> tuple[int, StepResult | grpc.RpcError]:
+        # In slices, so that time which this process spends suspended does not count against the workers.
+        for _ in itertools.count() if self._loading else range(WAIT_SLICES):
+            try:
+                return self._inbox.get(timeout=self._timeout / WAIT_SLICES)
+            except queue.Empty:
+                pass
+        silent = [str(rank) for rank, results in enumerate(self._results) if not results]
+        raise EngineError(
+            f"Rank{'s' * (len(silent) > 1)} {', '.join(silent)} did not finish a step in {self._timeout:g} s; "
+            "see --step-timeout."
+        )
 
     def _read(self, rank: int, call: Iterator[StepResult]) -> None:
         try:

@@ -4,9 +4,12 @@ import datetime
 import os
 import socket
 import sys
+import tempfile
 import threading
+import traceback
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil
 import torch
@@ -36,11 +39,16 @@ class Seat:
 
 
 class WorkerHost:
+    def __init__(self) -> None:
+        os.dup2(2, 1)  # what libraries print must not land among the driver's results
+
     def open_rendezvous(self, host: str) -> tuple[str, int]:
         """On rank 0: where the ranks find each other. Left to itself, torch would listen on every interface."""
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
-        self._store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self._store = _open_store(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         return host, port
 
     def start(
@@ -63,12 +71,24 @@ class WorkerHost:
             return Worker(config, shard)
 
         worker = thread.submit(load).result()
-        self._server = StepServer(lambda step: thread.submit(worker.launch, step), seat.host, secret)
+        self._server = StepServer(worker.launch, thread, seat.host, secret)
         return worker.info, self._server.address
 
 
 def _cores() -> int:
     return min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+
+
+def _open_store(host: str, port: int, **options: Any) -> TCPStore:
+    """Torch warns, from C++, of each address that has no name. Whatever else it writes is passed on."""
+    with tempfile.TemporaryFile() as written, open(os.dup(2), "wb") as stderr:
+        os.dup2(written.fileno(), 2)
+        try:
+            return TCPStore(host, port, **options)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            written.seek(0)
+            stderr.writelines(line for line in written if b"hostname of the client socket" not in line)
 
 
 def _join_group(shard: Shard, seat: Seat, device: torch.device, rendezvous: tuple[str, int]) -> None:
@@ -82,11 +102,16 @@ def _join_group(shard: Shard, seat: Seat, device: torch.device, rendezvous: tupl
         os.environ.update(NCCL_HOSTID=f"vattn-rank-{shard.rank}", NCCL_IB_DISABLE="1")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=TCPStore(*rendezvous),
+        store=_open_store(*rendezvous),
         rank=shard.rank,
         world_size=shard.size,
         timeout=COLLECTIVE_TIMEOUT,
     )
+
+
+def portable(error: BaseException) -> Exception:
+    """What the driver shows of a rank's error."""
+    return error if isinstance(error, ConfigError) else RuntimeError(f"{type(error).__name__}: {error}")
 
 
 def _obey(driver: Connection) -> None:
@@ -97,7 +122,9 @@ def _obey(driver: Connection) -> None:
         try:
             driver.send(getattr(host, method)(*arguments))
         except Exception as error:
-            driver.send(error if isinstance(error, ConfigError) else RuntimeError(f"{type(error).__name__}: {error}"))
+            shown = portable(error)
+            shown.add_note(traceback.format_exc())
+            driver.send(shown)
 
     try:
         while True:

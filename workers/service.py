@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import grpc
 
+from vattn.kvmem.serial import SerialThread
 from vattn.protos import worker_pb2_grpc
 from vattn.protos.worker_pb2 import Step, StepResult
 
@@ -26,14 +27,15 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-Launch = Callable[[Step], Future[Callable[[], StepResult]]]
+Outcome = Callable[[], StepResult]  # waits for a step that has been launched
 
 
 class StepServer:
-    """It takes one stream, from the holder of the secret."""
+    """It takes one stream, from the holder of the secret, and calls `launch` on `thread`."""
 
-    def __init__(self, launch: Launch, host: str, secret: str) -> None:
-        self._launch, self._secret = launch, secret
+    def __init__(self, launch: Callable[[Step], Outcome], thread: SerialThread, host: str, secret: str) -> None:
+        self._launch, self._thread, self._secret = launch, thread, secret
+        self._failed = False
         self._claimed = threading.Lock()
         # Only the driver's end gives up on silence: a driver that was stopped with Ctrl-Z may come back.
         options = [option for option in OPTIONS if "keepalive" not in option[0] and "ping_timeout" not in option[0]]
@@ -49,12 +51,12 @@ class StepServer:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "This worker takes steps from its own driver only.")
         if not self._claimed.acquire(blocking=False):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "This worker has its driver.")
-        launched: queue.SimpleQueue[Future[Callable[[], StepResult]] | None] = queue.SimpleQueue()
+        launched: queue.SimpleQueue[Future[Outcome] | None] = queue.SimpleQueue()
 
         def read() -> None:  # so that the next step is queued on the device while this thread waits for the last
             try:
                 for step in steps:
-                    launched.put(self._launch(step))
+                    launched.put(self._thread.submit(self._launch_unless_failed, step))
             except grpc.RpcError:
                 pass
             launched.put(None)
@@ -69,3 +71,13 @@ class StepServer:
 
     def stop(self) -> None:
         self._server.stop(None).wait()
+
+    def _launch_unless_failed(self, step: Step) -> Outcome:
+        """The next step's collectives would meet the peers' last, and their crash would hide the cause."""
+        if self._failed:
+            raise RuntimeError("An earlier step has failed.")
+        try:
+            return self._launch(step)
+        except BaseException:
+            self._failed = True
+            raise
