@@ -23,8 +23,8 @@ class Runner:
         self.last_tokens = torch.zeros(slots, dtype=torch.int64, device=self._device)  # by reqId; the sampler's
         self.graphs = Graphs(self._forward, graph_rows, model.vocabulary.embedding) if graph_rows else None
 
-    def run(self, batch: Batch, graph_rows: int | None = None) -> Tensor:
-        """The hidden state of each of the batch's tokens, perhaps followed by padding."""
+    def run(self, batch: Batch, every_token: bool = False, graph_rows: int | None = None) -> Tensor:
+        """The hidden state of each row's last token, or of every token; perhaps followed by padding."""
         decode = self._attention.decode
         spans = len(batch.counts) - (batch.singles if decode else 0)
         if self.graphs and not spans:
@@ -45,20 +45,27 @@ class Runner:
         if not spans:
             return self._forward(upload(arrays, self._device))
 
+        last_layer = None
+        if not every_token and len(batch.token_ids) > len(ends):
+            prefixes = [(length, rows + spans) for length, rows in batch.prefixes]
+            tables = plan_decode(decode.shape, batch.req_ids, lengths, prefixes, len(ends)) if decode else {}
+            last_layer = upload(tables | {"kept": ends - 1}, self._device)
         req_ids, query_starts, lengths = batch.req_ids[:spans], np.append(0, ends[:spans]), lengths[:spans]
         slot_starts = req_ids * self._slot_tokens
         arrays |= {"q": query_starts, "k": np.append(slot_starts, slot_starts[-1] + lengths[-1]), "used": lengths}
         inputs = upload(arrays, self._device)
         on_host = (req_ids.tolist(), query_starts.tolist(), lengths.tolist())
         longest = int(batch.counts.max()), int(lengths.max())
-        return self._forward(inputs, Spans(*on_host, *longest, inputs["q"], inputs["k"], inputs["used"]))
+        return self._forward(inputs, Spans(*on_host, *longest, inputs["q"], inputs["k"], inputs["used"]), last_layer)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.model
         return self.model.vocabulary.logits(hidden)
 
-    def _forward(self, inputs: dict[str, Tensor], spans: Spans | None = None) -> Tensor:
+    def _forward(
+        self, inputs: dict[str, Tensor], spans: Spans | None = None, last_layer: dict[str, Tensor] | None = None
+    ) -> Tensor:
         given = inputs["token_ids"]
         token_ids = torch.where(given == SAMPLED, self.last_tokens[inputs["req_ids"]], given)
         assert self.model
-        return self.model.forward(token_ids, StepAttention(self._attention, spans, inputs))
+        return self.model.forward(token_ids, StepAttention(self._attention, spans, inputs, last_layer))

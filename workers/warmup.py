@@ -40,7 +40,9 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
         )
 
     # The largest first, so that later steps fit the blocks that torch keeps from it.
-    hidden = runner.run(batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True))
+    hidden = runner.run(
+        batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True), every_token=True
+    )
     rows = np.zeros(min(ROWS, config.max_num_seqs), int)
     for repetition_penalty in (1.0, 1.5):
         costly = Sampling(

@@ -19,8 +19,8 @@ from vattn.workers.batch import Requests
 from vattn.workers.config import WorkerConfig, WorkerInfo
 from vattn.workers.errors import ConfigError
 from vattn.workers.kernels import kernels_for
-from vattn.workers.models.layers import rope_table
 from vattn.workers.models.loader import Model, load_model
+from vattn.workers.models.rope import rope_table
 from vattn.workers.runner import Runner
 from vattn.workers.sampling.sampler import Sampled, Sampler
 from vattn.workers.shard import Shard
@@ -89,7 +89,7 @@ class Worker:
         sampler.update(step)
         receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
         if len(order):
-            sampler.sample(runner.run(batch), batch, self._requests, sampled)
+            sampler.sample(runner.run(batch, sampler.wants_every_token), batch, self._requests, sampled)
         not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
         done = self._mapper.backend.mark()
 
@@ -112,7 +112,7 @@ class Worker:
         self._mapper.close()
 
     def _load_model(self) -> Model:
-        model = load_model(self._config, self._shard, kernels_for(self._device), self._arena)
+        model = load_model(self._config, self._shard, self._arena)
         if self._arena:
             self._arena.make_room(ACTIVATION_ROOM)
         return model

@@ -44,12 +44,29 @@ def assert_near(got, want):
 
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 4096, HALF), (37, 577, torch.float32)])
 def test_norm_and_activation(fused, rows, width, dtype):
-    x, residual, weight = randn(rows, width, dtype=dtype), randn(rows, width, dtype=dtype), randn(width, dtype=dtype)
-    twin = residual.clone()
-    assert_near(fused.add_rms_norm(x, residual, weight, 0.1), reference.add_rms_norm(x, twin, weight, 0.1))
-    assert_near(residual, twin)
+    x, weight = randn(rows, width, dtype=dtype), randn(width, dtype=dtype)
+    assert_near(fused.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
     gate_up = randn(rows, 2 * width, dtype=dtype)
     assert_near(fused.silu_mul(gate_up), reference.silu_mul(gate_up))
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 128, 2048), (11, 74, 768)])
+def test_thin_matmuls_with_what_they_fold_in(rows, outputs, inputs):
+    from vattn.workers.kernels.thin import thin_matmul
+
+    x, weight, norm = (
+        randn(rows, inputs, dtype=HALF),
+        randn(outputs, inputs, dtype=HALF) / 32,
+        randn(inputs, dtype=HALF),
+    )
+    plain, normed = (each @ weight.float().T for each in (x.float(), reference.rms_norm(x.float(), norm, 0.1)))
+    assert_near(thin_matmul(x, weight), plain)
+    assert_near(thin_matmul(x, weight, norm, 0.1), normed)
+    assert_near(thin_matmul(x, weight, norm, 0.1, gated=True), reference.silu_mul(normed))
+    residual = randn(rows + 1, outputs, dtype=HALF)
+    want = residual + torch.nn.functional.pad(plain, (0, 0, 0, 1))
+    thin_matmul(x, weight, onto=residual[:rows])
+    assert_near(residual, want)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "dtype"), [(32, 8, 128, HALF), (9, 3, 40, torch.float32)])

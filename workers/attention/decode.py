@@ -3,12 +3,15 @@
 No load reaches past a request's last token, so nothing has to be mapped for its sake.
 """
 
+import contextlib
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.attention.decode_plan import DecodeShape
+from vattn.workers.kernels.chain import chained, link
 from vattn.workers.kernels.virtual import pointer
 
 LOG2_E = 1.4426950408889634
@@ -67,7 +70,9 @@ def _own_tokens(
     DIM_BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     QUERIES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     keys, values = pointer(key_address, q, DIM % 8 == 0), pointer(value_address, q, DIM % 8 == 0)
     kv_head, lane = tl.program_id(0), tl.program_id(1)
     query, d = tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
@@ -137,7 +142,9 @@ def _merge(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     head, merge = tl.program_id(0), merges + tl.program_id(1) * 3
     row, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
     if count > 0:
@@ -163,32 +170,38 @@ class SplitKvDecode:
         """`keys` is any layer's K, and `processors` the number of the GPU's multiprocessors."""
         _, slot_tokens, self._kv_heads, dim = keys.shape
         group, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
-        # Three stages of K and V tiles stay under 100 KB, which every supported GPU can give a program.
+        # K and V tiles of 16 KB each keep a program under 100 KB, which every supported GPU can give it.
         tile = min(max(16384 // (dim_block * keys.element_size()), 16), 64)
-        self._own_queries = max(triton.next_power_of_2(group), 16)
-        self._shared_queries = max(2 * tile, self._own_queries)
-        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, group, dim, dim_block, tile)
+        roomy = keys.is_cuda and torch.cuda.get_device_capability(keys.device) in ((8, 0), (9, 0), (10, 0))
+        own_queries = max(triton.next_power_of_2(group), 16)
+        shared_queries = max(2 * tile if roomy else tile, own_queries)
+        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, group, dim, dim_block)
+        self._own = {"TILE": tile, "QUERIES": own_queries, "num_warps": 4, "num_stages": 3}
+        self._shared = {"TILE": tile, "QUERIES": shared_queries, "num_warps": 8, "num_stages": 3 if roomy else 2}
         self._merge_constants = (heads, dim, dim_block, 16)
-        self._own_options = {"num_warps": 4, "num_stages": 3}
-        self._shared_options = {"num_warps": 8, "num_stages": 3 if processors > 100 else 2}
-        per_head = max(processors // self._kv_heads, 1)
-        self.shape = DecodeShape(
-            max(2 * processors // self._kv_heads, 1), tile, per_head, self._shared_queries // group
-        )
+        lanes, prefix_lanes = max(2 * processors // self._kv_heads, 1), max(processors // self._kv_heads, 1)
+        self.shape = DecodeShape(lanes, tile, prefix_lanes, shared_queries // group)
+        self._beside = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tables: dict[str, Tensor]) -> None:
         """q and out are [rows, heads, head_dim]; `tables` is what `plan_decode` made."""
         rows, heads, dim = q.shape
-        shared = "pieces" in tables
+        shared, chain = "pieces" in tables, chained(q.device)
         parts = q.new_empty(self.shape.max_parts(rows, shared), heads, dim, dtype=torch.float32)
         sums = parts.new_empty(parts.shape[:2])
         common = (q, keys.data_ptr(), values.data_ptr(), parts, sums)
+        beside = self._beside if shared else None  # one kernel is bound by arithmetic and the other by memory
+        own = self._own
+        if beside:
+            own = own | {"maxnreg": 128}  # or the two would not fit a multiprocessor together
+            beside.wait_stream(torch.cuda.current_stream())
+            chain = {"CHAINED": False}
         if shared:
             work = (tables["pieces"], tables["members"], tables["first_parts"])
-            _shared_tokens[(self._kv_heads, len(tables["pieces"]))](
-                *common, *work, *self._constants, self._shared_queries, **self._shared_options
-            )
-        _own_tokens[(self._kv_heads, self.shape.lanes)](
-            *common, out, tables["lanes"], tables["segments"], *self._constants, self._own_queries, **self._own_options
-        )
-        _merge[(heads, len(tables["merges"]))](parts, sums, out, tables["merges"], *self._merge_constants)
+            _shared_tokens[(self._kv_heads, len(tables["pieces"]))](*common, *work, *self._constants, **self._shared)
+        with torch.cuda.stream(beside) if beside else contextlib.nullcontext():
+            work = (out, tables["lanes"], tables["segments"])
+            _own_tokens[(self._kv_heads, self.shape.lanes)](*common, *work, *self._constants, **own, **chain)
+        if beside:
+            torch.cuda.current_stream().wait_stream(beside)
+        _merge[(heads, len(tables["merges"]))](parts, sums, out, tables["merges"], *self._merge_constants, **chain)

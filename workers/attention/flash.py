@@ -18,11 +18,11 @@ class FlashAttn(AttentionBackend):
     def __init__(self) -> None:
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(cache_dir() / "flash-attn"))
-        # Its compiler warns at length about its own code, which no user can act on.
-        warnings.filterwarnings("ignore", module=r"(flash_attn|quack|cutlass)\b")
         with warnings.catch_warnings(action="ignore"):
             from flash_attn.cute import flash_attn_varlen_func
 
+        # Its compiler warns at length about its own code, which no user can act on.
+        warnings.filterwarnings("ignore", module=r"(flash_attn|quack|cutlass)\b")
         self._kernel = flash_attn_varlen_func
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:

@@ -1,5 +1,6 @@
 """The small kernels of a step. `reference` defines them in plain torch and runs on a CPU; `fused` is Triton."""
 
+import functools
 from typing import Protocol
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 
 class Kernels(Protocol):
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
@@ -18,6 +19,7 @@ class Kernels(Protocol):
     def draw(self, logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor: ...
 
 
+@functools.cache
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cuda":
         from vattn.workers.kernels import fused

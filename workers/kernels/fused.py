@@ -5,42 +5,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.chain import chained, link
 from vattn.workers.kernels.draw import draw
 from vattn.workers.kernels.virtual import pointer
 
-__all__ = ["add_rms_norm", "draw", "rope_and_cache", "silu_mul"]
+__all__ = ["draw", "rms_norm", "rope_and_cache", "silu_mul"]
 
 
 @triton.jit
-def _add_rms_norm(
+def _rms_norm(
     x: tl.tensor,
-    residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
-    total = tl.load(x + at, inside, 0.0).to(tl.float32) + tl.load(residual + at, inside, 0.0).to(tl.float32)
-    rounded = total.to(residual.dtype.element_ty)
-    tl.store(residual + at, rounded, inside)
-    total = rounded.to(tl.float32)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, inside)
+    wide = tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * scale, inside)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width = torch.empty_like(x), x.shape[1]
     block = triton.next_power_of_2(width)
-    _add_rms_norm[(len(x),)](x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16))
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(len(x),)](x, weight, out, eps, width, block, num_warps=warps, **chained(x.device))
     return out
 
 
 @triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_mul(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    link(CHAINED)
     program = tl.program_id(0)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (program // blocks).to(tl.int64)
@@ -54,7 +57,7 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
 def silu_mul(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[(rows * triton.cdiv(width, 1024),)](gate_up, out, width, 1024)
+    _silu_mul[(rows * triton.cdiv(width, 1024),)](gate_up, out, width, 1024, **chained(out.device))
     return out
 
 
@@ -74,7 +77,9 @@ def _rope_and_cache(
     DIM: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     req_id, position = tl.load(req_ids + token).to(tl.int64), tl.load(positions + token).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]  # Q's heads, then K's, then V's
@@ -109,5 +114,7 @@ def rope_and_cache(
     q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, dim)
     shape = (slot_tokens, keys.stride(1), q.shape[1], kv_heads, dim, 16, triton.next_power_of_2(dim // 2))
     cache = keys.data_ptr(), values.data_ptr()
-    _rope_and_cache[(tokens, triton.cdiv(all_heads, 16))](qkv, rope, req_ids, positions, *cache, q, *shape)
+    _rope_and_cache[(tokens, triton.cdiv(all_heads, 16))](
+        qkv, rope, req_ids, positions, *cache, q, *shape, **chained(q.device)
+    )
     return q

@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add x to the residual, in place, and return the residual's norm. Both are [tokens, width]."""
-    wide = residual.add_(x).float()
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 

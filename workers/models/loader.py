@@ -8,9 +8,8 @@ import torch
 from vattn.kvmem.arena import Arena
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.config import WorkerConfig
-from vattn.workers.kernels import Kernels
 from vattn.workers.models.config import FAMILIES
-from vattn.workers.models.layers import Vocabulary
+from vattn.workers.models.vocabulary import Vocabulary
 from vattn.workers.models.weights import open_weights
 from vattn.workers.shard import Shard
 
@@ -21,8 +20,8 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
-def load_model(config: WorkerConfig, shard: Shard, kernels: Kernels, arena: Arena | None) -> Model:
+def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model:
     family = pkgutil.resolve_name(FAMILIES[config.model.architecture])
     with open_weights(config.model, config.load_format, getattr(torch, config.dtype), arena) as weights:
-        model: Model = family(config.model, weights, shard, kernels)
+        model: Model = family(config.model, weights, shard)
     return model

@@ -72,9 +72,15 @@ class Sampler:
                 positions = range(s.prompt_logprobs_from, admission.prompt_length)
                 self._prompts[admission.req_id] = positions, s.prompt_logprobs
 
+    @property
+    def wants_every_token(self) -> bool:
+        return bool(self._prompts)
+
     def sample(self, hidden: Tensor, batch: Batch, requests: Requests, sampled: Sampled) -> None:
-        ends, lengths = np.cumsum(batch.counts), batch.starts + batch.counts
-        if self._prompts:
+        """`hidden` has the state of each row's last token, or of every token if that is wanted."""
+        ends, lengths = np.arange(len(batch.counts)) + 1, batch.starts + batch.counts
+        if self.wants_every_token:
+            ends = np.cumsum(batch.counts)
             for row in np.flatnonzero(np.isin(batch.req_ids, list(self._prompts))).tolist():
                 states = hidden[ends[row] - batch.counts[row] : ends[row]]
                 req_id = int(batch.req_ids[row])

@@ -1,0 +1,78 @@
+"""Linear layers, with the steps before and after them that a kernel can fold in."""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.workers.kernels import kernels_for
+from vattn.workers.models.weights import Weights
+from vattn.workers.shard import Shard
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return kernels_for(x.device).rms_norm(x, self.weight, self.eps)
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, keep: bool = False) -> None:
+        """`weight` is [out, in]. Unless told to `keep` it, a CPU holds a rearranged copy in its place."""
+        # Torch gives float32 to its BLAS, which is two to three times slower than oneDNN on AMD processors.
+        self._one_dnn = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None) if self._one_dnn and not keep else weight
+        self._bias = bias
+        self._thin: ModuleType | None = None
+        if weight.is_cuda and bias is None:
+            from vattn.workers.kernels import thin
+
+            self._thin = thin if thin.suits(weight) else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._one_dnn:
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            return y
+        return F.linear(x, self._weight, self._bias)
+
+    def after(self, norm: RmsNorm, x: Tensor, gated: bool = False) -> Tensor:
+        """self(norm(x)). If `gated`, its first half, through SiLU, then scales its second."""
+        if self._thin and len(x) <= self._thin.MAX_ROWS:
+            y: Tensor = self._thin.thin_matmul(x, self._weight, norm.weight, norm.eps, gated)
+            return y
+        y = self(norm(x))
+        return kernels_for(x.device).silu_mul(y) if gated else y
+
+    def onto(self, residual: Tensor, x: Tensor, shard: Shard) -> None:
+        """Add self(x), summed over the ranks, to `residual` in place."""
+        thin = self._thin if self._thin and len(x) <= self._thin.MAX_ROWS else None
+        if shard.size > 1 or self._one_dnn or self._bias is not None:
+            residual += shard.all_reduce(thin.thin_matmul(x, self._weight) if thin else self(x))
+        elif thin:
+            thin.thin_matmul(x, self._weight, onto=residual)
+        else:
+            residual.addmm_(x, self._weight.T)
+
+
+def split_outputs(weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool) -> Linear:
+    """Several projections of one input as one matmul. `parts` gives each one's outputs: all, and this rank's."""
+    sizes = [len(part) for _, part in parts.values()]
+
+    def joined(kind: str, *columns: int) -> Tensor:
+        whole = weights.empty((sum(sizes), *columns))
+        for rows, (name, (total, part)) in zip(whole.split(sizes), parts.items(), strict=True):
+            weights.fill(rows, f"{name}.{kind}", (total, *columns), part)
+        return whole
+
+    return Linear(joined("weight", inputs), joined("bias") if bias else None)
+
+
+def split_inputs(weights: Weights, name: str, shape: tuple[int, int], part: range, bias: bool, shard: Shard) -> Linear:
+    """A projection of this rank's `part` of the inputs, for `Linear.onto`."""
+    once = weights.get(f"{name}.bias", shape[:1]) if bias and shard.rank == 0 else None
+    return Linear(weights.get(f"{name}.weight", shape, part, dim=1), once)
