@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -17,7 +18,7 @@ def _number(kind: type, low: float, high: float = float("inf"), low_allowed: boo
         exact = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
         try:
             number = kind(value) if exact or isinstance(value, str) else None
-        except ValueError:
+        except (ValueError, OverflowError):
             number = None
         if number is None or not (low <= number <= high and (low_allowed or number > low)):
             bounds = f"{'of at least' if low_allowed else 'above'} {low}" + (f", up to {high}" if high < 1e300 else "")
@@ -37,6 +38,12 @@ def _choice(*choices: str, **aliases: str) -> Parser:
     return parse
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise ValueError("text or a path")
+    return os.fsdecode(value)
+
+
 def _switch(value: Any) -> bool:
     if str(value).lower() not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
@@ -50,6 +57,12 @@ def _size(value: Any) -> int:
         return int(_count(parse_size(value)))
     except ValueError:
         raise ValueError("a positive size in bytes, or with a unit, such as 512MiB or 20GB") from None
+
+
+def _gibibytes(value: Any) -> int:
+    """As in vLLM, a bare number counts GiB; one too large for that is bytes."""
+    bare = re.fullmatch(r"\d{1,5}(\.\d+)?", str(value))
+    return _size(f"{value}GiB" if bare else value)
 
 
 def _device(value: Any) -> str:
@@ -68,11 +81,11 @@ def _setting(default: Any, parse: Parser, help: str) -> Any:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"parse": str})
-    revision: str | None = _setting(None, str, "The branch, tag or commit of a model on the Hub.")
-    tokenizer: str | None = _setting(None, str, "A tokenizer's folder or Hub name, if not the model's.")
+    model: str = field(metadata={"parse": _text})
+    revision: str | None = _setting(None, _text, "The branch, tag or commit of a model on the Hub.")
+    tokenizer: str | None = _setting(None, _text, "A tokenizer's folder or Hub name, if not the model's.")
     skip_tokenizer_init: bool = _setting(False, _switch, "Load no tokenizer: token ids in, token ids out.")
-    chat_template: str | None = _setting(None, str, "A Jinja chat template, or its file, if not the tokenizer's.")
+    chat_template: str | None = _setting(None, _text, "A Jinja chat template, or its file, if not the tokenizer's.")
     load_format: str = _setting(
         "auto", _choice("auto", "dummy", safetensors="auto"), "auto reads safetensors; dummy makes random weights."
     )
@@ -101,6 +114,9 @@ class EngineConfig:
     kv_cache_idle_seconds: float = _setting(
         60.0, _number(float, 0), "An engine that has been idle this long gives its cached pages back to the device."
     )
+    kv_offloading_size: int | str | None = _setting(
+        None, _gibibytes, "Host memory for evicted prefixes, over all workers: a size, or a number of GiB."
+    )
     kv_layout: str = _setting(
         "interleaved",
         _choice("interleaved", "per-layer", per_layer="per-layer"),
@@ -112,7 +128,7 @@ class EngineConfig:
     eager_allocation: bool = _setting(True, _switch, "Keep a free slot mapped, and memory in hand, for new requests.")
 
     attention_backend: str = _setting(
-        "auto", str, "The prefill kernel: flash-attn, torch-flash, torch-cudnn, torch-sdpa or module:Class."
+        "auto", _text, "The prefill kernel: flash-attn, torch-flash, torch-cudnn, torch-sdpa or module:Class."
     )
     enforce_eager: bool = _setting(False, _switch, "Use no CUDA graphs.")
 
@@ -140,7 +156,7 @@ class EngineConfig:
             try:
                 object.__setattr__(self, setting.name, setting.metadata["parse"](value))
             except ValueError as expected:
-                flag = "--" + setting.name.replace("_", "-")
+                flag = "MODEL" if setting.name == "model" else "--" + setting.name.replace("_", "-")
                 raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
         if self.tensor_parallel_size > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")

@@ -2,6 +2,7 @@
 
 import atexit
 import random
+import threading
 import uuid
 import weakref
 from array import array
@@ -16,12 +17,20 @@ from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.generation import Generation
 from vattn.runtime.group import start_group
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.request import Request
 from vattn.runtime.sampling_params import SamplingParams, brief
 from vattn.runtime.startup import check_fit
 from vattn.runtime.tokenizer import Tokenizer, load_tokenizer
 from vattn.workers.models.config import read_model_config
+
+
+def _close_dropped(engine: Engine) -> None:
+    # The collector may run on one of the engine's own threads, which are daemons, and closing waits for those.
+    if threading.current_thread().daemon:
+        threading.Thread(target=engine.close, name="vattn-close", daemon=False).start()
+    else:
+        engine.close()
 
 
 class Frontend:
@@ -36,8 +45,13 @@ class Frontend:
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
         self._seeds = random.Random(config.seed)
         self.engine = Engine(config, start_group(config, self.model))
-        self.close = weakref.finalize(self, self.engine.close)
-        atexit.register(self.close)  # now, so that it comes before the handler with which Ray stops itself
+        self._finalizer = weakref.finalize(self, _close_dropped, self.engine)
+        atexit.register(self._finalizer)  # now, so that it comes before the handler with which Ray stops itself
+
+    def close(self) -> None:
+        self.engine.close()
+        self._finalizer.detach()
+        atexit.unregister(self._finalizer)
 
     def need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -70,17 +84,11 @@ class Frontend:
             Request(tokens, unscored if nth else params, max_tokens, (seed + (nth << 40)) % 2**64, self._eos_token_ids)
             for nth in range(params.n)
         ]
-        blank = RequestOutput(request_id or uuid.uuid4().hex, text, list(token_ids))
+        blank = RequestOutput(request_id or uuid.uuid4().hex, text, tokens.tolist())
         return Generation(blank, requests, self.engine, self.tokenizer)
 
     def prepare_all(self, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> list[Generation]:
-        generations = []
-        for index, (prompt, params) in enumerate(prompts):
-            try:
-                generations.append(self.prepare(prompt, params))
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"Prompt {index}: {error}" if len(prompts) > 1 else str(error)) from None
-        return generations
+        return for_each_prompt(self.prepare, prompts)
 
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])

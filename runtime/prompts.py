@@ -1,13 +1,14 @@
 """The forms that prompts and conversations come in."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 
+T = TypeVar("T")
 Message = Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -81,7 +82,18 @@ def many_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingPar
     each = each if isinstance(each, list) else [each] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-    return [one_prompt(*pair) for pair in zip(prompts, each, strict=True)]
+    return for_each_prompt(one_prompt, list(zip(prompts, each, strict=True)))
+
+
+def for_each_prompt(call: Callable[[Any, Any], T], pairs: Sequence[tuple[Any, Any]]) -> list[T]:
+    """`call` for each prompt and its parameters. If there are several, a refusal says which it was."""
+    results = []
+    for index, pair in enumerate(pairs):
+        try:
+            results.append(call(*pair))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"Prompt {index}: {error}" if len(pairs) > 1 else str(error)) from None
+    return results
 
 
 def many_chats(

@@ -9,6 +9,7 @@ from typing import Any
 from vattn.runtime.errors import InvalidRequestError
 
 GREEDY_BELOW = 1e-5
+MAX_CHOICES = 16384  # each is a request, made before any runs
 
 
 @dataclass
@@ -39,7 +40,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Checks all that needs no model. Afterwards `stop` and `stop_token_ids` are lists."""
-        self.n = _integer("n", self.n, 1)
+        self.n = _integer("n", self.n, 1, MAX_CHOICES)
         self.temperature = _real("temperature", self.temperature, 0, 1e6)
         self.top_p = _real("top_p", self.top_p, 0, 1, low_allowed=False)
         self.top_k = _integer("top_k", self.top_k, -1)

@@ -1,14 +1,18 @@
 """Text and conversations to token ids, through transformers."""
 
 import inspect
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateSyntaxError
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.prompts import Chat
-from vattn.runtime.sampling_params import checked_text
-from vattn.workers.models.files import SMALL_FILES, locate, read_text
+from vattn.runtime.sampling_params import brief, checked_text
+from vattn.workers.models.files import SMALL_FILES, in_plain_utf8, locate, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -20,15 +24,15 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with in_plain_utf8(folder) as plain:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
             self.backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # each tokenizer format fails in its own way
             raise ConfigError(f"The tokenizer in {folder} did not load: {' '.join(str(error).split())}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
         if chat_template is not None:
-            is_text = "{{" in chat_template or "{%" in chat_template
-            self._tokenizer.chat_template = chat_template if is_text else read_text(Path(chat_template).expanduser())
+            self._set_chat_template(chat_template)
         self._reserved = {
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
             "messages",
@@ -36,6 +40,11 @@ class Tokenizer:
         }
         self.has_chat_template = bool(self._tokenizer.chat_template)
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        # Some decoders drop a text's leading space. Put before other tokens, this word stands for any earlier text.
+        self.anchor = next(([token] for token in range(self.backend.get_vocab_size()) if self._is_word(token)), [])
+        self._anchor_length = len(self.decode(self.anchor))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike encode(), the batch form lets other threads run meanwhile.
@@ -48,15 +57,19 @@ class Tokenizer:
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
+    def decode_inside(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        """The tokens' text as it reads after other text."""
+        return self.decode(self.anchor + token_ids, skip_special_tokens)[self._anchor_length :]
+
     def piece(self, token_id: int) -> str:
-        """One token's text as it reads inside a text. Alone, some tokenizers would drop its leading space."""
-        alone, twice = self.decode([token_id]), self.decode([token_id, token_id])
-        return " " + alone if twice == f"{alone} {alone}" else alone
+        return self.decode_inside([token_id])
 
     def render(self, chat: Chat) -> str:
         """The conversation as text. It has its special tokens, so encode it without adding any."""
         if not self.has_chat_template:
             raise InvalidRequestError("The model has no chat template. Send a prompt, or start with --chat-template.")
+        if not isinstance(chat.chat_template_kwargs, Mapping):
+            raise InvalidRequestError(f"chat_template_kwargs must be a dict, not {brief(chat.chat_template_kwargs)}.")
         if reserved := sorted(self._reserved.intersection(chat.chat_template_kwargs)):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
         messages, add_prompt = chat.plain_messages(), chat.add_generation_prompt
@@ -72,6 +85,27 @@ class Tokenizer:
             raise InvalidRequestError(f"The chat template refused the messages: {error}") from error
         return str(text)
 
+    def _is_word(self, token_id: int) -> bool:
+        """Not a byte token, such as <0x41>, which would join the bytes after it."""
+        text = self.decode([token_id], skip_special_tokens=True)
+        return text.isalnum() and not self.backend.id_to_token(token_id).startswith("<")
+
+    def _set_chat_template(self, given: str) -> None:
+        template = given if _is_jinja(given) else read_text(Path(os.path.expanduser(given)))
+        if not _is_jinja(template):
+            raise ConfigError(f"--chat-template {given} holds no Jinja template.")
+        self._tokenizer.chat_template = template
+        try:
+            self._tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise ConfigError(f"--chat-template is not valid Jinja at line {error.lineno}: {error.message}") from error
+        except Exception:  # it may want other messages than this one
+            pass
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """None if it is to be skipped, or the model comes without one."""
@@ -82,4 +116,6 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
         return Tokenizer(folder, config.chat_template)
     if config.tokenizer:
         raise ConfigError(f"--tokenizer {config.tokenizer} has none of {', '.join(TOKENIZER_FILES)}.")
+    if config.chat_template:
+        raise ConfigError(f"--chat-template needs a tokenizer, and {config.model} has none. See --tokenizer.")
     return None

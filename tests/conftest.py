@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import SMOLLM2, save_random_llama
+from tests.text_models import save_text_model
 from vattn import LLM
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -30,3 +31,9 @@ def tiny(tmp_path_factory):
 def smollm2():
     with LLM(SMOLLM2, device="cpu", max_model_len=2048) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def wordy(tmp_path_factory):
+    """The folder of a small random Llama with a tokenizer, a chat template and a very long context."""
+    return save_text_model(tmp_path_factory.mktemp("wordy"))

@@ -1,30 +1,51 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import json
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vattn.workers.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
-INDEX = "model.safetensors.index.json"
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
 def locate(model: str, revision: str | None, patterns: list[str]) -> Path:
     """The model's folder. For a name on the Hub, the files at its top that match `patterns` are fetched."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
+    folder = os.path.expanduser(model)
+    if os.path.isdir(folder):
+        return Path(folder)
+    if os.path.exists(folder):
         raise ConfigError(f"{model} is a file; give the folder that holds config.json, or a name on the Hub.")
-    from huggingface_hub import snapshot_download
-
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise ConfigError(f"There is no folder {model}.")
     try:
-        skipped = ["*/*", "consolidated*"]  # other formats of the same weights
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
+        return _download(model, revision, patterns)
     except Exception as error:  # the Hub's client raises its own errors and its HTTP library's
         reason = " ".join(str(error).split())
         raise ConfigError(f"{model!r} is not a folder, and the Hugging Face Hub did not give it: {reason}") from error
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Patient(tqdm):
+        """Files that are already there show no progress bar."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
+
+    skipped = ["*/*", "consolidated*"]  # other formats of the same weights
+    return Path(
+        snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=Patient
+        )
+    )
 
 
 def read_text(path: Path) -> str:
@@ -48,12 +69,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
+@contextlib.contextmanager
+def in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder as transformers can read it. It refuses a BOM in JSON, and would put a template's in each prompt."""
+    texts = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and path.is_file()]
+    marked = [path for path in texts if _encoding(path) != "utf-8"]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(copy, path.name).write_text(read_text(path), encoding="utf-8")
+            else:
+                Path(copy, path.name).symlink_to(path.absolute())
+        yield Path(copy)
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
 def weight_files(model: str, revision: str | None) -> list[Path]:
     folder = locate(model, revision, [INDEX, "*.safetensors"])
-    if (folder / INDEX).exists():
-        files = [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
-    else:
-        files = sorted(folder.glob("*.safetensors"))
+    files = _shards(folder / INDEX) if (folder / INDEX).exists() else sorted(folder.glob("*.safetensors"))
+    if (folder / SINGLE).exists() and not ((folder / INDEX).exists() and folder / SINGLE in files):
+        files = [folder / SINGLE]  # as in transformers, it goes before whatever an earlier save has left
     if missing := [file.name for file in files if not file.exists()]:
         raise ConfigError(f"{model} lacks weights that its index names: {', '.join(missing)}.")
     if not files:
@@ -62,3 +104,10 @@ def weight_files(model: str, revision: str | None) -> list[Path]:
             "To run with random weights, use --load-format dummy."
         )
     return files
+
+
+def _shards(index: Path) -> list[Path]:
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not names or not all(isinstance(name, str) for name in names.values()):
+        raise ConfigError(f"{index} needs a weight_map from weights to the names of their files.")
+    return [index.parent / name for name in sorted(set(names.values()))]
