@@ -1,8 +1,10 @@
 """The slots that no request has taken, in the order in which they are reused and emptied."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
-from vattn.kvmem.pages import PageTable, Slot
+from vattn.kvmem.pages import Page, PageTable, Slot
 
 
 class IdleSlots:
@@ -40,6 +42,25 @@ class IdleSlots:
         for index in range(len(slot.pages)):
             self._table.unmap_from(slot, index, 0)
         self.forget(slot)
+
+    def endangered(self, size: int, slots: int) -> Iterator[tuple[Slot, int]]:
+        """The cached tokens that would go if `size` bytes and `slots` slots were wanted: a slot's, from one on."""
+        size -= sum(slot.size for slot in self.blank)
+        slots -= len(self.empty) + len(self.blank)
+        dropped: Counter[Page] = Counter()
+        for slot in self.cached:
+            if size <= 0 and slots <= 0:
+                return
+            first = slot.cached
+            for group, pages in zip(self._table.groups, slot.pages, strict=True):
+                for page in takewhile(lambda page: not page.users, reversed(pages)):
+                    if size <= 0 and slots <= 0:
+                        break
+                    first = min(first, page.start // group.token_bytes)
+                    dropped[page] += 1
+                    size -= page.size * (dropped[page] == page.holders)
+            slots -= 1
+            yield slot, first
 
     def evict(self, size: int, mappings: int) -> bool:
         """Unmap the tails of idle slots until no more than `size` bytes and `mappings` mappings are left."""

@@ -1,7 +1,7 @@
 """Decides which slot a request gets and which pages are mapped, shared and taken back. It holds no tensor."""
 
 import bisect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from vattn.kvmem.geometry import Geometry, round_up
@@ -133,6 +133,15 @@ class Ledger:
     def forget(self, req_id: int) -> None:
         """An idle slot's tokens are of no more use."""
         self._idle.forget(self.slots[req_id])
+
+    def endangered(self, size: int, slots: int) -> Iterator[tuple[int, int]]:
+        """The cached tokens that freeing `size` bytes and `slots` slots would lose: a reqId's, from one on."""
+        return ((slot.req_id, first) for slot, first in self._idle.endangered(size, slots))
+
+    def pin(self, req_id: int, tokens: int) -> None:
+        """The coming step reads an idle slot's first `tokens` tokens."""
+        slot, pinned = self.slots[req_id], self._idle.pinned
+        pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
 
     def commit(self, expected: int = 0, shed: int = 0) -> Plan:
         """Close the coming step's plan.

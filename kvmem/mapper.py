@@ -73,6 +73,13 @@ class Mapper:
         layers = range(len(geometry.windows))
         return [planes[layer][0] for layer in layers], [planes[layer][1] for layer in layers]
 
+    def token_bytes(self, req_id: int, start: int, end: int) -> list[torch.Tensor]:
+        """All of a slot's tokens [start, end): for each group, [tokens, buffers, bytes]."""
+        tokens = self.geometry.max_tokens
+        return [
+            buffers[:, req_id].unflatten(1, (tokens, -1))[:, start:end].transpose(0, 1) for buffers in self._buffers
+        ]
+
     def prepare(self, plan: Plan) -> Receipt:
         """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""
         before = self.backend.mark()

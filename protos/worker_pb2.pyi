@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "asleep")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "asleep", "restores", "saves")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,8 @@ class Step(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -22,7 +24,21 @@ class Step(_message.Message):
     memory: MemoryPlan
     shared_prefixes: SharedPrefixes
     asleep: bool
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., asleep: _Optional[bool] = ...) -> None: ...
+    restores: _containers.RepeatedCompositeFieldContainer[Transfer]
+    saves: _containers.RepeatedCompositeFieldContainer[Transfer]
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., asleep: _Optional[bool] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("req_id", "start", "end", "block")
+    REQ_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    req_id: int
+    start: int
+    end: int
+    block: int
+    def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("req_id", "token_ids", "prompt_length", "computed", "sampling")

@@ -36,9 +36,13 @@ class Engine:
         except BaseException:
             group.close()
             raise
-        settings = group.config
+        settings, info = group.config, group.info
         self.limits = Limits(
-            settings.max_num_seqs, settings.max_num_batched_tokens, settings.model.vocab_size, group.info.decode_tile
+            settings.max_num_seqs,
+            settings.max_num_batched_tokens,
+            settings.model.vocab_size,
+            info.decode_tile,
+            info.host_blocks,
         )
         self.error: EngineError | None = None  # why it has stopped
         self.is_sleeping = False  # or on its way to sleep
@@ -46,6 +50,7 @@ class Engine:
         self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made once nothing runs and nothing is mapped
+        self._resets: list[Future[None]] = []  # answered once no idle page is left
         # Nothing enters the inbox after `error` is set. Re-entrant, since a collected stream aborts its request.
         self._accepting = threading.RLock()
         self._changing_sleep = threading.Lock()
@@ -74,10 +79,11 @@ class Engine:
         return copy.deepcopy(stats)
 
     def reset_prefix_cache(self) -> None:
+        """Forget every cached token, and give the pages back."""
+
         def reset(done: Future[None]) -> None:
             self._scheduler.slots.reset()
-            self._scheduler.stats.peak_mapped_bytes = self._scheduler.stats.peak_running_bytes = 0
-            done.set_result(None)
+            self._resets.append(done)
 
         self._wait_for(reset)
 
@@ -134,7 +140,7 @@ class Engine:
             for request in [*self._scheduler.running, *self._scheduler.waiting]:
                 request.error, request.finish_reason = self.error, "error"
                 request.notify()
-            for _, done in self._sleep_changes:
+            for done in [*self._resets, *(done for _, done in self._sleep_changes)]:
                 done.set_exception(EngineError(str(self.error)))
             self._scheduler.stats.running = self._scheduler.stats.waiting = 0
             try:
@@ -153,7 +159,7 @@ class Engine:
                 busy_at = time.monotonic()
             resting = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
             while len(in_flight) < STEPS_IN_FLIGHT:
-                if not (scheduled := scheduler.schedule(shed=memory_low or resting, force=poll)):
+                if not (scheduled := scheduler.schedule(shed=memory_low or resting or bool(self._resets), force=poll)):
                     break
                 group.send(scheduled.step)
                 in_flight.append(scheduled)
@@ -162,6 +168,10 @@ class Engine:
                 result = group.receive()
                 scheduler.record(in_flight.popleft(), result)
                 memory_low = result.memory_low
+                if busy:
+                    self._answer_resets()
+            elif self._resets and not scheduler.ledger.idle_bytes:
+                self._answer_resets()
             elif self._sleep_changes and resting:
                 self._change_sleep(*self._sleep_changes[0])
                 self._sleep_changes.popleft()
@@ -175,6 +185,13 @@ class Engine:
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
             self._inbox.get()()
+
+    def _answer_resets(self) -> None:
+        scheduler = self._scheduler
+        if self._resets and not scheduler.ledger.idle_bytes:
+            scheduler.stats.peak_mapped_bytes = scheduler.stats.peak_running_bytes = 0
+            while self._resets:
+                self._resets.pop().set_result(None)
 
     def _change_sleep(self, asleep: bool, done: Future[None]) -> None:
         if problem := self._tell_workers(asleep).not_woken:

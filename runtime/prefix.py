@@ -37,8 +37,11 @@ class PrefixIndex:
         if req_id in self._keys:
             del self._sorted[bisect.bisect_left(self._sorted, (self._keys.pop(req_id), req_id))]
 
+    def key(self, req_id: int) -> bytes:
+        return self._keys.get(req_id, b"")
+
     def truncate(self, req_id: int, tokens: int) -> None:
-        key, size = self._keys.get(req_id, b""), SALT_BYTES + tokens * TOKEN_BYTES
+        key, size = self.key(req_id), SALT_BYTES + tokens * TOKEN_BYTES
         if len(key) > size:
             self.put(req_id, key[:size])
 

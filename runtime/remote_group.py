@@ -56,4 +56,6 @@ def _common(infos: list[WorkerInfo]) -> WorkerInfo:
                 "Set --attention-backend and --page-size."
             )
     ceiling, mappings = min(info.ceiling for info in infos), min(info.max_mappings for info in infos)
-    return replace(infos[0], ceiling=ceiling, max_mappings=mappings)
+    return replace(
+        infos[0], ceiling=ceiling, max_mappings=mappings, host_blocks=min(info.host_blocks for info in infos)
+    )

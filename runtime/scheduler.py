@@ -18,6 +18,7 @@ HORIZON = 4  # steps of growth to ask memory for: a grant takes two to come, and
 HEADROOM = 32  # tokens that each running request must have room to grow by, or no other is admitted
 OVERTAKEN = 64  # at most so many requests that wait for a prefix are passed over in one step
 SHED_BYTES = 1 << 30  # given back in one step, so that a new request never waits long behind it
+SAVED_TOKENS = 1024  # can go to host memory in the time of even the shortest step
 PATIENCE, RESPITE = 20, 3  # polls for which a starved engine holds what memory it has, and then leaves it to others
 
 
@@ -27,6 +28,7 @@ class Limits:
     max_num_batched_tokens: int
     vocab_size: int
     decode_tile: int = 1
+    host_blocks: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Scheduled:
 class Scheduler:
     def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True) -> None:
         self.ledger, self.limits = ledger, limits
-        self.slots = Slots(ledger, prefix_caching)
+        self.slots = Slots(ledger, prefix_caching, limits.host_blocks)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         geometry = ledger.geometry
@@ -73,6 +75,8 @@ class Scheduler:
             self._admit_waiting()
         ledger, step, counts = self.ledger, self._step, self._counts
         asked = ledger.grant.asked
+        self._offload(shed)
+        shed = shed and not step.saves
         if self._gives_way(force):
             plan = ledger.commit(0, SHED_BYTES)
             ledger.grant.waive(plan.step)
@@ -80,7 +84,7 @@ class Scheduler:
             plan = ledger.commit(self._expected_bytes(shed), SHED_BYTES if shed else 0)
         self._open_step()
         self._measure(bool(counts))
-        if not (counts or step.released or plan.now or plan.ahead or plan.pool_bytes != asked or force):
+        if not (counts or step.released or step.saves or plan.now or plan.ahead or plan.pool_bytes != asked or force):
             return None
         step.req_ids.extend([request.req_id for request in counts])
         step.counts.extend(counts.values())
@@ -175,16 +179,16 @@ class Scheduler:
 
     def _admit(self, request: Request, match: Match) -> bool:
         known = len(request.tokens)
-        count = min(known - match.tokens, self._budget)
-        if not self.slots.take(request, match, self._read(match.tokens + count, count), known):
+        count = min(known - match.computed, self._budget)
+        if not self.slots.take(request, match, self._read(match.computed + count, count), known, self._step):
             return False
         del self.waiting[request]
         self.running[request] = None
         request.describe(self._step.admitted.add(), self.limits.vocab_size)
         if request.cached_tokens is None:
-            request.cached_tokens = match.tokens
+            request.cached_tokens = match.computed
             self.stats.prompt_tokens += request.prompt_length
-            self.stats.cached_tokens += match.tokens
+            self.stats.cached_tokens += match.computed
             self.stats.queue_time.observe(time.monotonic() - request.arrival_time)
         self._run(request, count, known)
         return True
@@ -224,6 +228,13 @@ class Scheduler:
         del self.running[request]
         self._step.released.append(request.req_id)
         self.slots.release(request)
+
+    def _offload(self, shed: bool) -> None:
+        """Save cached tokens before they are evicted, at a pace that the step's own work hides."""
+        ledger, budget = self.ledger, self.limits.max_num_batched_tokens
+        size = ledger.table.mapped_bytes + HORIZON * budget * self.stats.token_bytes - ledger.grant.limit
+        pace = SAVED_TOKENS + 2 * (budget - self._budget if self._counts else budget)
+        self.slots.save(self._step, max(size, SHED_BYTES if shed else 0), OVERTAKEN, pace)
 
     def _gives_way(self, polled: bool) -> bool:
         """Two engines that each held part of what they need would wait for each other for ever."""

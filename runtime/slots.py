@@ -1,11 +1,14 @@
 """Gives requests their slots, starting each from as much cached prefix as there is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vattn.kvmem.ledger import SPARED_TOKENS, Ledger
+from vattn.protos.worker_pb2 import Step
+from vattn.runtime.offload import HostBlocks
 from vattn.runtime.prefix import PrefixGroups, PrefixIndex
 from vattn.runtime.request import Request
+from vattn.workers.offload import BLOCK_TOKENS
 
 WORTH_WAITING = 16  # tokens; a request waits for a running one to compute this many more that they share
 
@@ -14,47 +17,71 @@ class Match(NamedTuple):
     source: int | None = None
     tokens: int = 0
     better_soon: bool = False
+    blocks: Sequence[int] = ()  # in host memory, from the one that holds the next token
+
+    @property
+    def computed(self) -> int:
+        return (self.tokens // BLOCK_TOKENS + len(self.blocks)) * BLOCK_TOKENS if self.blocks else self.tokens
 
 
 class Slots:
-    def __init__(self, ledger: Ledger, prefix_caching: bool) -> None:
+    def __init__(self, ledger: Ledger, prefix_caching: bool, host_blocks: int = 0) -> None:
         self._ledger, self._caching = ledger, prefix_caching
         self._index = PrefixIndex()
         self._owners: dict[int, Request] = {}
         self._stale: set[int] = set()  # running when the cache was reset, so never to be cached
+        self._host = HostBlocks(host_blocks) if host_blocks and prefix_caching else None
+        self._restoring: dict[Request, int] = {}  # tokens that come back in the coming step
         self.groups = PrefixGroups()
 
     def match(self, request: Request, scheduled: Mapping[Request, int]) -> Match:
         """`scheduled` has the tokens of the coming step, which are not there yet when a prefix is copied."""
         ledger = self._ledger
-        for req_id in ledger.forgetful - self._owners.keys():
-            self._index.truncate(req_id, ledger.slots[req_id].cached)
-        ledger.forgetful.clear()
+        self._note_evictions()
         if not self._caching or not request.reusable:
             return Match()
         best, hoped = (0, False, -1), 0
-        for req_id, tokens in self._index.matches(request.key(request.reusable)).items():
+        key = request.key(request.reusable)
+        for req_id, tokens in self._index.matches(key).items():
             if not ledger.reusable(req_id, tokens):
                 continue
             hoped = max(hoped, tokens)
             if owner := self._owners.get(req_id):
-                best = max(best, (min(tokens, owner.computed - scheduled.get(owner, 0)), False, req_id))
+                there = owner.computed - scheduled.get(owner, 0) - self._restoring.get(owner, 0)
+                best = max(best, (min(tokens, there), False, req_id))
             else:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= SPARED_TOKENS, req_id))
         tokens, _, source = best
-        return Match(source if tokens else None, tokens, hoped - tokens >= WORTH_WAITING)
+        blocks = self._host.find(key, tokens) if self._host else ()
+        return Match(source if tokens else None, tokens, hoped - tokens >= WORTH_WAITING, blocks)
 
-    def take(self, request: Request, match: Match, tokens: int, known: int) -> bool:
+    def take(self, request: Request, match: Match, tokens: int, known: int, step: Step) -> bool:
         req_id = self._ledger.take(tokens, known, match.source, match.tokens)
         if req_id is None:
             return False
-        request.req_id, request.computed = req_id, match.tokens
+        request.req_id, request.computed = req_id, match.computed
         self._owners[req_id] = request
         if self._caching:
             key = request.key()
             self._index.put(req_id, key)
             self.groups.put(req_id, key)
+        if self._host:
+            self._host.taken(req_id)
+            self._restoring[request] = match.computed - match.tokens
+            for index, block in enumerate(match.blocks, match.tokens // BLOCK_TOKENS):
+                start, end = max(index * BLOCK_TOKENS, match.tokens), (index + 1) * BLOCK_TOKENS
+                step.restores.add(req_id=req_id, start=start, end=end, block=block)
         return True
+
+    def save(self, step: Step, size: int, slots: int, tokens: int) -> None:
+        """After admissions: copy out up to `tokens` of those that `size` bytes and `slots` slots would cost."""
+        if not self._host:
+            return
+        self._restoring.clear()
+        self._note_evictions()
+        for req_id, first in self._ledger.endangered(size, slots):
+            if end := self._host.save(step, req_id, self._index.key(req_id), first, tokens // BLOCK_TOKENS):
+                self._ledger.pin(req_id, end)
 
     def release(self, request: Request) -> None:
         req_id, request.req_id = request.req_id, -1
@@ -71,3 +98,10 @@ class Slots:
         for slot in self._ledger.slots:
             if slot.cached:
                 self._ledger.forget(slot.req_id)
+        if self._host:
+            self._host.clear()
+
+    def _note_evictions(self) -> None:
+        for req_id in self._ledger.forgetful - self._owners.keys():
+            self._index.truncate(req_id, self._ledger.slots[req_id].cached)
+        self._ledger.forgetful.clear()

@@ -19,6 +19,7 @@ class WorkerConfig:
     max_num_batched_tokens: int
     kv_cache_memory: int | None
     gpu_memory_utilization: float
+    kv_offloading_size: int | None
     kv_layout: str
     page_size: int | None
     background_mapping: bool
@@ -32,3 +33,4 @@ class WorkerInfo:
     ceiling: int  # bytes that its pool may reach
     max_mappings: int
     decode_tile: int  # like geometry.tile, for a request that computes one token
+    host_blocks: int = 0  # that it can offload

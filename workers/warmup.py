@@ -15,8 +15,8 @@ from vattn.workers.sampling.sampler import ROWS, Sampled, Sampler
 LENGTH = 256
 
 
-def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> None:
-    """Every row uses one short slot, so it takes next to no cache."""
+def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> float:
+    """Returns the seconds that a prompt token takes. Every row uses one short slot, so it takes next to no cache."""
     geometry = mapper.geometry
     length = min(LENGTH, config.max_model_len)
     tokens = round_up(length, geometry.tile)
@@ -40,9 +40,8 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
         )
 
     # The largest first, so that later steps fit the blocks that torch keeps from it.
-    hidden = runner.run(
-        batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True), every_token=True
-    )
+    largest = batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True)
+    hidden = runner.run(largest, every_token=True)
     rows = np.zeros(min(ROWS, config.max_num_seqs), int)
     for repetition_penalty in (1.0, 1.5):
         costly = Sampling(
@@ -56,6 +55,11 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
         runner.run(batch(spans, 1))  # a back end may have other kernels for these
     for size in reversed(runner.graphs.sizes if runner.graphs else ()):
         runner.run(batch([], 1), graph_rows=size)
+    start = mapper.backend.mark()
+    runner.run(largest)
+    end = mapper.backend.mark()
 
     ledger.free(req_id)
     carry_out()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / len(largest.token_ids)

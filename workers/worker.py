@@ -1,6 +1,8 @@
 """A worker: one device, its slice of the model, and the virtual tensors of its KV heads."""
 
+import contextlib
 import gc
+import logging
 from collections.abc import Callable
 
 import torch
@@ -21,11 +23,14 @@ from vattn.workers.errors import ConfigError
 from vattn.workers.kernels import kernels_for
 from vattn.workers.models.loader import Model, load_model
 from vattn.workers.models.rope import rope_table
+from vattn.workers.offload import Offload
 from vattn.workers.runner import Runner
 from vattn.workers.sampling.sampler import Sampled, Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.warmup import warm_up
 from vattn.workers.wire import read_plan
+
+log = logging.getLogger(__name__)
 
 SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the prefix cache
 CPU_SHARE = 0.25
@@ -47,6 +52,7 @@ class Worker:
         geometry = _geometry(config, memory, kv_heads * model.head_dim * dtype.itemsize, backend.tile)
         self._arena = Arena(memory) if on_gpu else None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
+        self._offload: Offload | None = None
         self._gauge = Gauge(memory)
         self._requests = Requests(geometry.slots)
         try:
@@ -63,10 +69,17 @@ class Worker:
             graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
             runner = Runner(network, Attention(keys, values, rope, kernels, backend, decode), graph_rows)
             self._parts = runner, Sampler(runner.logits, model.vocab_size, kernels, runner.last_tokens)
-            used = 0
+            used, host_blocks = 0, 0
+            if config.kv_offloading_size:
+                self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
+                host_blocks = self._offload.blocks
             if self._arena:
                 torch.cuda.empty_cache()
-                warm_up(config, self._mapper, *self._parts)
+                token_seconds = warm_up(config, self._mapper, *self._parts)
+                if self._offload and self._offload.token_seconds() > token_seconds:
+                    log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
+                    self._close_offload()
+                    host_blocks = 0
                 # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
                 used = self._arena.size + torch.cuda.memory_reserved(device) - before
             ceiling = _ceiling(config, memory, shard, used)
@@ -78,7 +91,7 @@ class Worker:
                     "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
                 ) from error
             raise
-        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile)
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile, host_blocks)
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
@@ -88,8 +101,9 @@ class Worker:
         batch, order = self._requests.advance(step)
         sampler.update(step)
         receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
-        if len(order):
-            sampler.sample(runner.run(batch, sampler.wants_every_token), batch, self._requests, sampled)
+        with self._offload.beside(step) if self._offload else contextlib.nullcontext():
+            if len(order):
+                sampler.sample(runner.run(batch, sampler.wants_every_token), batch, self._requests, sampled)
         not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
         done = self._mapper.backend.mark()
 
@@ -106,10 +120,16 @@ class Worker:
     def close(self) -> None:
         self._parts = None
         gc.collect()  # the runner and its graphs refer to each other
+        self._close_offload()
         if self._arena:
             self._arena.clear()
             self._arena = None
         self._mapper.close()
+
+    def _close_offload(self) -> None:
+        if self._offload:
+            self._offload.close()
+            self._offload = None
 
     def _load_model(self) -> Model:
         model = load_model(self._config, self._shard, self._arena)
