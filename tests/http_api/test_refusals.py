@@ -1,0 +1,155 @@
+"""Bad requests, clients that hang up, and an engine that cannot answer."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.http_api.serving import ENDLESS, HELLO, events, in_thread, strict_json
+from tests.support import SMOLLM2, wait_until
+from vattn import LLM
+from vattn.runtime.api.openai_body import UNSUPPORTED
+from vattn.runtime.api.openai_call import SAMPLING
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 2},
+    CHAT: {"messages": HELLO, "max_tokens": 2},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [5]},
+}
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "Hi"', "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "NaN is not a JSON number"),
+        (b'{"prompt": "Hi", "temperature": 1e999}', "temperature must be"),
+        pytest.param(b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON", id="long number"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        (b"[]", "must be a JSON object"),
+        (rb'{"prompt": "\ud800"}', "lone surrogate"),
+        (rb'{"prompt": "Hi", "\ud800": 1}', r"'\ud800' is not supported"),
+        (rb'{"prompt": "Hi", "request_id": "\ud800"}', "lone surrogate"),
+    ],
+)
+def test_broken_json_is_refused(site, data, cause):
+    assert cause in site.refusal(COMPLETIONS, data)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "change", "cause"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt is required"),
+        (COMPLETIONS, {"prompt": []}, "empty"),
+        (COMPLETIONS, {"prompt": "", "add_special_tokens": False}, "empty"),
+        (COMPLETIONS, {"prompt": ["Hi", [49152]]}, "Prompt 1: The prompt has 49152"),
+        (COMPLETIONS, {"prompt": {"text": "Hi"}}, "must be text or a list"),
+        (COMPLETIONS, {"max_tokens": 0}, "max_tokens must be"),
+        (COMPLETIONS, {"logprobs": True}, "logprobs must be a whole number"),
+        (COMPLETIONS, {"logprobs": 21}, "--max-logprobs"),
+        (COMPLETIONS, {"best_of": 3}, "best_of is not supported"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
+        (COMPLETIONS, {"temprature": 0}, "Did you mean temperature?"),
+        (COMPLETIONS, {"stream_options": {"include_usag": True}}, "Did you mean include_usage?"),
+        (CHAT, {"messages": []}, "at least one message"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice is not supported"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        (CHAT, {"guided_regex": "a+"}, "'guided_regex' is not supported"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+    ],
+)
+def test_a_refusal_names_its_cause_before_any_stream(site, path, change, cause, stream):
+    assert cause in site.refusal(path, GOOD[path] | change | {"stream": stream})
+
+
+def test_fields_that_ask_for_nothing_are_accepted(site):
+    harmless = {name: values[0] if values else None for name, values in UNSUPPORTED.items()}
+    for path in (COMPLETIONS, CHAT):
+        site.ok(path, GOOD[path] | harmless | {"user": "me", "seed": None, "unheard_of": None})
+
+
+FIELDS = [
+    *SAMPLING,
+    *UNSUPPORTED,
+    *["model", "prompt", "messages", "tokens", "stream", "stream_options", "logprobs", "top_logprobs", "request_id"],
+    *["max_completion_tokens", "truncate_prompt_tokens", "chat_template_kwargs", "continue_final_message"],
+]
+words = st.sampled_from(["", "1", "user", "text", "role", "content", "type", "\ud800", "é"])
+numbers = st.sampled_from([-1, 0, 1, 2, 0.5, 2**31, 10**400, -1e308])
+values = st.recursive(
+    st.none() | st.booleans() | numbers | words,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=max(settings().max_examples, 400))
+@given(st.sampled_from(list(GOOD)), st.dictionaries(st.sampled_from(FIELDS), values, min_size=1, max_size=2))
+def test_any_json_gets_an_answer_or_a_refusal(site, path, change):
+    status, data = site.send(path, GOOD[path] | change)
+    assert status in (200, 400, 404), data
+    for reply in events(data) if data.startswith(b"data:") else [strict_json(data)]:
+        assert ("error" in reply) == (status != 200)
+        str(reply.get("error", {}).get("message")).encode()  # no lone surrogate
+
+
+def test_the_key_guards_all_but_health(site):
+    reads = ["/v1/models", "/version", "/metrics", "/is_sleeping"]
+    for stranger in (replace(site, key=None), replace(site, key="wrong"), replace(site, key="é")):
+        stranger.ok("/health")
+        for path in reads:
+            assert "API key" in stranger.refusal(path, status=401)
+        for path in [*GOOD, "/reset_prefix_cache", "/sleep", "/wake_up"]:
+            assert "API key" in stranger.refusal(path, GOOD.get(path, b""), status=401)
+
+
+def test_unknown_routes_get_openais_errors_too(site):
+    assert "/v1/embeddings" in site.refusal("/v1/embeddings", {}, status=404)
+    assert "GET" in site.refusal(COMPLETIONS, status=405)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_frees_every_choice(site, stream):
+    with site.aborting(4), site.open(COMPLETIONS, ENDLESS | {"prompt": ["a", "b"], "n": 2, "stream": stream}):
+        wait_until(lambda: site.metric("num_requests_running") == 4)
+
+
+def test_hanging_up_inside_the_body_logs_no_error(site, caplog):
+    with site.open(COMPLETIONS, b'{"prompt"', **{"content-length": "100"}):
+        site.ok("/health")
+    site.ok(COMPLETIONS, GOOD[COMPLETIONS])
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_sleeping_engine_refuses_until_it_is_woken(site):
+    body = GOOD[COMPLETIONS] | {"temperature": 0}
+    before = site.ok(COMPLETIONS, body)["choices"]
+    assert "level=2" in site.refusal("/sleep?level=2", b"")
+    site.ok("/sleep?level=1", b"")
+    try:
+        assert site.ok("/is_sleeping") == {"is_sleeping": True}
+        assert "asleep" in site.refusal(COMPLETIONS, body | {"stream": True}, status=503)
+        site.ok("/health")
+    finally:
+        site.ok("/wake_up", b"")
+    assert site.ok("/is_sleeping") == {"is_sleeping": False}
+    assert site.ok(COMPLETIONS, body)["choices"] == before
+
+
+def test_an_engine_that_stops_says_so_in_streams_replies_and_health(wordy_model):
+    with LLM(wordy_model, tokenizer=SMOLLM2, device="cpu") as llm, in_thread(llm) as site:
+        with site.open(COMPLETIONS, ENDLESS | {"stream": True}) as connection:
+            response = connection.getresponse()
+            llm.close()
+            assert "closed" in events(response.read())[-1]["error"]["message"]
+        assert "closed" in site.refusal("/health", status=503)
+        assert "closed" in site.refusal(CHAT, GOOD[CHAT] | {"stream": True}, status=503)
