@@ -1,0 +1,40 @@
+"""Two deployments. Serve's proxy routes before it reads a body, so routing by prompt takes a gateway in between."""
+
+from typing import Any
+
+from ray import serve
+
+from vattn.deploy.serve.gateway import Gateway
+from vattn.deploy.serve.replica import Replica
+from vattn.deploy.serve.router import SPARE_CALLS, PrefixRouter
+from vattn.deploy.serve.settings import Settings, read_settings
+
+GRACE_SECONDS = 300  # for a replica's running requests, when it is scaled down or replaced
+GATEWAY_REQUESTS = 100_000  # the queue for the engines is in the gateway, where the autoscaler sees it
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    settings = read_settings(args)
+    # Only the workers take resources. Whatever these two took, a small cluster would lack for them.
+    common: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "graceful_shutdown_timeout_s": GRACE_SECONDS}
+    engine = serve.deployment(
+        Replica,
+        name="Engine",
+        max_ongoing_requests=settings.batch + SPARE_CALLS,
+        health_check_period_s=1,  # Serve replaces a replica at its third failed check
+        request_router_config={"request_router_class": PrefixRouter},
+        **common | _scaling(settings),
+    )
+    gateway: serve.Deployment = serve.deployment(
+        serve.ingress()(Gateway), max_ongoing_requests=GATEWAY_REQUESTS, **common
+    )
+    engines = engine.bind(settings.engine, settings.model_names)
+    by_prefix = settings.engine["enable_prefix_caching"]
+    return gateway.bind(engines, settings.model_names[0], settings.api_key, by_prefix, settings.min_replicas == 0)
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if settings.min_replicas == settings.max_replicas:
+        return {"num_replicas": settings.max_replicas}
+    names = ("min_replicas", "max_replicas", "target_ongoing_requests")
+    return {"autoscaling_config": {name: getattr(settings, name) for name in names}}

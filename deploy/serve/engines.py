@@ -1,0 +1,86 @@
+"""The replicas, as the gateway calls them."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from vattn.deploy.serve.prefixes import Salted, prefix_of
+from vattn.runtime.errors import EngineError, UnavailableError, VattnError
+
+Reader = Callable[[], Salted]  # finds a call's first prompt
+
+
+class Engines:
+    """Cancelling a call, or closing a stream, cancels it on the replica."""
+
+    def __init__(self, handle: DeploymentHandle[Any], by_prefix: bool, may_be_none: bool) -> None:
+        self._handle, self._by_prefix, self._may_be_none = handle, by_prefix, may_be_none
+        self._call: Any = handle.options(method_name="call")
+        self._call_stream: Any = handle.options(method_name="call_stream", stream=True)
+
+    async def call(self, name: str, *args: Any, prompt: Reader | None = None) -> Any:
+        response = self._call.remote(name, *args, prefix=self._prefix(prompt))
+        with _following(response):
+            return _raised(await response)
+
+    async def stream(self, name: str, *args: Any, prompt: Reader | None = None) -> AsyncGenerator[list[Any], None]:
+        """The items in batches, none of them empty."""
+        response = self._call_stream.remote(name, *args, prefix=self._prefix(prompt))
+        with _following(response):
+            async for batch in response:
+                if items := batch[:-1] if isinstance(batch[-1], VattnError) else batch:
+                    yield items
+                _raised(batch[-1])
+
+    async def each(self, name: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """What every running replica returns, or its exception. This starts no replica."""
+        try:
+            response = self._handle.broadcast("call", name, *args)
+            return await response.results_async(timeout_s=timeout, return_exceptions=True)
+        except DeploymentUnavailableError:
+            if self._may_be_none:
+                return []
+            raise UnavailableError("No replica is running.") from None
+
+    async def all(self, name: str, *args: Any) -> list[Any]:
+        """Like `each`, but raises if any replica has failed."""
+        results = await self.each(name, *args)
+        with _translated():
+            return [_raised(result) for result in results]
+
+    def _prefix(self, prompt: Reader | None) -> list[int]:
+        with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):  # the replica will say why
+            if prompt and self._by_prefix:
+                return prefix_of(*prompt())
+        return []
+
+
+def _raised(result: Any) -> Any:
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (BackPressureError, DeploymentUnavailableError) as error:
+        raise UnavailableError(error.message) from None
+    except RayActorError:
+        raise EngineError("The replica that had this request has died.") from None
+
+
+@contextlib.contextmanager
+def _following(response: Any) -> Iterator[None]:
+    with _translated():
+        try:
+            yield
+        except BaseException as cause:
+            if not isinstance(cause, Exception):  # cancelled or closed
+                response.cancel()
+            raise

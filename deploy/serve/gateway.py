@@ -1,0 +1,71 @@
+"""The application's ingress: the HTTP routes, the gRPC methods, and the methods of its deployment handle."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator
+from typing import Any, cast
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from vattn.deploy.serve.engines import Engines
+from vattn.deploy.serve.prefixes import Salted
+from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
+from vattn.runtime.api.grpc_service import InferenceService
+from vattn.runtime.api.grpc_servicer import Servicer
+from vattn.runtime.api.http_app import build_app
+from vattn.runtime.api.listening import check_api_key
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, Prompt, many_chats, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+
+
+class Gateway(Servicer):
+    """`generate`, `chat` and `stream` are `AsyncLLM`'s. They are for callers inside the cluster, and take no key."""
+
+    def __init__(
+        self, handle: DeploymentHandle[Any], model_name: str, api_key: str | None, by_prefix: bool, may_be_none: bool
+    ) -> None:
+        api_key = api_key or os.environ.get("VATTN_API_KEY")  # this node may have it, where the builder's had not
+        check_api_key(api_key)
+        self._engines = Engines(handle, by_prefix, may_be_none)
+        self._http = build_app(RemoteHttp(self._engines), model_name, api_key)
+        super().__init__(cast(InferenceService, RemoteGrpc(self._engines)), api_key)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._http
+
+    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
+        pairs = many_prompts(prompts, sampling_params)
+        each = [prompt for prompt, _ in pairs], [params for _, params in pairs]
+        results: list[RequestOutput] = await self._engines.call(
+            "python.generate", *each, prompt=lambda: _salted(*pairs[0])
+        )
+        return results
+
+    async def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        options = add_generation_prompt, continue_final_message, chat_template_kwargs
+        return await self.generate(many_chats(messages, *options), sampling_params)
+
+    async def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        pair = one_prompt(prompt, sampling_params)
+        call = self._engines.stream("python.stream", *pair, prompt=lambda: _salted(*pair))
+        async with contextlib.aclosing(call) as batches:
+            async for first, *later in batches:
+                for piece in later:
+                    first.add(piece)
+                yield first
+
+
+def _salted(prompt: Prompt, params: SamplingParams) -> Salted:
+    return prompt, params.cache_salt

@@ -1,0 +1,85 @@
+"""One engine with its workers. Only the gateway calls it."""
+
+import asyncio
+import contextlib
+import gc
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from ray import serve
+
+from vattn.runtime.api.grpc_service import InferenceService
+from vattn.runtime.api.http_service import LocalService
+from vattn.runtime.async_llm import AsyncLLM
+from vattn.runtime.errors import VattnError
+
+# Ray takes far longer over a message than the engine over a token, so a busy replica sends several tokens in one.
+MESSAGES_PER_SECOND = 500
+LONGEST_PAUSE_SECONDS = 0.5
+
+
+class Replica(AsyncLLM):
+    """A method is named "service.method". vattn's errors go back as values: Serve would log and wrap raised ones."""
+
+    def __init__(self, settings: dict[str, Any], model_names: Sequence[str]) -> None:
+        super().__init__(**settings)
+        self._services = {
+            "http": LocalService(self._frontend, model_names, serve.get_replica_context().replica_id.unique_id),
+            "grpc": InferenceService(self._frontend, model_names),
+            "python": self,
+        }
+        self._streams = 0
+        gc.freeze()
+
+    async def call(self, name: str, *args: Any, prefix: Sequence[int] = ()) -> Any:
+        """`prefix` is for the router."""
+        try:
+            return await self._method(name)(*args)
+        except VattnError as error:
+            return error
+
+    async def call_stream(self, name: str, *args: Any, prefix: Sequence[int] = ()) -> AsyncGenerator[list[Any], None]:
+        """What the method yields, in batches."""
+        ready: list[Any] = []
+        news = asyncio.Event()
+
+        async def collect() -> None:
+            try:
+                async with contextlib.aclosing(self._method(name)(*args)) as items:
+                    async for item in items:
+                        ready.append(item)
+                        news.set()
+            except VattnError as error:
+                ready.append(error)
+            finally:
+                news.set()
+
+        collecting = asyncio.create_task(collect())
+        self._streams += 1
+        try:
+            while ready or not collecting.done():
+                await news.wait()
+                news.clear()
+                if batch := ready[:]:
+                    ready.clear()
+                    yield batch
+                    await asyncio.wait([collecting], timeout=self._pause())
+            collecting.result()
+        finally:
+            self._streams -= 1
+            collecting.cancel()
+
+    async def check_health(self) -> None:
+        if error := self._frontend.engine.error:
+            raise RuntimeError(str(error))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_frontend"):
+            self.close()
+
+    def _method(self, name: str) -> Any:
+        service, method = name.split(".")
+        return getattr(self._services[service], method)
+
+    def _pause(self) -> float:
+        return min(self._streams / MESSAGES_PER_SECOND, LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,100 @@
+"""The HTTP and gRPC services, with their work done by the replicas."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from vattn.deploy.serve.engines import Engines
+from vattn.deploy.serve.prefixes import Salted
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.grpc_requests import read_prompt
+from vattn.runtime.api.openai_api import CALLS
+from vattn.runtime.api.openai_body import Body, parse_json
+from vattn.runtime.errors import UnavailableError
+from vattn.runtime.prompts import Chat, many_prompts
+from vattn.runtime.stats import Stats
+
+HEALTH_SECONDS = 2
+
+
+class RemoteHttp:
+    """An `HttpService`."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+
+    async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
+        def first_prompt() -> Salted:
+            fields = Body(parse_json(body))
+            prompt = Chat(fields.take("messages")) if "messages" in fields.names else fields.take("prompt")
+            return many_prompts(prompt, None)[0][0], fields.text("cache_salt")
+
+        call = self._engines.stream(
+            "http.answer", path, body, request_id, prompt=first_prompt if path in CALLS else None
+        )
+        async with contextlib.aclosing(call) as batches:
+            async for batch in batches:
+                yield "".join(batch)
+
+    async def check_health(self) -> None:
+        """Healthy while any replica is."""
+        with contextlib.suppress(TimeoutError):  # one is busy. If it is stuck, Serve's own check will replace it.
+            errors = await self._engines.each("http.check_health", timeout=HEALTH_SECONDS)
+            if errors and all(errors):
+                raise UnavailableError(str(errors[0]))
+
+    async def stats(self) -> dict[str, Stats]:
+        with contextlib.suppress(UnavailableError):
+            found = [each for each in await self._engines.each("http.stats") if isinstance(each, dict)]
+            return {name: stats for each in found for name, stats in each.items()}
+        return {}
+
+    async def reset_prefix_cache(self) -> None:
+        await self._engines.all("http.reset_prefix_cache")
+
+    async def sleep(self) -> None:
+        await self._engines.all("http.sleep")
+
+    async def wake_up(self) -> None:
+        await self._engines.all("http.wake_up")
+
+    async def is_sleeping(self) -> bool:
+        return any(await self._engines.all("http.is_sleeping"))
+
+
+class RemoteGrpc:
+    """Stands in for `InferenceService`."""
+
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+
+    async def generate(self, request: pb.GenerateRequest) -> Any:
+        return await self._engines.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
+
+    async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
+        call = self._engines.stream("grpc.generate_stream", request, prompt=lambda: _first_prompt(request))
+        accepted = False
+        async with contextlib.aclosing(call) as batches:
+            async for batch in batches:
+                if not accepted:  # the first message says only that
+                    accepted = True
+                    yield batch.pop(0)
+                if batch:
+                    yield pb.GenerateResponse(results=[result for each in batch for result in each.results])
+
+    async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
+        found = [each for each in await self._engines.each("grpc.abort", request) if not isinstance(each, Exception)]
+        return pb.AbortResponse(aborted=sum(each.aborted for each in found))
+
+    async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
+        await self._engines.all("grpc.reset_prefix_cache", request)
+        return pb.ResetPrefixCacheResponse()
+
+    def __getattr__(self, method: str) -> Any:
+        """Any replica can answer the other calls."""
+        return lambda request: self._engines.call(f"grpc.{method}", request)
+
+
+def _first_prompt(request: pb.GenerateRequest) -> Salted:
+    prompt, params = read_prompt(request.prompts[0], request.sampling_params)
+    return prompt, params.cache_salt

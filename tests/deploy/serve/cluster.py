@@ -1,0 +1,75 @@
+"""A local Ray cluster that `serve run` starts for a config file, with ports and folders of its own."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tests.http_api.serving import ROOT, Site
+from tests.support import wait_until
+
+SERVE = str(Path(sys.executable).with_name("serve"))
+
+
+class Cluster:
+    def __init__(self, folder, config):
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+            config["http_options"]["port"] = port = one.getsockname()[1]
+            config["grpc_options"]["port"] = other.getsockname()[1]
+        self.site, self.grpc_address = Site(port), f"127.0.0.1:{config['grpc_options']['port']}"
+        self.env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        self.env |= {"RAY_TMPDIR": str(folder), "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
+        (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+        self.log = folder / "log"
+        with self.log.open("w") as out:
+            command = [SERVE, "run", "--address", "local", folder / "serve.yaml"]
+            self.process = subprocess.Popen(command, env=self.env, cwd=folder, stdout=out, stderr=out)
+
+    def wait_for_engines(self, count):
+        def ready():
+            assert self.process.poll() is None, self.log.read_text()
+            with contextlib.suppress(ConnectionError):
+                return self.site.send("/health")[0] == 200 and len(self.by_engine("num_requests_running")) == count
+
+        wait_until(ready, 400)
+
+    def by_engine(self, name, site=None):
+        return {s.labels["engine"]: s.value for s in (site or self.site).samples() if s.name == f"vattn:{name}"}
+
+    def run(self, *command):
+        """The output of a command that joins the cluster."""
+        (server,) = self.processes("gcs_server")
+        port = next(each.partition("=")[2] for each in server.cmdline() if each.startswith("--gcs_server_port="))
+        env = self.env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def processes(self, title=""):
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error, IndexError):
+                if title in process.cmdline()[0]:
+                    found.append(process)
+        return found
+
+
+@contextlib.contextmanager
+def serve_run(config):
+    # pytest's folders are too deep for the paths of Ray's sockets.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        cluster = Cluster(Path(folder), config)
+        try:
+            yield cluster
+        finally:
+            for process in [*cluster.processes(), cluster.process]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            cluster.process.wait()

@@ -1,0 +1,195 @@
+"""The application on a real Ray cluster."""
+
+import contextlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import grpc
+import pytest
+import yaml
+
+from tests.deploy.serve.cluster import SERVE, serve_run
+from tests.http_api.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
+from tests.support import SMOLLM2, greedy, random_prompts, token_ids, wait_until
+from vattn import LLM, AuthenticationError, Client, InvalidRequestError
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.protos.v1.inference_pb2_grpc import InferenceStub
+
+COMPLETIONS = "/v1/completions"
+BATCH = 10
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_wordy_llama(tmp_path_factory.mktemp("wordy"))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with LLM(model, tokenizer=SMOLLM2, device="cpu") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def cluster(model):
+    """The example's config, with a small model on two replicas."""
+    config = yaml.safe_load((ROOT / "examples/serve.yaml").read_text())
+    arguments = {"model": model, "tokenizer": SMOLLM2, "device": "cpu", "max_model_len": 32768, "max_num_seqs": BATCH}
+    config["applications"][0]["args"] |= arguments | {"api_key": KEY, "min_replicas": 2, "served_model_name": "small"}
+    with serve_run(config) as cluster:
+        cluster.wait_for_engines(2)
+        yield cluster
+
+
+@pytest.fixture
+def site(cluster):
+    return cluster.site
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster.grpc_address, api_key=KEY, application="default") as client:
+        yield client
+
+
+def cached(site, prompt, **more):
+    usage = site.ok(COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **more})["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_http_gives_what_the_engine_does_whole_and_streamed(site, llm):
+    body = {"model": "small", "messages": HELLO, "temperature": 0, "max_tokens": 60, "ignore_eos": True}
+    wanted = llm.chat(HELLO, greedy(60))[0].outputs[0].text
+    assert site.ok("/v1/chat/completions", body)["choices"][0]["message"]["content"] == wanted
+    chunks = site.ok("/v1/chat/completions", body | {"stream": True})
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == wanted
+    assert site.ok("/v1/models")["data"][0]["id"] == "small"
+    assert site.ok("/detokenize", {"tokens": site.ok("/tokenize", {"prompt": "Hi"})["tokens"]}) == {"prompt": "Hi"}
+
+
+def test_http_refusals_keep_their_status_and_message(site):
+    assert site.refusal(COMPLETIONS, {"prompt": [], "stream": True}) == "The prompt is empty."
+    for prompt in (b"{", b"[1.5]", b"[1e99]", b'[{"a": 1}]', b"[" * 5000, rb'"\ud800"', b"[99999999999]", b"null"):
+        site.refusal(COMPLETIONS, b'{"prompt": %s}' % prompt)
+    site.refusal(COMPLETIONS, {"model": "other", "prompt": "Hi"}, status=404)
+    replace(site, key=None).refusal(COMPLETIONS, {"prompt": "Hi"}, status=401)
+    replace(site, key=None).ok("/health")
+
+
+def test_grpc_goes_through_serves_proxy(cluster, client, llm):
+    prompts = random_prompts([5, 90, 30])
+    assert token_ids(client.generate(prompts, greedy(20))) == token_ids(llm.generate(prompts, greedy(20)))
+    pieces = client.stream("Hi", greedy(40))
+    assert "".join(piece.outputs[0].text for piece in pieces) == llm.generate("Hi", greedy(40))[0].outputs[0].text
+    assert client.model_info().names == ["small"]
+    with pytest.raises(InvalidRequestError, match=r"^This model's maximum context"):
+        client.generate("Hi", greedy(40_000))
+    with Client(cluster.grpc_address, application="default") as stranger, pytest.raises(AuthenticationError):
+        stranger.generate("Hi")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_frees_the_request(site, stream):
+    with site.aborting(), site.open(COMPLETIONS, ENDLESS | {"stream": stream}):
+        wait_until(lambda: site.metric("num_requests_running") == 1)
+
+
+def test_grpc_cancels_and_aborts_reach_whichever_replica_has_the_request(cluster, site):
+    params, metadata = pb.SamplingParams(ignore_eos=True), [("authorization", f"Bearer {KEY}")]
+    request = pb.GenerateRequest(prompts=[pb.Prompt(text="Hi", request_id="mine")], sampling_params=params)
+    with grpc.insecure_channel(cluster.grpc_address) as channel, site.aborting(4):
+        stub = InferenceStub(channel)
+        cancelled = [stub.Generate.future(request, metadata=metadata), stub.GenerateStream(request, metadata=metadata)]
+        wait_until(lambda: site.metric("num_requests_running") == 2)
+        for call in cancelled:
+            call.cancel()
+        wait_until(lambda: site.metric("num_requests_running") == 0)
+        calls = []
+        for count in (1, 2):
+            calls.append(stub.Generate.future(request, metadata=metadata))
+            wait_until(lambda count=count: site.metric("num_requests_running") == count)
+        assert [*cluster.by_engine("num_requests_running").values()] == [1, 1]
+        assert stub.Abort(pb.AbortRequest(request_ids=["mine"]), metadata=metadata).aborted == 2
+        assert [call.result().results[0].outputs[0].finish_reason for call in calls] == ["abort"] * 2
+
+
+def test_a_prefix_goes_back_to_the_replica_that_has_it(site, client):
+    prefixes = random_prompts([130] * 12, seed=1)
+    assert max(cached(site, prefix) for prefix in prefixes) < 10
+    assert [cached(site, [*prefix, 300, 301]) for prefix in prefixes] == [130] * 12
+    assert [client.generate([*prefix, 302], greedy(1))[0].num_cached_tokens for prefix in prefixes] == [130] * 12
+    site.ok("/reset_prefix_cache", b"")
+    assert max(cached(site, prefix) for prefix in prefixes) < 10
+
+
+def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
+    body = ENDLESS | {"prompt": random_prompts([70], seed=2)[0]}
+    with site.aborting(2 * BATCH), contextlib.ExitStack() as calls:
+        for count in range(1, 2 * BATCH + 1):
+            calls.enter_context(site.open(COMPLETIONS, body))
+            wait_until(lambda count=count: site.metric("num_requests_running") == count)
+            if count in (8, 9):
+                assert sorted(cluster.by_engine("num_requests_running").values()) == [count - 8, 8]
+        with ThreadPoolExecutor() as pool:
+            queued = pool.submit(site.ok, COMPLETIONS, {"prompt": "Hi"})
+            site.ok("/health")
+            assert not queued.done()
+            calls.close()
+            assert queued.result()["choices"]
+
+
+def test_sleep_reaches_every_replica(cluster, site):
+    site.ok("/sleep", b"")
+    try:
+        assert site.ok("/is_sleeping") == {"is_sleeping": True}
+        assert [*cluster.by_engine("kv_cache_mapped_bytes").values()] == [0, 0]
+        assert "asleep" in site.refusal(COMPLETIONS, {"prompt": "Hi"}, status=503)
+    finally:
+        site.ok("/wake_up", b"")
+    assert site.ok("/is_sleeping") == {"is_sleeping": False}
+
+
+def test_the_handle_has_async_llms_methods(cluster, llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    wanted = llm.chat(question, greedy(20, ignore_eos=False))[0].outputs[0].text
+    assert wanted in cluster.run(sys.executable, "examples/serve_handle.py")
+    script = """if True:
+        import pytest, ray.serve, vattn
+        llm, params = ray.serve.get_app_handle("default"), vattn.SamplingParams(temperature=0, max_tokens=30)
+        whole = llm.generate.remote(["Hi", [5, 6]], sampling_params=params).result()
+        pieces = llm.options(stream=True).stream.remote([5, 6], params)
+        assert [token for piece in pieces for token in piece.outputs[0].token_ids] == whole[1].outputs[0].token_ids
+        with pytest.raises(vattn.InvalidRequestError, match="empty"):
+            llm.generate.remote("").result()
+    """
+    cluster.run(sys.executable, "-c", script)
+
+
+def test_a_replica_whose_worker_dies_is_replaced(cluster, site):
+    before = cluster.by_engine("num_requests_running").keys()
+    with site.open(COMPLETIONS, ENDLESS | {"stream": True}) as connection:
+        response = connection.getresponse()
+        workers = cluster.processes("ray::WorkerActor")
+        assert len(workers) == 2
+        for worker in workers:
+            worker.kill()
+        assert "failed" in events(response.read())[-1]["error"]["message"]
+    wait_until(lambda: site.send("/health")[0] == 503)
+    wait_until(lambda: len(cluster.by_engine("num_requests_running").keys() - before) == 2, 400)
+    site.ok("/health")
+    site.ok(COMPLETIONS, {"prompt": "Hi"})
+
+
+def test_serve_run_scales_a_split_smollm2_up_from_nothing(cluster):
+    arguments = [f"model={SMOLLM2}", "device=cpu", "tensor_parallel_size=3", "min_replicas=0", "max_replicas=1"]
+    options = ["--non-blocking", "--name", "smol", "--route-prefix", "/smol"]
+    cluster.run(SERVE, "run", *options, "vattn.deploy.serve:build", *arguments)
+    site, others = replace(cluster.site, key=None, root="/smol"), len(cluster.processes("ray::WorkerActor"))
+    site.ok("/health")
+    assert cluster.by_engine("num_requests_running", site) == {}
+    with site.openai() as client:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chunks = client.chat.completions.create(model=SMOLLM2, messages=question, temperature=0, stream=True)
+        assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert len(cluster.processes("ray::WorkerActor")) == others + 3

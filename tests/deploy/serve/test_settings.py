@@ -1,0 +1,47 @@
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from tests.http_api.serving import ROOT
+from vattn import ConfigError
+from vattn.deploy.serve import build
+from vattn.deploy.serve.settings import read_settings
+
+
+def test_text_from_a_command_line_becomes_settings():
+    settings = read_settings({"model": "m", "max-num-seqs": "8", "enforce_eager": "true", "max_replicas": "3"})
+    assert (settings.batch, settings.target_ongoing_requests, settings.model_names) == (8, 4, ["m"])
+    assert (settings.min_replicas, settings.max_replicas, settings.engine["enforce_eager"]) == (1, 3, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"model": None}, "model is required"),
+        ({"tensor_paralel_size": 2}, "Did you mean tensor_parallel_size"),
+        ({"num_replica": 2}, "Did you mean num_replicas"),
+        ({"num_replicas": "0"}, "num_replicas must be"),
+        ({"num_replicas": 2, "max_replicas": 3}, "either"),
+        ({"min_replicas": 2}, "either"),
+        ({"min_replicas": 3, "max_replicas": 2}, "above"),
+        ({"api_key": ""}, "not empty"),
+        ({"api_key": None}, "not empty"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        build({"model": "m"} | arguments)
+
+
+def test_the_kuberay_manifest_holds_a_config_that_fits_its_pods():
+    spec = yaml.safe_load((ROOT / "deploy/kuberay/rayservice.yaml").read_text())["spec"]
+    config = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"]))
+    example = ServeDeploySchema.model_validate(yaml.safe_load((ROOT / "examples/serve.yaml").read_text()))
+    (application,), (group,) = config.applications, spec["rayClusterConfig"]["workerGroupSpecs"]
+    assert (config.grpc_options, application.import_path) == (example.grpc_options, example.applications[0].import_path)
+    gateway = build(application.args)._bound_deployment
+    names = {gateway.name, gateway.init_args[0]._bound_deployment.name}
+    assert {each.name for each in application.deployments} == names
+    settings, (container,) = read_settings(application.args), group["template"]["spec"]["containers"]
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == settings.engine["tensor_parallel_size"]
+    assert group["maxReplicas"] == settings.max_replicas
