@@ -12,11 +12,15 @@ Workload = list[tuple[list[int], int]]
 NAMES = ("single", "decode", "chat", "summarize", "long", "shared_prefix")
 
 
-def built_in(name: str, vocab_size: int) -> Workload:
-    """The prompts are random, and the same at every run."""
+def checked_name(name: str) -> str:
     if name not in NAMES:
         raise ConfigError(f"There is no workload {name!r}; there are {', '.join(NAMES)}.")
-    rng = random.Random(name)
+    return name
+
+
+def built_in(name: str, vocab_size: int) -> Workload:
+    """The prompts are random, and the same at every run."""
+    rng = random.Random(checked_name(name))
     ids = range(1000, 100_000) if vocab_size >= 100_000 else range(vocab_size)
     prefix = rng.choices(ids, k=16384) if name == "shared_prefix" else []
     lengths = {"single": [(128, 512)], "decode": [(256, 1024)] * 256, "shared_prefix": [(128, 256)] * 128}.get(name)
@@ -37,8 +41,10 @@ def read(path: Path) -> Workload:
         except json.JSONDecodeError as error:
             raise ConfigError(f"{path}, line {number}, is not valid JSON: {error.msg}.") from None
         prompt, count = (row.get("prompt_token_ids"), row.get("max_tokens")) if isinstance(row, dict) else (None, None)
-        if not isinstance(prompt, list) or type(count) is not int or count < 1:
-            raise ConfigError(f"{path}, line {number}, needs prompt_token_ids (a list) and max_tokens (1 or more).")
+        if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+            raise ConfigError(f"{path}, line {number}, needs prompt_token_ids, a list of one or more whole numbers.")
+        if type(count) is not int or count < 1:
+            raise ConfigError(f"{path}, line {number}, needs max_tokens, a whole number of 1 or more.")
         workload.append((prompt, count))
     if not workload:
         raise ConfigError(f"{path} holds no requests.")

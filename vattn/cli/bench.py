@@ -12,6 +12,7 @@ import vattn
 from vattn.bench import offline, workloads
 from vattn.cli.options import Model, with_engine_flags
 from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.sampling_params import SamplingParams
 from vattn.workers.models.config import read_model_config
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,11 @@ def bench(
 ) -> None:
     """Time the engine, and print a JSON line for each workload."""
     start = time.perf_counter()
-    vocab_size = read_model_config(model, settings["revision"]).vocab_size
+    SamplingParams(temperature=temperature, top_p=top_p)  # refuses bad values before the model loads
     work = [(path.stem, workloads.read(path)) for path in [*(requests or ()), *(more_files or ())]]
-    work += [(name, workloads.built_in(name, vocab_size)) for name in workload or (() if work else workloads.NAMES)]
+    names = [*map(workloads.checked_name, workload or (() if work else workloads.NAMES))]
+    vocab_size = read_model_config(model, settings["revision"]).vocab_size
+    work += [(name, workloads.built_in(name, vocab_size)) for name in names]
     refused = []
     with vattn.LLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
         log.info("Ready in %.1f s.", time.perf_counter() - start)

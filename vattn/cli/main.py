@@ -1,5 +1,6 @@
 """Puts the subcommands together, and shows a user's mistake without a traceback."""
 
+import io
 import logging
 import os
 import sys
@@ -14,7 +15,12 @@ from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.version import __version__
 
 # A pretty traceback prints local variables, and printing a virtual tensor faults.
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")},  # vLLM takes both spellings
+)
 for command in (generate, chat, serve, batch, bench):
     app.command()(command)
 
@@ -33,6 +39,10 @@ def main() -> None:
     logging.getLogger("vattn").addHandler(handler)
     logging.getLogger("vattn").setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a command can refuse bad bytes in its own words
     try:
         app(prog_name="vattn")
     except VattnError as error:

@@ -21,9 +21,12 @@ SAMPLING: list[Flag] = [
     ("top_p", float, 1.0, "Draw from the likeliest tokens that together have this probability."),
     ("top_k", int, 0, "Draw from this many of the likeliest tokens; 0 for all."),
     ("min_p", float, 0.0, "Leave out tokens that are less than this times as likely as the likeliest."),
+    ("presence_penalty", float, 0.0, "Above 0, discourages tokens that the answer already has."),
+    ("frequency_penalty", float, 0.0, "Above 0, discourages tokens by how often the answer has them."),
     ("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
     ("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
 ]
+SPELLINGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp")}
 
 
 def _with_flags(
@@ -39,7 +42,8 @@ def _with_flags(
 
         parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
         for name, kind, default, help in flags:
-            option = Annotated[kind, typer.Option(help=help, rich_help_panel=panel)]  # type: ignore[valid-type]
+            flag = typer.Option(*SPELLINGS.get(name, ()), help=help, rich_help_panel=panel)
+            option = Annotated[kind, flag]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
             )
@@ -59,5 +63,11 @@ def _engine_flags() -> list[Flag]:
     ]
 
 
-with_engine_flags = _with_flags("settings", _engine_flags(), dict, "Engine")
+def _checked(**settings: Any) -> dict[str, Any]:
+    """Refuse a bad value now, before the command takes seconds to import torch."""
+    EngineConfig("any model", **settings)
+    return settings
+
+
+with_engine_flags = _with_flags("settings", _engine_flags(), _checked, "Engine")
 with_sampling_flags = _with_flags("params", SAMPLING, SamplingParams, "Sampling")

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -22,6 +23,14 @@ def _answer(llm: "vattn.LLM", prompt: Any, params: SamplingParams) -> str:
             print(piece.outputs[0].text, end="", flush=True)
             text += piece.outputs[0].text
     print()
+    return text
+
+
+def _read(read: Callable[[], str]) -> str:
+    """Text from standard input, as Windows too may have saved it."""
+    text = read().removeprefix("\ufeff").replace("\r\n", "\n")
+    if any("\udc80" <= character <= "\udcff" for character in text):
+        raise InvalidRequestError(f"Standard input is not valid {sys.stdin.encoding}.")
     return text
 
 
@@ -46,7 +55,7 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
-    prompt = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    prompt = _read(sys.stdin.read) if prompt == "-" else prompt
     if not prompt:
         raise InvalidRequestError("The prompt is empty.")
     if system and chat is False:
@@ -69,7 +78,7 @@ def chat(model: Model, system: System = None, *, params: SamplingParams, setting
         messages = _opening(system)
         with contextlib.suppress(EOFError):
             while True:
-                line = input("> " if sys.stdin.isatty() else "").strip()
+                line = _read(lambda: input("> " if sys.stdin.isatty() else "")).strip()
                 if line == "/clear":
                     messages = _opening(system)
                 elif line:
