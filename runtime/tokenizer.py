@@ -12,7 +12,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.prompts import Chat
 from vattn.runtime.sampling_params import brief, checked_text
-from vattn.workers.models.files import SMALL_FILES, in_plain_utf8, locate, read_text
+from vattn.workers.models.files import SMALL_FILES, in_plain_utf8, locate, read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -28,6 +28,8 @@ class Tokenizer:
                 self._tokenizer: Any = AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
             self.backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # each tokenizer format fails in its own way
+            for path in folder.glob("*.json"):
+                read_json(path)  # unlike transformers, it names a file that is broken
             raise ConfigError(f"The tokenizer in {folder} did not load: {' '.join(str(error).split())}") from error
         self.backend.no_truncation()
         self.backend.no_padding()

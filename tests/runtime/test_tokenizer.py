@@ -91,8 +91,16 @@ def test_a_tokenizer_may_come_from_another_folder(wordy, tiny, tokenizer):
         load(wordy, tokenizer=tiny)
 
 
-def test_a_truncated_tokenizer_is_refused(wordy, tmp_path):
-    path = shutil.copytree(wordy, tmp_path / "model") / "tokenizer.json"
-    path.write_bytes(path.read_bytes()[:500])
-    with pytest.raises(ConfigError, match=r"The tokenizer in .* did not load"):
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("tokenizer.json", "{", "tokenizer.json is not valid JSON"),
+        ("tokenizer_config.json", "{", "tokenizer_config.json is not valid JSON"),
+        ("tokenizer.json", "{}", "The tokenizer in .* did not load"),
+    ],
+)
+def test_a_broken_tokenizer_is_refused(wordy, tmp_path, name, text, cause):
+    path = shutil.copytree(wordy, tmp_path / "model") / name
+    path.write_text(text)
+    with pytest.raises(ConfigError, match=cause):
         load(path.parent)
