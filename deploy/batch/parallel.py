@@ -1,5 +1,6 @@
 """Data parallelism: each engine in a Ray actor of its own. Only the job's process touches the files."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
@@ -16,18 +17,22 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
 
 CLOSE_SECONDS = 30.0
+ENVIRONMENT = {  # of an engine and its workers
+    "OMP_WAIT_POLICY": "PASSIVE",  # engines on one CPU share its cores, and threads that spin would starve the others
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # it waits for its workers on a thread, which blocks no loop
+}
 
 
 class EngineActor:
-    def start(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> int:
-        self._answerer = Answerer(config, model_names, job_id)
+    async def start(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> int:
+        self._answerer = await asyncio.to_thread(Answerer, config, model_names, job_id)
         return self._answerer.capacity
 
     async def answer(self, entry: Entry) -> Row:
         return await self._answerer.answer(entry)
 
-    def close(self) -> None:
-        self._answerer.close()
+    async def close(self) -> None:
+        await asyncio.to_thread(self._answerer.close)
 
 
 class RemoteAnswerer:
@@ -35,7 +40,7 @@ class RemoteAnswerer:
         self.number, self.capacity = number, 0
         # Only its workers take resources. The dispatcher limits the calls, so Ray need not.
         options = {"num_cpus": 0, "max_concurrency": 1_000_000, "scheduling_strategy": "SPREAD"}
-        self.actor: Any = ray.remote(EngineActor).options(**options).remote()
+        self.actor: Any = ray.remote(EngineActor).options(**options, runtime_env={"env_vars": ENVIRONMENT}).remote()
 
     async def answer(self, entry: Entry) -> Row:
         with self.plain_errors():
@@ -68,6 +73,8 @@ def engines_on_ray(
         if (path := getattr(config, name)) and os.path.exists(path):
             config = replace(config, **{name: os.path.abspath(path)})
     with cluster.connect(), contextlib.ExitStack() as cleanup:
+        if config.device == "auto":
+            config = replace(config, device=cluster.default_device())
         _check_gpus(config, count)
         engines = [RemoteAnswerer(number) for number in range(count)]
         for engine in engines:
@@ -85,8 +92,7 @@ def engines_on_ray(
 
 def _check_gpus(config: EngineConfig, count: int) -> None:
     needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, cluster.most_gpus()
-    on_gpu = most > 0 if config.device == "auto" else config.device != "cpu"
-    if on_gpu and most < needed and config.placement_timeout is None:
+    if config.device != "cpu" and most < needed and config.placement_timeout is None:
         raise ConfigError(
             f"{count} engines need {needed} GPUs, but the Ray cluster has {most:g}. Lower --data-parallel-size, or "
             "set --placement-timeout to wait for nodes to join."

@@ -108,7 +108,9 @@ def test_a_job_from_a_checkout_runs_two_split_engines_and_outlives_one(cluster, 
     assert all("working_dir_files" in engine.cwd() for engine in engines)
     engines[0].kill()
     driver.send_signal(signal.SIGCONT)
-    assert "Its lines go to the other engines" in finished(job)
+    log = finished(job)
+    assert "Its lines go to the other engines" in log
+    assert "blocking ray.get" not in log
     assert answers(target) == expected_answers(tiny, lines)
     wait_until(lambda: not cluster.processes("ray::EngineActor") and not cluster.processes("ray::WorkerActor"))
 
