@@ -53,6 +53,7 @@ class Worker:
         self._arena = Arena(memory) if on_gpu else None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
+        self._reserve = 0  # for activations; sleep gives it up, and waking takes it again
         self._gauge = Gauge(memory)
         self._requests = Requests(geometry.slots)
         try:
@@ -143,13 +144,15 @@ class Worker:
         if not asleep:
             try:
                 runner.model = self._load_model()
+                torch.empty(self._reserve, dtype=torch.uint8, device=self._device)  # torch keeps the block
                 return ""
             except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
                 problem = f"The weights could not be loaded on {self._device}: {error}"
         runner.model = None
         if self._arena:
             self._arena.clear()
-            torch.cuda.empty_cache()
+            before = torch.cuda.memory_reserved(self._device)
+            self._reserve = max(self._reserve, before - _torch_bytes(self._device))
         return problem
 
 

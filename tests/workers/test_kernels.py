@@ -54,15 +54,10 @@ def test_norm_and_activation(fused, rows, width, dtype):
 def test_thin_matmuls_with_what_they_fold_in(rows, outputs, inputs):
     from vattn.workers.kernels.thin import thin_matmul
 
-    x, weight, norm = (
-        randn(rows, inputs, dtype=HALF),
-        randn(outputs, inputs, dtype=HALF) / 32,
-        randn(inputs, dtype=HALF),
-    )
-    plain, normed = (each @ weight.float().T for each in (x.float(), reference.rms_norm(x.float(), norm, 0.1)))
+    x, weight = randn(rows, inputs, dtype=HALF), randn(outputs, inputs, dtype=HALF) / 32
+    plain = x.float() @ weight.float().T
     assert_near(thin_matmul(x, weight), plain)
-    assert_near(thin_matmul(x, weight, norm, 0.1), normed)
-    assert_near(thin_matmul(x, weight, norm, 0.1, gated=True), reference.silu_mul(normed))
+    assert_near(thin_matmul(x, weight, gated=True), reference.silu_mul(plain))
     residual = randn(rows + 1, outputs, dtype=HALF)
     want = residual + torch.nn.functional.pad(plain, (0, 0, 0, 1))
     thin_matmul(x, weight, onto=residual[:rows])

@@ -1,7 +1,6 @@
-"""Linear layers, with the steps before and after them that a kernel can fold in."""
+"""Norms, and linear layers with the steps after them that a kernel can fold in."""
 
 from dataclasses import dataclass
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -28,33 +27,30 @@ class Linear:
         self._one_dnn = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None) if self._one_dnn and not keep else weight
         self._bias = bias
-        self._thin: ModuleType | None = None
+        self._thin_rows = 0  # up to so many, the matmul is `_thin`'s
         if weight.is_cuda and bias is None:
             from vattn.workers.kernels import thin
 
-            self._thin = thin if thin.suits(weight) else None
+            self._thin, self._thin_rows = thin.thin_matmul, thin.MAX_ROWS if thin.suits(weight) else 0
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._one_dnn:
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
             return y
-        return F.linear(x, self._weight, self._bias)
+        return self._thin(x, self._weight) if len(x) <= self._thin_rows else F.linear(x, self._weight, self._bias)
 
-    def after(self, norm: RmsNorm, x: Tensor, gated: bool = False) -> Tensor:
-        """self(norm(x)). If `gated`, its first half, through SiLU, then scales its second."""
-        if self._thin and len(x) <= self._thin.MAX_ROWS:
-            y: Tensor = self._thin.thin_matmul(x, self._weight, norm.weight, norm.eps, gated)
-            return y
-        y = self(norm(x))
-        return kernels_for(x.device).silu_mul(y) if gated else y
+    def gated(self, x: Tensor) -> Tensor:
+        """The first half of self(x), through SiLU, times its second."""
+        if len(x) <= self._thin_rows:
+            return self._thin(x, self._weight, gated=True)
+        return kernels_for(x.device).silu_mul(self(x))
 
     def onto(self, residual: Tensor, x: Tensor, shard: Shard) -> None:
         """Add self(x), summed over the ranks, to `residual` in place."""
-        thin = self._thin if self._thin and len(x) <= self._thin.MAX_ROWS else None
         if shard.size > 1 or self._one_dnn or self._bias is not None:
-            residual += shard.all_reduce(thin.thin_matmul(x, self._weight) if thin else self(x))
-        elif thin:
-            thin.thin_matmul(x, self._weight, onto=residual)
+            residual += shard.all_reduce(self(x))
+        elif len(x) <= self._thin_rows:
+            self._thin(x, self._weight, onto=residual)
         else:
             residual.addmm_(x, self._weight.T)
 

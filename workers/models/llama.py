@@ -40,8 +40,8 @@ class Llama:
         """[tokens] to [tokens, hidden_size], for those tokens that `attention` keeps."""
         x = self.vocabulary.embed(token_ids)
         for layer, block in enumerate(self.blocks):
-            attended = attention(layer, block.qkv.after(block.attention_norm, x))
+            attended = attention(layer, block.qkv(block.attention_norm(x)))
             x = attention.kept(layer, x)
             block.out.onto(x, attended, self.shard)
-            block.down.onto(x, block.gate_up.after(block.mlp_norm, x, gated=True), self.shard)
+            block.down.onto(x, block.gate_up.gated(block.mlp_norm(x)), self.shard)
         return self.norm(x)
