@@ -8,11 +8,13 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from vattn.kvmem.serial import SerialThread
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.reaper import reaping
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ MANAGED_LABEL = "ray.io/node-group"  # on the nodes that KubeRay and `ray up` st
 # Off the main thread, Ray also leaves the program's SIGTERM handler alone.
 _thread = SerialThread("vattn-ray")
 _users: set[object] = set()  # of a connection that this module made
+_after_shutdown = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -49,7 +52,8 @@ def _enter(user: object) -> None:
 
 def _leave(user: object) -> None:
     if _users == {user}:
-        ray.shutdown(wait_for_processes=True)
+        with _after_shutdown:
+            ray.shutdown(wait_for_processes=True)
     _users.discard(user)
 
 
@@ -68,8 +72,13 @@ def _init() -> None:
             raise ConfigError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
     else:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        earlier = psutil.Process().children()
         # Without "local", Ray joins whatever cluster last ran here. No tensor goes through its object store.
         ray.init("local", include_dashboard=False, object_store_memory=256 << 20, logging_level=logging.WARNING)
+        # If this process is killed, the raylet dies too, but its agents would spend a minute trying to report that.
+        with contextlib.suppress(psutil.Error):
+            raylets = [each for each in psutil.Process().children() if each not in earlier and each.name() == "raylet"]
+            _after_shutdown.enter_context(reaping(agent.pid for raylet in raylets for agent in raylet.children()))
 
 
 def most_gpus() -> float:
@@ -77,7 +86,8 @@ def most_gpus() -> float:
     present = float(ray.cluster_resources().get("GPU", 0))
     if (limit := _reported_limit()) is not None:
         return max(present, limit)
-    return math.inf if any(node["Labels"].get(MANAGED_LABEL) for node in ray.nodes()) else present
+    managed = any(node["Alive"] and node["Labels"].get(MANAGED_LABEL) for node in ray.nodes())
+    return math.inf if managed else present
 
 
 def default_device() -> str:

@@ -1,9 +1,11 @@
 """A group's ranks as Ray actors, one for each GPU of a placement group."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -14,7 +16,7 @@ from vattn.runtime.ranks import start_failure
 from vattn.workers.actor import WorkerActor
 from vattn.workers.host import LOOPBACK, Seat, portable
 
-DEATH_SECONDS = 10.0
+DEATH_SECONDS = 30.0
 
 
 class RayRanks:
@@ -29,6 +31,7 @@ class RayRanks:
         each = config.ranks_per_gpu if on_gpu else 1
         group = cleanup.enter_context(cluster.reserve(count // each, on_gpu, config.placement_timeout))
         self._actors: list[Any] = []
+        self._nearby: list[psutil.Process] = []  # the actors on this node
         cleanup.callback(self._kill)
         for rank in range(count):
             strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // each)
@@ -37,10 +40,13 @@ class RayRanks:
             self._actors.append(actor.remote())
 
         places = self.call("place", [()] * count)
-        one_node = {node for node, _, _ in places} == {ray.get_runtime_context().get_node_id()}
+        here = ray.get_runtime_context().get_node_id()
+        with contextlib.suppress(psutil.Error):
+            self._nearby = [psutil.Process(pid) for node, _, _, pid in places if node == here]
+        one_node = all(node == here for node, *_ in places)
         self.seats = []
-        for node, address, own in places:
-            neighbours = [ids for other, _, ids in places if other == node]
+        for node, address, own, _ in places:
+            neighbours = [ids for other, _, ids, _ in places if other == node]
             visible = tuple(dict.fromkeys(gpu for ids in neighbours for gpu in ids))
             gpu = visible.index(own[0]) if on_gpu else None
             self.seats.append(
@@ -65,6 +71,15 @@ class RayRanks:
             return
         for actor in self._actors:
             ray.kill(actor)
-        # A call to a killed actor ends when it is dead.
+        deadline = time.monotonic() + DEATH_SECONDS
+        # A call to a killed actor ends when Ray counts it as dead. Its process, and its memory, go a little later.
         last = [actor.place.remote() for actor in self._actors]
         ray.wait(last, num_returns=len(last), timeout=DEATH_SECONDS)
+        while any(map(_is_alive, self._nearby)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1))
+    return False

@@ -1,0 +1,67 @@
+"""Attention back ends, as a way into a rank's process. Rank 1 is the odd one."""
+
+import os
+import threading
+import time
+
+import torch.distributed as dist
+
+from vattn.kvmem.host import HostBackend
+from vattn.kvmem.pool import MARGIN
+from vattn.workers import worker
+from vattn.workers.attention.sdpa import TorchSdpa
+
+# Prompt lengths at which `Faulty` misbehaves.
+RAISES, HANGS = 101, 102
+POOR_CEILING, POOR_FREE = 1 << 30, 64 << 10
+
+
+class Faulty(TorchSdpa):
+    def attend(self, q, keys, values, spans):
+        if dist.get_rank() == 1 and spans.max_queries == RAISES:
+            raise ArithmeticError("a bad kernel")
+        if dist.get_rank() == 1 and spans.max_queries == HANGS:
+            threading.Event().wait()
+        return super().attend(q, keys, values, spans)
+
+
+class FailsToLoad(TorchSdpa):
+    def __init__(self):
+        if dist.get_rank() == 1:
+            raise OSError("a bad disk")
+        threading.Event().wait()
+
+
+class DiesLoading(TorchSdpa):
+    def __init__(self):
+        if dist.get_rank() == 1:
+            os._exit(1)
+        threading.Event().wait()
+
+
+class NeverLoads(TorchSdpa):
+    def __init__(self):
+        print("loading", flush=True)
+        threading.Event().wait()
+
+
+class SlowToWake(Faulty):
+    def __init__(self):
+        load, loads = worker.load_model, []
+
+        def slowly(*arguments):
+            time.sleep(6 * len(loads))
+            loads.append(None)
+            return load(*arguments)
+
+        worker.load_model = slowly
+
+
+class Poor(TorchSdpa):
+    """Its device is smaller, and a neighbour holds nearly all of it."""
+
+    def __init__(self):
+        def memory(backend):
+            return MARGIN + POOR_FREE - os.fstat(backend.fd).st_blocks * 512, int(POOR_CEILING / worker.CPU_SHARE)
+
+        HostBackend.memory = memory if dist.get_rank() == 1 else lambda _: (1 << 40, 1 << 40)
