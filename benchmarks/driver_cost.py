@@ -1,0 +1,158 @@
+"""What a decoding step costs the driver. Prints one JSON line for each case.
+
+The engine, its scheduler and the gRPC streams are the real ones, with Llama-3.1-8B's cache geometry. The workers are
+subprocesses that answer each step at once. cpu_ms is the CPU time of all the driver's threads, and wall_ms the time
+from one step to the next, which includes the workers' share unless there is a core for each.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import secrets
+import subprocess
+import sys
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+
+from vattn import SamplingParams
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.serial import SerialThread
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine import Engine
+from vattn.runtime.request import Request
+from vattn.runtime.startup import worker_config
+from vattn.runtime.streams import StepStreams
+from vattn.workers.config import WorkerInfo
+from vattn.workers.models.config import ModelConfig
+from vattn.workers.service import StepServer
+
+MODEL = ModelConfig(
+    name="none",
+    revision=None,
+    architecture="LlamaForCausalLM",
+    dtype="bfloat16",
+    vocab_size=128_256,
+    hidden_size=4096,
+    intermediate_size=14_336,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    max_positions=131_072,
+    norm_eps=1e-5,
+    rope={},
+    tied_embeddings=False,
+    attention_bias=False,
+    mlp_bias=False,
+    eos_token_ids=frozenset(),
+)
+PREFILL_TOKENS = 1 << 18  # in a step: the prompts are only the way to what is measured
+SPREAD = 128  # prompts differ in length by up to this, so that requests need pages at different steps
+WARM_UP_STEPS = 30
+
+
+class IdleWorker:
+    """Samples a token wherever a real worker would, and claims whatever memory it is asked to hold."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._unread: dict[int, int] = {}  # prompt tokens, by reqId
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        result, unread = StepResult(pool_bytes=step.memory.pool_bytes), self._unread
+        if self._rank == 0:
+            unread |= {each.req_id: each.prompt_length - each.computed for each in step.admitted}
+            tokens = [1000] * len(step.req_ids)
+            for index, req_id in enumerate(step.req_ids if unread else ()):
+                if (left := unread.pop(req_id, 0) - step.counts[index]) > 0:
+                    unread[req_id], tokens[index] = left, -1
+            result.token_ids.extend(tokens)
+        return lambda: result
+
+
+def serve(rank: int) -> None:
+    """Start a worker for each secret that is read, and print its address."""
+    servers, thread = [], SerialThread("worker")
+    for secret in sys.stdin:
+        servers.append(StepServer(IdleWorker(rank).launch, thread, "127.0.0.1", secret.strip()))
+        print(servers[-1].address, flush=True)
+
+
+class IdleGroup(StepStreams):
+    def __init__(self, config: EngineConfig, processes: Sequence["subprocess.Popen[str]"]) -> None:
+        secret, addresses = secrets.token_hex(), []
+        for process in processes:
+            assert process.stdin
+            assert process.stdout
+            print(secret, file=process.stdin, flush=True)
+            addresses.append(process.stdout.readline().strip())
+        super().__init__(addresses, secret, timeout=60)
+        plane_bytes = max(MODEL.kv_heads // len(processes), 1) * MODEL.head_dim * 2
+        self.config = worker_config(config, MODEL, "cuda")
+        slots = max(2048, 2 * self.config.max_num_seqs)
+        geometry = Geometry((None,) * MODEL.layers, plane_bytes, slots, MODEL.max_positions, 2 << 20, tile=128)
+        self.info = WorkerInfo(geometry, ceiling=geometry.reserved_bytes, max_mappings=1 << 30, decode_tile=1)
+
+
+@contextlib.contextmanager
+def worker_process(rank: int) -> Iterator["subprocess.Popen[str]"]:
+    command = [sys.executable, __file__, "--serve", str(rank)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def measure(engine: Engine, count: int, context: int, steps: int) -> dict[str, float]:
+    def wait_until(condition: Callable[[], bool]) -> None:
+        while not condition():
+            engine.check_ready()
+            time.sleep(0.02)
+
+    prompts = [array("i", [index]) * (context + index % SPREAD) for index in range(count)]
+    requests = [Request(each, SamplingParams(), MODEL.max_positions - len(each), 0, frozenset()) for each in prompts]
+    engine.submit(requests)
+
+    def fewest_tokens() -> int:
+        return min(len(request.tokens) - request.prompt_length for request in requests)
+
+    def reading() -> tuple[int, float, float]:
+        return len(requests[0].tokens), time.process_time(), time.perf_counter()
+
+    wait_until(lambda: fewest_tokens() >= WARM_UP_STEPS)
+    start = reading()
+    wait_until(lambda: len(requests[0].tokens) >= start[0] + steps)
+    done, cpu, wall = (after - before for before, after in zip(start, reading(), strict=True))
+    return {
+        "running": engine.stats().running,
+        "context": context,
+        "steps": done,
+        "cpu_ms": round(cpu / done * 1e3, 3),
+        "wall_ms": round(wall / done * 1e3, 3),
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--running", type=int, nargs="+", default=[256, 1024])
+    parser.add_argument("--context", type=int, nargs="+", default=[128, 8192], help="tokens in each prompt")
+    parser.add_argument("--steps", type=int, default=400, help="measured in each case, at least")
+    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    if options.serve is not None:
+        return serve(options.serve)
+    with contextlib.ExitStack() as cleanup:
+        processes = [cleanup.enter_context(worker_process(rank)) for rank in range(max(options.workers))]
+        for workers, count, context in itertools.product(options.workers, options.running, options.context):
+            config = EngineConfig(MODEL.name, max_num_seqs=count, max_num_batched_tokens=PREFILL_TOKENS)
+            with contextlib.closing(Engine(config, IdleGroup(config, processes[:workers]))) as engine:
+                print(json.dumps({"workers": workers, **measure(engine, count, context, options.steps)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
