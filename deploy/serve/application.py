@@ -4,8 +4,6 @@ from typing import Any
 
 from ray import serve
 
-from vattn.deploy.serve.gateway import Gateway
-from vattn.deploy.serve.replica import Replica
 from vattn.deploy.serve.router import SPARE_CALLS, PrefixRouter
 from vattn.deploy.serve.settings import Settings, read_settings
 
@@ -14,6 +12,10 @@ GATEWAY_REQUESTS = 100_000  # the queue for the engines is in the gateway, where
 
 
 def build(args: dict[str, Any]) -> serve.Application:
+    # These load torch, which Serve's controller has no use for when it imports the router.
+    from vattn.deploy.serve.gateway import Gateway
+    from vattn.deploy.serve.replica import Replica
+
     settings = read_settings(args)
     # Only the workers take resources. Whatever these two took, a small cluster would lack for them.
     common: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "graceful_shutdown_timeout_s": GRACE_SECONDS}

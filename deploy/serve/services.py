@@ -77,8 +77,8 @@ class RemoteGrpc:
         async with contextlib.aclosing(call) as batches:
             async for batch in batches:
                 if not accepted:  # the first message says only that
-                    accepted = True
-                    yield batch.pop(0)
+                    yield batch[0]
+                    accepted, batch = True, batch[1:]
                 if batch:
                     yield pb.GenerateResponse(results=[result for each in batch for result in each.results])
 

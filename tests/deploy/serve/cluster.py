@@ -45,10 +45,10 @@ class Cluster:
 
     def run(self, *command):
         """The output of a command that joins the cluster."""
-        (server,) = self.processes("gcs_server")
-        port = next(each.partition("=")[2] for each in server.cmdline() if each.startswith("--gcs_server_port="))
-        env = self.env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-        result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+        (raylet,) = self.processes("raylet")
+        address = next(each.partition("=")[2] for each in raylet.cmdline() if each.startswith("--gcs-address="))
+        env = self.env | {"RAY_ADDRESS": address}
+        result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=400)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

@@ -17,7 +17,9 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 
 COMPLETIONS = "/v1/completions"
-BATCH = 10
+BATCH = 12
+METADATA = [("authorization", f"Bearer {KEY}")]
+ENDLESS_CALL = pb.GenerateRequest(prompts=[{"text": "Hi", "request_id": "mine"}], sampling_params={"ignore_eos": True})
 
 
 @pytest.fixture(scope="module")
@@ -95,23 +97,27 @@ def test_hanging_up_frees_the_request(site, stream):
         wait_until(lambda: site.metric("num_requests_running") == 1)
 
 
-def test_grpc_cancels_and_aborts_reach_whichever_replica_has_the_request(cluster, site):
-    params, metadata = pb.SamplingParams(ignore_eos=True), [("authorization", f"Bearer {KEY}")]
-    request = pb.GenerateRequest(prompts=[pb.Prompt(text="Hi", request_id="mine")], sampling_params=params)
-    with grpc.insecure_channel(cluster.grpc_address) as channel, site.aborting(4):
-        stub = InferenceStub(channel)
-        cancelled = [stub.Generate.future(request, metadata=metadata), stub.GenerateStream(request, metadata=metadata)]
-        wait_until(lambda: site.metric("num_requests_running") == 2)
-        for call in cancelled:
-            call.cancel()
-        wait_until(lambda: site.metric("num_requests_running") == 0)
-        calls = []
-        for count in (1, 2):
-            calls.append(stub.Generate.future(request, metadata=metadata))
-            wait_until(lambda count=count: site.metric("num_requests_running") == count)
-        assert [*cluster.by_engine("num_requests_running").values()] == [1, 1]
-        assert stub.Abort(pb.AbortRequest(request_ids=["mine"]), metadata=metadata).aborted == 2
-        assert [call.result().results[0].outputs[0].finish_reason for call in calls] == ["abort"] * 2
+@pytest.fixture
+def stub(cluster):
+    with grpc.insecure_channel(cluster.grpc_address) as channel:
+        yield InferenceStub(channel)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cancelling_a_grpc_call_frees_the_request(site, stub, stream):
+    with site.aborting():
+        call = (stub.GenerateStream if stream else stub.Generate.future)(ENDLESS_CALL, metadata=METADATA)
+        wait_until(lambda: site.metric("num_requests_running") == 1)
+        call.cancel()
+
+
+def test_abort_reaches_every_replica(cluster, site, stub):
+    calls = []
+    while not all(cluster.by_engine("num_requests_running").values()):
+        calls.append(stub.Generate.future(ENDLESS_CALL, metadata=METADATA))
+        wait_until(lambda: site.metric("num_requests_running") == len(calls))
+    assert stub.Abort(pb.AbortRequest(request_ids=["mine"]), metadata=METADATA).aborted == len(calls)
+    assert {call.result().results[0].outputs[0].finish_reason for call in calls} == {"abort"}
 
 
 def test_a_prefix_goes_back_to_the_replica_that_has_it(site, client):
@@ -124,19 +130,21 @@ def test_a_prefix_goes_back_to_the_replica_that_has_it(site, client):
 
 
 def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
-    body = ENDLESS | {"prompt": random_prompts([70], seed=2)[0]}
-    with site.aborting(2 * BATCH), contextlib.ExitStack() as calls:
-        for count in range(1, 2 * BATCH + 1):
-            calls.enter_context(site.open(COMPLETIONS, body))
-            wait_until(lambda count=count: site.metric("num_requests_running") == count)
-            if count in (8, 9):
-                assert sorted(cluster.by_engine("num_requests_running").values()) == [count - 8, 8]
-        with ThreadPoolExecutor() as pool:
-            queued = pool.submit(site.ok, COMPLETIONS, {"prompt": "Hi"})
-            site.ok("/health")
-            assert not queued.done()
-            calls.close()
-            assert queued.result()["choices"]
+    body = ENDLESS | {"prompt": random_prompts([70], seed=2)[0], "stream": True}
+
+    def open_more(count):
+        for _ in range(count):
+            calls.enter_context(calls.enter_context(site.open(COMPLETIONS, body)).getresponse())
+        return sorted(cluster.by_engine("num_requests_running").values())
+
+    with site.aborting(2 * BATCH), ThreadPoolExecutor() as pool, contextlib.ExitStack() as calls:
+        assert open_more(6) == [0, 6]
+        assert 0 not in open_more(BATCH - 6)
+        assert open_more(BATCH) == [BATCH, BATCH]
+        queued = pool.submit(site.ok, COMPLETIONS, {"prompt": "Hi"})
+        assert (site.metric("num_requests_running"), queued.done()) == (2 * BATCH, False)
+        calls.close()
+        assert queued.result()["choices"]
 
 
 def test_sleep_reaches_every_replica(cluster, site):
