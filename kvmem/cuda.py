@@ -23,7 +23,7 @@ def _allocator() -> Any:
 
 def _checked(call: Any, *arguments: Any) -> Any:
     status, *values = call(*arguments)
-    if status != cu.CUresult.CUDA_SUCCESS:
+    if int(status):
         kind = OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else MappingError
         raise kind(f"{call.__name__} failed: {status.name}")
     return values[0] if values else None
@@ -78,7 +78,7 @@ class CudaBackend:
     def map(self, address: int, size: int, handle: int) -> None:
         self._call(cu.cuMemMap, address, size, 0, handle, 0)
         try:
-            self._call(cu.cuMemSetAccess, address, size, [self._access], 1)
+            _checked(cu.cuMemSetAccess, address, size, [self._access], 1)
         except MappingError:
             self.unmap(address, size)
             raise

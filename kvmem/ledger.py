@@ -236,8 +236,7 @@ class Ledger:
             return None
         self._occupy(slot)
         for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
-            for page in pages:
-                table.alias(slot, index, page, source)
+            table.alias(slot, index, pages, source)
             if end < keep * group.token_bytes:
                 table.plan.copies.append(Copy(index, slot.req_id, end, keep * group.token_bytes, source.req_id))
                 source.last_step = table.plan.step

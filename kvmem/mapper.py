@@ -1,6 +1,5 @@
 """One device's virtual tensors, and the thread that maps pages behind them as the ledger's plans say."""
 
-import contextlib
 from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
@@ -44,7 +43,7 @@ class Receipt:
 
 
 class Mapper:
-    """Each call of a plan happens whole or not at all. After a failure it does nothing until `recover`."""
+    """A page is mapped or unmapped whole or not at all. After a failure it does nothing until `recover`."""
 
     def __init__(self, backend: Backend, geometry: Geometry, *, background: bool = True) -> None:
         self.backend = backend
@@ -150,28 +149,42 @@ class Mapper:
 
     def _map(self, call: Map) -> None:
         group, req_id, start, end, source = call
-        addresses = self._addresses(group, req_id, start)
-        page = _Backing([], end - start) if source is None else self._mapped[group, source, start]
-        with contextlib.ExitStack() as undo:
+        while start < end:
+            page = _Backing([], end - start) if source is None else self._mapped[group, source, start]
+            self._attach(self._addresses(group, req_id, start), page)
+            self._mapped[group, req_id, start] = page
+            start += page.size
+
+    def _attach(self, addresses: range, page: _Backing) -> None:
+        mapped = 0
+        try:
             while len(page.handles) < len(addresses):
                 page.handles.append(self._pool.take(page.size))
-                undo.callback(self._pool.give, page.handles[-1], page.size)
             for address, handle in zip(addresses, page.handles, strict=True):
                 self.backend.map(address, page.size, handle)
-                undo.callback(self.backend.unmap, address, page.size)
-            undo.pop_all()
+                mapped += 1
+        except BaseException:
+            for address in addresses[:mapped]:
+                self.backend.unmap(address, page.size)
+            self._give_if_unused(page)
+            raise
         page.holders += 1
-        self._mapped[group, req_id, start] = page
 
     def _unmap(self, group: int, req_id: int, start: int) -> None:
-        page = self._mapped[group, req_id, start]
-        with contextlib.ExitStack() as undo:
-            for address, handle in zip(self._addresses(group, req_id, start), page.handles, strict=True):
+        page, addresses, unmapped = self._mapped[group, req_id, start], self._addresses(group, req_id, start), 0
+        try:
+            for address in addresses:
                 self.backend.unmap(address, page.size)
-                undo.callback(self.backend.map, address, page.size, handle)
-            undo.pop_all()
+                unmapped += 1
+        except BaseException:
+            for address, handle in zip(addresses[:unmapped], page.handles, strict=False):
+                self.backend.map(address, page.size, handle)
+            raise
         del self._mapped[group, req_id, start]
         page.holders -= 1
+        self._give_if_unused(page)
+
+    def _give_if_unused(self, page: _Backing) -> None:
         if not page.holders:
             for handle in page.handles:
                 self._pool.give(handle, page.size)

@@ -69,9 +69,10 @@ class PageTable:
         self.attach(slot, group, Page(start, end, (end - start) * self.groups[group].buffers))
         self.calls.append(Map(group, slot.req_id, start, end))
 
-    def alias(self, slot: Slot, group: int, page: Page, source: Slot) -> None:
-        self.attach(slot, group, page)
-        self.calls.append(Map(group, slot.req_id, page.start, page.end, source.req_id))
+    def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
+        if pages:
+            self.attach(slot, group, *pages)
+            self.calls.append(Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id))
 
     def unmap_last(self, slot: Slot, group: int) -> None:
         self._unmap(slot, group, slot.pages[group].pop())
@@ -89,10 +90,11 @@ class PageTable:
             for page in pages:
                 self._count(page, 0, 1 if taken else -1)
 
-    def attach(self, slot: Slot, group: int, page: Page) -> None:
-        slot.pages[group].append(page)
-        self._count(page, 1, slot.taken)
-        self._resized(slot, self.groups[group].buffers)
+    def attach(self, slot: Slot, group: int, *pages: Page) -> None:
+        slot.pages[group].extend(pages)
+        for page in pages:
+            self._count(page, 1, slot.taken)
+        self._resized(slot, len(pages) * self.groups[group].buffers)
 
     def _unmap(self, slot: Slot, group: int, page: Page) -> None:
         self._count(page, -1, -slot.taken)

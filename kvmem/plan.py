@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Map(NamedTuple):
-    """Put a page behind [start, end): a free one, or the one that slot `source` has there."""
+    """Put a free page behind [start, end), or all the pages that slot `source` has there."""
 
     group: int
     req_id: int

@@ -122,7 +122,7 @@ class EngineConfig:
         _choice("interleaved", "per-layer", per_layer="per-layer"),
         "interleaved keeps a token's layers together; per-layer gives each layer's K and V pages of their own.",
     )
-    page_size: int | str | None = _setting(None, _size, "The small page: 2MiB on a GPU, about 16 tokens on a CPU.")
+    page_size: int | str | None = _setting(None, _size, "The small page: 2MiB on a GPU, 64KiB to 2MiB on a CPU.")
     background_mapping: bool = _setting(True, _switch, "Map pages a step ahead, on a thread of their own.")
     deferred_reclamation: bool = _setting(True, _switch, "Leave a finished request's pages mapped for the next.")
     eager_allocation: bool = _setting(True, _switch, "Keep a free slot mapped, and memory in hand, for new requests.")

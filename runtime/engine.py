@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import logging
 import queue
 import threading
@@ -55,6 +56,7 @@ class Engine:
         self._accepting = threading.RLock()
         self._changing_sleep = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="vattn-engine", daemon=True)
+        gc.collect()  # or the first large batch pays for a full collection of all that was just imported
         self._thread.start()
 
     def check_ready(self) -> None:

@@ -45,7 +45,7 @@ async def follow(
     cancelled is aborted, so use it under `contextlib.aclosing`.
     """
     loop = asyncio.get_running_loop()
-    doorbell = _doorbells.setdefault(loop, _Doorbell(loop))
+    doorbell = _doorbells.get(loop) or _doorbells.setdefault(loop, _Doorbell(loop))
     ready: dict[int, None] = {}
     news = asyncio.Event()
 

@@ -9,9 +9,11 @@ from vattn.kvmem.geometry import round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.offload import HostBlocks
 from vattn.runtime.request import Request
 from vattn.runtime.slots import Match, Slots
 from vattn.runtime.stats import Stats
+from vattn.workers.offload import BLOCK_TOKENS
 from vattn.workers.wire import write_plan
 
 HORIZON = 4  # steps of growth to ask memory for: a grant takes two to come, and pages are mapped one early
@@ -29,6 +31,7 @@ class Limits:
     vocab_size: int
     decode_tile: int = 1
     host_blocks: int = 0
+    block_tokens: int = BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Scheduled:
 class Scheduler:
     def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True) -> None:
         self.ledger, self.limits = ledger, limits
-        self.slots = Slots(ledger, prefix_caching, limits.host_blocks)
+        host = HostBlocks(limits.host_blocks, limits.block_tokens) if limits.host_blocks else None
+        self.slots = Slots(ledger, prefix_caching, host)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         geometry = ledger.geometry

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vattn.kvmem.ledger import SPARED_TOKENS, Ledger
-from vattn.protos.worker_pb2 import Step
+from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.runtime.offload import HostBlocks
 from vattn.runtime.prefix import PrefixGroups, PrefixIndex
 from vattn.runtime.request import Request
-from vattn.workers.offload import BLOCK_TOKENS
 
 WORTH_WAITING = 16  # tokens; a request waits for a running one to compute this many more that they share
 
@@ -17,20 +16,20 @@ class Match(NamedTuple):
     source: int | None = None
     tokens: int = 0
     better_soon: bool = False
-    blocks: Sequence[int] = ()  # in host memory, from the one that holds the next token
+    restores: Sequence[Transfer] = ()  # the tokens after those that are in host memory
 
     @property
     def computed(self) -> int:
-        return (self.tokens // BLOCK_TOKENS + len(self.blocks)) * BLOCK_TOKENS if self.blocks else self.tokens
+        return self.restores[-1].end if self.restores else self.tokens
 
 
 class Slots:
-    def __init__(self, ledger: Ledger, prefix_caching: bool, host_blocks: int = 0) -> None:
+    def __init__(self, ledger: Ledger, prefix_caching: bool, host: HostBlocks | None = None) -> None:
         self._ledger, self._caching = ledger, prefix_caching
         self._index = PrefixIndex()
         self._owners: dict[int, Request] = {}
         self._stale: set[int] = set()  # running when the cache was reset, so never to be cached
-        self._host = HostBlocks(host_blocks) if host_blocks and prefix_caching else None
+        self._host = host if prefix_caching else None
         self._restoring: dict[Request, int] = {}  # tokens that come back in the coming step
         self.groups = PrefixGroups()
 
@@ -52,8 +51,8 @@ class Slots:
             else:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= SPARED_TOKENS, req_id))
         tokens, _, source = best
-        blocks = self._host.find(key, tokens) if self._host else ()
-        return Match(source if tokens else None, tokens, hoped - tokens >= WORTH_WAITING, blocks)
+        restores = self._host.find(key, tokens) if self._host else ()
+        return Match(source if tokens else None, tokens, hoped - tokens >= WORTH_WAITING, restores)
 
     def take(self, request: Request, match: Match, tokens: int, known: int, step: Step) -> bool:
         req_id = self._ledger.take(tokens, known, match.source, match.tokens)
@@ -68,9 +67,9 @@ class Slots:
         if self._host:
             self._host.taken(req_id)
             self._restoring[request] = match.computed - match.tokens
-            for index, block in enumerate(match.blocks, match.tokens // BLOCK_TOKENS):
-                start, end = max(index * BLOCK_TOKENS, match.tokens), (index + 1) * BLOCK_TOKENS
-                step.restores.add(req_id=req_id, start=start, end=end, block=block)
+            for restore in match.restores:
+                restore.req_id = req_id
+            step.restores.extend(match.restores)
         return True
 
     def save(self, step: Step, size: int, slots: int, tokens: int) -> None:
@@ -80,7 +79,7 @@ class Slots:
         self._restoring.clear()
         self._note_evictions()
         for req_id, first in self._ledger.endangered(size, slots):
-            if end := self._host.save(step, req_id, self._index.key(req_id), first, tokens // BLOCK_TOKENS):
+            if end := self._host.save(step, req_id, self._index.key(req_id), first, tokens):
                 self._ledger.pin(req_id, end)
 
     def release(self, request: Request) -> None:

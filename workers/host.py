@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -36,6 +36,10 @@ class Seat:
     gpus: tuple[str, ...] = ()  # its group's on its node, if they must be made visible: NCCL links only those
     gpu: int | None = None  # its own, as an index
     ranks_on_device: int = 1
+    # On a CPU. Made on the driver, so that it follows the user's OMP_NUM_THREADS and not the one that Ray sets.
+    threads: int = field(
+        default_factory=lambda: int(n) if (n := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
+    )
 
 
 class WorkerHost:
@@ -65,7 +69,7 @@ class WorkerHost:
         def load() -> Worker:
             device = open_device(config.device)
             if device.type == "cpu":
-                torch.set_num_threads(max(_cores() // seat.ranks_on_device, 1))
+                torch.set_num_threads(seat.threads or max(_cores() // seat.ranks_on_device, 1))
             if shard.size > 1:
                 _join_group(shard, seat, device, rendezvous)
             return Worker(config, shard)

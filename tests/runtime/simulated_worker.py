@@ -66,6 +66,7 @@ class SimulatedWorker:
         self.touched = {}  # by (group, reqId, start): the last step that used the mapping
         self.sequences = {}
         self.groups = []
+        self.host = {}  # by block, for each group: its bytes
         self.mapped_bytes = self.mappings = 0
         self.peak_mappings = 0
 
@@ -77,6 +78,7 @@ class SimulatedWorker:
         self._call(plan.now)
         for group, req_id, start, end, source in plan.copies:
             self._write(group, req_id, start, self._read(group, source, start, end), first=True)
+        self._transfer(step)
         assert len(set(step.req_ids)) == len(step.req_ids)
         rows = list(zip(step.req_ids, step.counts, strict=True))
         for index, (req_id, count) in enumerate(rows):
@@ -104,6 +106,19 @@ class SimulatedWorker:
             assert set(req_ids) <= set(self.sequences), "a group names a request that is not running"
             heads = {(each.label[0], *each.tokens[:length]) for each in map(self.sequences.get, req_ids)}
             assert [len(head) for head in heads] == [1 + length], "a group does not share its prefix"
+
+    def _transfer(self, step):
+        widths = [group.token_bytes for group in self.geometry.groups]
+        for each in step.restores:
+            for group, width in enumerate(widths):
+                cells = self.host[each.block][group][-(each.end - each.start) * width :]
+                self._write(group, each.req_id, each.start * width, cells)
+        for each in step.saves:
+            assert each.req_id not in step.req_ids, "a block is saved while its slot is written"
+            self.host[each.block] = [
+                self._read(group, each.req_id, each.start * width, each.end * width)
+                for group, width in enumerate(widths)
+            ]
 
     def _compute(self, index, req_id, count, result):
         sequence = self.sequences[req_id]
@@ -160,15 +175,16 @@ class SimulatedWorker:
     def _map(self, call, pages):
         assert call.end <= self.geometry.max_tokens * self.geometry.groups[call.group].token_bytes
         assert all(call.end <= at or at + len(page.content) <= call.start for at, page in pages.items())
-        if call.source is None:
-            pages[call.start] = Page(call.start, [None] * (call.end - call.start))
-        else:
-            pages[call.start] = self.pages[call.group, call.source][call.start]
-            assert len(pages[call.start].content) == call.end - call.start
-        try:
-            self._count(call.group, pages[call.start], 1)
-        except OutOfMemoryError as error:
-            raise AssertionError("more is mapped than was granted") from error
+        at = call.start
+        while at < call.end:
+            fresh = call.source is None
+            pages[at] = Page(at, [None] * (call.end - at)) if fresh else self.pages[call.group, call.source][at]
+            try:
+                self._count(call.group, pages[at], 1)
+            except OutOfMemoryError as error:
+                raise AssertionError("more is mapped than was granted") from error
+            at += len(pages[at].content)
+        assert at == call.end
 
     def _count(self, group, page, change):
         size, buffers = len(page.content), self.geometry.groups[group].buffers

@@ -51,12 +51,15 @@ class Engine(RuleBasedStateMachine):
         seqs=st.sampled_from([6, 1, 3]),
         budget=st.sampled_from([24, 6, 200]),
         decode_tiles=st.booleans(),
+        blocks=st.sampled_from([0, 0, 3, 40]),
         headroom=st.sampled_from([0, 0, scheduler.HEADROOM]),  # with none, preemption is common
     )
-    def start(self, geometry, pool_tokens, mapped_tokens, switches, caching, seqs, budget, decode_tiles, headroom):
+    def start(
+        self, geometry, pool_tokens, mapped_tokens, switches, caching, seqs, budget, decode_tiles, blocks, headroom
+    ):
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
         self.ledger = Ledger(geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
-        limits = Limits(seqs, budget, VOCABULARY, geometry.tile if decode_tiles else 1)
+        limits = Limits(seqs, budget, VOCABULARY, geometry.tile if decode_tiles else 1, blocks, block_tokens=5)
         self.scheduler = Scheduler(self.ledger, limits, caching)
         self.scheduler.slots.groups.SHORTEST = 3
         self.worker = SimulatedWorker(geometry, limits.decode_tile)

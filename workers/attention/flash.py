@@ -18,7 +18,7 @@ class FlashAttn(AttentionBackend):
     def __init__(self) -> None:
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", str(cache_dir() / "flash-attn"))
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True):
             from flash_attn.cute import flash_attn_varlen_func
 
         # Its compiler warns at length about its own code, which no user can act on.
