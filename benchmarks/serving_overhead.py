@@ -23,6 +23,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -170,8 +171,10 @@ def serving(model: str, settings: dict[str, Any]) -> Iterator[tuple[psutil.Proce
         while True:
             if server.poll() is not None:
                 sys.exit("The server did not start.")
-            with contextlib.suppress(ConnectionRefusedError), socket.create_connection((HOST, ports["http"])):
-                break
+            with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(HOST, ports["http"], 5)) as probe:
+                probe.request("GET", "/health")  # the port is open while the model loads, but nothing answers
+                if probe.getresponse().status == 200:
+                    break
             time.sleep(0.1)
         yield server, ports
     finally:

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-LARGE = 16  # small pages in a large one; a mapping call costs the same for either
+# Small pages in a large and in a huge one. A mapping call costs the same for each, and a branch needs one a page.
+LARGE, HUGE = 16, 64
 MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
 
 

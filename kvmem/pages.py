@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from vattn.kvmem.geometry import LARGE, Geometry, round_up
+from vattn.kvmem.geometry import HUGE, LARGE, Geometry, round_up
 from vattn.kvmem.plan import Map, Plan, Unmap
 
 Span = tuple[int, int, int]  # group, start, end
@@ -58,8 +58,10 @@ class PageTable:
         spans = []
         for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
             filled = round_up(known * group.token_bytes, self.page_bytes)
+            # A branch copies the page that it ends in, so none is more than an eighth of a long prompt.
+            sizes = [pages * self.page_bytes for pages in (HUGE, LARGE)][filled < 8 * HUGE * self.page_bytes :]
             while end < tokens * group.token_bytes:
-                size = self.page_bytes * (LARGE if end + LARGE * self.page_bytes <= filled else 1)
+                size = next((size for size in sizes if end + size <= filled), self.page_bytes)
                 spans.append((index, end, end + size))
                 end += size
         return spans

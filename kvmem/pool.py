@@ -3,7 +3,7 @@
 import time
 
 from vattn.kvmem.backend import Backend, OutOfMemoryError
-from vattn.kvmem.geometry import LARGE
+from vattn.kvmem.geometry import HUGE, LARGE
 
 MARGIN = 256 << 20  # the pool leaves this much of the device free, for page tables and for trading page sizes
 LOW_WATER = 4 * MARGIN  # with less free than this, idle pages should go back before a neighbour is refused
@@ -24,12 +24,12 @@ class Gauge:
 
 
 class Pool:
-    """Holds `size` bytes as pages of two sizes, and trades one size for the other on demand."""
+    """Holds `size` bytes as pages of three sizes, and trades one size for another on demand."""
 
     def __init__(self, backend: Backend, page_bytes: int) -> None:
         self._backend = backend
         self._small, self._large = page_bytes, LARGE * page_bytes
-        self._free: dict[int, list[int]] = {self._small: [], self._large: []}
+        self._free: dict[int, list[int]] = {pages * page_bytes: [] for pages in (HUGE, LARGE, 1)}
         self.size = 0
 
     def resize(self, size: int) -> None:
@@ -37,13 +37,12 @@ class Pool:
 
         It never shrinks below `size` to get nearer: the ledger counts on those bytes, and they might not come back.
         """
-        small, large = self._small, self._large
-        for page in (large, small):
+        for page in self._free:
             while self._free[page] and self.size - page >= size:
                 self._release(page)
         if self.size < size:
             size = min(size, self.size + self._backend.memory()[0] - MARGIN)
-            for page in (large, small):
+            for page in (self._large, self._small):
                 while self.size + page <= size and self._try_create(page):
                     pass
 
@@ -56,14 +55,17 @@ class Pool:
         self._free[page].append(handle)
 
     def _trade_for(self, page: int) -> None:
-        size, other = self.size, self._small + self._large - page
-        if len(self._free[other]) * other < page:
+        """Break up the least page that is larger, or else join smaller ones."""
+        size = self.size
+        if sum(other * len(handles) for other, handles in self._free.items()) < page:
             raise OutOfMemoryError(f"A page of {page} bytes was to be mapped, but the pool holds none.")
         while self.size + page > size:
-            self._release(other)
+            held = [other for other, handles in self._free.items() if handles]
+            self._release(min((other for other in held if other > page), default=held[0]))
         deadline = time.monotonic() + TRADE_SECONDS
         while self.size < size:
-            if not self._try_create(page):  # another process took the memory between the two calls
+            change = self._large if self._free[page] and (size - self.size) % self._large == 0 else page
+            if not self._try_create(change):  # another process took the memory between the two calls
                 if time.monotonic() > deadline:
                     raise OutOfMemoryError("Another process took device memory that the KV cache was holding.")
                 time.sleep(0.01)

@@ -1,0 +1,42 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import assert_greedy, greedy, random_prompts, save_random_llama
+from vattn import LLM
+from vattn.kvmem.geometry import HUGE, LARGE
+from vattn.kvmem.host import HostBackend
+from vattn.kvmem.pool import Pool
+
+PAGE = 4096
+
+
+@given(st.integers(0, 200), st.lists(st.sampled_from([1, LARGE, HUGE, None]), max_size=40))
+def test_any_page_that_the_free_bytes_cover_can_be_had_and_the_size_stays(pages, moves):
+    with contextlib.closing(HostBackend()) as backend:
+        pool, taken = Pool(backend, PAGE), []
+        pool.resize(pages * PAGE)
+        for move in moves:
+            if move is None and taken:
+                pool.give(*taken.pop(0))
+            elif move and (pages - move) * PAGE >= sum(size for _, size in taken):
+                taken.append((pool.take(move * PAGE), move * PAGE))
+            assert pool.size == pages * PAGE
+        assert len(set(taken)) == len(taken)
+
+
+@pytest.mark.parametrize("shared", [1024, 1000])
+def test_branches_of_a_long_prompt_take_few_calls(tmp_path, monkeypatch, shared):
+    """A page is 2 tokens here, and a huge one 128."""
+    model = save_random_llama(tmp_path, head_dim=64, max_position_embeddings=2048, initializer_range=0.1)
+    (prompt,) = random_prompts([1100])
+    with LLM(model, device="cpu", page_size=PAGE, eager_allocation=False, max_num_batched_tokens=300) as llm:
+        llm.generate(prompt, greedy(1))
+        calls, real = [], HostBackend.map
+        monkeypatch.setattr(HostBackend, "map", lambda *call: calls.append(call) or real(*call))
+        (result,) = llm.generate([*prompt[:shared], 1, 2], greedy(2))
+    assert result.num_cached_tokens == shared
+    assert_greedy(model, result)
+    assert len(calls) <= 1024 // 128 + LARGE
