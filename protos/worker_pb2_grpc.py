@@ -27,7 +27,7 @@ class WorkerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Run(self, request_iterator, context):
-        """One stream for the life of the worker. Each step gets one result, in order.
+        """One stream for the life of the worker. Each step gets one result, in order; its masks are part of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

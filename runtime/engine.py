@@ -15,6 +15,7 @@ from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError
 from vattn.runtime.group import WorkerGroup
+from vattn.runtime.masks import Masks
 from vattn.runtime.request import Request
 from vattn.runtime.scheduler import Limits, Scheduled, Scheduler
 from vattn.runtime.startup import context_limit, open_ledger
@@ -151,7 +152,7 @@ class Engine:
                 log.warning("The workers did not close cleanly: %s", cause)
 
     def _loop(self) -> None:
-        scheduler, group = self._scheduler, self._group
+        scheduler, group, masks = self._scheduler, self._group, Masks(self._scheduler)
         in_flight: deque[Scheduled] = deque()
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
@@ -161,6 +162,8 @@ class Engine:
                 busy_at = time.monotonic()
             resting = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
             while len(in_flight) < STEPS_IN_FLIGHT:
+                if in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
+                    group.send(masks.following(in_flight[0]))
                 if not (scheduled := scheduler.schedule(shed=memory_low or resting or bool(self._resets), force=poll)):
                     break
                 group.send(scheduled.step)

@@ -15,6 +15,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine import Engine
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.generation import Generation
+from vattn.runtime.grammar import Grammar, Grammars, part_for
 from vattn.runtime.group import start_group
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
@@ -43,6 +44,7 @@ class Frontend:
         self.tokenizer = load_tokenizer(config)
         tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
+        self._grammars = self.tokenizer and Grammars(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
         self.engine = Engine(config, start_group(config, self.model))
         self._finalizer = weakref.finalize(self, _close_dropped, self.engine)
@@ -77,6 +79,7 @@ class Frontend:
         max_tokens = self._max_tokens(len(token_ids), params)
         tokens = self._checked_ids("The prompt", token_ids)
         self._check(params)
+        grammar = self._grammar(params)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         unscored = replace(params, prompt_logprobs=None) if params.n > 1 else params
         requests = [
@@ -84,6 +87,8 @@ class Frontend:
             Request(tokens, unscored if nth else params, max_tokens, (seed + (nth << 40)) % 2**64, self._eos_token_ids)
             for nth in range(params.n)
         ]
+        for request in requests:
+            request.grammar = grammar
         blank = RequestOutput(request_id or uuid.uuid4().hex, text, tokens.tolist())
         return Generation(blank, requests, self.engine, self.tokenizer)
 
@@ -101,6 +106,17 @@ class Frontend:
                 f"output may have {wanted}. Shorten the prompt, lower max_tokens, or raise --max-model-len."
             )
         return params.max_tokens or limit - prompt_length
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if not params.structured_outputs:
+            return None
+        self.need_tokenizer("Structured output")
+        assert self._grammars
+        if params.ignore_eos or params.min_tokens:
+            raise InvalidRequestError(
+                "A constraint decides where the output ends. Leave out ignore_eos and min_tokens."
+            )
+        return self._grammars.compile(part_for(params.structured_outputs))
 
     def _check(self, params: SamplingParams) -> None:
         self._checked_ids("logit_bias", list(params.logit_bias or ()))

@@ -20,7 +20,7 @@ class WorkerGroup(Protocol):
     info: WorkerInfo  # what holds for every rank
 
     def send(self, step: Step) -> None:
-        """Returns at once."""
+        """Returns at once. A step and the masks that follow it have one result."""
 
     def receive(self) -> StepResult:
         """Waits for the oldest step whose result has not been taken."""
@@ -42,7 +42,7 @@ class LocalGroup:
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
         self._thread = SerialThread("vattn-worker")
-        self._launched: deque[Future[Callable[[], StepResult]]] = deque()
+        self._launched: deque[Future[Callable[[], StepResult] | None]] = deque()
         loading = self._thread.submit(Worker, config, Shard())
         try:
             self._worker = loading.result()
@@ -56,7 +56,9 @@ class LocalGroup:
         self._launched.append(self._thread.submit(self._worker.launch, step))
 
     def receive(self) -> StepResult:
-        return self._launched.popleft().result()()
+        while not (outcome := self._launched.popleft().result()):
+            pass
+        return outcome()
 
     def close(self) -> None:
         self._launched.clear()

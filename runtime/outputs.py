@@ -19,7 +19,7 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = None  # "stop", "length" or "abort"
+    finish_reason: str | None = None  # "stop", "length", "abort", or "error" with its cause as the stop_reason
     stop_reason: str | int | None = None  # the stop string or the one of stop_token_ids; None for an EOS token
 
     @property

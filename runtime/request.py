@@ -4,10 +4,16 @@ import hashlib
 import time
 from array import array
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.errors import EngineError
 from vattn.runtime.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from vattn.runtime.grammar import Grammar
 
 SALT_BYTES = 16
 Scored = tuple[int, list[int], list[float]]  # a token's rank; it and the likeliest; their log-probabilities
@@ -27,12 +33,14 @@ class Request:
         self.max_length = len(prompt) + max_tokens
         self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_token_ids)
         self._salt = hashlib.blake2b((params.cache_salt or "").encode(), digest_size=SALT_BYTES).digest()
+        self.grammar: Grammar | None = None  # what its output must match
 
         self.tokens = prompt[:]  # then the output
         self.logprobs: list[Scored] = []
         self.prompt_logprobs: list[Scored] = []  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.error: EngineError | None = None
+        self.fault: str | None = None  # why its grammar ended it
         self.finish_reason: str | None = None
 
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick
@@ -42,6 +50,7 @@ class Request:
         self.req_id = -1  # while it has no slot
         self.computed = 0  # tokens whose K and V are in its slot, or will be when the steps in flight end
         self.pending = 0  # tokens that those steps will add
+        self.matcher: LLMatcher | None = None  # how far it has got in its grammar
 
     def key(self, length: int | None = None) -> bytes:
         """What the prefix cache knows its first `length` tokens by."""

@@ -1,15 +1,46 @@
 """How a request's tokens are chosen, and when it stops."""
 
+import json
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from vattn.runtime.errors import InvalidRequestError
 
 GREEDY_BELOW = 1e-5
 MAX_CHOICES = 16384  # each is a request, made before any runs
+
+
+@dataclass
+class StructuredOutputsParams:
+    """What the output must match. Give exactly one. docs/structured-output.md describes each."""
+
+    json: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+
+    def __post_init__(self) -> None:
+        """Afterwards `json` is text, and `choice` a list."""
+        if not isinstance(self.json_object, bool):
+            raise InvalidRequestError(f"json_object must be true or false, not {brief(self.json_object)}.")
+        given = [name for name in CONSTRAINTS[:-1] if getattr(self, name) is not None]
+        if len(given) + self.json_object != 1:
+            raise InvalidRequestError(f"structured_outputs takes exactly one of {', '.join(CONSTRAINTS)}.")
+        if self.json is not None:
+            self.json = json.dumps(checked_object("The JSON schema", self.json))
+        for name in {"regex", "grammar"}.intersection(given):
+            checked_text(name, getattr(self, name))
+        if self.choice is not None:
+            self.choice = [checked_text("A choice", each) for each in _list("choice", self.choice)]
+            if not self.choice:
+                raise InvalidRequestError("choice must have at least one text.")
+
+
+CONSTRAINTS = [each.name for each in fields(StructuredOutputsParams)]
 
 
 @dataclass
@@ -37,6 +68,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     cache_salt: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         """Checks all that needs no model. Afterwards `stop` and `stop_token_ids` are lists."""
@@ -77,6 +109,8 @@ class SamplingParams:
                 _integer("Each key of logit_bias", _from_json_key(token), 0): _real("A logit_bias", bias, -100, 100)
                 for token, bias in self.logit_bias.items()
             }
+        if self.structured_outputs is not None:
+            self.structured_outputs = _constraint(self.structured_outputs)
 
     @property
     def greedy(self) -> bool:
@@ -99,6 +133,29 @@ def checked_text(what: str, value: object) -> str:
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"{what} is not valid Unicode: a lone surrogate at {error.start}.") from None
     return value
+
+
+def checked_object(what: str, value: object) -> dict[str, Any]:
+    """A copy of a JSON object, which may be given as text."""
+    try:
+        plain = json.loads(value) if isinstance(value, str) else value
+        copy = json.loads(json.dumps(plain, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{what} is not valid JSON: {error}.") from None
+    if not isinstance(copy, dict):
+        raise InvalidRequestError(f"{what} must be a JSON object, not {brief(value)}.")
+    return copy
+
+
+def _constraint(value: Any) -> StructuredOutputsParams:
+    """A checked copy, also from a dict of its fields."""
+    given = vars(value) if isinstance(value, StructuredOutputsParams) else value
+    if not isinstance(given, Mapping):
+        raise InvalidRequestError(f"structured_outputs must be an object, not {brief(value)}.")
+    given = {name: each for name, each in given.items() if each is not None}
+    for name in given.keys() - CONSTRAINTS:
+        raise InvalidRequestError(f"structured_outputs takes one of {', '.join(CONSTRAINTS)}, not {brief(name)}.")
+    return StructuredOutputsParams(**given)
 
 
 def _from_json_key(key: Any) -> Any:

@@ -70,7 +70,7 @@ class Scheduler:
         self.stats.request_time.observe(time.monotonic() - request.arrival_time)
         self.stats.request_prompt_tokens.observe(request.prompt_length)
         self.stats.request_generation_tokens.observe(len(request.tokens) - request.prompt_length)
-        request.finish_reason = reason
+        request.matcher, request.finish_reason = None, reason
         request.notify()
 
     def schedule(self, *, shed: bool = False, force: bool = False) -> Scheduled | None:
@@ -210,6 +210,8 @@ class Scheduler:
             self._growth += ledger.geometry.bytes_for(min(known - computed, HORIZON * budget) + ledger.geometry.tile)
             return
         request.pending += 1
+        if request.grammar:
+            self._step.masked.append(len(self._counts) - 1)
         if ledger.slots[request.req_id].capacity < computed + HORIZON and computed < request.max_length - 1:
             ledger.prefetch(request.req_id, self._read(computed + 1, 1))
             self._growth += self._horizon_bytes

@@ -13,7 +13,7 @@ from vattn.runtime.errors import (
     VattnError,
 )
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput
-from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.sampling_params import SamplingParams, StructuredOutputsParams
 from vattn.runtime.version import __version__
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnavailableError",
     "VattnError",
     "__version__",

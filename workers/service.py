@@ -27,7 +27,7 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-Outcome = Callable[[], StepResult]  # waits for a step that has been launched
+Outcome = Callable[[], StepResult] | None  # waits for a step that has been launched; None until its masks come
 
 
 class StepServer:
@@ -64,7 +64,8 @@ class StepServer:
         threading.Thread(target=read, name="vattn-steps", daemon=True).start()
         try:
             while future := launched.get():
-                yield future.result()()
+                if outcome := future.result():
+                    yield outcome()
         except Exception as error:
             log.exception("The worker has failed.")
             context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:2000])

@@ -11,7 +11,7 @@ from vattn.kvmem.arena import Arena
 from vattn.kvmem.backend import Backend, OutOfMemoryError, open_backend
 from vattn.kvmem.cache import lay_out
 from vattn.kvmem.geometry import Geometry
-from vattn.kvmem.mapper import Mapper
+from vattn.kvmem.mapper import Mapper, Receipt
 from vattn.kvmem.pool import Gauge
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Step, StepResult
@@ -22,9 +22,10 @@ from vattn.workers.config import WorkerConfig, WorkerInfo
 from vattn.workers.errors import ConfigError
 from vattn.workers.kernels import kernels_for
 from vattn.workers.models.loader import Model, load_model
-from vattn.workers.models.rope import rope_table
+from vattn.workers.models.rope import rope_tables
 from vattn.workers.offload import Offload
 from vattn.workers.runner import Runner
+from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.sampler import Sampled, Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.warmup import warm_up
@@ -45,9 +46,10 @@ class Worker:
         self._config, self._shard = config, shard
         self._device = device = open_device(config.device)
         self._parts: tuple[Runner, Sampler] | None = None
+        self._held: Callable[[bytes], Callable[[], StepResult]] | None = None  # samples a step, given its masks
         model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
         kv_heads = len(shard.part(model.kv_heads))
-        backend = choose_backend(config.attention_backend, device, dtype, model.head_dim)
+        backend = choose_backend(config.attention_backend, device, dtype, model.head_dim, any(config.windows))
         memory = open_backend(device)
         geometry = _geometry(config, memory, kv_heads * model.head_dim * dtype.itemsize, backend.tile)
         self._arena = Arena(memory) if on_gpu else None
@@ -95,17 +97,37 @@ class Worker:
         self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile, host_blocks)
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Queue a step on the device. Any thread may then call what it returns, which waits for the result."""
+    def launch(self, step: Step) -> Callable[[], StepResult] | None:
+        """Queue a step on the device. Any thread may then call what it returns, which waits for the result.
+
+        A step with masked rows returns None. Its masks come next, and return the result.
+        """
         assert self._parts, "the worker is closed"
         runner, sampler = self._parts
+        if self._held:
+            held, self._held = self._held, None
+            return held(step.masks)
         batch, order = self._requests.advance(step)
         sampler.update(step)
         receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
         with self._offload.beside(step) if self._offload else contextlib.nullcontext():
             if len(order):
-                sampler.sample(runner.run(batch, sampler.wants_every_token), batch, self._requests, sampled)
-        not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
+                hidden = runner.run(batch, sampler.wants_every_token)
+                if not step.masked:
+                    sampler.sample(hidden, batch, self._requests, sampled)
+        if not step.masked:
+            not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
+            return self._outcome(receipt, sampled, not_woken)
+
+        def sample(masks: bytes) -> Callable[[], StepResult]:
+            sampler.masks = read_masks(step, masks)
+            sampler.sample(hidden, batch, self._requests, sampled)
+            return self._outcome(receipt, sampled)
+
+        self._held = sample
+        return None
+
+    def _outcome(self, receipt: Receipt, sampled: Sampled, not_woken: str = "") -> Callable[[], StepResult]:
         done = self._mapper.backend.mark()
 
         def result() -> StepResult:
@@ -119,7 +141,7 @@ class Worker:
         return result
 
     def close(self) -> None:
-        self._parts = None
+        self._parts = self._held = None
         gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
         if self._arena:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+from google.protobuf.message import Message
+
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.prompts import Chat, Prompt
@@ -88,16 +90,25 @@ def _write_params(params: SamplingParams) -> pb.SamplingParams:
     values = {name: value for name, unset in vars(UNSET).items() if (value := getattr(checked, name)) != unset}
     if checked.seed is not None:
         values["seed"] = checked.seed % 2**64  # as the engine takes it
+    if checked.structured_outputs:
+        values["structured_outputs"] = vars(checked.structured_outputs)
     return pb.SamplingParams(**values)
 
 
 def _read_params(message: pb.SamplingParams) -> SamplingParams:
-    values: dict[str, Any] = {"max_tokens": UNSET.max_tokens}
+    values: dict[str, Any] = {"max_tokens": UNSET.max_tokens, **_set_fields(message)}
+    return SamplingParams(**values)
+
+
+def _set_fields(message: Message) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for field, value in message.ListFields():
-        if not isinstance(value, str | int | float):
+        if isinstance(value, Message):
+            value = _set_fields(value)
+        elif not isinstance(value, str | int | float):
             value = dict(value) if field.message_type else value[:]
         values[field.name] = value
-    return SamplingParams(**values)
+    return values
 
 
 def _write_object(what: str, value: Mapping[str, Any]) -> str:

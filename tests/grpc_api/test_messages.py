@@ -33,6 +33,15 @@ sampling = st.fixed_dictionaries(
         "logprobs": st.integers(0, 3),
         "prompt_logprobs": st.integers(0, 3),
         "cache_salt": texts,
+        "structured_outputs": st.sampled_from(
+            [
+                {"json": {"b": 1, "a": 1.0}},
+                {"regex": ""},
+                {"choice": ["", "é"]},
+                {"grammar": "g"},
+                {"json_object": True},
+            ]
+        ),
     }
     | dict.fromkeys(["ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"], st.booleans()),
 ).filter(lambda values: values.get("detokenize", True) or not values.get("stop"))

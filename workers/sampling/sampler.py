@@ -12,6 +12,7 @@ from vattn.workers.batch import Batch, Requests
 from vattn.workers.kernels import Kernels
 from vattn.workers.sampling.adjust import Adjustments
 from vattn.workers.sampling.logprobs import Scores, score
+from vattn.workers.sampling.masks import Masks, apply_masks
 from vattn.workers.transfer import Ints, download, upload
 
 ROWS = 256  # logits are made for this many rows at a time, which bounds their memory
@@ -57,9 +58,11 @@ class Sampler:
         self._device = last_tokens.device
         self._settings = np.zeros(len(last_tokens), SETTINGS)  # by reqId
         self._adjustments = Adjustments(vocab_size, self._device)
+        self.masks: Masks = {}  # for the step that is about to be sampled
         self._prompts: dict[int, tuple[range, int]] = {}  # positions to score, and how many of the likeliest
 
     def update(self, step: Step) -> None:
+        self.masks = {}
         for req_id in step.released:
             self._adjustments.release(req_id)
             self._prompts.pop(req_id, None)
@@ -101,6 +104,8 @@ class Sampler:
         inputs = upload(arrays, self._device)
         raw = self._logits(hidden.index_select(0, inputs["at"]))
         logits = self._adjustments.apply(raw, req_ids, positions)
+        if self.masks:
+            logits = apply_masks(logits, req_ids, self.masks)
         if random:
             floor = _floor(logits, settings, inputs)
             tokens = self._kernels.draw(logits, floor, inputs["temperature"], inputs["top_p"], inputs["noise_keys"])
