@@ -193,6 +193,7 @@ def main(
     model: Model,
     requests: Annotated[Path | None, typer.Option(help="A workload as for `vattn bench`, in place of chat.")] = None,
     in_process: Annotated[bool, typer.Option(help="Time the engine without a server first.")] = True,
+    http: Annotated[bool, typer.Option(help="Time HTTP as well as gRPC.")] = True,
     clients: Annotated[int, typer.Option(min=1, help="Processes that send the requests.")] = 4,
     *,
     settings: dict[str, Any],
@@ -219,7 +220,7 @@ def main(
             spawn.Pool(clients, join_clients, [spawn.Barrier(clients, timeout=120)]) as pool,
             vattn.Client(f"{HOST}:{ports['grpc']}", timeout=60) as control,
         ):
-            for way, port in ports.items():
+            for way, port in ((way, port) for way, port in ports.items() if http or way != "http"):
                 control.reset_prefix_cache()
                 time_served(pool, clients, way, port, warm_up, server)
                 control.reset_prefix_cache()

@@ -9,6 +9,7 @@ from vattn.protos.worker_pb2 import Admission, Sampling, Step
 from vattn.workers.batch import Batch
 from vattn.workers.config import WorkerConfig
 from vattn.workers.errors import ConfigError
+from vattn.workers.rehearsal import Matmuls
 from vattn.workers.runner import Runner
 from vattn.workers.sampling.sampler import ROWS, Sampled, Sampler
 
@@ -50,11 +51,18 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
         sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
         sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, Sampled(rows))
         sampler.update(Step(released=[req_id]))
+    for few in (1, 9):  # the head has kernels of its own for these
+        runner.logits(hidden[:few])
+    with Matmuls() as matmuls:
+        runner.logits(hidden[: len(rows)])
     del hidden
     for spans in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
         runner.run(batch(spans, 1))  # a back end may have other kernels for these
     for size in reversed(runner.graphs.sizes if runner.graphs else ()):
         runner.run(batch([], 1), graph_rows=size)
+    with matmuls:
+        runner.run(largest)
+    matmuls.rehearse()
     start = mapper.backend.mark()
     runner.run(largest)
     end = mapper.backend.mark()

@@ -1,5 +1,6 @@
 """The whole engine on a GPU, against transformers."""
 
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.support import (
     SMOLLM2,
+    TINY,
     assert_greedy,
     greedy,
     random_prompts,
@@ -111,20 +113,27 @@ def test_every_sampling_setting_gives_what_it_gives_on_a_cpu(roomy):
     assert outputs[0] == outputs[1]
 
 
-def test_sleep_and_close_give_the_memory_back_and_the_graphs_survive(monkeypatch):
+def test_sleep_and_close_give_the_memory_back_and_the_graphs_survive(tmp_path, monkeypatch):
     def free():
         return torch.cuda.mem_get_info()[0]
 
-    with LLM(SMOLLM2, **SMALL):
+    def answers(llm):
+        results = llm.generate(random_prompts([3, 50]), greedy(8, logprobs=2))
+        return [result.outputs[0].logprobs for result in results]
+
+    wide = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(TINY | wide | {"model_type": "llama"}))  # 832 MiB of weights
+    settings = SMALL | {"load_format": "dummy", "attention_backend": "torch-flash"}
+    with LLM(tmp_path, **settings):
         pass  # what CUDA and its libraries keep for good is now taken
     before = free()
-    with LLM(SMOLLM2, **SMALL) as llm:
-        answers, awake = token_ids(scored_answers(llm)), free()
+    with LLM(tmp_path, **settings) as llm:
+        expected, awake = answers(llm), free()
         monkeypatch.delattr(Graphs, "_capture")
         llm.sleep()
-        assert free() - awake > 256 << 20  # the weights
+        assert free() - awake > 832 << 20
         llm.wake_up()
-        assert token_ids(scored_answers(llm)) == answers
+        assert answers(llm) == expected
     assert before - free() < 128 << 20
 
 

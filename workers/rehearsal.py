@@ -1,0 +1,38 @@
+"""Has cuBLAS load its kernels before any request comes.
+
+It picks another kernel every few rows, and loads each at its first use. A load waits for the device to go idle,
+which empties the queue of steps.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97))
+
+
+class Matmuls(TorchFunctionMode):
+    """Notes the kinds of matmul that run inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[tuple[Any, ...], tuple[Callable[..., Any], int, tuple[Any, ...]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is F.linear or func is Tensor.addmm_:
+            varying = 1 if func is F.linear else 2  # the first arguments have a row for each token
+            key = (func, args[0].shape[1:], *(getattr(each, "shape", None) for each in args[varying:]))
+            rows = max(len(args[0]), self._seen[key][1] if key in self._seen else 0)
+            self._seen[key] = func, rows, (*(each.shape[1] for each in args[:varying]), *args[varying:])
+        return func(*args, **kwargs or {})
+
+    def rehearse(self) -> None:
+        """Run each of them on many numbers of rows, up to the most that it has had."""
+        for func, most, arguments in self._seen.values():
+            weight = next(each for each in arguments if isinstance(each, Tensor))
+            inputs = [weight.new_zeros(most, each) for each in arguments if isinstance(each, int)]
+            for rows in (rows for rows in reversed(ROWS) if rows <= most):
+                func(*(each[:rows] for each in inputs), *arguments[len(inputs) :])
