@@ -7,6 +7,7 @@ from functools import cached_property
 # Small pages in a large and in a huge one. A mapping call costs the same for each, and a branch needs one a page.
 LARGE, HUGE = 16, 64
 MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
+SPARED_TOKENS = 16  # a request may go on from this many tokens before the end of a slot, and take the slot over
 
 
 def round_up(value: int, unit: int) -> int:
@@ -32,6 +33,7 @@ class Geometry:
     page_bytes: int
     interleaved: bool = True
     tile: int = 1  # kernels may read whole tiles of this many tokens
+    step_tokens: int = MAX_ROWS  # the most that one step adds to a slot
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
@@ -62,6 +64,18 @@ class Geometry:
     def bytes_for(self, tokens: int) -> int:
         """The memory behind a slot of `tokens` tokens."""
         return sum(round_up(tokens * group.token_bytes, self.page_bytes) * group.buffers for group in self.groups)
+
+    def peak_bytes(self, tokens: int) -> int:
+        """The most memory behind a slot on its way to `tokens` tokens, if its windows slide at every step."""
+        size = 0
+        for group in self.groups:
+            held = tokens * group.token_bytes
+            if group.window:
+                # A step is mapped while the one before still needs its window, and a large page juts out at each end.
+                reach = group.window + SPARED_TOKENS + 2 * (self.step_tokens + self.tile)
+                held = min(held, reach * group.token_bytes + 2 * LARGE * self.page_bytes)
+            size += round_up(held, self.page_bytes) * group.buffers
+        return size
 
     def default_page_bytes(self, granularity: int) -> int:
         """About 16 tokens: little is left unused, and a decoding request seldom needs a call."""

@@ -3,15 +3,15 @@
 import bisect
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
+from operator import attrgetter
 
-from vattn.kvmem.geometry import Geometry, round_up
+from vattn.kvmem.geometry import SPARED_TOKENS, Geometry, round_up
 from vattn.kvmem.grant import Grant
 from vattn.kvmem.idle import IdleSlots
 from vattn.kvmem.pages import Page, PageTable, Slot, Span
 from vattn.kvmem.plan import Copy, Map, Plan
 
 EAGER_PAGES = 16  # mapped behind one free slot, in all its buffers together
-SPARED_TOKENS = 16  # an idle slot is continued in place if that overwrites no more than this of its cache
 
 
 class Ledger:
@@ -70,7 +70,7 @@ class Ledger:
         geometry = self.geometry
         limit = min(self.grant.ceiling, self.max_mappings * geometry.page_bytes)
         lengths = range(geometry.tile, geometry.max_tokens + 1, geometry.tile)
-        return bisect.bisect_right(lengths, limit, key=geometry.bytes_for) * geometry.tile
+        return bisect.bisect_right(lengths, limit, key=geometry.peak_bytes) * geometry.tile
 
     def reusable(self, req_id: int, tokens: int) -> bool:
         """Whether a request could go on from the slot's first `tokens` tokens; a window may have slid past them."""
@@ -78,6 +78,9 @@ class Ledger:
             bool(pages) and pages[0].start <= self._window_start(index, tokens)
             for index, pages in enumerate(self.slots[req_id].pages)
         )
+
+    def has_slid(self, req_id: int) -> bool:
+        return any(pages and pages[0].start for pages in self.slots[req_id].pages)
 
     def shareable_bytes(self, req_id: int, tokens: int) -> int:
         """What a branch after `tokens` tokens would get without any loss of `room`."""
@@ -224,6 +227,10 @@ class Ledger:
         self._idle.pinned[source] = max(keep, before or 0)
         shared = self._whole_pages(source, keep)
         ends = [whole[-1].end if whole else pages[0].start for whole, pages in zip(shared, source.pages, strict=True)]
+        for index, pages in enumerate(shared):  # a source that has yet to slide has more than the window
+            del pages[
+                : bisect.bisect_right(pages, self._window_start(index, keep - SPARED_TOKENS), key=attrgetter("end"))
+            ]
         aliases = sum(len(pages) * group.buffers for pages, group in zip(shared, table.groups, strict=True))
         slot = self._idle.first(self._idle.empty, self._idle.blank, self._idle.cached)
         if slot is None:

@@ -59,7 +59,8 @@ class PageTable:
         for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
             filled = round_up(known * group.token_bytes, self.page_bytes)
             # A branch copies the page that it ends in, so none is more than an eighth of a long prompt.
-            sizes = [pages * self.page_bytes for pages in (HUGE, LARGE)][filled < 8 * HUGE * self.page_bytes :]
+            huge = filled >= 8 * HUGE * self.page_bytes and not group.window  # a window would hold on to one for long
+            sizes = [pages * self.page_bytes for pages in ((HUGE, LARGE) if huge else (LARGE,))]
             while end < tokens * group.token_bytes:
                 size = next((size for size in sizes if end + size <= filled), self.page_bytes)
                 spans.append((index, end, end + size))

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from itertools import islice
 
-from vattn.kvmem.geometry import round_up
+from vattn.kvmem.geometry import SPARED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
@@ -53,6 +53,7 @@ class Scheduler:
             token_bytes=geometry.token_bytes, reserved_bytes=geometry.reserved_bytes, ceiling_bytes=ledger.grant.ceiling
         )
         self._starved_polls = 0
+        self._sliding = any(geometry.windows)
         self._horizon_bytes = geometry.bytes_for(HORIZON)
         self._open_step()
 
@@ -148,10 +149,12 @@ class Scheduler:
             known = len(request.tokens) + request.pending
             count = 1 if request.pending else min(known - request.computed, self._budget)
             tokens = self._read(request.computed + count, count)
+            if self._sliding:  # not in the step that admits it, which may copy into the pages that would go
+                ledger.slide(request.req_id, request.computed - SPARED_TOKENS)
             while not ledger.grow(request.req_id, tokens, known):
                 fed = False
                 if ledger.growing or self._preempt_newest() is request:
-                    self._growth += ledger.geometry.bytes_for(known - request.computed + ledger.geometry.tile)
+                    self._growth += ledger.geometry.peak_bytes(known - request.computed + ledger.geometry.tile)
                     break
             else:
                 self._run(request, count, known)
@@ -168,7 +171,7 @@ class Scheduler:
                 passed += 1
                 continue
             # All of the prompt must fit, or the work on its first chunks would be thrown away.
-            size = geometry.bytes_for(round_up(len(request.tokens), geometry.tile))
+            size = geometry.peak_bytes(round_up(len(request.tokens), geometry.tile))
             size += len(self.running) * HEADROOM * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)

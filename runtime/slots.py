@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vattn.kvmem.ledger import SPARED_TOKENS, Ledger
+from vattn.kvmem.geometry import SPARED_TOKENS
+from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.runtime.offload import HostBlocks
 from vattn.runtime.prefix import PrefixGroups, PrefixIndex
@@ -47,7 +48,8 @@ class Slots:
             hoped = max(hoped, tokens)
             if owner := self._owners.get(req_id):
                 there = owner.computed - scheduled.get(owner, 0) - self._restoring.get(owner, 0)
-                best = max(best, (min(tokens, there), False, req_id))
+                if there >= tokens or ledger.reusable(req_id, there):
+                    best = max(best, (min(tokens, there), False, req_id))
             else:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= SPARED_TOKENS, req_id))
         tokens, _, source = best
@@ -79,6 +81,8 @@ class Slots:
         self._restoring.clear()
         self._note_evictions()
         for req_id, first in self._ledger.endangered(size, slots):
+            if self._ledger.has_slid(req_id):  # a block holds every layer, and is of no use without those before it
+                continue
             if end := self._host.save(step, req_id, self._index.key(req_id), first, tokens):
                 self._ledger.pin(req_id, end)
 

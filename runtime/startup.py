@@ -74,7 +74,7 @@ def context_limit(config: EngineConfig, wanted: int, ledger: Ledger) -> int:
         cause, cure = f"a KV cache of {format_size(ledger.grant.ceiling)}", "--kv-cache-memory"
     if config.max_model_len or fits < 2:
         raise ConfigError(
-            f"A context of {needed} tokens needs {format_size(geometry.bytes_for(needed))}, but there is room for "
+            f"A context of {needed} tokens needs {format_size(geometry.peak_bytes(needed))}, but there is room for "
             f"{fits} tokens in {cause}. Raise {cure}" + (" or lower --max-model-len." if fits >= 2 else ".")
         )
     log.warning(

@@ -23,10 +23,16 @@ TINY = {
 
 
 def save_random_llama(folder, max_shard_size="1GB", **changes):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaConfig
+
+    return save_random(folder, LlamaConfig(**TINY | changes), max_shard_size)
+
+
+def save_random(folder, config, max_shard_size="1GB"):
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | changes))
+    model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)

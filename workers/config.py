@@ -26,6 +26,11 @@ class WorkerConfig:
     attention_backend: str
     enforce_eager: bool
 
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The model's, but for those that no request is long enough to fill."""
+        return tuple(window if window and window < self.max_model_len else None for window in self.model.windows)
+
 
 @dataclass(frozen=True)
 class WorkerInfo:

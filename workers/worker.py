@@ -62,15 +62,18 @@ class Worker:
             before = _torch_bytes(device)
             network = self._load_model()
             keys, values = self._mapper.tensors(dtype, kv_heads)
-            kernels, decode = kernels_for(device), None
+            kernels, decode = kernels_for(device), {}
             if on_gpu:
                 from vattn.workers.attention.decode import SplitKvDecode
 
                 processors = torch.cuda.get_device_properties(device).multi_processor_count
-                decode = SplitKvDecode(model.heads // shard.size, keys[0], processors)
-            rope = rope_table(model.rope, model.head_dim, config.max_model_len, device)
+                for group in geometry.groups:
+                    decode[group.window] = SplitKvDecode(model.heads // shard.size, keys[group.layers[0]], processors)
+            ropes = rope_tables(model, config.max_model_len, device)
             graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
-            runner = Runner(network, Attention(keys, values, rope, kernels, backend, decode), graph_rows)
+            runner = Runner(
+                network, Attention(keys, values, ropes, config.windows, kernels, backend, decode), graph_rows
+            )
             self._parts = runner, Sampler(runner.logits, model.vocab_size, kernels, runner.last_tokens)
             used, host_blocks = 0, 0
             if config.kv_offloading_size:
@@ -192,13 +195,14 @@ def open_device(name: str) -> torch.device:
 
 def _geometry(config: WorkerConfig, memory: Backend, plane_bytes: int, tile: int) -> Geometry:
     wanted = Geometry(
-        windows=(None,) * config.model.layers,
+        windows=config.windows,
         plane_bytes=plane_bytes,
         slots=max(SLOTS, 2 * config.max_num_seqs),
         max_tokens=config.max_model_len,
         page_bytes=config.page_size or 0,
         interleaved=config.kv_layout == "interleaved",
         tile=tile,
+        step_tokens=config.max_num_batched_tokens,
     )
     try:
         return lay_out(memory, wanted, min_slots=2)

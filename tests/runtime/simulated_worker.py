@@ -126,10 +126,13 @@ class SimulatedWorker:
         assert start < end <= len(sequence.tokens)
         chain = digests(sequence.tokens[:end])
         reach = round_up(end, self.decode_tile if count == 1 else self.geometry.tile)
-        for group, width in enumerate(group.token_bytes for group in self.geometry.groups):
+        for group, layers in enumerate(self.geometry.groups):
+            width, tile = layers.token_bytes, self.geometry.tile
+            first = max(start - layers.window + 1, 0) // tile * tile * width if layers.window else 0
             wanted = [cell for digest in chain for cell in [(digest, sequence.label)] * width]
             self._write(group, req_id, start * width, wanted[start * width :])
-            assert self._read(group, req_id, 0, reach * width)[: end * width] == wanted, "wrong K and V"
+            read = self._read(group, req_id, first, reach * width)
+            assert read[: end * width - first] == wanted[first:], "wrong K and V"
         sequence.computed = end
         if sequence.scored_from is not None:
             positions = range(max(start + 1, sequence.scored_from), min(end + 1, sequence.prompt_length))

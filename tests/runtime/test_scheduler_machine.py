@@ -3,6 +3,7 @@
 import sys
 from array import array
 from collections import deque
+from dataclasses import replace
 from unittest import mock
 
 from hypothesis import settings
@@ -20,7 +21,7 @@ from vattn.runtime.scheduler import Limits, Scheduler
 MOSTLY = st.sampled_from([True, True, True, False])
 GEOMETRIES = st.builds(
     Geometry,
-    windows=st.sampled_from([(None,), (None,) * 3, (None, 8, None)]),
+    windows=st.sampled_from([(None,), (None,) * 3, (None, 8, None), (5,), (3, 20, 3)]),
     plane_bytes=st.sampled_from([1, 3]),
     slots=st.sampled_from([8, 2, 3, 5]),
     max_tokens=st.just(96),
@@ -57,6 +58,7 @@ class Engine(RuleBasedStateMachine):
     def start(
         self, geometry, pool_tokens, mapped_tokens, switches, caching, seqs, budget, decode_tiles, blocks, headroom
     ):
+        geometry = replace(geometry, step_tokens=budget)
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
         self.ledger = Ledger(geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
         limits = Limits(seqs, budget, VOCABULARY, geometry.tile if decode_tiles else 1, blocks, block_tokens=5)
@@ -117,7 +119,7 @@ class Engine(RuleBasedStateMachine):
         """On a device with just enough for the longest of them."""
         geometry, requests = self.ledger.geometry, self.unfinished()
         longest = max(request.max_length for request in requests)
-        self.worker.device.capacity = geometry.bytes_for(round_up(longest, geometry.tile))
+        self.worker.device.capacity = geometry.peak_bytes(round_up(longest, geometry.tile))
         self.drain(shed)
 
     @invariant()

@@ -1,6 +1,7 @@
 """Each Triton kernel against plain torch. Without a GPU they run under TRITON_INTERPRET=1, if Triton is installed."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,6 +49,31 @@ def test_norm_and_activation(fused, rows, width, dtype):
     assert_near(fused.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
     gate_up = randn(rows, 2 * width, dtype=dtype)
     assert_near(fused.silu_mul(gate_up), reference.silu_mul(gate_up))
+    assert_near(fused.gelu_mul(gate_up), reference.gelu_mul(gate_up))
+
+
+@pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
+def test_the_norm_over_heads_leaves_v_alone(fused, heads, dim, dtype):
+    qkv, scales = randn(5, (heads + 2) * dim, dtype=dtype), randn(heads, dim, dtype=torch.float32)
+    assert_near(fused.norm_heads(qkv.clone(), scales, 0.1), reference.norm_heads(qkv, scales, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "count", "inner", "dtype"),
+    [(1, 128, 8, 128, HALF), (37, 6, 3, 50, torch.float32), (70, 8, 2, 96, HALF), (530, 4, 2, 128, HALF)],
+)
+def test_experts_with_uneven_loads_and_a_padding_row(fused, tokens, experts, count, inner, dtype):
+    x, logits = randn(tokens + 1, 256, dtype=dtype), randn(tokens + 1, experts, dtype=torch.float32)
+    gate_up, down = randn(experts, 2 * inner, 256, dtype=dtype) / 16, randn(experts, 256, inner, dtype=dtype) / 8
+    logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
+    x[-1], logits[-1] = torch.nan, torch.nan
+    renormalised = dtype == HALF
+    chosen, shares = fused.route(logits, count, renormalised)
+    routes = reference.route(logits[:-1], count, renormalised)
+    assert chosen[:-1].tolist() == routes[0].tolist()
+    assert len(set(chosen[-1].tolist()) & set(range(experts))) == count
+    want = reference.mix_experts(x[:-1].float(), *routes, gate_up.float(), down.float())
+    assert_near(fused.mix_experts(x, chosen, shares, gate_up, down)[:-1], want)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 128, 2048), (11, 74, 768)])
@@ -144,11 +170,12 @@ def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dt
                 for row in rows[1:]:
                     plane[req_ids[row], :length] = plane[req_ids[rows[0]], :length]
         q = randn(16, heads, dim, dtype=dtype)
-        want = exact_attention(q, keys, values, spans_of(req_ids, [1] * 12, lengths, keys.shape[1]))
+        spans = spans_of(req_ids, [1] * 12, lengths, keys.shape[1])
         decode = SplitKvDecode(heads, keys, processors=20 if INTERPRETED else 132)
-        for shared in ([], prefixes):
+        for shared, window in (([], None), (prefixes, None), (prefixes, 150)):
+            want = exact_attention(q, keys, values, replace(spans, window=window))
             out = torch.full_like(q, torch.nan)
-            tables = plan_decode(decode.shape, np.array(req_ids), np.array(lengths), shared, rows=16)
+            tables = plan_decode(decode.shape, np.array(req_ids), np.array(lengths), shared, 16, window)
             decode(q, keys, values, out, upload(tables, q.device))
             assert_near(out[:12], want[:12])
 

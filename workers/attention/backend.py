@@ -19,11 +19,17 @@ class Spans:
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     seqused_k: Tensor
+    # In a sliding layer a query sees so many tokens, its own included. The tiles before the first query's window may
+    # be unmapped, so cu_seqlens_k and seqused_k leave them out.
+    window: int | None = None
 
 
 class AttentionBackend(ABC):
     tile = 1
     """The kernel may read each request's K and V up to the next multiple of this many tokens, and no further."""
+
+    slides = False
+    """It keeps to `spans.window`. Otherwise a model with sliding layers is refused."""
 
     @abstractmethod
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:

@@ -21,7 +21,9 @@ BUILT_IN: dict[str, type[AttentionBackend]] = {
 }
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> AttentionBackend:
+def choose_backend(
+    name: str, device: torch.device, dtype: torch.dtype, head_dim: int, sliding: bool
+) -> AttentionBackend:
     half_on_gpu = device.type == "cuda" and dtype != torch.float32 and head_dim % 8 == 0
     usable = {
         "flash-attn": half_on_gpu and head_dim <= 128,
@@ -50,4 +52,7 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_dim
         ) from error
     if not isinstance(backend, AttentionBackend):
         raise ConfigError(f"--attention-backend {name} is not a subclass of vattn.workers.attention.AttentionBackend.")
+    if sliding and not backend.slides:
+        others = ", ".join(other for other in usable if usable[other] and BUILT_IN[other].slides)
+        raise ConfigError(f"--attention-backend {name} has no sliding windows, which this model needs; use {others}.")
     return backend

@@ -29,15 +29,23 @@ def _padded(table: Ints, rows: int) -> Ints:
 
 
 def plan_decode(
-    shape: DecodeShape, req_ids: Ints, lengths: Ints, prefixes: Sequence[tuple[int, Ints]], rows: int
+    shape: DecodeShape,
+    req_ids: Ints,
+    lengths: Ints,
+    prefixes: Sequence[tuple[int, Ints]],
+    rows: int,
+    window: int | None = None,
 ) -> dict[str, Ints]:
     """The kernels' tables. Their sizes depend only on `rows` and on whether there are prefixes, as graphs need.
 
-    `prefixes` pairs a length with the rows whose first tokens of that length are the same.
+    `prefixes` pairs a length with the rows whose first tokens of that length are the same. Under a `window` they
+    go unused: each row reads only its own last tokens.
     """
     count = len(lengths)
     prefixes = [(length - length % shape.tile, members) for length, members in prefixes if length >= shape.tile]
     firsts, prefix_parts = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    if window:
+        firsts, prefixes = np.maximum(lengths - window, firsts), []
     tables = _plan_prefixes(shape, req_ids, prefixes, firsts, prefix_parts, rows) if prefixes else {}
 
     # Lay the rows' tiles end to end, and cut that line into one stretch for each lane.

@@ -14,6 +14,7 @@ class FlashAttn(AttentionBackend):
     """FlashAttention-4, from the flash-attn-4 package."""
 
     tile = 128  # it loads whole tiles; for heads of over 128 it picks sizes that do not divide this
+    slides = True
 
     def __init__(self) -> None:
         os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
@@ -36,12 +37,15 @@ class FlashAttn(AttentionBackend):
             max_seqlen_q=spans.max_queries,
             max_seqlen_k=spans.max_length,
             causal=True,
+            window_size=(spans.window - 1, 0) if spans.window else (None, None),
         )[0]
         return out
 
 
 class TorchFlash(AttentionBackend):
     """The FlashAttention-2 that is built into torch."""
+
+    slides = True
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
         out: Tensor = torch.ops.aten._flash_attention_forward(
@@ -55,6 +59,8 @@ class TorchFlash(AttentionBackend):
             dropout_p=0.0,
             is_causal=True,
             return_debug_mask=False,
+            window_size_left=spans.window - 1 if spans.window else None,
+            window_size_right=0 if spans.window else None,
             seqused_k=spans.seqused_k,
         )[0]
         return out

@@ -11,8 +11,10 @@ from vattn.workers.attention.backend import AttentionBackend, Spans
 MASK_ELEMENTS = 1 << 22  # queries go in blocks, so that a long context needs no huge mask
 
 
-def attend_one(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+def attend_one(q: Tensor, k: Tensor, v: Tensor, out: Tensor, window: int | None = None) -> None:
     """One request, whose queries are its last tokens. All are [tokens, heads or kv_heads, head_dim]."""
+    if window:
+        k, v = k[-(len(q) + window - 1) :], v[-(len(q) + window - 1) :]
     (count, _, dim), (length, kv_heads, _) = q.shape, k.shape
     k, v = k[None].transpose(1, 2), v[None].transpose(1, 2)
     if count == 1:  # the heads that share a KV head stand in for queries, so it is read once
@@ -23,6 +25,8 @@ def attend_one(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
         rows = min(block, count - start)
         seen = length - count + start + rows
         mask = torch.ones(rows, seen, dtype=torch.bool, device=q.device).tril(seen - rows)
+        if window:
+            mask = mask.triu(seen - rows - window + 1)
         queries = q[None, start : start + rows].transpose(1, 2)
         result = F.scaled_dot_product_attention(queries, k[:, :, :seen], v[:, :, :seen], mask, enable_gqa=True)
         out[start : start + rows] = result[0].transpose(0, 1)
@@ -31,10 +35,12 @@ def attend_one(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
 class TorchSdpa(AttentionBackend):
     """One call a request: a padded batch would have to copy the cache, or read where nothing is mapped."""
 
+    slides = True
+
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
         out = q.new_empty(q.shape)
         for req_id, (first, end), length in zip(
             spans.req_ids, pairwise(spans.query_starts), spans.lengths, strict=True
         ):
-            attend_one(q[first:end], keys[req_id, :length], values[req_id, :length], out[first:end])
+            attend_one(q[first:end], keys[req_id, :length], values[req_id, :length], out[first:end], spans.window)
         return out

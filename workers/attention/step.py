@@ -1,5 +1,6 @@
 """One step's attention, as a model's layers call it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,21 +9,39 @@ from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
 from vattn.workers.kernels import Kernels
+from vattn.workers.transfer import Ints
 
 if TYPE_CHECKING:
     from vattn.workers.attention.decode import SplitKvDecode
 
 
+Window = int | None
+
+
+def named_for(window: Window, tables: dict[str, Ints]) -> dict[str, Ints]:
+    """Each window has tables of its own, and a step's inputs hold them all."""
+    return {f"{name}/{window}": table for name, table in tables.items()} if window else tables
+
+
+def tables_of(window: Window, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes `named_for`."""
+    if not window:
+        return inputs
+    suffix = f"/{window}"
+    return {name.removesuffix(suffix): table for name, table in inputs.items() if name.endswith(suffix)}
+
+
 @dataclass(frozen=True)
 class Attention:
-    """What is the same at every step."""
+    """What is the same at every step. The lists go by layer."""
 
     keys: list[Tensor]
     values: list[Tensor]
-    rope: Tensor
+    ropes: list[Tensor]
+    windows: Sequence[Window]
     kernels: Kernels
     backend: AttentionBackend
-    decode: "SplitKvDecode | None"
+    decode: "dict[Window, SplitKvDecode]"  # empty on a CPU
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,7 @@ class StepAttention:
     """The step's tokens are those of its spans, followed by the rows that the decode kernel takes."""
 
     fixed: Attention
-    spans: Spans | None
+    spans: dict[Window, Spans]  # empty if the decode kernel takes all
     inputs: dict[str, Tensor]  # "req_ids" and "positions" of each token, and the decode kernel's tables
     # If only each request's last token is wanted, the last layer needs nothing of the others but their K and V.
     # Then: "kept", the indices of those tokens, and the decode kernel's tables for them.
@@ -38,16 +57,17 @@ class StepAttention:
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
         """[tokens, (heads + 2 * kv_heads) * head_dim] to [tokens that are kept, heads * head_dim]."""
-        fixed, spans, tables = self.fixed, self.spans, self.inputs
-        keys, values = fixed.keys[layer], fixed.values[layer]
-        q = fixed.kernels.rope_and_cache(qkv, fixed.rope, tables["req_ids"], tables["positions"], keys, values)
-        if fixed.decode and self.last_layer and layer == len(fixed.keys) - 1:
+        fixed, tables = self.fixed, self.inputs
+        keys, values, rope, window = fixed.keys[layer], fixed.values[layer], fixed.ropes[layer], fixed.windows[layer]
+        spans, decode = self.spans.get(window), fixed.decode.get(window)
+        q = fixed.kernels.rope_and_cache(qkv, rope, tables["req_ids"], tables["positions"], keys, values)
+        if decode and self.last_layer and layer == len(fixed.keys) - 1:
             q, spans, tables = self.kept(layer, q), None, self.last_layer
         out = fixed.backend.attend(q, keys, values, spans).contiguous() if spans else torch.empty_like(q)
         first = spans.query_starts[-1] if spans else 0
-        if fixed.decode and first < len(q):
-            fixed.decode(q[first:], keys, values, out[first:], tables)
-        return (out if fixed.decode else self.kept(layer, out)).flatten(1)
+        if decode and first < len(q):
+            decode(q[first:], keys, values, out[first:], tables_of(window, tables))
+        return (out if decode else self.kept(layer, out)).flatten(1)
 
     def kept(self, layer: int, x: Tensor) -> Tensor:
         """The rows of x that go on after this layer's attention."""

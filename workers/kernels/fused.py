@@ -7,9 +7,10 @@ from torch import Tensor
 
 from vattn.workers.kernels.chain import chained, link
 from vattn.workers.kernels.draw import draw
+from vattn.workers.kernels.experts import mix_experts, route
 from vattn.workers.kernels.virtual import pointer
 
-__all__ = ["draw", "rms_norm", "rope_and_cache", "silu_mul"]
+__all__ = ["draw", "gelu_mul", "mix_experts", "norm_heads", "rms_norm", "rope_and_cache", "route", "silu_mul"]
 
 
 @triton.jit
@@ -40,8 +41,40 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @triton.jit
-def _silu_mul(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+def _norm_heads(
+    qkv: tl.tensor,
+    scales: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    link(CHAINED)
+    head, d = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+    inside, at = (head < HEADS) & (d < DIM), head * DIM + d
+    row = qkv + tl.program_id(0).to(tl.int64) * WIDTH
+    wide, scale = tl.load(row + at, inside, 0.0).to(tl.float32), tl.load(scales + at, inside)
+    tl.store(row + at, wide * tl.rsqrt(tl.sum(wide * wide, 1) / DIM + eps)[:, None] * scale, inside)
+
+
+def norm_heads(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
+    heads, dim = scales.shape
+    shape = (qkv.shape[1], heads, dim, 8, triton.next_power_of_2(dim))
+    _norm_heads[(len(qkv), triton.cdiv(heads, 8))](qkv, scales, eps, *shape, **chained(qkv.device))
+    return qkv
+
+
+@triton.jit
+def _gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     link(CHAINED)
     program = tl.program_id(0)
@@ -51,14 +84,24 @@ def _silu_mul(
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    # GELU's (1 + tanh(z)) / 2 is sigmoid(2z).
+    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, inside)
+
+
+def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _gate[(rows * triton.cdiv(width, 1024),)](gate_up, out, width, 1024, gelu, **chained(out.device))
+    return out
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    _silu_mul[(rows * triton.cdiv(width, 1024),)](gate_up, out, width, 1024, **chained(out.device))
-    return out
+    return _gated(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    return _gated(gate_up, gelu=True)
 
 
 @triton.jit

@@ -10,9 +10,37 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
+def norm_heads(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
+    """In place: the norm over each of a token's first heads. `scales` is [those heads, head_dim]."""
+    heads = qkv[:, : scales.numel()].unflatten(1, scales.shape)
+    heads.copy_(rms_norm(heads, scales, eps))
+    return qkv
+
+
 def silu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(gate_up.dtype)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (F.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
+
+
+def route(logits: Tensor, count: int, renormalised: bool) -> tuple[Tensor, Tensor]:
+    """Each token's `count` likeliest experts, and their shares of its result. Both are [tokens, count]."""
+    shares, chosen = logits.float().softmax(-1).topk(count)
+    return chosen, shares / shares.sum(-1, keepdim=True) if renormalised else shares
+
+
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """gate_up is [experts, 2 * inner, width], and down is [experts, width, inner]."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        tokens, nth = torch.where(chosen == expert)
+        inner = silu_mul(F.linear(x[tokens], gate_up[expert]))
+        out[tokens] += F.linear(inner, down[expert]) * shares[tokens, nth, None]
+    return out.to(x.dtype)
 
 
 def rope_and_cache(

@@ -21,7 +21,7 @@ class Model(Protocol):
 
 
 def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model:
-    family = pkgutil.resolve_name(FAMILIES[config.model.architecture])
+    family = pkgutil.resolve_name(f"{__package__}.{FAMILIES[config.model.architecture].model}")
     with open_weights(config.model, config.load_format, getattr(torch, config.dtype), arena) as weights:
         model: Model = family(config.model, weights, shard)
     return model

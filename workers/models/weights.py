@@ -26,8 +26,9 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._checkpoint is not None and name in self._checkpoint
 
-    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return self._arena.empty(shape, self._dtype) if self._arena else torch.empty(shape, dtype=self._dtype)
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or self._dtype
+        return self._arena.empty(shape, dtype) if self._arena else torch.empty(shape, dtype=dtype)
 
     def get(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> torch.Tensor:
         """The tensor, which must have `shape`, or its `part` along `dim`."""

@@ -1,0 +1,75 @@
+"""Each family against transformers, in float32."""
+
+import pytest
+import torch
+
+from tests.families import FAMILIES, GEMMA, YARN, save_family
+from tests.support import TINY, assert_greedy, greedy, random_prompts, reference_logprobs, save_random
+from tests.text_models import change_json
+from vattn import LLM, ConfigError
+from vattn.workers.models.config import read_model_config
+
+SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
+
+
+def assert_like_transformers(folder, **settings):
+    with LLM(folder, **SMALL | settings) as llm:
+        results = llm.generate(random_prompts([150, 9], vocab_size=250), greedy(45, prompt_logprobs=0))
+    for result in results:
+        prompt = result.prompt_token_ids
+        ours = [entry[token].logprob for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+        theirs = reference_logprobs(folder, prompt)[range(len(ours)), prompt[1:]]
+        torch.testing.assert_close(torch.tensor(ours), theirs, atol=1e-3, rtol=0)
+        assert_greedy(folder, result)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_computes_what_transformers_does(tmp_path, family, ranks):
+    workers = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp" if ranks > 1 else "uni"}
+    assert_like_transformers(save_family(tmp_path, family), **workers)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"attention_bias": True, "rope_parameters": YARN | {"attention_factor": 0.8}}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("mistral", {"sliding_window": None, "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("llama", {"sliding_window": 8}),
+    ],
+)
+def test_so_do_their_variants(tmp_path, family, changes):
+    assert_like_transformers(save_family(tmp_path, family, **changes))
+
+
+def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
+    from transformers import Gemma3Config
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    folder = save_random(tmp_path, Gemma3Config(text_config=TINY | GEMMA, vision_config=vision))
+    assert read_model_config(folder).max_positions == 512
+    assert_like_transformers(folder)
+
+
+def test_yarn_stretches_the_original_context(tmp_path):
+    assert read_model_config(save_family(tmp_path, "qwen2", max_position_embeddings=64)).max_positions == 256
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("mistral", {"sliding_window": 0}, "sliding_window of 0"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layers of type linear_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"hidden_activation": "silu"}, "only 'gelu_pytorch_tanh'"),
+        ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar of 0"),
+        ("mixtral", {"num_experts_per_tok": 5}, "from 1 to its 4 experts"),
+        ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(tmp_path, family, changes, cause):
+    save_family(tmp_path, family)
+    change_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tmp_path, device="cpu")
