@@ -8,7 +8,7 @@ from typing import Any, Self
 from vattn.runtime.following import complete, follow
 from vattn.runtime.llm import BaseLLM
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, ToolChoice, Tools, many_chats, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams
 
 
@@ -27,8 +27,12 @@ class AsyncLLM(BaseLLM):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
-        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        options = add_generation_prompt, continue_final_message, chat_template_kwargs
+        chats = many_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
         return await self.generate(chats, sampling_params)
 
     async def stream(

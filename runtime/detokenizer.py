@@ -11,11 +11,16 @@ from vattn.runtime.tokenizer import Tokenizer
 class Detokenizer:
     """It gives out no part of a character, and nothing that may yet turn out to begin a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, markers: Sequence[str] = ()
+    ) -> None:
+        """`markers` are never skipped as special tokens."""
         self._tokenizer, self._params = tokenizer, params
         self._stops = list(params.stop or ())
         self._longest = max(map(len, self._stops), default=0)
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if markers:
+            self._skipped = self._skipped.difference(map(tokenizer.added_tokens.get, markers))
         self._inside = not self._skipped.issuperset(prompt)  # text has come before, so a leading space counts
         self._stream = DecodeStream(tokenizer.anchor if self._inside else None)
         self._unread: list[int] = []  # tokens that end inside a character

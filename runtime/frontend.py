@@ -1,6 +1,7 @@
 """The one way in. Every interface hands its prompts here, and nothing that fails a check goes further."""
 
 import atexit
+import functools
 import random
 import threading
 import uuid
@@ -23,6 +24,8 @@ from vattn.runtime.request import Request
 from vattn.runtime.sampling_params import SamplingParams, brief
 from vattn.runtime.startup import check_fit
 from vattn.runtime.tokenizer import Tokenizer, load_tokenizer
+from vattn.runtime.tools.reply import Reply
+from vattn.runtime.tools.rules import reply_parts
 from vattn.workers.models.config import read_model_config
 
 
@@ -69,17 +72,22 @@ class Frontend:
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self.need_tokenizer("Detokenizing").decode(self._checked_ids("tokens", token_ids).tolist())
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, request_id: str | None = None) -> Generation:
-        """Check and tokenize a prompt. `request_id` is only a label, and need not be unique."""
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, keep: int | None = None
+    ) -> Generation:
+        """Check and tokenize a prompt, and `keep` only its last tokens. `request_id` is only a label."""
         self.engine.check_ready()
         params = replace(params)  # a checked copy, which the caller cannot change
         text, token_ids = self.tokenize(prompt) if isinstance(prompt, str | Chat) else (None, prompt)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
+        reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
+        if keep:
+            text, token_ids = None, token_ids[-keep:]
         max_tokens = self._max_tokens(len(token_ids), params)
         tokens = self._checked_ids("The prompt", token_ids)
         self._check(params)
-        grammar = self._grammar(params)
+        grammar = self._grammar(params, reply)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         unscored = replace(params, prompt_logprobs=None) if params.n > 1 else params
         requests = [
@@ -90,10 +98,12 @@ class Frontend:
         for request in requests:
             request.grammar = grammar
         blank = RequestOutput(request_id or uuid.uuid4().hex, text, tokens.tolist())
-        return Generation(blank, requests, self.engine, self.tokenizer)
+        return Generation(blank, requests, self.engine, self.tokenizer, reply)
 
-    def prepare_all(self, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> list[Generation]:
-        return for_each_prompt(self.prepare, prompts)
+    def prepare_all(
+        self, prompts: Sequence[tuple[Prompt, SamplingParams]], keep: int | None = None
+    ) -> list[Generation]:
+        return for_each_prompt(functools.partial(self.prepare, keep=keep), prompts)
 
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])
@@ -107,16 +117,22 @@ class Frontend:
             )
         return params.max_tokens or limit - prompt_length
 
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
-        if not params.structured_outputs:
+    def _grammar(self, params: SamplingParams, reply: Reply | None) -> Grammar | None:
+        if reply and reply.format and not params.detokenize:
+            raise InvalidRequestError("Tools need detokenize=True.")
+        if not (params.structured_outputs or (reply and (reply.offer.required or reply.offer.strict))):
             return None
-        self.need_tokenizer("Structured output")
+        tokenizer = self.need_tokenizer("Structured output")
         assert self._grammars
         if params.ignore_eos or params.min_tokens:
             raise InvalidRequestError(
                 "A constraint decides where the output ends. Leave out ignore_eos and min_tokens."
             )
-        return self._grammars.compile(part_for(params.structured_outputs))
+        answer = part_for(params.structured_outputs) if params.structured_outputs else None
+        if reply:
+            return self._grammars.compile(**reply_parts(reply, answer, tokenizer.added_tokens))
+        assert answer
+        return self._grammars.compile(answer)
 
     def _check(self, params: SamplingParams) -> None:
         self._checked_ids("logit_bias", list(params.logit_bias or ()))

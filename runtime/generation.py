@@ -8,19 +8,27 @@ from vattn.runtime.errors import EngineError
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
 from vattn.runtime.request import Request, Scored
 from vattn.runtime.tokenizer import Tokenizer
+from vattn.runtime.tools.reply import Reply, ReplyParser
 
 
 class Generation:
     """A prompt that has passed every check. One thread at a time reads it."""
 
     def __init__(
-        self, blank: RequestOutput, requests: list[Request], engine: Engine, tokenizer: Tokenizer | None
+        self,
+        blank: RequestOutput,
+        requests: list[Request],
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        reply: Reply | None,
     ) -> None:
         self.request_id, self.prompt, self.prompt_token_ids = blank.request_id, blank.prompt, blank.prompt_token_ids
         self.requests, self.params = requests, requests[0].params
         self._engine, self._tokenizer = engine, tokenizer if self.params.detokenize else None
         self._read = {index: request.prompt_length for index, request in enumerate(requests)}  # of those still open
         self._detokenizers: dict[int, Detokenizer] = {}
+        self._markers = reply.markers if reply else []
+        self._parsers = [ReplyParser(reply) for _ in requests] if reply else []
         self._started = False
 
     @property
@@ -68,8 +76,12 @@ class Generation:
             return None
         if self._tokenizer:
             if index not in self._detokenizers:
-                self._detokenizers[index] = Detokenizer(self._tokenizer, self.prompt_token_ids, self.params)
+                self._detokenizers[index] = Detokenizer(
+                    self._tokenizer, self.prompt_token_ids, self.params, self._markers
+                )
             self._write_text(output, request, self._detokenizers[index])
+            if self._parsers:
+                self._parsers[index].split(output)
         self._read[index] = end = start + len(output.token_ids)
         if self.params.logprobs is not None:
             scored = request.logprobs[start - request.prompt_length : end - request.prompt_length]

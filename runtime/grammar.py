@@ -80,11 +80,12 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         try_out(text)
-        matcher = LLMatcher(self._load(), text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        first = matcher.compute_bitmask()  # some faults show only now
+        vocabulary = self._load()
+        matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise InvalidRequestError(f"The schema or grammar cannot be enforced: {fault_of(matcher)}")
-        return Grammar(matcher, len(first) // 4)
+        return Grammar(matcher, -(-vocabulary.vocab_size // 32))
 
     def _load(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

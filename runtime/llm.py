@@ -13,7 +13,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.generation import Generation
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, ToolChoice, Tools, many_chats, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.stats import Stats
 
@@ -77,9 +77,13 @@ class LLM(BaseLLM):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
-        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        options = add_generation_prompt, continue_final_message, chat_template_kwargs
+        chats = many_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
         return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
 
     def stream(

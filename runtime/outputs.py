@@ -1,6 +1,7 @@
 """What a request returns. A stream yields the same classes, each holding only what is new."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -14,13 +15,38 @@ TokenLogprobs = dict[int, Logprob]  # by token id: the token itself first, then 
 
 
 @dataclass
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass
 class CompletionOutput:
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = None  # "stop", "length", "abort", or "error" with its cause as the stop_reason
+    finish_reason: str | None = (
+        None  # "stop", "length", "tool_calls", "abort", or "error" with its cause as the stop_reason
+    )
     stop_reason: str | int | None = None  # the stop string or the one of stop_token_ids; None for an EOS token
+    reasoning: str = ""  # these two are taken out of a chat's `text`
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """As the next message of its conversation, in OpenAI's form."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = message["reasoning_content"] = self.reasoning  # clients know one or the other
+        if self.tool_calls:
+            message["content"] = self.text or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -47,6 +73,8 @@ class RequestOutput:
         for new in piece.outputs:
             output = by_index.setdefault(new.index, CompletionOutput(new.index))
             output.text += new.text
+            output.reasoning += new.reasoning
+            output.tool_calls += new.tool_calls
             output.token_ids += new.token_ids
             if new.logprobs is not None:
                 output.logprobs = output.logprobs or []

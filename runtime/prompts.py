@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
+from vattn.runtime.tools.offer import Offer, read_offer
 
 T = TypeVar("T")
 Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -21,6 +24,12 @@ class Chat:
     add_generation_prompt: bool | None = None  # by default, unless the last message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: Tools = None  # these three as in OpenAI's API
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool = True
+
+    def offer(self) -> Offer:
+        return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def plain_messages(self) -> list[dict[str, Any]]:
         """The messages, checked, each with its content as one string."""
@@ -101,8 +110,12 @@ def many_chats(
     add_generation_prompt: bool | None,
     continue_final_message: bool,
     chat_template_kwargs: Mapping[str, Any] | None,
+    tools: Tools = None,
+    tool_choice: ToolChoice = None,
+    parallel_tool_calls: bool = True,
 ) -> list[Chat]:
     """From one conversation or several."""
     several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
     options = (add_generation_prompt, continue_final_message, chat_template_kwargs or {})
-    return [Chat(conversation, *options) for conversation in (messages if several else [messages])]
+    offer = (tools, tool_choice, parallel_tool_calls)
+    return [Chat(conversation, *options, *offer) for conversation in (messages if several else [messages])]

@@ -1,5 +1,6 @@
 """Text and conversations to token ids, through transformers."""
 
+import functools
 import inspect
 import os
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.prompts import Chat
 from vattn.runtime.sampling_params import brief, checked_text
+from vattn.runtime.tools.dialect import Dialect, find_dialect
+from vattn.runtime.tools.reply import END_THINK, THINK, Reply
 from vattn.workers.models.files import SMALL_FILES, in_plain_utf8, locate, read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -44,6 +47,8 @@ class Tokenizer:
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_tokens = {token.content: token_id for token_id, token in added.items()}
+        self._reasons = END_THINK in str(self._tokenizer.chat_template)
         # Some decoders drop a text's leading space. Put before other tokens, this word stands for any earlier text.
         self.anchor = next(([token] for token in range(self.backend.get_vocab_size()) if self._is_word(token)), [])
         self._anchor_length = len(self.decode(self.anchor))
@@ -74,10 +79,12 @@ class Tokenizer:
             raise InvalidRequestError(f"chat_template_kwargs must be a dict, not {brief(chat.chat_template_kwargs)}.")
         if reserved := sorted(self._reserved.intersection(chat.chat_template_kwargs)):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
-        messages, add_prompt = chat.plain_messages(), chat.add_generation_prompt
+        messages, tools = self._dialect.arrange(chat.plain_messages(), chat.offer().tools)
+        add_prompt = chat.add_generation_prompt
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=not chat.continue_final_message if add_prompt is None else add_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -86,6 +93,19 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything about messages that it dislikes
             raise InvalidRequestError(f"The chat template refused the messages: {error}") from error
         return str(text)
+
+    def reply_to(self, chat: Chat, text: str) -> Reply | None:
+        """What may follow the conversation, whose rendering is `text`. None if only plain text can."""
+        offer, end = chat.offer(), text.rstrip()
+        is_thinking = self._reasons and end.endswith(THINK)
+        may_think = is_thinking or (self._reasons and not end.endswith(END_THINK) and not chat.continue_final_message)
+        format = self._dialect.format if offer.tools else None
+        return Reply(offer, format, may_think, is_thinking) if format or may_think else None
+
+    @functools.cached_property
+    def _dialect(self) -> Dialect:
+        apply = self._tokenizer.apply_chat_template
+        return find_dialect(lambda messages, tools: apply(messages, tools=tools, tokenize=False))
 
     def _is_word(self, token_id: int) -> bool:
         """Not a byte token, such as <0x41>, which would join the bytes after it."""

@@ -12,7 +12,8 @@ from vattn.runtime.errors import (
     UnavailableError,
     VattnError,
 )
-from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput
+from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from vattn.runtime.prompts import Chat
 from vattn.runtime.sampling_params import SamplingParams, StructuredOutputsParams
 from vattn.runtime.version import __version__
 
@@ -27,6 +28,7 @@ __all__ = [
     "AsyncClient",
     "AsyncLLM",
     "AuthenticationError",
+    "Chat",
     "Client",
     "CompletionOutput",
     "ConfigError",
@@ -37,6 +39,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "ToolCall",
     "UnavailableError",
     "VattnError",
     "__version__",

@@ -58,10 +58,14 @@ def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
 
 
 def write_chat(chat: Chat) -> pb.Chat:
+    chat.offer()  # checks the tools
     message = pb.Chat(
         add_generation_prompt=None if chat.add_generation_prompt is None else bool(chat.add_generation_prompt),
         continue_final_message=bool(chat.continue_final_message),
         chat_template_kwargs_json=_write_object("chat_template_kwargs", chat.chat_template_kwargs),
+        tools_json="" if chat.tools is None else _write_json("tools", chat.tools),
+        tool_choice_json="" if chat.tool_choice is None else _write_json("tool_choice", chat.tool_choice),
+        parallel_tool_calls=None if chat.parallel_tool_calls else False,
     )
     for index, rest in enumerate(chat.plain_messages()):
         role, content = rest.pop("role"), rest.pop("content")
@@ -81,6 +85,9 @@ def read_chat(message: pb.Chat) -> Chat:
         message.add_generation_prompt if message.HasField("add_generation_prompt") else None,
         message.continue_final_message,
         _read_object("chat_template_kwargs_json", message.chat_template_kwargs_json),
+        _read_json("tools_json", message.tools_json or "null"),
+        _read_json("tool_choice_json", message.tool_choice_json or "null"),
+        message.parallel_tool_calls or not message.HasField("parallel_tool_calls"),
     )
 
 
@@ -112,17 +119,24 @@ def _set_fields(message: Message) -> dict[str, Any]:
 
 
 def _write_object(what: str, value: Mapping[str, Any]) -> str:
+    return _write_json(what, value) if value else ""
+
+
+def _write_json(what: str, value: Any) -> str:
     try:
-        return json.dumps(dict(value)) if value else ""
+        return json.dumps(dict(value) if isinstance(value, Mapping) else value)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{what} cannot be sent as JSON: {error}.") from None
 
 
-def _read_object(what: str, text: str) -> dict[str, Any]:
+def _read_json(what: str, text: str) -> Any:
     try:
-        value = json.loads(text or "{}")
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
+
+
+def _read_object(what: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := _read_json(what, text or "{}"), dict):
         raise InvalidRequestError(f"{what} must be a JSON object, not {brief(value)}.")
     return value

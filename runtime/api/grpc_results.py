@@ -1,7 +1,7 @@
 """Outputs to messages and back. The client imports this too, so it must load no torch."""
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
+from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs, ToolCall
 
 
 def write_blank(message: pb.RequestOutput, index: int, result: RequestOutput) -> None:
@@ -25,6 +25,10 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
         choice = message.outputs.add(index=output.index, text=output.text, token_ids=output.token_ids)
         if output.logprobs:
             choice.logprobs.extend(map(_write_logprobs, output.logprobs))
+        if output.reasoning:
+            choice.reasoning = output.reasoning
+        for call in output.tool_calls:
+            choice.tool_calls.add(**vars(call))
         if output.finish_reason:
             choice.finish_reason = output.finish_reason
             if isinstance(output.stop_reason, str):
@@ -45,7 +49,8 @@ def read_piece(message: pb.RequestOutput, blank: RequestOutput, with_logprobs: b
     if message.prompt_logprobs:
         piece.prompt_logprobs = [_read_logprobs(each) or None for each in message.prompt_logprobs]
     for choice in message.outputs:
-        output = CompletionOutput(choice.index, choice.text, choice.token_ids[:])
+        output = CompletionOutput(choice.index, choice.text, choice.token_ids[:], reasoning=choice.reasoning)
+        output.tool_calls = [ToolCall(call.id, call.name, call.arguments) for call in choice.tool_calls]
         if with_logprobs:
             output.logprobs = [*map(_read_logprobs, choice.logprobs)]
         if choice.finish_reason:

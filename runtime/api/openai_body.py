@@ -9,8 +9,8 @@ from vattn.runtime.api.openai_errors import UnknownModelError
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_text
 
-# These label a request, or matter only beside a feature that is refused. They do not change the answer.
-LABELS = frozenset({"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier", "user"})
+# These label a request. They do not change the answer.
+LABELS = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"})
 
 # Features that are not supported, each with the values that ask for nothing. Clients send those unasked.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -24,8 +24,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "include_obfuscation": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
     "priority": (0,),
-    "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),

@@ -15,7 +15,7 @@ from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.outputs import CompletionOutput, RequestOutput
 from vattn.runtime.prompts import Prompt
-from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.sampling_params import SamplingParams, brief
 
 # The fields of SamplingParams that a body gives under the same name, with the same meaning.
 SAMPLING = [each.name for each in fields(SamplingParams) if each.name not in ("max_tokens", "logprobs", "detokenize")]
@@ -23,6 +23,22 @@ DONE = "data: [DONE]\n\n"
 
 # ASCII only: some clients would end a line at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def _read_response_format(value: Any) -> Json | None:
+    """As the fields of StructuredOutputsParams."""
+    given = Body(value, "response_format")
+    kind, described = given.take("type"), given.take("json_schema")
+    given.refuse_the_rest()
+    if kind not in ("text", "json_object", "json_schema"):
+        raise InvalidRequestError(
+            f"response_format's type must be text, json_object or json_schema, not {brief(kind)}."
+        )
+    if kind != "json_schema":
+        return {"json_object": True} if kind == "json_object" else None
+    if not isinstance(described, dict) or described.get("schema") is None:
+        raise InvalidRequestError('response_format needs "json_schema": {"name": ..., "schema": ...}.')
+    return {"json": described["schema"]}
 
 
 class Call(ABC):
@@ -44,14 +60,16 @@ class Call(ABC):
         keep = body.count("truncate_prompt_tokens", 1)
 
         sampling = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
+        if constraint := _read_response_format(body.take("response_format", {"type": "text"})):
+            if "structured_outputs" in sampling:
+                raise InvalidRequestError("Give response_format or structured_outputs, not both.")
+            sampling["structured_outputs"] = constraint
         self._with_prompt_logprobs = "prompt_logprobs" in sampling
         if self.stream and self._with_prompt_logprobs:
             raise InvalidRequestError("prompt_logprobs cannot be streamed. Leave out stream, or use echo and logprobs.")
         prompts, params = self._read(body, sampling)
         body.refuse_the_rest()
-        if keep:
-            prompts = [(each if isinstance(each, list) else self._token_ids(each))[-keep:] for each in prompts]
-        self.generations = frontend.prepare_all([(prompt, params) for prompt in prompts])
+        self.generations = frontend.prepare_all([(prompt, params) for prompt in prompts], keep)
 
         self._n, self._completion_tokens = params.n, 0
         self._prompt_tokens = sum(len(generation.prompt_token_ids) for generation in self.generations)

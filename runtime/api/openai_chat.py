@@ -18,7 +18,8 @@ def read_chat(body: Body) -> Chat:
     variables = body.take("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         raise InvalidRequestError(f"chat_template_kwargs must be a JSON object, not {brief(variables)}.")
-    return Chat(body.need("messages"), prompted, continued, variables)
+    offer = body.take("tools"), body.take("tool_choice"), body.switch("parallel_tool_calls", True)
+    return Chat(body.need("messages"), prompted, continued, variables, *offer)
 
 
 class ChatCall(Call):
@@ -41,9 +42,16 @@ class ChatCall(Call):
             self._logprobs, sampling["logprobs"] = LogprobWriter(top, self._namer), top
         elif top:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.")
+        self._calls_sent: dict[int, int] = {}  # by choice
         return [read_chat(body)], SamplingParams(**sampling)
 
     def _write(self, choice: Json, piece: RequestOutput, output: CompletionOutput, first: bool, streamed: bool) -> None:
-        message = {"role": "assistant", "content": output.text} if first else {"content": output.text}
+        message = output.message
+        if not first:
+            del message["role"]
+        if streamed and output.tool_calls:
+            sent = self._calls_sent.get(output.index, 0)
+            message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(message["tool_calls"], sent)]
+            self._calls_sent[output.index] = sent + len(output.tool_calls)
         choice["delta" if streamed else "message"] = message
         choice["logprobs"] = self._logprobs and self._logprobs.for_chat(output.token_ids, output.logprobs or ())

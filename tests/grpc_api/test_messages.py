@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn import CompletionOutput, Logprob, RequestOutput, SamplingParams
+from vattn import CompletionOutput, Logprob, RequestOutput, SamplingParams, ToolCall
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.auth import authorized
 from vattn.runtime.api.grpc_requests import read_prompt, write_prompt
@@ -48,7 +48,10 @@ sampling = st.fixed_dictionaries(
 keys = st.text("abc", max_size=2)
 objects = st.dictionaries(keys, st.none() | st.integers() | texts | st.lists(st.booleans(), max_size=2), max_size=3)
 messages = st.builds(lambda role, text, more: {"role": "r" + role, "content": text, **more}, texts, texts, objects)
-chats = st.builds(Chat, st.lists(messages, min_size=1, max_size=3), st.none() | st.booleans(), st.booleans(), objects)
+TOOL = {"type": "function", "function": {"name": "f"}}
+options = (st.none() | st.booleans(), st.booleans(), objects)
+offers = (st.just([TOOL]), st.sampled_from([None, "none", "required", TOOL]), st.booleans())
+chats = st.one_of(st.builds(Chat, st.lists(messages, min_size=1, max_size=3), *options, *more) for more in ((), offers))
 
 logprob = st.builds(Logprob, st.floats(max_value=0), counts, st.none() | texts)
 scores = st.lists(st.dictionaries(counts, logprob, min_size=1, max_size=3), max_size=2)
@@ -74,8 +77,10 @@ def test_a_prompt_arrives_as_it_was_sent(prompt, values):
 @given(st.data(), st.booleans())
 def test_a_result_arrives_as_it_was_sent(data, with_logprobs):
     choice = st.builds(
-        lambda *parts: CompletionOutput(*parts[:-1], *parts[-1]),
+        lambda *parts, **more: CompletionOutput(*parts[:-1], *parts[-1], **more),
         *(counts, texts, ids, scores if with_logprobs else st.none(), endings),
+        reasoning=texts,
+        tool_calls=st.lists(st.builds(ToolCall, texts, texts, texts), max_size=2),
     )
     prompt_scores = st.none() | scores.map(lambda rest: [None, *rest])
     parts = (texts, st.none() | texts, ids, st.lists(choice, max_size=2), prompt_scores, counts, st.booleans())

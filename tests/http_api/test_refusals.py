@@ -59,9 +59,13 @@ def test_broken_json_is_refused(site, data, cause):
         (COMPLETIONS, {"stream_options": {"include_usag": True}}, "Did you mean include_usage?"),
         (CHAT, {"messages": []}, "at least one message"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice is not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0] must be"),
+        (CHAT, {"tool_choice": "required"}, "there are no tools"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "must be text, json_object or json_schema"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}, "response_format needs"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "be enforced"),
+        (CHAT, {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "not both"),
+        (CHAT, {"structured_outputs": {"json": {"title": "x" * 2**20}}}, "the most is 1048576"),
         (CHAT, {"guided_regex": "a+"}, "'guided_regex' is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
@@ -82,6 +86,7 @@ FIELDS = [
     *UNSUPPORTED,
     *["model", "prompt", "messages", "tokens", "stream", "stream_options", "logprobs", "top_logprobs", "request_id"],
     *["max_completion_tokens", "truncate_prompt_tokens", "chat_template_kwargs", "continue_final_message"],
+    *["response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"],
 ]
 words = st.sampled_from(["", "1", "user", "text", "role", "content", "type", "\ud800", "é"])
 numbers = st.sampled_from([-1, 0, 1, 2, 0.5, 2**31, 10**400, -1e308])

@@ -16,12 +16,17 @@ System = Annotated[str | None, typer.Option(help="A system message.")]
 
 
 def _answer(llm: "vattn.LLM", prompt: Any, params: SamplingParams) -> str:
-    """Print the answer as it comes, and return it."""
-    text = ""
+    """Print the answer as it comes, and return it. Reasoning goes to standard error."""
+    text, thought = "", False
     with contextlib.closing(llm.stream(prompt, params)) as pieces:
         for piece in pieces:
-            print(piece.outputs[0].text, end="", flush=True)
-            text += piece.outputs[0].text
+            output = piece.outputs[0]
+            print(output.reasoning, end="", file=sys.stderr, flush=True)
+            thought |= bool(output.reasoning)
+            if thought and output.text and not text:
+                print("\n", file=sys.stderr)
+            print(output.text, end="", flush=True)
+            text += output.text
     print()
     return text
 

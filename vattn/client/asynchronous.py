@@ -14,7 +14,7 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.grpc_requests import write_ids
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_chats, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, ToolChoice, Tools, many_chats, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams
 
 
@@ -39,8 +39,12 @@ class AsyncClient(BaseClient):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
-        chats = many_chats(messages, add_generation_prompt, continue_final_message, chat_template_kwargs)
+        options = add_generation_prompt, continue_final_message, chat_template_kwargs
+        chats = many_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
         return await self.generate(chats, sampling_params)
 
     async def stream(

@@ -70,6 +70,14 @@ def test_http_gives_what_the_engine_does_whole_and_streamed(site, llm):
     assert site.ok("/detokenize", {"tokens": site.ok("/tokenize", {"prompt": "Hi"})["tokens"]}) == {"prompt": "Hi"}
 
 
+def test_a_forced_tool_call_comes_back_over_http_and_grpc(site, client):
+    tool = {"type": "function", "function": {"name": "rest"}}
+    options = {"tools": [tool], "tool_choice": tool}
+    message = site.ok("/v1/chat/completions", {"messages": HELLO, **options})["choices"][0]["message"]
+    assert message["tool_calls"][0]["function"] == {"name": "rest", "arguments": "{}"}
+    assert client.chat(HELLO, greedy(60, ignore_eos=False), **options)[0].outputs[0].tool_calls[0].name == "rest"
+
+
 def test_http_refusals_keep_their_status_and_message(site):
     assert site.refusal(COMPLETIONS, {"prompt": [], "stream": True}) == "The prompt is empty."
     for prompt in (b"{", b"[1.5]", b"[1e99]", b'[{"a": 1}]', b"[" * 5000, rb'"\ud800"', b"[99999999999]", b"null"):

@@ -1,0 +1,62 @@
+"""The tools that a request offers, checked. The client imports this too, so it must load no torch."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.sampling_params import brief, checked_object
+
+NAME = r"[\w.-]{1,128}"
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Offer:
+    tools: list[dict[str, Any]] = field(default_factory=list)  # for the prompt, in OpenAI's form
+    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the arguments, for those that may be called
+    required: bool = False
+    strict: bool = False  # a call is optional, but must match its schema
+    parallel: bool = True
+
+
+def read_offer(tools: Any, choice: Any, parallel: Any) -> Offer:
+    if not isinstance(tools, list | tuple | None):
+        raise InvalidRequestError(f"tools must be a list, not {brief(tools)}.")
+    if not isinstance(parallel, bool):
+        raise InvalidRequestError(f"parallel_tool_calls must be true or false, not {brief(parallel)}.")
+    tools = [checked_object(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())]
+    schemas: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        if (name := _name(f"tools[{index}]", tool)) in schemas:
+            raise InvalidRequestError(f"Two tools are named {name}.")
+        schemas[name] = _schema(name, tool["function"].get("parameters"))
+
+    if isinstance(choice, Mapping):
+        if (name := _name("tool_choice", choice)) not in schemas:
+            raise InvalidRequestError(f"tool_choice names {name}, which is not among the tools.")
+        return Offer(tools, {name: schemas[name]}, required=True, parallel=False)
+    if choice not in (None, "auto", "none", "required"):
+        raise InvalidRequestError(f'tool_choice must be "auto", "none", "required" or a function, not {brief(choice)}.')
+    if choice == "required" and not tools:
+        raise InvalidRequestError('tool_choice is "required", but there are no tools.')
+    if choice == "none":
+        return Offer()
+    return Offer(tools, schemas, choice == "required", any(tool["function"].get("strict") for tool in tools), parallel)
+
+
+def _name(where: str, tool: Mapping[str, Any]) -> str:
+    if tool.get("type") != "function" or not isinstance(tool.get("function"), Mapping):
+        raise InvalidRequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.')
+    if not isinstance(name := tool["function"].get("name"), str) or not re.fullmatch(NAME, name, re.ASCII):
+        raise InvalidRequestError(f"{where} needs a name of up to 128 letters, digits, _, . and -, not {brief(name)}.")
+    return name
+
+
+def _schema(name: str, parameters: Any) -> dict[str, Any]:
+    if parameters is None or parameters == {}:
+        return NO_ARGUMENTS
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise InvalidRequestError(f"The parameters of {name} must be the JSON schema of an object.")
+    return {"type": "object", **parameters}
