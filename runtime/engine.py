@@ -83,12 +83,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached token, and give the pages back."""
-
-        def reset(done: Future[None]) -> None:
-            self._scheduler.slots.reset()
-            self._resets.append(done)
-
-        self._wait_for(reset)
+        self._wait_for(self._resets.append)
 
     def sleep(self) -> None:
         """Refuse new requests, let the others finish, then give up the cache and the weights."""
@@ -157,6 +152,10 @@ class Engine:
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
             self._read_inbox()
+            if (
+                self._resets
+            ):  # until they are answered, or what is cached meanwhile would be offloaded before it is shed
+                scheduler.slots.reset()
             busy = bool(scheduler.running or scheduler.waiting)
             if busy:
                 busy_at = time.monotonic()
@@ -171,10 +170,10 @@ class Engine:
                 poll = False
             if in_flight:
                 result = group.receive()
+                if busy:  # before this step's endings leave idle pages again, as under load every step's do
+                    self._answer_resets()
                 scheduler.record(in_flight.popleft(), result)
                 memory_low = result.memory_low
-                if busy:
-                    self._answer_resets()
             elif self._resets and not scheduler.ledger.idle_bytes:
                 self._answer_resets()
             elif self._sleep_changes and resting:

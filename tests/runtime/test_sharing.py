@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support import assert_greedy, greedy, random_prompts, reference_logprobs, token_ids
+from tests.support import assert_greedy, greedy, random_prompts, reference_logprobs, token_ids, wait_until
 from vattn import LLM
 
 TOKEN_BYTES = 512
@@ -105,3 +105,13 @@ def test_nothing_is_shared_across_a_salt_or_a_reset(llm):
     assert [cached(salt) for salt in (None, "a", "b", "a", None)] == [0, 0, 0, 49, 49]
     llm.reset_prefix_cache()
     assert cached("a") == 0
+
+
+@pytest.mark.parametrize("offloading", [None, "1MiB"])
+def test_a_reset_does_not_wait_for_a_queue_in_which_every_step_ends_a_request(tiny, offloading):
+    with LLM(tiny, device="cpu", max_num_seqs=4, max_num_batched_tokens=70, kv_offloading_size=offloading) as llm:
+        queue = llm._frontend.prepare_all([(prompt, greedy(1)) for prompt in random_prompts([70] * 1000)])
+        llm._frontend.submit(queue)
+        wait_until(lambda: llm.stats().finished["length"])
+        llm.reset_prefix_cache()
+        assert llm.stats().waiting
