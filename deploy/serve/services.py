@@ -26,7 +26,7 @@ class RemoteHttp:
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
         def first_prompt() -> Salted:
             fields = Body(parse_json(body))
-            prompt = Chat(fields.take("messages")) if "messages" in fields.names else fields.take("prompt")
+            prompt = Chat(messages) if (messages := fields.take("messages")) else fields.take("prompt")
             return many_prompts(prompt, None)[0][0], fields.text("cache_salt")
 
         call = self._engines.stream(

@@ -32,7 +32,7 @@ def prepare_call(
 
 def tokenize(frontend: Frontend, value: Any, model_names: Sequence[str]) -> Json:
     body = _opened(value, model_names)
-    if "messages" in body.names:
+    if value.get("messages") is not None:
         _, tokens = frontend.tokenize(read_chat(body))
     else:
         text = checked_text("prompt", body.need("prompt"))

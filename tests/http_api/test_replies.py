@@ -150,7 +150,7 @@ def test_requests_with_one_id_stay_apart(site):
 @settings(max_examples=30)
 @given(texts | st.just(""))
 def test_tokenize_and_detokenize_undo_each_other(site, text):
-    reply = site.ok("/tokenize", {"prompt": text, "return_token_strs": True})
+    reply = site.ok("/tokenize", {"prompt": text, "messages": None, "return_token_strs": True})
     assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"])
     assert site.ok("/detokenize", {"tokens": reply["tokens"]}) == {"prompt": text}
 
