@@ -92,6 +92,8 @@ def _report(output: Output) -> None:
     place = f"{os.path.abspath(output.path)} on {socket.gethostname()}"  # under Ray, it may not be the user's machine
     log.info("Done: %d answered and %d failed, in %s.", output.rows - output.failed, output.failed, place)
     if output.failed == output.rows:
-        raise InvalidRequestError(f"Every line failed. {output.first_error}")
+        raise InvalidRequestError(
+            f"Every line failed. {output.first_error} Error rows are kept, so delete {output.path} to try them again."
+        )
     if output.failed:
         log.warning("The first that failed: %s", output.first_error)

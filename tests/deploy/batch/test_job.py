@@ -67,8 +67,12 @@ def test_a_job_whose_every_line_fails_is_an_error_until_the_models_name_is_given
     arguments = ["batch", tiny, "-i", str(source), "-o"]
     with pytest.raises(InvalidRequestError, match=r"Every line failed\. Line 1: The model 'gpt-4o' does not exist"):
         CliRunner().invoke(app, [*arguments, f"{tmp_path}/a"], catch_exceptions=False)
-    assert CliRunner().invoke(app, [*arguments, f"{tmp_path}/b", "--served-model-name", "gpt-4o"]).exit_code == 0
-    assert read_rows(tmp_path / "b")[0]["response"]["body"]["model"] == "gpt-4o"
+    named = [*arguments, f"{tmp_path}/a", "--served-model-name", "gpt-4o"]
+    with pytest.raises(InvalidRequestError, match=re.escape(f"delete {tmp_path}/a to try them again")):
+        CliRunner().invoke(app, named, catch_exceptions=False)
+    (tmp_path / "a").unlink()
+    assert CliRunner().invoke(app, named).exit_code == 0
+    assert read_rows(tmp_path / "a")[0]["response"]["body"]["model"] == "gpt-4o"
 
 
 @pytest.mark.parametrize(
