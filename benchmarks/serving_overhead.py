@@ -202,6 +202,7 @@ def main(
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ.pop("VATTN_API_KEY", None)
+    os.environ.pop("VLLM_API_KEY", None)
     os.environ["no_grpc_proxy"] = HOST  # noqa: SIM112
     vocab_size = read_model_config(model, settings["revision"]).vocab_size
     work = workloads.read(requests) if requests else workloads.built_in("chat", vocab_size)

@@ -163,6 +163,11 @@ class EngineConfig:
         if self.tensor_parallel_size % self.ranks_per_gpu:
             raise ConfigError("--ranks-per-gpu must divide --tensor-parallel-size.")
 
+    def step_limits(self, on_gpu: bool) -> tuple[int, int]:
+        """The most requests and the most tokens in a step, with the device's defaults."""
+        tokens = self.max_num_batched_tokens or (8192 if on_gpu else 1024)
+        return min(self.max_num_seqs or (1024 if on_gpu else 128), tokens), tokens
+
     @classmethod
     def of(cls, model: Any, **settings: Any) -> "EngineConfig":
         """Like the constructor, with a helpful error for a setting that does not exist."""

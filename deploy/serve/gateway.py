@@ -1,7 +1,6 @@
 """The application's ingress: the HTTP routes, the gRPC methods, and the methods of its deployment handle."""
 
 import contextlib
-import os
 from collections.abc import AsyncGenerator
 from typing import Any, cast
 
@@ -14,9 +13,10 @@ from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_servicer import Servicer
 from vattn.runtime.api.http_app import build_app
-from vattn.runtime.api.listening import check_api_key
+from vattn.runtime.api.listening import find_api_key
+from vattn.runtime.async_llm import AsyncLLM
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, Prompt, many_chats, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, Prompt, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams
 
 
@@ -26,8 +26,7 @@ class Gateway(Servicer):
     def __init__(
         self, handle: DeploymentHandle[Any], model_name: str, api_key: str | None, by_prefix: bool, may_be_none: bool
     ) -> None:
-        api_key = api_key or os.environ.get("VATTN_API_KEY")  # this node may have it, where the builder's had not
-        check_api_key(api_key)
+        api_key = find_api_key(api_key)  # this node's environment may have one, where the builder's had not
         self._engines = Engines(handle, by_prefix, may_be_none)
         self._http = build_app(RemoteHttp(self._engines), model_name, api_key)
         super().__init__(cast(InferenceService, RemoteGrpc(self._engines)), api_key)
@@ -43,17 +42,7 @@ class Gateway(Servicer):
         )
         return results
 
-    async def chat(
-        self,
-        messages: Any,
-        sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> list[RequestOutput]:
-        options = add_generation_prompt, continue_final_message, chat_template_kwargs
-        return await self.generate(many_chats(messages, *options), sampling_params)
+    chat = AsyncLLM.chat  # which only calls `generate`
 
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None

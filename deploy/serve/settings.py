@@ -1,12 +1,11 @@
 """The application's arguments: the engine's settings, and a few of its own. A command line gives them all as text."""
 
 import difflib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vattn.runtime.api.listening import check_api_key
+from vattn.runtime.api.listening import find_api_key
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 
@@ -29,8 +28,7 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     left = {name.replace("-", "_"): value for name, value in arguments.items()}
     if not left.get("model"):
         raise ConfigError("The argument model is required: serve run vattn.deploy.serve:build model=MODEL")
-    api_key = str(left.pop("api_key") or "") if "api_key" in left else os.environ.get("VATTN_API_KEY")
-    check_api_key(api_key)
+    api_key = find_api_key(str(left.pop("api_key") or "") if "api_key" in left else None)
     names = left.pop("served_model_name", None) or left["model"]
     least, most = _replicas(left)
     target = _take_count(left, "target_ongoing_requests", 1)
@@ -42,7 +40,7 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     engine = {each.name: getattr(config, each.name) for each in fields(config)}
     if config.distributed_executor_backend == "auto":
         engine["distributed_executor_backend"] = "ray"  # so that Ray knows what the workers take
-    batch = config.max_num_seqs or (128 if config.device == "cpu" else 1024)
+    batch, _ = config.step_limits(on_gpu=config.device != "cpu")  # auto is settled only when a replica starts
     target = target or min(TARGET_ONGOING_REQUESTS, (batch + 1) // 2)
     model_names = [str(name) for name in (names if isinstance(names, list) else [names])]
     return Settings(engine, model_names, api_key, batch, least, most, target)

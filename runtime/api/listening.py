@@ -1,16 +1,29 @@
 """Checks of where and how a server is to listen, made before the model's slow load."""
 
+import os
 import socket
 import ssl
 from pathlib import Path
 
 from vattn.runtime.errors import ConfigError
 
+KEY_VARIABLES = ("VATTN_API_KEY", "VLLM_API_KEY")  # a server that had a key under vLLM must not come up open
 
-def check_api_key(api_key: str | None) -> None:
+
+def find_api_key(given: str | None) -> str | None:
+    """The key that was given, or else the environment's, checked."""
+    name = next((name for name in KEY_VARIABLES if name in os.environ), None)
+    if given is None and name:
+        check_api_key(os.environ[name], f"The API key in ${name}")
+        return os.environ[name]
+    check_api_key(given)
+    return given
+
+
+def check_api_key(api_key: str | None, what: str = "The API key") -> None:
     """An empty key is most likely a shell variable that was not set, and must not leave the server open."""
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
-        raise ConfigError("The API key must be printable ASCII with no spaces, and not empty.")
+        raise ConfigError(f"{what} must be printable ASCII with no spaces, and not empty.")
 
 
 def read_tls(keyfile: Path | None, certfile: Path | None) -> tuple[bytes, bytes] | None:

@@ -10,12 +10,14 @@ import urllib.request
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from tests.grpc_api.serving import self_signed
 from tests.http_api.serving import ENDLESS, KEY, Site, events, serve_command, vattn_serve
 from tests.support import SMOLLM2, greedy, wait_until
 from vattn import Client, ConfigError
-from vattn.runtime.api.listening import check_api_key, hold_port, read_tls
+from vattn.cli.main import app
+from vattn.runtime.api.listening import check_api_key, find_api_key, hold_port, read_tls
 
 
 @pytest.fixture
@@ -43,6 +45,22 @@ def test_a_port_that_a_loading_server_holds_is_taken():
 def test_a_key_that_no_header_could_carry_is_refused(key):
     with pytest.raises(ConfigError, match="API key"):
         check_api_key(key)
+
+
+def test_the_key_is_the_flags_then_vattns_variables_then_vllms(monkeypatch):
+    monkeypatch.delenv("VATTN_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "old")
+    assert find_api_key(None) == "old"
+    monkeypatch.setenv("VATTN_API_KEY", "new")
+    assert (find_api_key(None), find_api_key("flag")) == ("new", "flag")
+    monkeypatch.setenv("VATTN_API_KEY", "")
+    with pytest.raises(ConfigError, match=r"\$VATTN_API_KEY must be"):
+        find_api_key(None)
+
+
+def test_an_empty_host_is_not_taken_for_every_interface():
+    with pytest.raises(ConfigError, match="--host is empty"):
+        CliRunner().invoke(app, ["serve", "/no/such/model", "--host", ""], catch_exceptions=False)
 
 
 def test_bad_tls_files_are_named(pair, tmp_path):

@@ -1,7 +1,6 @@
 """`vattn serve`."""
 
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from vattn.cli.options import Model, with_engine_flags
+from vattn.runtime.api.listening import find_api_key
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import ConfigError
 
 
 def _with_worker_apart(config: EngineConfig) -> EngineConfig:
@@ -29,7 +30,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP; 0 takes a free one.")] = 8000,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 takes a free one.")] = 50051,
     api_key: Annotated[
-        str | None, typer.Option(help="Asked of every call but health checks. By default, $VATTN_API_KEY.")
+        str | None,
+        typer.Option(help="Asked of every call but health checks. By default, $VATTN_API_KEY or $VLLM_API_KEY."),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="The name that clients use, if not MODEL. May be given several times.")
@@ -40,11 +42,13 @@ def serve(
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API over HTTP, and the gRPC service."""
+    if not host:  # most likely a shell variable that was not set, and a socket would take it for every interface
+        raise ConfigError("--host is empty. Give an address, or 0.0.0.0 for all.")
+
     from vattn.runtime.api.server import Server
     from vattn.runtime.frontend import Frontend
 
     config = EngineConfig.of(model, **settings)
-    api_key = os.environ.get("VATTN_API_KEY") if api_key is None else api_key
-    server = Server(host, port, grpc_port, api_key, ssl_keyfile, ssl_certfile)
+    server = Server(host, port, grpc_port, find_api_key(api_key), ssl_keyfile, ssl_certfile)
     with contextlib.closing(Frontend(_with_worker_apart(config))) as frontend:
         server.run(frontend, served_model_name or [model])

@@ -15,6 +15,19 @@ def test_text_from_a_command_line_becomes_settings():
 
 
 @pytest.mark.parametrize(
+    ("arguments", "batch"), [({"device": "cpu"}, 128), ({"device": "cuda"}, 1024), ({"max_num_batched_tokens": 32}, 32)]
+)
+def test_a_replica_is_sent_no_more_than_its_engine_runs(arguments, batch):
+    assert read_settings({"model": "m"} | arguments).batch == batch
+
+
+def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
+    monkeypatch.delenv("VATTN_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "old")
+    assert read_settings({"model": "m"}).api_key == "old"
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ({"model": None}, "model is required"),
