@@ -22,6 +22,8 @@ def check_fit(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
+    if config.dtype == "float16" and model.architecture.startswith("Gemma3"):
+        raise ConfigError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32.")
     heads, kv_heads = model.heads, model.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if config.tensor_parallel_size not in sizes:
@@ -45,6 +47,7 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "dtype": natural if config.dtype == "auto" else config.dtype,
         "max_model_len": config.max_model_len or model.max_positions,
         "max_num_batched_tokens": tokens,
+        "enforce_eager": config.enforce_eager or model.general,  # transformers' code may wait for the device
         "max_num_seqs": min(config.max_num_seqs or (1024 if on_gpu else 128), tokens),
     }
     same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}

@@ -22,7 +22,7 @@ class Matmuls(TorchFunctionMode):
         self._seen: dict[tuple[Any, ...], tuple[Callable[..., Any], int, tuple[Any, ...]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func is F.linear or func is Tensor.addmm_:
+        if (func is F.linear or func is Tensor.addmm_) and args[0].dim() == 2:  # transformers' code has batches
             varying = 1 if func is F.linear else 2  # the first arguments have a row for each token
             key = (func, args[0].shape[1:], *(getattr(each, "shape", None) for each in args[varying:]))
             rows = max(len(args[0]), self._seen[key][1] if key in self._seen else 0)

@@ -1,10 +1,12 @@
 """Each family against transformers, in float32."""
 
+import json
+
 import pytest
 import torch
 
 from tests.families import FAMILIES, GEMMA, YARN, save_family
-from tests.support import TINY, assert_greedy, greedy, random_prompts, reference_logprobs, save_random
+from tests.support import TINY, assert_greedy, greedy, random_prompts, reference_logprobs, save_random, token_ids
 from tests.text_models import change_json
 from vattn import LLM, ConfigError
 from vattn.workers.models.config import read_model_config
@@ -43,6 +45,51 @@ def test_so_do_their_variants(tmp_path, family, changes):
     assert_like_transformers(save_family(tmp_path, family, **changes))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "ranks"),
+    [
+        ("gpt2", {"num_key_value_heads": None, "scale_attn_by_inverse_layer_idx": True}, 1),
+        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1}, 1),
+        ("starcoder2", {"sliding_window": 30}, 2),
+    ],
+)
+def test_other_decoders_run_on_transformers_code(tmp_path, model_type, changes, ranks):
+    workers = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp" if ranks > 1 else "uni"}
+    assert_like_transformers(save_family(tmp_path, model_type, **changes), **workers)
+
+
+def test_another_decoder_runs_with_dummy_weights_and_after_sleep(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "olmo2"}))
+    with LLM(tmp_path, load_format="dummy", **SMALL) as llm:
+        before = token_ids(llm.generate([5, 6, 7], greedy()))
+        llm.sleep()
+        llm.wake_up()
+        assert token_ids(llm.generate([5, 6, 7], greedy())) == before
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("gemma2", {}, "attn_logit_softcapping"),
+        ("lfm2", {"full_attn_idxs": [1]}, "layers of type conv"),
+        ("gpt_oss", {"num_local_experts": 4}, "attention with sinks"),
+        ("olmo2", {"sliding_window": 8}, "a sliding window that"),
+        ("gpt2", {}, "heads of other shapes"),
+        ("bert", {"num_key_value_heads": None}, "logits that come out otherwise"),
+    ],
+)
+def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, model_type, changes, cause):
+    with pytest.raises(ConfigError, match=f"{cause}.*vattn runs LlamaForCausalLM, MistralForCausalLM"):
+        LLM(save_family(tmp_path, model_type, **changes), device="cpu")
+
+
+def test_another_decoder_with_missing_weights_is_refused(tmp_path):
+    save_family(tmp_path, "olmo2")
+    change_json(tmp_path / "config.json", num_hidden_layers=3)
+    with pytest.raises(ConfigError, match=r"lacks the weight model\.layers\.2"):
+        LLM(tmp_path, device="cpu")
+
+
 def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
     from transformers import Gemma3Config
 
@@ -50,6 +97,11 @@ def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
     folder = save_random(tmp_path, Gemma3Config(text_config=TINY | GEMMA, vision_config=vision))
     assert read_model_config(folder).max_positions == 512
     assert_like_transformers(folder)
+
+
+def test_gemma_is_refused_in_float16(tmp_path):
+    with pytest.raises(ConfigError, match="overflow float16; use --dtype bfloat16"):
+        LLM(save_family(tmp_path, "gemma3_text"), device="cpu", dtype="float16")
 
 
 def test_yarn_stretches_the_original_context(tmp_path):

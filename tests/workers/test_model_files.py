@@ -34,7 +34,7 @@ def rope(kind, **numbers):
     [
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM; vattn runs LlamaForCausalLM"),
         ({"architectures": 5}, "architecture 5"),
-        ({"architectures": None, "model_type": "gpt2"}, "architecture Gpt2"),
+        ({"architectures": None, "model_type": "bloom"}, "architecture bloom"),
         ({"architectures": None, "model_type": None}, "neither architectures nor a model_type"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_size": "128"}, "hidden_size"),

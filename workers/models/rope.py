@@ -17,6 +17,8 @@ def rope_tables(config: ModelConfig, positions: int, device: torch.device) -> li
 
 def _table(rope: dict[str, Any], head_dim: int, positions: int, device: torch.device) -> torch.Tensor:
     """[positions, head_dim] in float32: each position's cosines, then its sines."""
+    if rope["rope_type"] == "none":
+        return (torch.arange(head_dim, device=device) < head_dim // 2).float().repeat(positions, 1)
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
     if rope["rope_type"] == "linear":
         frequencies = frequencies / rope["factor"]

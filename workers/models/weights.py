@@ -23,6 +23,10 @@ class Weights:
         self._dtype, self._arena = dtype, arena
         self._random = torch.Generator(self.empty((0,)).device).manual_seed(0)
 
+    @property
+    def random(self) -> bool:
+        return self._checkpoint is None
+
     def has(self, name: str) -> bool:
         return self._checkpoint is not None and name in self._checkpoint
 
