@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 from tests.runtime.tensor_parallel.support import split
-from tests.support import greedy, reference_logprobs, token_ids
-from tests.text_models import EOS
+from tests.support import greedy, reference_logprobs, save_random_llama, token_ids
+from tests.text_models import EOS, save_byte_level
 from vattn import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
 from vattn.runtime.group import LocalGroup
 
@@ -97,6 +97,14 @@ def test_neighbours_chunks_preemption_and_the_prefix_cache_change_no_token(llm, 
 def test_two_ranks_draw_what_one_does(llm, wordy):
     with split(wordy, backend="mp", **SMALL) as two:
         assert token_ids(mixed(two)) == token_ids(mixed(llm))
+
+
+@pytest.mark.parametrize("vocab_size", [256, 320])
+def test_the_model_may_have_fewer_or_more_tokens_than_its_tokenizer(tmp_path, vocab_size):
+    known = save_byte_level(tmp_path).get_vocab_size()
+    with LLM(save_random_llama(tmp_path, vocab_size=vocab_size), device="cpu", **SMALL) as llm:
+        outputs = llm.generate("go", held_to(n=8, regex="[^a]{9}"))[0].outputs
+    assert all(len(output.text) == 9 and max(output.token_ids) < known for output in outputs)
 
 
 def test_only_a_step_with_a_constrained_request_gets_a_second_message(llm, monkeypatch):
