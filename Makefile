@@ -4,6 +4,8 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 CPU_TORCH := torch==2.13.0+cpu
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# Some GPU tests count the device's free memory, so with a GPU the tests run one at a time.
+PARALLEL := $(if $(GPU),,-n 2 --dist loadfile)
 
 .PHONY: setup run test format protos
 
@@ -28,7 +30,7 @@ test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	HF_HUB_OFFLINE=1 $(BIN)/pytest
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PARALLEL)
 
 format: setup
 	$(BIN)/ruff check --fix-only .

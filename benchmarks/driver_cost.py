@@ -15,6 +15,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
@@ -26,29 +27,10 @@ from vattn.runtime.request import Request
 from vattn.runtime.startup import worker_config
 from vattn.runtime.streams import StepStreams
 from vattn.workers.config import WorkerInfo
-from vattn.workers.models.config import ModelConfig
+from vattn.workers.models.config import read_model_config
 from vattn.workers.service import StepServer
 
-MODEL = ModelConfig(
-    name="none",
-    revision=None,
-    architecture="LlamaForCausalLM",
-    dtype="bfloat16",
-    vocab_size=128_256,
-    hidden_size=4096,
-    intermediate_size=14_336,
-    layers=32,
-    heads=32,
-    kv_heads=8,
-    head_dim=128,
-    max_positions=131_072,
-    norm_eps=1e-5,
-    rope={},
-    tied_embeddings=False,
-    attention_bias=False,
-    mlp_bias=False,
-    eos_token_ids=frozenset(),
-)
+MODEL = read_model_config(str(Path(__file__).with_name("llama-3.1-8b")))
 PREFILL_TOKENS = 1 << 18  # in a step: the prompts are only the way to what is measured
 SPREAD = 128  # prompts differ in length by up to this, so that requests need pages at different steps
 WARM_UP_STEPS = 30

@@ -40,7 +40,7 @@ def local_device(config: EngineConfig) -> str:
 def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> WorkerConfig:
     on_gpu = device != "cpu"
     natural = "float32" if not on_gpu else "float16" if model.dtype == "float16" else "bfloat16"
-    tokens = config.max_num_batched_tokens or (8192 if on_gpu else 1024)
+    seqs, tokens = config.step_limits(on_gpu)
     resolved: dict[str, Any] = {
         "model": model,
         "device": device,
@@ -48,7 +48,7 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "max_model_len": config.max_model_len or model.max_positions,
         "max_num_batched_tokens": tokens,
         "enforce_eager": config.enforce_eager or model.general,  # transformers' code may wait for the device
-        "max_num_seqs": min(config.max_num_seqs or (1024 if on_gpu else 128), tokens),
+        "max_num_seqs": seqs,
     }
     same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}
     return WorkerConfig(**same | resolved)
