@@ -47,6 +47,7 @@ class Engine:
             info.host_blocks,
         )
         self.error: EngineError | None = None  # why it has stopped
+        self.recovering = False  # its workers are being replaced; requests wait meanwhile
         self.is_sleeping = False  # or on its way to sleep
         self._group, self._idle_seconds = group, config.kv_cache_idle_seconds
         self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
