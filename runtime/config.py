@@ -1,4 +1,4 @@
-"""The engine's settings. Each is declared once, here; flags and keywords both come from this class."""
+"""The engine's settings and a server's limits. Each is declared once, here; flags and keywords both come from it."""
 
 import difflib
 import numbers
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.sampling_params import MAX_CHOICES
 
 Parser = Callable[[Any], Any]  # takes a value or its text; its ValueError says what was expected
 
@@ -79,6 +80,37 @@ def _setting(default: Any, parse: Parser, help: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": help})
 
 
+def _parse_settings(settings: Any) -> None:
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if value is None and setting.default is None:
+            continue
+        try:
+            object.__setattr__(settings, setting.name, setting.metadata["parse"](value))
+        except ValueError as expected:
+            flag = "MODEL" if setting.name == "model" else "--" + setting.name.replace("_", "-")
+            raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    """What a server takes from its clients. A program's own calls to an engine are not held to these."""
+
+    max_body_size: int | str = _setting("32MiB", _size, "The largest HTTP body or gRPC request.")
+    max_json_depth: int = _setting(128, _number(int, 4, 512), "The deepest nesting of JSON.")
+    max_prompts: int = _setting(16384, _count, "Prompts in a call.")
+    max_n: int = _setting(1024, _number(int, 1, MAX_CHOICES), "Choices for a prompt.")
+    max_choices: int = _setting(32768, _count, "Choices in a call: its prompts times n.")
+    max_stop_strings: int = _setting(128, _number(int, 0), "Stop strings for a prompt.")
+    max_stop_length: int = _setting(1024, _count, "Characters in a stop string.")
+    max_waiting_requests: int = _setting(
+        4096, _number(int, 0), "Requests that may wait, beyond those that can run at once. Each choice is one."
+    )
+
+    def __post_init__(self) -> None:
+        _parse_settings(self)
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     model: str = field(metadata={"parse": _text})
@@ -147,17 +179,12 @@ class EngineConfig:
     step_timeout: float | None = _setting(
         None, _seconds, "Seconds after which a worker process's step counts as hung: 60 on a GPU, 600 on a CPU."
     )
+    max_worker_restarts: int = _setting(
+        5, _number(int, 0), "Times in a row that lost worker processes are replaced without progress; 0 for never."
+    )
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if value is None and setting.default is None:
-                continue
-            try:
-                object.__setattr__(self, setting.name, setting.metadata["parse"](value))
-            except ValueError as expected:
-                flag = "MODEL" if setting.name == "model" else "--" + setting.name.replace("_", "-")
-                raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
+        _parse_settings(self)
         if self.tensor_parallel_size > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
         if self.tensor_parallel_size % self.ranks_per_gpu:

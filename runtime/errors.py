@@ -8,6 +8,8 @@ __all__ = [
     "DeadlineExceededError",
     "EngineError",
     "InvalidRequestError",
+    "OverloadedError",
+    "TooLargeError",
     "UnavailableError",
     "VattnError",
 ]
@@ -17,12 +19,20 @@ class InvalidRequestError(VattnError, ValueError):
     """The request was refused before it ran. No other request is affected."""
 
 
+class TooLargeError(InvalidRequestError):
+    """The request has more bytes than the server takes."""
+
+
 class EngineError(VattnError, RuntimeError):
     """The engine has failed or is closed, so the request could not finish."""
 
 
 class UnavailableError(EngineError):
     """The server could not be reached, went away, or takes no requests now. A later try may succeed."""
+
+
+class OverloadedError(UnavailableError):
+    """The server's queue is full. Nothing ran, so the call may be sent again."""
 
 
 class AuthenticationError(VattnError):

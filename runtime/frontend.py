@@ -65,20 +65,27 @@ class Frontend:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         """The prompt's text and its token ids. A chat template writes its own special tokens."""
-        tokenizer = self.need_tokenizer("Text")
-        text = tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
-        return text, tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        text = self._text_of(prompt)
+        return text, self.need_tokenizer("Text").encode(text, add_special_tokens and not isinstance(prompt, Chat))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self.need_tokenizer("Detokenizing").decode(self._checked_ids("tokens", token_ids).tolist())
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, keep: int | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str | None = None,
+        keep: int | None = None,
+        add_special_tokens: bool = True,
     ) -> Generation:
         """Check and tokenize a prompt, and `keep` only its last tokens. `request_id` is only a label."""
         self.engine.check_ready()
         params = replace(params)  # a checked copy, which the caller cannot change
-        text, token_ids = self.tokenize(prompt) if isinstance(prompt, str | Chat) else (None, prompt)
+        text, token_ids = None, prompt
+        if isinstance(token_ids, str | Chat):
+            text = self._text_of(token_ids)
+            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), keep)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
         reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
@@ -101,12 +108,28 @@ class Frontend:
         return Generation(blank, requests, self.engine, self.tokenizer, reply)
 
     def prepare_all(
-        self, prompts: Sequence[tuple[Prompt, SamplingParams]], keep: int | None = None
+        self, prompts: Sequence[tuple[Prompt, SamplingParams]], keep: int | None = None, add_special_tokens: bool = True
     ) -> list[Generation]:
-        return for_each_prompt(functools.partial(self.prepare, keep=keep), prompts)
+        return for_each_prompt(
+            functools.partial(self.prepare, keep=keep, add_special_tokens=add_special_tokens), prompts
+        )
 
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])
+
+    def _text_of(self, prompt: str | Chat) -> str:
+        return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
+
+    def _encode_prompt(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+        """Of a huge text, only enough is tokenized to refuse it, or to have its last `keep` tokens."""
+        tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
+        end = tokenizer.surplus_end(text, limit)
+        if end and not (keep and keep < limit):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
+                f"{len(text)} characters. Shorten the prompt, or raise --max-model-len."
+            )
+        return tokenizer.encode(end or text, add_special_tokens)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         limit, wanted = self.engine.max_model_len, params.max_tokens or max(params.min_tokens, 1)

@@ -18,6 +18,8 @@ from vattn.runtime.tools.reply import END_THINK, THINK, Reply
 from vattn.workers.models.files import SMALL_FILES, in_plain_utf8, locate, read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+PIECE_CHARACTERS = 2**16
+LONG_TOKEN_CHARACTERS = 8  # about twice the average
 
 
 class Tokenizer:
@@ -60,6 +62,21 @@ class Tokenizer:
         )
         ids: list[int] = batch[0].ids
         return ids
+
+    def surplus_end(self, text: str, count: int) -> str | None:
+        """An end of the text that has far more than `count` tokens, found without tokenizing the rest.
+
+        None if there is none, or if the text is so short that it is as quick to tokenize all of it.
+        """
+        if len(text) <= count * LONG_TOKEN_CHARACTERS + PIECE_CHARACTERS:
+            return None
+        checked_text("The prompt", text)
+        found = 0
+        for start in range(len(text) - PIECE_CHARACTERS, 0, -PIECE_CHARACTERS):
+            found += len(self.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False))
+            if found > 2 * count + 64:  # each cut may add a few tokens
+                return text[start:]
+        return None
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens))

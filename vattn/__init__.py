@@ -9,6 +9,7 @@ from vattn.runtime.errors import (
     DeadlineExceededError,
     EngineError,
     InvalidRequestError,
+    OverloadedError,
     UnavailableError,
     VattnError,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "EngineError",
     "InvalidRequestError",
     "Logprob",
+    "OverloadedError",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

@@ -30,9 +30,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     gateway: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway), max_ongoing_requests=GATEWAY_REQUESTS, **common
     )
-    engines = engine.bind(settings.engine, settings.model_names)
-    by_prefix = settings.engine["enable_prefix_caching"]
-    return gateway.bind(engines, settings.model_names[0], settings.api_key, by_prefix, settings.min_replicas == 0)
+    engines = engine.bind(settings.engine, settings.model_names, settings.limits)
+    return gateway.bind(engines, settings)
 
 
 def _scaling(settings: Settings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The replicas, as the gateway calls them."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from vattn.deploy.serve.prefixes import Salted, prefix_of
-from vattn.runtime.errors import EngineError, UnavailableError, VattnError
+from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
 
 Reader = Callable[[], Salted]  # finds a call's first prompt
 
@@ -23,13 +24,13 @@ class Engines:
         self._call_stream: Any = handle.options(method_name="call_stream", stream=True)
 
     async def call(self, name: str, *args: Any, prompt: Reader | None = None) -> Any:
-        response = self._call.remote(name, *args, prefix=self._prefix(prompt))
+        response = self._call.remote(name, *args, prefix=await self._prefix(prompt))
         with _following(response):
             return _raised(await response)
 
     async def stream(self, name: str, *args: Any, prompt: Reader | None = None) -> AsyncGenerator[list[Any], None]:
         """The items in batches, none of them empty."""
-        response = self._call_stream.remote(name, *args, prefix=self._prefix(prompt))
+        response = self._call_stream.remote(name, *args, prefix=await self._prefix(prompt))
         with _following(response):
             async for batch in response:
                 if items := batch[:-1] if isinstance(batch[-1], VattnError) else batch:
@@ -52,10 +53,10 @@ class Engines:
         with _translated():
             return [_raised(result) for result in results]
 
-    def _prefix(self, prompt: Reader | None) -> list[int]:
+    async def _prefix(self, prompt: Reader | None) -> list[int]:
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):  # the replica will say why
             if prompt and self._by_prefix:
-                return prefix_of(*prompt())
+                return await asyncio.to_thread(lambda: prefix_of(*prompt()))  # a huge body must not stop the streams
         return []
 
 
@@ -69,7 +70,9 @@ def _raised(result: Any) -> Any:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (BackPressureError, DeploymentUnavailableError) as error:
+    except BackPressureError as error:
+        raise OverloadedError(error.message) from None
+    except DeploymentUnavailableError as error:
         raise UnavailableError(error.message) from None
     except RayActorError:
         raise EngineError("The replica that had this request has died.") from None

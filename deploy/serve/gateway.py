@@ -10,6 +10,8 @@ from ray.serve.handle import DeploymentHandle
 from vattn.deploy.serve.engines import Engines
 from vattn.deploy.serve.prefixes import Salted
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
+from vattn.deploy.serve.settings import Settings
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_servicer import Servicer
 from vattn.runtime.api.http_app import build_app
@@ -23,13 +25,12 @@ from vattn.runtime.sampling_params import SamplingParams
 class Gateway(Servicer):
     """`generate`, `chat` and `stream` are `AsyncLLM`'s. They are for callers inside the cluster, and take no key."""
 
-    def __init__(
-        self, handle: DeploymentHandle[Any], model_name: str, api_key: str | None, by_prefix: bool, may_be_none: bool
-    ) -> None:
-        api_key = find_api_key(api_key)  # this node's environment may have one, where the builder's had not
-        self._engines = Engines(handle, by_prefix, may_be_none)
-        self._http = build_app(RemoteHttp(self._engines), model_name, api_key)
-        super().__init__(cast(InferenceService, RemoteGrpc(self._engines)), api_key)
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
+        api_key = find_api_key(settings.api_key)  # this node's environment may have one, where the builder's had not
+        self._engines = Engines(handle, settings.engine["enable_prefix_caching"], settings.min_replicas == 0)
+        gate = Gate(settings.limits, settings.batch * settings.max_replicas)
+        self._http = build_app(RemoteHttp(self._engines, gate), settings.model_names[0], api_key, gate.limits)
+        super().__init__(cast(InferenceService, RemoteGrpc(self._engines, gate)), api_key, gate.limits)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._http

@@ -8,9 +8,11 @@ from typing import Any
 
 from ray import serve
 
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.http_service import LocalService
 from vattn.runtime.async_llm import AsyncLLM
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import VattnError
 
 # Ray takes far longer over a message than the engine over a token, so a busy replica sends several tokens in one.
@@ -21,11 +23,12 @@ LONGEST_PAUSE_SECONDS = 0.5
 class Replica(AsyncLLM):
     """A method is named "service.method". vattn's errors go back as values: Serve would log and wrap raised ones."""
 
-    def __init__(self, settings: dict[str, Any], model_names: Sequence[str]) -> None:
+    def __init__(self, settings: dict[str, Any], model_names: Sequence[str], limits: ServerLimits) -> None:
         super().__init__(**settings)
+        gate = Gate(limits, self._frontend.engine.limits.max_num_seqs)  # the gateway's counts calls, not their choices
         self._services = {
-            "http": LocalService(self._frontend, model_names, serve.get_replica_context().replica_id.unique_id),
-            "grpc": InferenceService(self._frontend, model_names),
+            "http": LocalService(self._frontend, model_names, gate, serve.get_replica_context().replica_id.unique_id),
+            "grpc": InferenceService(self._frontend, model_names, gate),
             "python": self,
         }
         self._streams = 0

@@ -7,11 +7,12 @@ from typing import Any
 from vattn.deploy.serve.engines import Engines
 from vattn.deploy.serve.prefixes import Salted
 from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_requests import read_prompt
 from vattn.runtime.api.openai_api import CALLS
 from vattn.runtime.api.openai_body import Body, parse_json
 from vattn.runtime.errors import UnavailableError
-from vattn.runtime.prompts import Chat, many_prompts
+from vattn.runtime.prompts import Chat, one_prompt
 from vattn.runtime.stats import Stats
 
 HEALTH_SECONDS = 2
@@ -20,21 +21,24 @@ HEALTH_SECONDS = 2
 class RemoteHttp:
     """An `HttpService`."""
 
-    def __init__(self, engines: Engines) -> None:
-        self._engines = engines
+    def __init__(self, engines: Engines, gate: Gate) -> None:
+        self._engines, self._gate = engines, gate
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
         def first_prompt() -> Salted:
             fields = Body(parse_json(body))
             prompt = Chat(messages) if (messages := fields.take("messages")) else fields.take("prompt")
-            return many_prompts(prompt, None)[0][0], fields.text("cache_salt")
+            if isinstance(prompt, list) and isinstance(prompt[0], str | list):
+                prompt = prompt[0]
+            return one_prompt(prompt, None)[0], fields.text("cache_salt")
 
         call = self._engines.stream(
             "http.answer", path, body, request_id, prompt=first_prompt if path in CALLS else None
         )
-        async with contextlib.aclosing(call) as batches:
-            async for batch in batches:
-                yield "".join(batch)
+        with self._gate.enter() if path in CALLS else contextlib.nullcontext():
+            async with contextlib.aclosing(call) as batches:
+                async for batch in batches:
+                    yield "".join(batch)
 
     async def check_health(self) -> None:
         """Healthy while any replica is."""
@@ -65,22 +69,24 @@ class RemoteHttp:
 class RemoteGrpc:
     """Stands in for `InferenceService`."""
 
-    def __init__(self, engines: Engines) -> None:
-        self._engines = engines
+    def __init__(self, engines: Engines, gate: Gate) -> None:
+        self._engines, self._gate = engines, gate
 
     async def generate(self, request: pb.GenerateRequest) -> Any:
-        return await self._engines.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
+        with self._gate.enter():
+            return await self._engines.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         call = self._engines.stream("grpc.generate_stream", request, prompt=lambda: _first_prompt(request))
         accepted = False
-        async with contextlib.aclosing(call) as batches:
-            async for batch in batches:
-                if not accepted:  # the first message says only that
-                    yield batch[0]
-                    accepted, batch = True, batch[1:]
-                if batch:
-                    yield pb.GenerateResponse(results=[result for each in batch for result in each.results])
+        with self._gate.enter():
+            async with contextlib.aclosing(call) as batches:
+                async for batch in batches:
+                    if not accepted:  # the first message says only that
+                        yield batch[0]
+                        accepted, batch = True, batch[1:]
+                    if batch:
+                        yield pb.GenerateResponse(results=[result for each in batch for result in each.results])
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         found = [each for each in await self._engines.each("grpc.abort", request) if not isinstance(each, Exception)]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from vattn.runtime.api.listening import find_api_key
-from vattn.runtime.config import EngineConfig
+from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import ConfigError
 
 OWN = ("api_key", "served_model_name", "num_replicas", "min_replicas", "max_replicas", "target_ongoing_requests")
+LIMITS = [each.name for each in fields(ServerLimits)]
 TARGET_ONGOING_REQUESTS = 64  # a GPU's batch has room for more requests than its cache usually has
 
 
@@ -18,6 +19,7 @@ class Settings:
     engine: dict[str, Any]  # the keywords of `AsyncLLM`
     model_names: list[str]
     api_key: str | None
+    limits: ServerLimits
     batch: int  # the requests that one replica runs at once
     min_replicas: int
     max_replicas: int
@@ -32,8 +34,9 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     names = left.pop("served_model_name", None) or left["model"]
     least, most = _replicas(left)
     target = _take_count(left, "target_ongoing_requests", 1)
+    limits = ServerLimits(**{name: left.pop(name) for name in LIMITS if name in left})
     for name in left.keys() - {each.name for each in fields(EngineConfig)}:
-        if near := difflib.get_close_matches(name, OWN, 1, 0.8):
+        if near := difflib.get_close_matches(name, [*OWN, *LIMITS], 1, 0.8):
             raise ConfigError(f"There is no argument {name!r}. Did you mean {near[0]}?")
 
     config = EngineConfig.of(**left)
@@ -43,7 +46,7 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     batch, _ = config.step_limits(on_gpu=config.device != "cpu")  # auto is settled only when a replica starts
     target = target or min(TARGET_ONGOING_REQUESTS, (batch + 1) // 2)
     model_names = [str(name) for name in (names if isinstance(names, list) else [names])]
-    return Settings(engine, model_names, api_key, batch, least, most, target)
+    return Settings(engine, model_names, api_key, limits, batch, least, most, target)
 
 
 def _replicas(left: dict[str, Any]) -> tuple[int, int]:

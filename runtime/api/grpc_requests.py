@@ -3,7 +3,7 @@
 import contextlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -16,15 +16,6 @@ from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 
 UNSET = SamplingParams(max_tokens=None)  # what a message with no fields means
-
-
-@contextlib.contextmanager
-def naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Says which of several prompts a refusal is about."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"Prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
 def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:

@@ -11,17 +11,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from vattn.protos.v1 import inference_pb2, inference_pb2_grpc
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_servicer import Servicer, check_key, fail
 from vattn.runtime.errors import AuthenticationError, ConfigError, UnavailableError
 from vattn.runtime.frontend import Frontend
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-MAX_REQUEST_BYTES = 256 * 2**20
 HEALTH_POLL_SECONDS = 0.2
 OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port, and get half of the calls
-    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     "grpc.keepalive_time_ms": 60_000,  # finds a client that has vanished, so that its requests are freed
     # By default, gRPC cancels calls at random once 1,000 are waiting for the loop to take them.
     "grpc.server.max_pending_requests": 100_000,
@@ -91,6 +90,7 @@ class GrpcServer:
 
 async def start_grpc(
     frontend: Frontend,
+    gate: Gate,
     *,
     host: str,
     port: int,
@@ -99,11 +99,12 @@ async def start_grpc(
     tls: tuple[bytes, bytes] | None,
 ) -> GrpcServer:
     """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
-    server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*OPTIONS.items()])
-    service = InferenceService(frontend, model_names)
+    options = OPTIONS | {"grpc.max_receive_message_length": min(int(gate.limits.max_body_size), 2**31 - 1)}
+    server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*options.items()])
+    service = InferenceService(frontend, model_names, gate)
     checks = _Health(service)
     await checks.refresh()
-    inference_pb2_grpc.add_InferenceServicer_to_server(Servicer(service, api_key), server)
+    inference_pb2_grpc.add_InferenceServicer_to_server(Servicer(service, api_key, gate.limits), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 

@@ -2,29 +2,32 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.grpc_requests import naming_prompt, read_chat, read_prompt
+from vattn.runtime.api.gate import Gate
+from vattn.runtime.api.grpc_requests import read_chat, read_prompt
 from vattn.runtime.api.grpc_results import write_blank, write_piece
+from vattn.runtime.api.limits import check_chat, check_choices, check_params, check_prompt_count
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.following import complete, follow
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.generation import Generation
+from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
+from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.version import __version__
 
 
 class InferenceService:
     """For one asyncio loop. Cancelling a call, or closing a stream, aborts its requests."""
 
-    def __init__(self, frontend: Frontend, model_names: Sequence[str]) -> None:
-        self._frontend, self._model_names = frontend, list(model_names)
+    def __init__(self, frontend: Frontend, model_names: Sequence[str], gate: Gate) -> None:
+        self._frontend, self._model_names, self._gate = frontend, list(model_names), gate
         self._open: set[Generation] = set()
         self._unsent: dict[Generation, bool] = {}  # accepted, but not yet with the engine; whether it is to be aborted
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        generations = await asyncio.to_thread(self._prepare, request)
-        with self._abortable(generations):
+        async with self._accepting(request) as generations:
             results = await complete(self._frontend, generations)
 
         def respond() -> pb.GenerateResponse:
@@ -36,8 +39,7 @@ class InferenceService:
         return await asyncio.to_thread(respond)
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        generations = await asyncio.to_thread(self._prepare, request)
-        with self._abortable(generations):
+        async with self._accepting(request) as generations:
             self._unsent.update(dict.fromkeys(generations, False))
             yield _accepted(generations)
             for generation in generations:
@@ -62,6 +64,8 @@ class InferenceService:
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         def tokenize() -> pb.TokenizeResponse:
             prompt = read_chat(request.chat) if request.HasField("chat") else request.text
+            if isinstance(prompt, Chat):
+                check_chat(self._gate.limits, prompt)
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             text, token_ids = self._frontend.tokenize(prompt, special)
             return pb.TokenizeResponse(token_ids=token_ids, text=text)
@@ -101,22 +105,32 @@ class InferenceService:
         self.check_ready()
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
-        generations = []
-        for index, prompt in enumerate(request.prompts):
-            with naming_prompt(index, len(request.prompts)):
-                generation = self._frontend.prepare(*read_prompt(prompt, request.sampling_params), prompt.request_id)
-            generations.append(generation)
-        return generations
+        check_prompt_count(self._gate.limits, len(request.prompts))
+        pairs = for_each_prompt(self._read, [(prompt, request.sampling_params) for prompt in request.prompts])
+        check_choices(self._gate.limits, sum(params.n for _, params in pairs))
+        labelled = [(pair, prompt.request_id) for pair, prompt in zip(pairs, request.prompts, strict=True)]
+        return for_each_prompt(lambda pair, label: self._frontend.prepare(pair[0], pair[1], label), labelled)
 
-    @contextlib.contextmanager
-    def _abortable(self, generations: Sequence[Generation]) -> Iterator[None]:
-        self._open.update(generations)
-        try:
-            yield
-        finally:
-            for generation in generations:
-                self._open.remove(generation)
-                self._unsent.pop(generation, None)
+    def _read(self, message: pb.Prompt, shared: pb.SamplingParams) -> tuple[Prompt, SamplingParams]:
+        prompt, params = read_prompt(message, shared)
+        check_params(self._gate.limits, params)
+        if isinstance(prompt, Chat):
+            check_chat(self._gate.limits, prompt)
+        return prompt, params
+
+    @contextlib.asynccontextmanager
+    async def _accepting(self, request: pb.GenerateRequest) -> AsyncIterator[list[Generation]]:
+        """Within the block the prompts have their places in the queue, and `abort` finds them."""
+        with self._gate.enter() as claim:
+            generations = await asyncio.to_thread(self._prepare, request)
+            claim(generations)
+            self._open.update(generations)
+            try:
+                yield generations
+            finally:
+                for generation in generations:
+                    self._open.remove(generation)
+                    self._unsent.pop(generation, None)
 
 
 def _accepted(generations: Sequence[Generation]) -> pb.GenerateResponse:

@@ -11,6 +11,8 @@ from vattn.runtime.api.auth import authorized
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_status import status_of
 from vattn.runtime.api.grpc_turns import Turns
+from vattn.runtime.api.limits import check_size
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError
 
 In = TypeVar("In", bound=Message)
@@ -25,8 +27,8 @@ def check_key(metadata: Iterable[tuple[str, Any]] | None, api_key: str | None) -
 class Servicer:
     """A Serve deployment inherits from this. Serve finds the context's parameter by the name `grpc_context`."""
 
-    def __init__(self, service: InferenceService, api_key: str | None) -> None:
-        self._service, self._api_key = service, api_key
+    def __init__(self, service: InferenceService, api_key: str | None, limits: ServerLimits) -> None:
+        self._service, self._api_key, self._limits = service, api_key, limits
         self._turns = Turns()
 
     async def Generate(self, request: pb.GenerateRequest, grpc_context: Any) -> pb.GenerateResponse:
@@ -74,6 +76,7 @@ class Servicer:
     def _admit(self, request: Message, context: Any) -> None:
         check_key(context.invocation_metadata(), self._api_key)
         size = request.ByteSize()
+        check_size(self._limits, size)  # Serve's proxy has only a limit of its own
         request.DiscardUnknownFields()
         if request.ByteSize() != size:
             raise InvalidRequestError("The request has a field that this server does not know. Is the client newer?")

@@ -10,6 +10,8 @@ from vattn.runtime.errors import (
     DeadlineExceededError,
     EngineError,
     InvalidRequestError,
+    OverloadedError,
+    TooLargeError,
     UnavailableError,
     VattnError,
 )
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 MAX_DETAILS = 500  # characters. Escaped, each may take 12 bytes of a trailer that clients limit to 8 KiB.
 CODES: dict[type[VattnError], grpc.StatusCode] = {  # a class comes before its base
+    TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -37,9 +41,11 @@ def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
 def error_of(code: grpc.StatusCode, details: str, address: str) -> VattnError:
     """What a client is to raise. Some codes come only from gRPC itself, or from Ray Serve's proxy."""
     match code:
-        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
-            return InvalidRequestError(f"The request is too large; send fewer prompts in a call. {details}")
-        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.RESOURCE_EXHAUSTED | grpc.StatusCode.CANCELLED:
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details or "--max-body-size" in details:
+            return TooLargeError(f"The request is too large; send fewer prompts, or raise --max-body-size. {details}")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(f"The server at {address} is overloaded: {details}")
+        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
             return UnavailableError(f"The server at {address} is unavailable: {details}")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             return DeadlineExceededError(f"The call to {address} ran out of time; see timeout=. {details}")

@@ -11,16 +11,19 @@ from vattn.runtime.api import metrics
 from vattn.runtime.api.auth import authorized
 from vattn.runtime.api.http_reply import Reply
 from vattn.runtime.api.http_service import TEXT_ROUTES, HttpService
+from vattn.runtime.api.limits import check_size
 from vattn.runtime.api.openai_api import CALLS
 from vattn.runtime.api.openai_errors import error_body, error_json
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
 from vattn.runtime.sampling_params import brief
 from vattn.runtime.version import __version__
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}  # by status
 
 
-def build_app(service: HttpService, model_name: str, api_key: str | None) -> FastAPI:
+def build_app(service: HttpService, model_name: str, api_key: str | None, limits: ServerLimits) -> FastAPI:
     async def check_key(request: Request) -> None:
         if not authorized(request.headers.get("authorization"), api_key):
             raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
@@ -47,20 +50,30 @@ def build_app(service: HttpService, model_name: str, api_key: str | None) -> Fas
     async def is_sleeping() -> Response:
         return JSONResponse({"is_sleeping": await service.is_sleeping()})
 
-    guarded.add_api_route("/v1/models", _answering(service, "/v1/models"))
+    guarded.add_api_route("/v1/models", _answering(service, "/v1/models", limits))
     for path in (*CALLS, *TEXT_ROUTES):
-        guarded.add_api_route(path, _answering(service, path), methods=["POST"])
+        guarded.add_api_route(path, _answering(service, path, limits), methods=["POST"])
     for command in (service.reset_prefix_cache, service.sleep, service.wake_up):
         guarded.add_api_route(f"/{command.__name__}", _commanding(command), methods=["POST"])
     app.include_router(guarded)
     return app
 
 
-def _answering(service: HttpService, path: str) -> Endpoint:
+def _answering(service: HttpService, path: str, limits: ServerLimits) -> Endpoint:
     async def answer(request: Request) -> Response:
-        return Reply(service.answer(path, await request.body(), request.headers.get("x-request-id")))
+        return Reply(service.answer(path, await _read_body(request, limits), request.headers.get("x-request-id")))
 
     return answer
+
+
+async def _read_body(request: Request, limits: ServerLimits) -> bytes:
+    if (announced := request.headers.get("content-length", "")).isdecimal():
+        check_size(limits, int(announced))
+    body = bytearray()
+    async for chunk in request.stream():
+        check_size(limits, len(body) + len(chunk))
+        body += chunk
+    return bytes(body)
 
 
 def _commanding(command: Callable[[], Awaitable[None]]) -> Endpoint:
@@ -83,4 +96,4 @@ async def _report(request: Request, error: Exception) -> Response:
         status, body = 400, error_json(400, "The connection ended before the body did.")
     else:
         status, body = error_body(error)
-    return JSONResponse(body, status, {"www-authenticate": "Bearer"} if status == 401 else headers)
+    return JSONResponse(body, status, HEADERS.get(status, headers))

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from vattn.runtime.api import openai_api
+from vattn.runtime.api.gate import Gate
+from vattn.runtime.api.limits import check_nesting
 from vattn.runtime.api.openai_body import parse_json
 from vattn.runtime.api.openai_call import Call, to_json
 from vattn.runtime.errors import UnavailableError
@@ -41,8 +43,9 @@ class HttpService(Protocol):
 class LocalService:
     """The `HttpService` of an engine in this process."""
 
-    def __init__(self, frontend: Frontend, model_names: Sequence[str], engine_name: str = "0") -> None:
+    def __init__(self, frontend: Frontend, model_names: Sequence[str], gate: Gate, engine_name: str = "0") -> None:
         self._frontend, self._model_names, self._engine_name = frontend, model_names, engine_name
+        self._gate = gate
         self._started = int(time.time())
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
@@ -50,15 +53,20 @@ class LocalService:
         if path == "/v1/models":
             yield to_json(openai_api.model_list(frontend, names, self._started))
         elif path in TEXT_ROUTES:
-            yield await asyncio.to_thread(lambda: to_json(TEXT_ROUTES[path](frontend, parse_json(body), names)))
-        elif (call := await asyncio.to_thread(self._prepare, path, body, request_id)).stream:
-            async with contextlib.aclosing(follow(frontend, call.generations)) as pieces:
-                async for nth, piece in pieces:
-                    yield call.events(nth, piece)
-            yield call.last_events()
+            yield await asyncio.to_thread(lambda: to_json(TEXT_ROUTES[path](frontend, self._parse(body), names)))
         else:
-            results = await complete(frontend, call.generations)
-            yield await asyncio.to_thread(lambda: to_json(call.response(results)))
+            with self._gate.enter() as claim:
+                call = await asyncio.to_thread(self._prepare, path, body, request_id)
+                claim(call.generations)
+                if call.stream:
+                    async with contextlib.aclosing(follow(frontend, call.generations)) as pieces:
+                        async for nth, piece in pieces:
+                            yield call.events(nth, piece)
+                    last = call.last_events()
+                else:
+                    results = await complete(frontend, call.generations)
+                    last = await asyncio.to_thread(lambda: to_json(call.response(results)))
+            yield last
 
     async def check_health(self) -> None:
         if error := self._frontend.engine.error:
@@ -80,4 +88,10 @@ class LocalService:
         return self._frontend.engine.is_sleeping
 
     def _prepare(self, path: str, body: bytes, request_id: str | None) -> Call:
-        return openai_api.prepare_call(self._frontend, path, parse_json(body), self._model_names, request_id)
+        value, limits = self._parse(body), self._gate.limits
+        return openai_api.prepare_call(self._frontend, path, value, self._model_names, request_id, limits)
+
+    def _parse(self, body: bytes) -> Any:
+        value = parse_json(body)
+        check_nesting(self._gate.limits, "The body's JSON", value)
+        return value

@@ -37,6 +37,7 @@ COUNTERS: dict[str, tuple[Number, str]] = {
     "prefix_cache_queries": (lambda s: s.prompt_tokens, "Prompt tokens that the prefix cache might have had."),
     "prefix_cache_hits": (lambda s: s.cached_tokens, "Prompt tokens that the prefix cache had."),
     "num_preemptions": (lambda s: s.preemptions, "Requests put back in the queue for want of memory."),
+    "worker_restarts": (lambda s: s.restarts, "Times that new workers took over from lost ones."),
     "steps": (lambda s: s.steps, "Steps run."),
     "mapping_stalls": (lambda s: s.stalled_steps, "Steps that waited for their pages."),
     "mapping_stall_seconds": (lambda s: s.stalled_seconds, "Time that the device spent waiting for pages."),

@@ -8,6 +8,7 @@ from vattn.runtime.api.openai_call import Call
 from vattn.runtime.api.openai_chat import ChatCall, read_chat
 from vattn.runtime.api.openai_completions import CompletionCall
 from vattn.runtime.api.openai_errors import Json
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.sampling_params import brief, checked_text
@@ -22,12 +23,17 @@ def _opened(value: Any, model_names: Sequence[str]) -> Body:
 
 
 def prepare_call(
-    frontend: Frontend, url: str, body: Any, model_names: Sequence[str], request_id: str | None = None
+    frontend: Frontend,
+    url: str,
+    body: Any,
+    model_names: Sequence[str],
+    request_id: str | None = None,
+    limits: ServerLimits | None = None,
 ) -> Call:
     """Check and tokenize a request, or raise InvalidRequestError. Replies name the first of `model_names`."""
     if not isinstance(url, str) or url not in CALLS:
         raise InvalidRequestError(f"The url must be {' or '.join(CALLS)}, not {brief(url)}.")
-    return CALLS[url](frontend, _opened(body, model_names), model_names[0], request_id)
+    return CALLS[url](frontend, _opened(body, model_names), model_names[0], request_id, limits)
 
 
 def tokenize(frontend: Frontend, value: Any, model_names: Sequence[str]) -> Json:

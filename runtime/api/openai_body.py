@@ -9,6 +9,8 @@ from vattn.runtime.api.openai_errors import UnknownModelError
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_text
 
+LONG_BODY_BYTES = 2**21
+
 # These label a request. They do not change the answer.
 LABELS = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user"})
 
@@ -39,8 +41,12 @@ def parse_json(data: bytes | str) -> Any:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a JSON number")
 
+    def read_int(digits: str) -> int:
+        return int(digits)
+
     try:
-        return json.loads(data, parse_constant=refuse)
+        # The parser keeps every other thread waiting, except while it calls Python.
+        return json.loads(data, parse_constant=refuse, parse_int=read_int if len(data) > LONG_BODY_BYTES else None)
     except RecursionError:
         raise InvalidRequestError("The body's JSON is nested too deeply.") from None
     except ValueError as error:

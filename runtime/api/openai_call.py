@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, ClassVar
 
+from vattn.runtime.api.limits import check_choices, check_params, check_prompt_count
 from vattn.runtime.api.openai_body import Body
 from vattn.runtime.api.openai_errors import Json
 from vattn.runtime.api.openai_logprobs import LogprobWriter
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.frontend import Frontend
 from vattn.runtime.outputs import CompletionOutput, RequestOutput
@@ -48,7 +50,9 @@ class Call(ABC):
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, frontend: Frontend, body: Body, model: str, request_id: str | None = None) -> None:
+    def __init__(
+        self, frontend: Frontend, body: Body, model: str, request_id: str | None, limits: ServerLimits | None
+    ) -> None:
         self.id = f"{self.id_prefix}-{body.text('request_id') or request_id or uuid.uuid4().hex}"
         self.stream = body.switch("stream")
         self._frontend, self._head = frontend, {"id": self.id, "created": int(time.time()), "model": model}
@@ -57,6 +61,7 @@ class Call(ABC):
         self._with_token_ids = body.switch("return_token_ids", frontend.tokenizer is None)
         self._namer = None if body.switch("return_tokens_as_token_ids") else frontend.tokenizer
         self._logprobs: LogprobWriter | None = None
+        self._special_tokens = True
         keep = body.count("truncate_prompt_tokens", 1)
 
         sampling = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
@@ -69,7 +74,11 @@ class Call(ABC):
             raise InvalidRequestError("prompt_logprobs cannot be streamed. Leave out stream, or use echo and logprobs.")
         prompts, params = self._read(body, sampling)
         body.refuse_the_rest()
-        self.generations = frontend.prepare_all([(prompt, params) for prompt in prompts], keep)
+        if limits:
+            check_prompt_count(limits, len(prompts))
+            check_params(limits, params)
+            check_choices(limits, params.n * len(prompts))
+        self.generations = frontend.prepare_all([(prompt, params) for prompt in prompts], keep, self._special_tokens)
 
         self._n, self._completion_tokens = params.n, 0
         self._prompt_tokens = sum(len(generation.prompt_token_ids) for generation in self.generations)
@@ -107,9 +116,6 @@ class Call(ABC):
         self._usage_always = options.switch("continuous_usage_stats") and self._usage_last
         self._no_usage = ',"usage":null' if self._usage_last else ""
         options.refuse_the_rest()
-
-    def _token_ids(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
-        return self._frontend.tokenize(prompt, add_special_tokens)[1] if prompt != "" else []
 
     def _choice(self, nth: int, piece: RequestOutput, output: CompletionOutput, streamed: bool = False) -> Json:
         index = nth * self._n + output.index

@@ -27,8 +27,7 @@ class CompletionCall(Call):
 
     def _read(self, body: Body, sampling: Json) -> tuple[list[Prompt], SamplingParams]:
         prompts = _prompts(body.need("prompt"))
-        if not body.switch("add_special_tokens", True):
-            prompts = [self._token_ids(each, False) if isinstance(each, str) else each for each in prompts]
+        self._special_tokens = body.switch("add_special_tokens", True)
         self._echo = body.switch("echo")
         max_tokens = body.count("max_tokens", 0 if self._echo else 1)
         self._prompt_only = max_tokens == 0  # the engine makes one token all the same, which is dropped

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vattn.runtime.errors import AuthenticationError, EngineError, InvalidRequestError
+from vattn.runtime.errors import AuthenticationError, EngineError, InvalidRequestError, OverloadedError, TooLargeError
 
 Json = dict[str, Any]
 
@@ -13,7 +13,7 @@ class UnknownModelError(InvalidRequestError):
 
 def error_json(status: int, message: str, code: str | None = None) -> Json:
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
@@ -21,6 +21,10 @@ def error_body(error: BaseException) -> tuple[int, Json]:
     """The HTTP status and the body that report `error`."""
     if isinstance(error, UnknownModelError):
         return 404, error_json(404, str(error), "model_not_found")
+    if isinstance(error, TooLargeError):
+        return 413, error_json(413, str(error), "request_too_large")
+    if isinstance(error, OverloadedError):
+        return 429, error_json(429, str(error), "queue_full")
     if isinstance(error, InvalidRequestError):
         too_long = "maximum context length" in str(error)
         return 400, error_json(400, str(error), "context_length_exceeded" if too_long else None)

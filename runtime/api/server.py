@@ -12,10 +12,12 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_server import start_grpc
 from vattn.runtime.api.http_app import build_app
 from vattn.runtime.api.http_service import LocalService
 from vattn.runtime.api.listening import check_api_key, hold_port, read_tls
+from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import EngineError
 from vattn.runtime.frontend import Frontend
 
@@ -43,18 +45,18 @@ class Server:
         self._http_socket = hold_port(host, port, "--port")
         self._grpc_socket = hold_port(host, grpc_port, "--grpc-port")
 
-    def run(self, frontend: Frontend, model_names: Sequence[str]) -> None:
+    def run(self, frontend: Frontend, model_names: Sequence[str], limits: ServerLimits) -> None:
         """Serve until a signal comes. Raises EngineError if the engine fails first."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is less than a batch
         gc.freeze()  # a full collection would walk all of torch and transformers, while every stream waits
-        uvloop.run(self._serve(frontend, model_names))
+        uvloop.run(self._serve(frontend, model_names, Gate(limits, frontend.engine.limits.max_num_seqs)))
         if frontend.engine.error:
             raise EngineError(str(frontend.engine.error))
 
-    async def _serve(self, frontend: Frontend, model_names: Sequence[str]) -> None:
+    async def _serve(self, frontend: Frontend, model_names: Sequence[str], gate: Gate) -> None:
         stopping = asyncio.Event()
-        http = _Uvicorn(self._http_config(frontend, model_names))
+        http = _Uvicorn(self._http_config(frontend, model_names, gate))
 
         def stop() -> None:
             if stopping.is_set():  # a second signal does not wait for the running requests
@@ -68,7 +70,13 @@ class Server:
         with self._grpc_socket:  # gRPC binds for itself
             grpc_port = self._grpc_socket.getsockname()[1]
         grpc = await start_grpc(
-            frontend, host=self._host, port=grpc_port, model_names=model_names, api_key=self._api_key, tls=self._tls
+            frontend,
+            gate,
+            host=self._host,
+            port=grpc_port,
+            model_names=model_names,
+            api_key=self._api_key,
+            tls=self._tls,
         )
         self._announce(model_names[0], self._http_socket.getsockname()[1], grpc.port)
         serving = asyncio.create_task(http.serve([self._http_socket]))
@@ -78,9 +86,9 @@ class Server:
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(GRACE_SECONDS))
 
-    def _http_config(self, frontend: Frontend, model_names: Sequence[str]) -> uvicorn.Config:
+    def _http_config(self, frontend: Frontend, model_names: Sequence[str], gate: Gate) -> uvicorn.Config:
         return uvicorn.Config(
-            build_app(LocalService(frontend, model_names), model_names[0], self._api_key),
+            build_app(LocalService(frontend, model_names, gate), model_names[0], self._api_key, gate.limits),
             log_config=None,
             access_log=False,
             proxy_headers=False,

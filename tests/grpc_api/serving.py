@@ -11,6 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.http_api.serving import gate_for
 from tests.support import greedy, wait_until
 from vattn.runtime.api.grpc_server import start_grpc
 
@@ -18,23 +19,24 @@ ENDLESS = greedy(30_000)  # far longer than any test
 
 
 class Served:
-    def __init__(self, llm, loop, server):
+    def __init__(self, llm, loop, server, gate):
         self.llm, self.port, self.address = llm, server.port, f"127.0.0.1:{server.port}"
-        self._loop, self._server = loop, server
+        self.gate, self._loop, self._server = gate, loop, server
 
     def stop(self, grace=None):
         return asyncio.run_coroutine_threadsafe(self._server.stop(grace), self._loop)
 
 
 @contextlib.contextmanager
-def serve(llm, **changes):
+def serve(llm, limits=None, **changes):
     options = {"host": "127.0.0.1", "port": 0, "model_names": ["first", "second"], "api_key": None, "tls": None}
+    gate = gate_for(llm, **limits or {})
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        starting = asyncio.run_coroutine_threadsafe(start_grpc(llm._frontend, **options | changes), loop)
-        served = Served(llm, loop, starting.result())
+        starting = asyncio.run_coroutine_threadsafe(start_grpc(llm._frontend, gate, **options | changes), loop)
+        served = Served(llm, loop, starting.result(), gate)
         try:
             yield served
         finally:

@@ -26,7 +26,6 @@ from vattn import (
     SamplingParams,
     UnavailableError,
 )
-from vattn.runtime.api import grpc_server
 
 CHAT = [{"role": "user", "content": [{"type": "text", "text": "Où ?"}], "name": "Zoë", "b": 1, "a": [2.0]}]
 
@@ -150,9 +149,8 @@ def test_messages_may_exceed_grpcs_usual_4_mib(call):
     assert call("generate", "Hello", greedy(1, cache_salt="s" * 5 * 2**20))[0].finished
 
 
-def test_a_request_over_the_limit_is_refused(call_at, llm, monkeypatch):
-    monkeypatch.setitem(grpc_server.OPTIONS, "grpc.max_receive_message_length", 1000)
-    with serve(llm) as served, pytest.raises(InvalidRequestError, match="too large"):
+def test_a_request_over_the_limit_is_refused(call_at, llm):
+    with serve(llm, {"max_body_size": 1000}) as served, pytest.raises(InvalidRequestError, match="too large"):
         call_at(served.address, "generate", "word " * 1000)
 
 

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.grpc_api.serving import aborts, self_signed, serve
+from tests.http_api.serving import gate_for
 from tests.support import greedy, wait_until
 from vattn import LLM, ConfigError, __version__
 from vattn.protos.v1 import inference_pb2 as pb
@@ -151,7 +152,7 @@ def test_abort_ends_only_the_prompts_with_that_id(stub, llm):
 
 def test_an_abort_between_acceptance_and_the_engine_is_not_lost(llm):
     async def run():
-        service = InferenceService(llm._frontend, ["model"])
+        service = InferenceService(llm._frontend, ["model"], gate_for(llm))
         async with contextlib.aclosing(service.generate_stream(request(HELLO))) as replies:
             await service.abort(pb.AbortRequest(request_ids=[(await anext(replies)).results[0].request_id]))
             return [reply async for reply in replies]

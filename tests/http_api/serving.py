@@ -16,8 +16,10 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import save_random_llama, wait_until
+from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.http_app import build_app
 from vattn.runtime.api.http_service import LocalService
+from vattn.runtime.config import ServerLimits
 
 ROOT = Path(__file__).parents[2]
 KEY = "open-sesame"
@@ -109,10 +111,15 @@ class Site:
         wait_until(lambda: aborted() == before + count and not self.metric("num_requests_running"))
 
 
+def gate_for(llm, **limits):
+    return Gate(ServerLimits(**limits), llm._frontend.engine.limits.max_num_seqs)
+
+
 @contextlib.contextmanager
-def in_thread(llm, names=("first", "second")):
+def in_thread(llm, names=("first", "second"), **limits):
     """A server in the test's own process, so that a test can reach its engine."""
-    app = build_app(LocalService(llm._frontend, names), names[0], KEY)
+    gate = gate_for(llm, **limits)
+    app = build_app(LocalService(llm._frontend, names, gate), names[0], KEY, gate.limits)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

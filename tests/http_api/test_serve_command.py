@@ -112,7 +112,7 @@ def test_sigterm_lets_a_running_stream_finish(wordy_model, tmp_path):
 
 def test_tensor_parallel_serving_ends_with_an_error_when_a_worker_dies(wordy_model, llm, tmp_path):
     flags = ["--tokenizer", SMOLLM2, "--tensor-parallel-size", "2", "--distributed-executor-backend", "mp"]
-    with vattn_serve(tmp_path / "log", wordy_model, *flags) as (process, port, _):
+    with vattn_serve(tmp_path / "log", wordy_model, *flags, "--max-worker-restarts", "0") as (process, port, _):
         reply = Site(port).ok("/v1/completions", ENDLESS | {"max_tokens": 8, "temperature": 0})
         assert reply["choices"][0]["text"] == llm.generate("Hi", greedy(8))[0].outputs[0].text
         workers = psutil.Process(process.pid).children()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.runtime.config import EngineConfig
+from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.sampling_params import SamplingParams
 
 Command = Callable[..., None]
@@ -54,11 +54,11 @@ def _with_flags(
     return decorate
 
 
-def _engine_flags() -> list[Flag]:
-    size = int | str | None
+def _flags_of(settings: type) -> list[Flag]:
+    sizes = (int | str, int | str | None)
     return [
-        (each.name, str | None if each.type == size else each.type, each.default, each.metadata["help"])
-        for each in fields(EngineConfig)
+        (each.name, str | None if each.type in sizes else each.type, each.default, each.metadata["help"])
+        for each in fields(settings)
         if each.name != "model"
     ]
 
@@ -69,5 +69,6 @@ def _checked(**settings: Any) -> dict[str, Any]:
     return settings
 
 
-with_engine_flags = _with_flags("settings", _engine_flags(), _checked, "Engine")
+with_engine_flags = _with_flags("settings", _flags_of(EngineConfig), _checked, "Engine")
+with_limit_flags = _with_flags("limits", _flags_of(ServerLimits), ServerLimits, "Limits")
 with_sampling_flags = _with_flags("params", SAMPLING, SamplingParams, "Sampling")

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.cli.options import Model, with_engine_flags
+from vattn.cli.options import Model, with_engine_flags, with_limit_flags
 from vattn.runtime.api.listening import find_api_key
-from vattn.runtime.config import EngineConfig
+from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import ConfigError
 
 
@@ -24,6 +24,7 @@ def _with_worker_apart(config: EngineConfig) -> EngineConfig:
 
 
 @with_engine_flags
+@with_limit_flags
 def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
@@ -39,6 +40,7 @@ def serve(
     ssl_keyfile: Annotated[Path | None, typer.Option(help="A PEM private key, for TLS on both ports.")] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="The key's PEM certificate chain.")] = None,
     *,
+    limits: ServerLimits,
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API over HTTP, and the gRPC service."""
@@ -51,4 +53,4 @@ def serve(
     config = EngineConfig.of(model, **settings)
     server = Server(host, port, grpc_port, find_api_key(api_key), ssl_keyfile, ssl_certfile)
     with contextlib.closing(Frontend(_with_worker_apart(config))) as frontend:
-        server.run(frontend, served_model_name or [model])
+        server.run(frontend, served_model_name or [model], limits)

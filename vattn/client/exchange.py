@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.grpc_requests import naming_prompt, write_chat, write_prompt
+from vattn.runtime.api.grpc_requests import write_chat, write_prompt
 from vattn.runtime.api.grpc_results import read_blank, read_piece
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams, checked_text
 
 
@@ -16,10 +16,7 @@ class Exchange:
     """Send `request` to GenerateStream, `read` each reply, then `end`."""
 
     def __init__(self, prompts: Sequence[tuple[Prompt, SamplingParams]], streaming: bool) -> None:
-        self.request = pb.GenerateRequest(whole_outputs=not streaming)
-        for index, (prompt, params) in enumerate(prompts):
-            with naming_prompt(index, len(prompts)):
-                self.request.prompts.append(write_prompt(prompt, params))
+        self.request = pb.GenerateRequest(prompts=for_each_prompt(write_prompt, prompts), whole_outputs=not streaming)
         self.results: list[RequestOutput] = []  # empty until the prompts are accepted; filled in unless streaming
         self._with_logprobs = [params.logprobs is not None for _, params in prompts]
         self._streaming, self._unfinished = streaming, len(prompts)

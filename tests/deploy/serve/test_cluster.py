@@ -1,6 +1,7 @@
 """The application on a real Ray cluster."""
 
 import contextlib
+import select
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +13,7 @@ import yaml
 from tests.deploy.serve.cluster import SERVE, serve_run
 from tests.http_api.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
 from tests.support import SMOLLM2, greedy, random_prompts, token_ids, wait_until
-from vattn import LLM, AuthenticationError, Client, InvalidRequestError
+from vattn import LLM, AuthenticationError, Client, InvalidRequestError, OverloadedError
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 
@@ -39,6 +40,8 @@ def cluster(model):
     config = yaml.safe_load((ROOT / "examples/serve.yaml").read_text())
     arguments = {"model": model, "tokenizer": SMOLLM2, "device": "cpu", "max_model_len": 32768, "max_num_seqs": BATCH}
     config["applications"][0]["args"] |= arguments | {"api_key": KEY, "min_replicas": 2, "served_model_name": "small"}
+    config["applications"][0]["args"] |= {"max_body_size": "1MiB", "max_n": 4, "max_waiting_requests": 2}
+    config["applications"][0]["args"]["max_worker_restarts"] = 0
     with serve_run(config) as cluster:
         cluster.wait_for_engines(2)
         yield cluster
@@ -155,6 +158,21 @@ def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
         assert queued.result()["choices"]
 
 
+def test_the_limits_hold_over_http_and_grpc(site, client):
+    site.refusal(COMPLETIONS, {"prompt": "a" * 2**20}, status=413)
+    assert "--max-n" in site.refusal(COMPLETIONS, {"prompt": "Hi", "n": 5})
+    for prompt, n, flag in [("a" * 2**20, 1, "--max-body-size"), ("Hi", 5, "--max-n")]:
+        with pytest.raises(InvalidRequestError, match=flag):
+            client.generate(prompt, greedy(1, n=n))
+    with contextlib.ExitStack() as calls:
+        sockets = [calls.enter_context(site.open(COMPLETIONS, ENDLESS)).sock for _ in range(2 * BATCH + 3)]
+        (refused,), _, _ = select.select(sockets, [], [], 60)
+        assert b" 429 " in refused.recv(100)
+        with pytest.raises(OverloadedError):
+            client.generate("Hi")
+    wait_until(lambda: not site.metric("num_requests_running") and site.send(COMPLETIONS, {"prompt": "Hi"})[0] == 200)
+
+
 def test_sleep_reaches_every_replica(cluster, site):
     site.ok("/sleep", b"")
     try:
@@ -182,7 +200,7 @@ def test_the_handle_has_async_llms_methods(cluster, llm):
     cluster.run(sys.executable, "-c", script)
 
 
-def test_a_replica_whose_worker_dies_is_replaced(cluster, site):
+def test_a_replica_that_may_not_restart_its_dead_worker_is_replaced(cluster, site):
     before = cluster.by_engine("num_requests_running").keys()
     with site.open(COMPLETIONS, ENDLESS | {"stream": True}) as connection:
         response = connection.getresponse()
@@ -197,15 +215,23 @@ def test_a_replica_whose_worker_dies_is_replaced(cluster, site):
     site.ok(COMPLETIONS, {"prompt": "Hi"})
 
 
-def test_serve_run_scales_a_split_smollm2_up_from_nothing(cluster):
+def test_serve_run_scales_a_split_smollm2_up_from_nothing_and_it_outlives_a_worker(cluster):
     arguments = [f"model={SMOLLM2}", "device=cpu", "tensor_parallel_size=3", "min_replicas=0", "max_replicas=1"]
     options = ["--non-blocking", "--name", "smol", "--route-prefix", "/smol"]
     cluster.run(SERVE, "run", *options, "vattn.deploy.serve:build", *arguments)
-    site, others = replace(cluster.site, key=None, root="/smol"), len(cluster.processes("ray::WorkerActor"))
+    site, others = replace(cluster.site, key=None, root="/smol"), set(cluster.processes("ray::WorkerActor"))
     site.ok("/health")
     assert cluster.by_engine("num_requests_running", site) == {}
     with site.openai() as client:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         chunks = client.chat.completions.create(model=SMOLLM2, messages=question, temperature=0, stream=True)
         assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
-    assert len(cluster.processes("ray::WorkerActor")) == others + 3
+    workers, replicas = set(cluster.processes("ray::WorkerActor")) - others, cluster.by_engine("steps_total", site)
+    assert len(workers) == 3
+    body = {"prompt": "Hi", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
+    wanted = site.ok(COMPLETIONS, body)["choices"][0]["text"]
+    with site.open(COMPLETIONS, body | {"stream": True}) as connection:
+        response = connection.getresponse()
+        workers.pop().kill()
+        assert "".join(event["choices"][0]["text"] for event in events(response.read())) == wanted
+    wait_until(lambda: cluster.by_engine("worker_restarts_total", site) == dict.fromkeys(replicas, 1))

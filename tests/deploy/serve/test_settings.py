@@ -33,6 +33,8 @@ def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
         ({"model": None}, "model is required"),
         ({"tensor_paralel_size": 2}, "Did you mean tensor_parallel_size"),
         ({"num_replica": 2}, "Did you mean num_replicas"),
+        ({"max_prompt": 2}, "Did you mean max_prompts"),
+        ({"max-body-size": "big"}, "max_body_size .* must be"),
         ({"num_replicas": "0"}, "num_replicas must be"),
         ({"num_replicas": 2, "max_replicas": 3}, "either"),
         ({"min_replicas": 2}, "either"),
