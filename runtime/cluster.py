@@ -5,7 +5,8 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -22,6 +23,7 @@ ATTEMPT_SECONDS = 3.0  # for the placement that would be best, before a lesser o
 FIXED_WAIT_SECONDS = 15.0  # for GPUs that others hold
 AUTOSCALING_WAIT_SECONDS = 900.0
 REACH_SECONDS = 10.0
+CHECK_SECONDS = 0.5  # how often a wait for a place may be called off
 MANAGED_LABEL = "ray.io/node-group"  # on the nodes that KubeRay and `ray up` start
 
 # A local Ray is killed when the thread that started it ends, so this one, which never ends, starts it.
@@ -108,7 +110,9 @@ def _reported_limit() -> float | None:
 
 
 @contextlib.contextmanager
-def reserve(count: int, on_gpu: bool, timeout: float | None) -> Iterator[PlacementGroup]:
+def reserve(
+    count: int, on_gpu: bool, timeout: float | None, check: Callable[[], None] = lambda: None
+) -> Iterator[PlacementGroup]:
     """`count` bundles, on one node where they fit: a GPU each, or else a core each if so many are free."""
     resource = "GPU" if on_gpu else "CPU"
     present = ray.cluster_resources().get(resource, 0)
@@ -132,9 +136,12 @@ def reserve(count: int, on_gpu: bool, timeout: float | None) -> Iterator[Placeme
     for bundle, strategy, seconds in attempts:
         group = placement_group([bundle] * count, strategy)
         try:
-            if ray.wait([group.ready()], timeout=seconds)[0]:  # Ctrl-C does not interrupt group.wait
-                yield group
-                return
+            ready, deadline = group.ready(), time.monotonic() + seconds
+            while (left := deadline - time.monotonic()) > 0:
+                if ray.wait([ready], timeout=min(left, CHECK_SECONDS))[0]:  # Ctrl-C does not interrupt group.wait
+                    yield group
+                    return
+                check()
         finally:
             if ray.is_initialized():  # at the program's end Ray may have gone first, and a call would start another
                 remove_placement_group(group)

@@ -14,8 +14,9 @@ from concurrent.futures import Future
 from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError
-from vattn.runtime.group import WorkerGroup
+from vattn.runtime.group import ReplaceableGroup, WorkerGroup, WorkersLostError
 from vattn.runtime.masks import Masks
+from vattn.runtime.recovery import Recovery
 from vattn.runtime.request import Request
 from vattn.runtime.scheduler import Limits, Scheduled, Scheduler
 from vattn.runtime.startup import context_limit, open_ledger
@@ -51,6 +52,10 @@ class Engine:
         self.is_sleeping = False  # or on its way to sleep
         self._group, self._idle_seconds = group, config.kv_cache_idle_seconds
         self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
+        self._in_flight: deque[Scheduled] = deque()
+        self._recovery: Recovery | None = None
+        if config.max_worker_restarts and isinstance(group, ReplaceableGroup):
+            self._recovery = Recovery(config, group, self._scheduler, self._in_flight, self._tend)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made once nothing runs and nothing is mapped
         self._resets: list[Future[None]] = []  # answered once no idle page is left
@@ -128,11 +133,21 @@ class Engine:
 
     def _main(self) -> None:
         try:
-            self._loop()
+            while not self.error:
+                try:
+                    self._loop()
+                except WorkersLostError as loss:
+                    if self.error or not self._recovery:
+                        raise
+                    self.recovering = True
+                    self._recovery.stop_workers(loss)
+                    self._recover(self._recovery)
+                    self.recovering = False
         except BaseException as cause:
             if not self.error:
                 log.error("The engine has failed: %s", cause, exc_info=not isinstance(cause, EngineError))
             self._stop(EngineError(f"The engine has failed: {str(cause) or type(cause).__name__}"))
+        self.recovering = False
         try:
             self._read_inbox()
         finally:
@@ -149,7 +164,7 @@ class Engine:
 
     def _loop(self) -> None:
         scheduler, group, masks = self._scheduler, self._group, Masks(self._scheduler)
-        in_flight: deque[Scheduled] = deque()
+        in_flight = self._in_flight
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
             self._read_inbox()
@@ -186,6 +201,37 @@ class Engine:
                     self._inbox.get(timeout=wait)()
                 except queue.Empty:
                     poll = True
+
+    def _recover(self, recovery: Recovery) -> None:
+        """A sleeping engine does without workers until it is woken: their memory may be another's."""
+        while True:
+            sleeping = self.is_sleeping  # read first, as no request comes after it is set
+            self._tend()
+            self.recovering = not sleeping or bool(self._scheduler.waiting)
+            if self.recovering:
+                return recovery.restart()
+            if not self._sleep_changes:
+                time.sleep(POLL_SECONDS)
+                continue
+            asleep, done = self._sleep_changes.popleft()
+            try:
+                if not asleep:
+                    recovery.start_workers()
+            except Exception as problem:
+                done.set_exception(EngineError(str(problem)))
+                continue
+            done.set_result(None)
+            if not asleep:
+                return None
+
+    def _tend(self) -> None:
+        """What callers are owed while the workers are being replaced."""
+        if self.error:
+            raise EngineError(str(self.error))
+        self._read_inbox()
+        self._scheduler.stats.waiting = len(self._scheduler.waiting)
+        if not self._scheduler.alone:  # so nothing is cached
+            self._answer_resets()
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():

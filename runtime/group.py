@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from vattn.kvmem.serial import SerialThread
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.errors import EngineError
 from vattn.runtime.startup import local_device, worker_config
 from vattn.workers.config import WorkerConfig, WorkerInfo
 from vattn.workers.models.config import ModelConfig
@@ -26,6 +27,19 @@ class WorkerGroup(Protocol):
         """Waits for the oldest step whose result has not been taken."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class ReplaceableGroup(WorkerGroup, Protocol):
+    def stop(self) -> None:
+        """End the workers, whatever state they are in."""
+
+    def start(self, check: Callable[[], None]) -> None:
+        """Start others, which have their own `info`. While it waits it calls `check`, which may raise."""
+
+
+class WorkersLostError(EngineError):
+    """A worker's process has died, hung or failed."""
 
 
 def start_group(config: EngineConfig, model: ModelConfig) -> WorkerGroup:

@@ -58,10 +58,12 @@ class Masks:
 
 
 def _caught_up(request: Request) -> "LLMatcher":
-    """Its own matcher, which has read all of its output. A preemption changes neither."""
+    """Its own matcher, which has read all of its output. A preemption changes neither; a restart drops it."""
     assert request.grammar
     if not request.matcher:
         request.matcher = request.grammar.start.deep_copy()
+        if output := request.tokens[request.prompt_length :]:
+            request.matcher.consume_tokens(output.tolist())
     else:
         request.matcher.consume_token(request.tokens[-1])  # there is one mask for each token
     return request.matcher

@@ -5,7 +5,7 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,8 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
 from vattn.runtime.startup import local_device
 from vattn.workers.host import LOOPBACK, Seat
+
+CHECK_SECONDS = 0.1  # while the ranks are waited for: how often `check` is called, which may raise to end the wait
 
 
 class Ranks(Protocol):
@@ -31,7 +33,8 @@ def start_failure(rank: int, error: BaseException) -> VattnError:
 
 
 class Subprocesses:
-    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None]) -> None:
+        self._check = check
         count, each = config.tensor_parallel_size, config.ranks_per_gpu
         self.device = local_device(config)
         self.seats = [Seat(LOOPBACK, ranks_on_device=count)] * count
@@ -52,7 +55,8 @@ class Subprocesses:
             with contextlib.suppress(OSError):  # reading tells of its death
                 pipe.send((method, each))
         while waiting := [pipe for pipe in pipes if pipe not in answers]:
-            readable = multiprocessing.connection.wait(waiting)
+            while not (readable := multiprocessing.connection.wait(waiting, CHECK_SECONDS)):
+                self._check()
             pipe = next(pipe for pipe in waiting if pipe in readable)
             try:
                 answers[pipe] = pipe.recv()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from vattn.runtime import cluster
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
-from vattn.runtime.ranks import start_failure
+from vattn.runtime.ranks import CHECK_SECONDS, start_failure
 from vattn.workers.actor import WorkerActor
 from vattn.workers.host import LOOPBACK, Seat, portable
 
@@ -22,14 +22,17 @@ DEATH_SECONDS = 30.0
 class RayRanks:
     """The actors and their placement group belong to this process, so Ray removes them if it dies."""
 
-    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._check = check
         if config.device.startswith("cuda:"):
             raise ConfigError("Ray chooses the GPUs, so use --device cuda; CUDA_VISIBLE_DEVICES limits its choice.")
         cleanup.enter_context(cluster.connect())
         self.device = config.device if config.device != "auto" else cluster.default_device()
         count, on_gpu = config.tensor_parallel_size, self.device != "cpu"
         each = config.ranks_per_gpu if on_gpu else 1
-        group = cleanup.enter_context(cluster.reserve(count // each, on_gpu, config.placement_timeout))
+        group = cleanup.enter_context(cluster.reserve(count // each, on_gpu, config.placement_timeout, check))
         self._actors: list[Any] = []
         self._nearby: list[psutil.Process] = []  # the actors on this node
         cleanup.callback(self._kill)
@@ -57,6 +60,8 @@ class RayRanks:
         calls = [getattr(actor, method).remote(*each) for actor, each in zip(self._actors, arguments, strict=False)]
         waiting = calls
         while waiting:
+            while not ray.wait(waiting, timeout=CHECK_SECONDS)[0]:
+                self._check()
             (done,), waiting = ray.wait(waiting)
             try:
                 ray.get(done)

@@ -1,12 +1,15 @@
 """Workers in processes of their own. Once they are started, the driver reaches them by gRPC alone."""
 
 import contextlib
+import math
 import secrets
+import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.errors import ConfigError
+from vattn.runtime.errors import ConfigError, EngineError
 from vattn.runtime.ranks import Ranks, Subprocesses
 from vattn.runtime.startup import worker_config
 from vattn.runtime.streams import StepStreams
@@ -14,18 +17,60 @@ from vattn.workers.config import WorkerInfo
 from vattn.workers.models.config import ModelConfig
 
 STEP_SECONDS = {"cpu": 600.0, "cuda": 60.0}
+RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # new workers may load for this long, or this many times as long as the first
 
 
 class RemoteGroup:
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+        self._settings, self._model = config, model
+        self._connection = contextlib.ExitStack()
+        self._load_limit = math.inf
+        self._load_limit = max(RELOAD_SECONDS, RELOAD_FACTOR * self._start(lambda: None))
+        self._settings = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
+        if config.distributed_executor_backend != "mp":
+            from vattn.runtime import cluster
+
+            self._connection.enter_context(cluster.connect())  # so that a local Ray outlasts `stop`
+
+    def start(self, check: Callable[[], None]) -> None:
+        if self._settings.distributed_executor_backend != "mp":
+            import ray
+
+            if not ray.is_initialized():  # connecting would start another
+                raise EngineError("Ray has been shut down.")
+        self._start(check)
+
+    def send(self, step: Step) -> None:
+        self._streams.send(step)
+
+    def receive(self) -> StepResult:
+        return self._streams.receive()
+
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    def close(self) -> None:
+        with self._connection:
+            self.stop()
+
+    def _start(self, check: Callable[[], None]) -> float:
+        """Returns the seconds that the workers took to load, once they had their places."""
+        config, placed_at = self._settings, math.inf
+
+        def check_time() -> None:
+            check()
+            if time.monotonic() - placed_at > self._load_limit:
+                raise EngineError(f"The workers did not load in {self._load_limit:.0f} s.")
+
         with contextlib.ExitStack() as cleanup:
             if config.distributed_executor_backend == "mp":
-                ranks: Ranks = Subprocesses(config, cleanup)
+                ranks: Ranks = Subprocesses(config, cleanup, check_time)
             else:
                 from vattn.runtime.ray_ranks import RayRanks
 
-                ranks = RayRanks(config, cleanup)
-            self.config = worker_config(config, model, ranks.device)
+                ranks = RayRanks(config, cleanup, check_time)
+            placed_at = time.monotonic()
+            self.config = worker_config(config, self._model, ranks.device)
             seats, secret = ranks.seats, secrets.token_hex(32)
             rendezvous = ranks.call("open_rendezvous", [(seats[0].host,)])[0] if len(seats) > 1 else None
             started = ranks.call(
@@ -37,15 +82,7 @@ class RemoteGroup:
             self._streams = StepStreams(self.addresses, secret, timeout)
             cleanup.callback(self._streams.close)
             self._cleanup = cleanup.pop_all()
-
-    def send(self, step: Step) -> None:
-        self._streams.send(step)
-
-    def receive(self) -> StepResult:
-        return self._streams.receive()
-
-    def close(self) -> None:
-        self._cleanup.close()
+        return time.monotonic() - placed_at
 
 
 def _common(infos: list[WorkerInfo]) -> WorkerInfo:

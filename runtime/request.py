@@ -40,7 +40,7 @@ class Request:
         self.prompt_logprobs: list[Scored] = []  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.error: EngineError | None = None
-        self.fault: str | None = None  # why its grammar ended it
+        self.fault: str | None = None  # why it alone has failed
         self.finish_reason: str | None = None
 
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick

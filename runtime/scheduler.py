@@ -43,19 +43,36 @@ class Scheduled:
 
 class Scheduler:
     def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True) -> None:
-        self.ledger, self.limits = ledger, limits
-        host = HostBlocks(limits.host_blocks, limits.block_tokens) if limits.host_blocks else None
-        self.slots = Slots(ledger, prefix_caching, host)
+        self.limits, self._prefix_caching = limits, prefix_caching
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
-        geometry = ledger.geometry
-        self.stats = Stats(
-            token_bytes=geometry.token_bytes, reserved_bytes=geometry.reserved_bytes, ceiling_bytes=ledger.grant.ceiling
-        )
+        self.stats = Stats()
+        self.start_over(ledger)
+
+    def start_over(self, ledger: Ledger) -> None:
+        """Go on with workers that have computed nothing. Requests keep their tokens and their order."""
+        self.waiting, self.running = OrderedDict.fromkeys([*self.running, *self.waiting]), {}
+        for request in self.waiting:
+            request.req_id, request.computed, request.pending, request.matcher = -1, 0, 0, None
+        self.alone: Request | None = None  # no other is admitted
+        self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
+        host = HostBlocks(limits.host_blocks, limits.block_tokens) if limits.host_blocks else None
+        self.slots = Slots(ledger, self._prefix_caching, host)
+        stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
+        stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
         self._starved_polls = 0
         self._sliding = any(geometry.windows)
         self._horizon_bytes = geometry.bytes_for(HORIZON)
         self._open_step()
+        self._measure(computes=False)
+
+    def isolate(self, request: Request | None) -> None:
+        """Put what runs back in the queue, and admit only `request`; or, with None, any again."""
+        while self.running:
+            self._requeue_newest()
+        self.alone = request
+        if request:
+            self.waiting.move_to_end(request, last=False)
 
     def add(self, *requests: Request) -> None:
         self.waiting.update(dict.fromkeys(requests))
@@ -166,6 +183,8 @@ class Scheduler:
             request = next(islice(self.waiting, passed, OVERTAKEN), None)
             if request is None or request.pending:  # a preempted request's last token is yet to come
                 return
+            if self.alone and request is not self.alone:
+                return
             match = self.slots.match(request, self._counts)
             if match.better_soon:
                 passed += 1
@@ -225,12 +244,15 @@ class Scheduler:
         return -(-length // tile) * tile
 
     def _preempt_newest(self) -> Request:
+        self.stats.preemptions += 1
+        return self._requeue_newest()
+
+    def _requeue_newest(self) -> Request:
         """Its tokens stand, and so does its cache until the memory is needed."""
         request = next(reversed(self.running))
         self._release(request)
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
-        self.stats.preemptions += 1
         return request
 
     def _release(self, request: Request) -> None:

@@ -44,6 +44,7 @@ class Stats:
     generation_tokens: int = 0
     cached_tokens: int = 0  # prompt tokens that the prefix cache spared
     preemptions: int = 0
+    restarts: int = 0  # times that new workers took over from lost ones
     stalled_steps: int = 0
     stalled_seconds: float = 0.0  # the device was idle while a step waited for its pages
     unused_share_total: float = 0.0  # 1 - live_bytes / running_bytes, summed over the steps

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import grpc
 
 from vattn.protos.worker_pb2 import Step, StepResult
-from vattn.runtime.errors import EngineError
+from vattn.runtime.group import WorkersLostError
 from vattn.workers.service import OPTIONS, SECRET_KEY
 
 # A rank's death makes its peers fail too, and their errors may come first.
@@ -67,7 +67,7 @@ class StepStreams:
             except queue.Empty:
                 pass
         silent = [str(rank) for rank, results in enumerate(self._results) if not results]
-        raise EngineError(
+        raise WorkersLostError(
             f"Rank{'s' * (len(silent) > 1)} {', '.join(silent)} did not finish a step in {self._timeout:g} s; "
             "see --step-timeout."
         )
@@ -79,7 +79,7 @@ class StepStreams:
         except grpc.RpcError as error:
             self._inbox.put((rank, error))
 
-    def _failure(self, rank: int, first: grpc.RpcError) -> EngineError:
+    def _failure(self, rank: int, first: grpc.RpcError) -> WorkersLostError:
         time.sleep(GATHER_FAILURES_SECONDS)
         errors = [(rank, first)]
         with contextlib.suppress(queue.Empty):
@@ -88,5 +88,5 @@ class StepStreams:
                 errors += [] if isinstance(item, StepResult) else [(rank, item)]
         for rank, error in errors:
             if error.code() != grpc.StatusCode.INTERNAL:
-                return EngineError(f"Rank {rank} died or stopped answering ({error.details()}).")
-        return EngineError(f"Rank {errors[0][0]} failed: {first.details()}")
+                return WorkersLostError(f"Rank {rank} died or stopped answering ({error.details()}).")
+        return WorkersLostError(f"Rank {errors[0][0]} failed: {first.details()}")

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,6 +78,23 @@ def test_a_running_job_is_left_alone_and_a_killed_one_resumes(tiny, tmp_path):
     assert 3 <= count_rows(target) < len(lines)
     run(tiny, source, target)
     assert target.read_bytes().startswith(kept[: kept.rindex(b"\n")])
+    assert answers(target) == expected_answers(tiny, lines)
+
+
+def test_a_job_outlives_its_worker(tiny, tmp_path):
+    lines = requests(100, longest=40)
+    source, target = write_lines(tmp_path / "in", lines), tmp_path / "out"
+    flags = ["--max-num-seqs", 1, "--distributed-executor-backend", "mp"]
+    with subprocess.Popen(command(tiny, source, target, *flags), stderr=subprocess.PIPE, text=True) as job:
+        try:
+            wait_until(lambda: count_rows(target) or job.poll() is not None, 300)
+            (worker,) = psutil.Process(job.pid).children()
+            worker.kill()
+            log = job.communicate(timeout=300)[1]
+        finally:
+            job.kill()
+    assert job.returncode == 0, log
+    assert "The workers will be replaced" in log
     assert answers(target) == expected_answers(tiny, lines)
 
 

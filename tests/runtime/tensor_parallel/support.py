@@ -49,3 +49,8 @@ def wait_until_vacant():
     wait_until(lambda: not placement_groups())
     wait_until(lambda: all(actor["State"] == "DEAD" for actor in ray._private.state.actors().values()))
     wait_until(all_free)
+
+
+def rank_process(llm, rank):
+    port = int(llm._frontend.engine._group.addresses[rank].split(":")[1])
+    return next(process for process in rank_processes() if port in listeners(process))

@@ -3,16 +3,18 @@
 import pytest
 
 from tests.runtime.tensor_parallel.faults import HANGS, RAISES
-from tests.runtime.tensor_parallel.support import FAULTS, is_alive, listeners, rank_processes, split
-from tests.support import assert_greedy, greedy, random_prompts, wait_until
+from tests.runtime.tensor_parallel.support import (
+    FAULTS,
+    is_alive,
+    placement_groups,
+    rank_process,
+    rank_processes,
+    split,
+)
+from tests.support import assert_greedy, greedy, random_prompts, token_ids, wait_until
 from vattn import EngineError
 
 pytestmark = pytest.mark.usefixtures("on_ray")
-
-
-def rank_process(llm, rank):
-    port = int(llm._frontend.engine._group.addresses[rank].split(":")[1])
-    return next(process for process in rank_processes() if port in listeners(process))
 
 
 @pytest.mark.parametrize(
@@ -26,7 +28,7 @@ def test_a_rank_that_cannot_load_is_named_while_the_other_still_loads(tiny, back
 
 @pytest.mark.parametrize(("backend", "harm"), [("mp", "kill"), ("ray", "suspend")])
 def test_a_rank_that_is_lost_in_mid_request_fails_the_request(tiny, backend, harm):
-    with split(tiny, backend=backend, max_num_seqs=1) as llm:
+    with split(tiny, backend=backend, max_num_seqs=1, max_worker_restarts=0) as llm:
         ranks, lost = rank_processes(), rank_process(llm, 1)
         stream = llm.stream([1, 2, 3], greedy(500, n=16))
         next(stream)
@@ -38,7 +40,7 @@ def test_a_rank_that_is_lost_in_mid_request_fails_the_request(tiny, backend, har
 
 @pytest.mark.parametrize(("backend", "harm"), [("ray", "kill"), ("mp", "suspend")])
 def test_a_rank_that_is_lost_while_idle_is_noticed_without_a_request(tiny, backend, harm):
-    with split(tiny, backend=backend) as llm:
+    with split(tiny, backend=backend, max_worker_restarts=0) as llm:
         llm.generate([[1, 2, 3]], greedy(2))
         ranks = rank_processes()
         getattr(rank_process(llm, 0), harm)()
@@ -47,16 +49,31 @@ def test_a_rank_that_is_lost_while_idle_is_noticed_without_a_request(tiny, backe
             llm.generate([[1, 2, 3]])
 
 
+def test_lost_actors_are_replaced_and_their_place_is_given_up(tiny):
+    with split(tiny, max_num_seqs=1) as llm:
+        ranks, lost = rank_processes(), rank_process(llm, 1)
+        stream = llm.stream([1, 2, 3], greedy(100, n=4))
+        result = next(stream)
+        lost.kill()
+        for piece in stream:
+            result.add(piece)
+        assert_greedy(tiny, result)
+        assert token_ids([result]) == [[result.outputs[0].token_ids] * 4]
+        assert (llm.stats().restarts, len(placement_groups())) == (1, 1)
+        assert not any(map(is_alive, ranks))
+
+
 def test_a_ranks_error_in_a_step_is_shown(tiny):
     with (
-        split(tiny, backend="mp", attention_backend=f"{FAULTS}:Faulty") as llm,
+        split(tiny, backend="mp", attention_backend=f"{FAULTS}:Faulty", max_worker_restarts=0) as llm,
         pytest.raises(EngineError, match="Rank 1 failed: ArithmeticError: a bad kernel"),
     ):
         llm.generate(random_prompts([RAISES]), greedy())
 
 
 def test_the_step_timeout_ends_a_step_that_hangs_but_not_a_slow_waking(tiny):
-    with split(tiny, backend="mp", attention_backend=f"{FAULTS}:SlowToWake", step_timeout=5) as llm:
+    settings = {"step_timeout": 5, "max_worker_restarts": 0}
+    with split(tiny, backend="mp", attention_backend=f"{FAULTS}:SlowToWake", **settings) as llm:
         llm.sleep()
         llm.wake_up()
         assert_greedy(tiny, *llm.generate([[1, 2, 3]], greedy(2)))
