@@ -73,6 +73,7 @@ class Replica(AsyncLLM):
             collecting.cancel()
 
     async def check_health(self) -> None:
+        """Serve replaces a replica that fails this, so one that is recovering passes."""
         if error := self._frontend.engine.error:
             raise RuntimeError(str(error))
 

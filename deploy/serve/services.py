@@ -41,11 +41,14 @@ class RemoteHttp:
                     yield "".join(batch)
 
     async def check_health(self) -> None:
-        """Healthy while any replica is."""
+        """Ready while any replica is."""
         with contextlib.suppress(TimeoutError):  # one is busy. If it is stuck, Serve's own check will replace it.
             errors = await self._engines.each("http.check_health", timeout=HEALTH_SECONDS)
             if errors and all(errors):
                 raise UnavailableError(str(errors[0]))
+
+    async def check_live(self) -> None:
+        """The gateway answers, and Serve itself replaces a replica that has failed."""
 
     async def stats(self) -> dict[str, Stats]:
         with contextlib.suppress(UnavailableError):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from vattn.runtime.config import ServerLimits
+from vattn.runtime.engine import Engine
 from vattn.runtime.errors import OverloadedError, UnavailableError
 from vattn.runtime.generation import Generation
 from vattn.runtime.request import Request
@@ -22,14 +23,16 @@ class Gate:
         self._several: dict[object, list[Request]] = {}  # of the calls that have more than one request
         self._further = 0  # their requests, beyond one for each call
 
-    def check_open(self) -> None:
-        if self.draining:
-            raise UnavailableError("The server is stopping.")
+    def check_ready(self, engine: Engine) -> None:
+        """Raise if a load balancer should send requests elsewhere. A recovering engine would only make them wait."""
+        self._check_open()
+        if engine.error or engine.recovering:
+            raise UnavailableError(str(engine.error or "The engine is replacing its workers."))
 
     @contextlib.contextmanager
     def enter(self) -> Iterator[Claim]:
         """A call counts as one request until it claims its generations. While there is any room, all of them get in."""
-        self.check_open()
+        self._check_open()
         self._check_room(own=0)
         call = object()
 
@@ -44,6 +47,10 @@ class Gate:
         finally:
             self.calls -= 1
             self._hold(call, [])
+
+    def _check_open(self) -> None:
+        if self.draining:
+            raise UnavailableError("The server is stopping.")
 
     def _hold(self, call: object, requests: list[Request]) -> None:
         if held := self._several.pop(call, None):

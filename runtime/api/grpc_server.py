@@ -14,10 +14,12 @@ from vattn.protos.v1 import inference_pb2, inference_pb2_grpc
 from vattn.runtime.api.gate import Gate
 from vattn.runtime.api.grpc_service import InferenceService
 from vattn.runtime.api.grpc_servicer import Servicer, check_key, fail
+from vattn.runtime.engine import Engine
 from vattn.runtime.errors import AuthenticationError, ConfigError, UnavailableError
 from vattn.runtime.frontend import Frontend
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+LIVENESS = "liveness"  # a name for health checks alone
 HEALTH_POLL_SECONDS = 0.2
 OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port, and get half of the calls
@@ -29,11 +31,12 @@ OPTIONS = {
 
 
 class _Health(health.aio.HealthServicer):
-    """Serving whenever the service would take a request."""
+    """Serving whenever a request would run. LIVENESS is serving until the engine has failed for good."""
 
-    def __init__(self, service: InferenceService) -> None:
+    def __init__(self, engine: Engine, gate: Gate) -> None:
         super().__init__()
-        self._service, self._status = service, None
+        self._engine, self._gate = engine, gate
+        self._told: dict[str, bool] = {}
 
     async def Check(self, request: Any, context: Any) -> Any:
         await self.refresh()
@@ -45,14 +48,14 @@ class _Health(health.aio.HealthServicer):
             await self.refresh()
 
     async def refresh(self) -> None:
-        status = health_pb2.HealthCheckResponse.NOT_SERVING
+        ready, status = False, health_pb2.HealthCheckResponse
         with contextlib.suppress(UnavailableError):
-            self._service.check_ready()
-            status = health_pb2.HealthCheckResponse.SERVING
-        if status != self._status:
-            self._status = status
-            for name in (health.OVERALL_HEALTH, SERVICE_NAME):
-                await self.set(name, status)
+            self._gate.check_ready(self._engine)
+            ready = not self._engine.is_sleeping
+        for name, good in ((health.OVERALL_HEALTH, ready), (SERVICE_NAME, ready), (LIVENESS, not self._engine.error)):
+            if good != self._told.get(name):
+                self._told[name] = good
+                await self.set(name, status.SERVING if good else status.NOT_SERVING)
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -102,7 +105,7 @@ async def start_grpc(
     options = OPTIONS | {"grpc.max_receive_message_length": min(int(gate.limits.max_body_size), 2**31 - 1)}
     server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*options.items()])
     service = InferenceService(frontend, model_names, gate)
-    checks = _Health(service)
+    checks = _Health(frontend.engine, gate)
     await checks.refresh()
     inference_pb2_grpc.add_InferenceServicer_to_server(Servicer(service, api_key, gate.limits), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

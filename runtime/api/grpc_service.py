@@ -94,7 +94,7 @@ class InferenceService:
         await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
         return pb.ResetPrefixCacheResponse()
 
-    def check_ready(self) -> None:
+    def _check_ready(self) -> None:
         """A request that is refused here has not run, so its caller may try again, or elsewhere."""
         try:
             self._frontend.engine.check_ready()
@@ -102,7 +102,7 @@ class InferenceService:
             raise UnavailableError(str(error)) from None
 
     def _prepare(self, request: pb.GenerateRequest) -> list[Generation]:
-        self.check_ready()
+        self._check_ready()
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
         check_prompt_count(self._gate.limits, len(request.prompts))

@@ -38,6 +38,11 @@ def build_app(service: HttpService, model_name: str, api_key: str | None, limits
         await service.check_health()
         return Response()
 
+    @app.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        await service.check_live()
+        return Response()
+
     @guarded.get("/version")
     async def version() -> Response:
         return JSONResponse({"version": __version__})

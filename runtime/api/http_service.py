@@ -26,7 +26,10 @@ class HttpService(Protocol):
         """One JSON document, or server-sent events. A refusal is raised before either. Closing it aborts the work."""
 
     async def check_health(self) -> None:
-        """Raises EngineError if no request could run."""
+        """Raises EngineError if requests should go elsewhere for now."""
+
+    async def check_live(self) -> None:
+        """Raises EngineError if only a restart would help."""
 
     async def stats(self) -> dict[str, Stats]:
         """By the name of the engine."""
@@ -69,6 +72,9 @@ class LocalService:
             yield last
 
     async def check_health(self) -> None:
+        self._gate.check_ready(self._frontend.engine)
+
+    async def check_live(self) -> None:
         if error := self._frontend.engine.error:
             raise UnavailableError(str(error))
 

@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -83,8 +84,13 @@ class Server:
         while not (stopping.is_set() or frontend.engine.error or serving.done()):
             await asyncio.sleep(POLL_SECONDS)
         log.info("Stopping. Running requests have %d s to finish.", GRACE_SECONDS)
+        gate.draining, deadline = True, time.monotonic() + GRACE_SECONDS
+        # The ports stay open meanwhile, or a liveness probe would take the server for dead.
+        while gate.calls and time.monotonic() < deadline and not (frontend.engine.error or serving.done()):
+            await asyncio.sleep(POLL_SECONDS)
+        http.config.timeout_graceful_shutdown = left = max(round(deadline - time.monotonic()), 0)
         http.should_exit = True
-        await asyncio.gather(serving, grpc.stop(GRACE_SECONDS))
+        await asyncio.gather(serving, grpc.stop(left))
 
     def _http_config(self, frontend: Frontend, model_names: Sequence[str], gate: Gate) -> uvicorn.Config:
         return uvicorn.Config(
@@ -96,7 +102,6 @@ class Server:
             lifespan="off",
             backlog=4096,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=GRACE_SECONDS,
             ssl_keyfile=self._keyfile,
             ssl_certfile=self._certfile,
         )
