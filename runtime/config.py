@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from typing import Any
 
 from vattn.runtime.errors import ConfigError
@@ -64,6 +65,16 @@ def _gibibytes(value: Any) -> int:
     """As in vLLM, a bare number counts GiB; one too large for that is bytes."""
     bare = re.fullmatch(r"\d{1,5}(\.\d+)?", str(value))
     return _size(f"{value}GiB" if bare else value)
+
+
+def _length(value: Any) -> int:
+    """As in vLLM, k and m count in thousands, and K and M in 1,024s."""
+    if short := re.fullmatch(r"(\d{1,9}\.\d{1,9}(?=[km])|\d{1,9})([kKmM])", str(value)):
+        value = int(Decimal(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+    try:
+        return int(_number(int, 2)(value))
+    except ValueError as expected:
+        raise ValueError(f"{expected}, such as 4096, 32k (32,000) or 32K (32,768)") from None
 
 
 def _device(value: Any) -> str:
@@ -130,7 +141,7 @@ class EngineConfig:
     seed: int | None = _setting(None, _number(int, 0), "Seeds the requests that bring no seed of their own.")
 
     max_model_len: int | None = _setting(
-        None, _number(int, 2), "The longest prompt plus output. By default the model's, or what the cache can hold."
+        None, _length, "The longest prompt plus output: 4096, 32k. By default the model's, or what the cache can hold."
     )
     max_num_seqs: int | None = _setting(None, _count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
     max_num_batched_tokens: int | None = _setting(None, _count, "Tokens in a step: 8192 on a GPU, 1024 on a CPU.")

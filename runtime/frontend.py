@@ -37,6 +37,18 @@ def _close_dropped(engine: Engine) -> None:
         engine.close()
 
 
+def _output_room(params: SamplingParams) -> int:
+    """The tokens of context that the prompt must leave free."""
+    return params.max_tokens or max(params.min_tokens, 1)
+
+
+def _has_bool(token_ids: Sequence[int], values: np.ndarray) -> bool:
+    """Only an id of 0 or 1 can have been one, and most prompts have few of those."""
+    places = np.flatnonzero(values < 2)
+    suspects = map(token_ids.__getitem__, places.tolist()) if 4 * len(places) < len(values) else token_ids
+    return bool in set(map(type, suspects))
+
+
 class Frontend:
     """Starts an engine, and closes it at the latest when it is itself collected or the program ends."""
 
@@ -79,9 +91,11 @@ class Frontend:
         keep: int | None = None,
         add_special_tokens: bool = True,
     ) -> Generation:
-        """Check and tokenize a prompt, and `keep` only its last tokens. `request_id` is only a label."""
+        """Check and tokenize a prompt, and `keep` only its last tokens (-1: all that fit). `request_id` is a label."""
         self.engine.check_ready()
         params = replace(params)  # a checked copy, which the caller cannot change
+        if keep == -1:
+            keep = max(self.engine.max_model_len - _output_room(params), 1)
         text, token_ids = None, prompt
         if isinstance(token_ids, str | Chat):
             text = self._text_of(token_ids)
@@ -132,7 +146,12 @@ class Frontend:
         return tokenizer.encode(end or text, add_special_tokens)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        limit, wanted = self.engine.max_model_len, params.max_tokens or max(params.min_tokens, 1)
+        limit, wanted = self.engine.max_model_len, _output_room(params)
+        if prompt_length >= limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
+                f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
+            )
         if prompt_length + wanted > limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
@@ -173,7 +192,8 @@ class Frontend:
         size = self.model.vocab_size
         try:
             tokens = array("i", token_ids)
-            if not tokens or (np.frombuffer(tokens, np.uint32).max() < size and not isinstance(token_ids[0], bool)):
+            values = np.frombuffer(tokens, np.uint32)
+            if not tokens or (values.max() < size and not _has_bool(token_ids, values)):
                 return tokens
         except (TypeError, OverflowError):
             pass

@@ -41,7 +41,7 @@ def read_prompt(message: pb.Prompt, shared: pb.SamplingParams) -> tuple[Prompt, 
 def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
     """The server checks them against its vocabulary."""
     with contextlib.suppress(TypeError, OverflowError):
-        if not (len(token_ids) and isinstance(token_ids[0], bool)):
+        if bool not in set(map(type, token_ids)):
             return pb.TokenIds(ids=array("i", token_ids).tolist())
     each: Any = token_ids if isinstance(token_ids, Iterable) else ()
     bad = next((t for t in each if isinstance(t, bool) or not isinstance(t, Integral) or t >> 31), token_ids)

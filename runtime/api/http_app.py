@@ -34,6 +34,7 @@ def build_app(service: HttpService, model_name: str, api_key: str | None, limits
     guarded = APIRouter(dependencies=[Depends(check_key)])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/ping", methods=["GET", "POST"])  # what SageMaker asks for
     async def health() -> Response:
         await service.check_health()
         return Response()

@@ -62,7 +62,8 @@ class Call(ABC):
         self._namer = None if body.switch("return_tokens_as_token_ids") else frontend.tokenizer
         self._logprobs: LogprobWriter | None = None
         self._special_tokens = True
-        keep = body.count("truncate_prompt_tokens", 1)
+        if (keep := body.count("truncate_prompt_tokens", -1)) == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit.")
 
         sampling = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
         if constraint := _read_response_format(body.take("response_format", {"type": "text"})):

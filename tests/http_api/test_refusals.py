@@ -50,6 +50,10 @@ def test_broken_json_is_refused(site, data, cause):
         (COMPLETIONS, {"prompt": "", "add_special_tokens": False}, "empty"),
         (COMPLETIONS, {"prompt": ["Hi", [49152]]}, "Prompt 1: The prompt has 49152"),
         (COMPLETIONS, {"prompt": {"text": "Hi"}}, "must be text or a list"),
+        (COMPLETIONS, {"prompt": [1, True]}, "True, which is not a token id"),
+        (COMPLETIONS, {"prompt": [5] * 20 + [False]}, "False, which is not a token id"),
+        (COMPLETIONS, {"prompt": [5] * 32768, "echo": True, "max_tokens": 0}, "scored, it may have at most 32767"),
+        (COMPLETIONS, {"truncate_prompt_tokens": 0}, "or -1 for as many as fit"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens must be"),
         (COMPLETIONS, {"logprobs": True}, "logprobs must be a whole number"),
         (COMPLETIONS, {"logprobs": 21}, "--max-logprobs"),
@@ -107,10 +111,19 @@ def test_any_json_gets_an_answer_or_a_refusal(site, path, change):
         str(reply.get("error", {}).get("message")).encode()  # no lone surrogate
 
 
+def test_truncating_to_minus_one_leaves_room_for_the_output(tiny):
+    with LLM(tiny, device="cpu", max_model_len="0.02k") as llm, in_thread(llm) as site:
+        for length, max_tokens, kept in [(50, 5, 15), (50, None, 19), (8, 5, 8)]:
+            body = {"prompt": [*range(length)], "max_tokens": max_tokens, "truncate_prompt_tokens": -1}
+            assert site.ok(COMPLETIONS, body)["choices"][0]["prompt_token_ids"] == body["prompt"][-kept:]
+
+
 def test_the_key_guards_all_but_health(site):
     reads = ["/v1/models", "/version", "/metrics", "/is_sleeping"]
     for stranger in (replace(site, key=None), replace(site, key="wrong"), replace(site, key="é")):
         stranger.ok("/health")
+        stranger.ok("/ping")
+        stranger.ok("/ping", b"")
         for path in reads:
             assert "API key" in stranger.refusal(path, status=401)
         for path in [*GOOD, "/reset_prefix_cache", "/sleep", "/wake_up"]:

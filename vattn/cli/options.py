@@ -26,6 +26,7 @@ SAMPLING: list[Flag] = [
     ("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
     ("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
 ]
+SIZES = (int | str, int | str | None)
 SPELLINGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp")}
 
 
@@ -55,9 +56,9 @@ def _with_flags(
 
 
 def _flags_of(settings: type) -> list[Flag]:
-    sizes = (int | str, int | str | None)
+    with_units = {"max_model_len", *(each.name for each in fields(settings) if each.type in SIZES)}
     return [
-        (each.name, str | None if each.type in sizes else each.type, each.default, each.metadata["help"])
+        (each.name, str | None if each.name in with_units else each.type, each.default, each.metadata["help"])
         for each in fields(settings)
         if each.name != "model"
     ]
