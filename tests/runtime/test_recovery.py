@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,11 +16,14 @@ from vattn.runtime.outputs import RequestOutput
 SMALL = {"max_model_len": 512, "kv_cache_memory": "64MiB", "max_num_batched_tokens": 128}
 
 
-def streamed(llm, prompt, params):
-    whole = RequestOutput("", None, prompt)
-    for piece in llm.stream(prompt, params):
-        whole.add(piece)
-    return whole
+def streamed_until(enough, llm, prompt, params):
+    """The same request again and again, so that no fault comes too late to meet it."""
+    results = []
+    while not (results and enough.is_set()):
+        results.append(RequestOutput("", None, prompt))
+        for piece in llm.stream(prompt, params):
+            results[-1].add(piece)
+    return results
 
 
 def scores(result):
@@ -37,23 +41,26 @@ def test_kills_and_a_freeze_change_no_stream(wordy):
     ] * 2
     prompts, rng = random_prompts([5, 200, 40, 9, 150, 30, 70, 3]), random.Random(0)
     with LLM(wordy, device="cpu", **SMALL) as llm:
-        expected, undisturbed = llm.generate(prompts, params), llm.stats()
+        expected, enough = llm.generate(prompts, params), threading.Event()
     with ThreadPoolExecutor(8) as threads, split(wordy, backend="mp", max_worker_restarts=1, **SMALL) as llm:
-        streams = [threads.submit(streamed, llm, *each) for each in zip(prompts, params, strict=True)]
+        streams = [threads.submit(streamed_until, enough, llm, *each) for each in zip(prompts, params, strict=True)]
         for nth, harm in enumerate(["kill", "suspend", "kill"]):
             wait_until(lambda nth=nth: llm.stats().restarts == nth)
             lost, tokens = rank_process(llm, rng.randrange(2)), llm.stats().generation_tokens + rng.randrange(1, 200)
             wait_until(lambda tokens=tokens: llm.stats().generation_tokens >= tokens)
             getattr(lost, harm)()
             wait_until(lambda lost=lost: not is_alive(lost))
-        results, stats = [stream.result() for stream in streams], llm.stats()
-    assert token_ids(results) == token_ids(expected)
-    for result, wanted in zip(results, expected, strict=True):
+        wait_until(lambda: llm.stats().restarts == 3)
+        enough.set()
+        pairs = [(each, wanted) for stream, wanted in zip(streams, expected, strict=True) for each in stream.result()]
+        stats = llm.stats()
+    for result, wanted in pairs:
+        assert token_ids([result]) == token_ids([wanted])
         assert result.outputs[0].text == wanted.outputs[0].text
         assert scores(result) == pytest.approx(scores(wanted), abs=1e-3)
-    assert stats.restarts == 3
-    for name in ("prompt_tokens", "generation_tokens", "finished"):
-        assert getattr(stats, name) == getattr(undisturbed, name)
+    assert stats.prompt_tokens == sum(len(result.prompt_token_ids) for result, _ in pairs)
+    assert stats.generation_tokens == sum(len(result.outputs[0].token_ids) for result, _ in pairs)
+    assert stats.finished == {"length": len(pairs)}
     assert not rank_processes()
 
 
