@@ -37,6 +37,18 @@ def _close_dropped(engine: Engine) -> None:
         engine.close()
 
 
+def _output_room(params: SamplingParams) -> int:
+    """The tokens of context that the prompt must leave free."""
+    return params.max_tokens or max(params.min_tokens, 1)
+
+
+def _has_bool(token_ids: Sequence[int], values: np.ndarray) -> bool:
+    """Only an id of 0 or 1 can have been one, and most prompts have few of those."""
+    places = np.flatnonzero(values < 2)
+    suspects = map(token_ids.__getitem__, places.tolist()) if 4 * len(places) < len(values) else token_ids
+    return bool in set(map(type, suspects))
+
+
 class Frontend:
     """Starts an engine, and closes it at the latest when it is itself collected or the program ends."""
 
@@ -65,20 +77,29 @@ class Frontend:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         """The prompt's text and its token ids. A chat template writes its own special tokens."""
-        tokenizer = self.need_tokenizer("Text")
-        text = tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
-        return text, tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        text = self._text_of(prompt)
+        return text, self.need_tokenizer("Text").encode(text, add_special_tokens and not isinstance(prompt, Chat))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self.need_tokenizer("Detokenizing").decode(self._checked_ids("tokens", token_ids).tolist())
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, keep: int | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str | None = None,
+        keep: int | None = None,
+        add_special_tokens: bool = True,
     ) -> Generation:
-        """Check and tokenize a prompt, and `keep` only its last tokens. `request_id` is only a label."""
+        """Check and tokenize a prompt, and `keep` only its last tokens (-1: all that fit). `request_id` is a label."""
         self.engine.check_ready()
         params = replace(params)  # a checked copy, which the caller cannot change
-        text, token_ids = self.tokenize(prompt) if isinstance(prompt, str | Chat) else (None, prompt)
+        if keep == -1:
+            keep = max(self.engine.max_model_len - _output_room(params), 1)
+        text, token_ids = None, prompt
+        if isinstance(token_ids, str | Chat):
+            text = self._text_of(token_ids)
+            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), keep)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
         reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
@@ -101,15 +122,36 @@ class Frontend:
         return Generation(blank, requests, self.engine, self.tokenizer, reply)
 
     def prepare_all(
-        self, prompts: Sequence[tuple[Prompt, SamplingParams]], keep: int | None = None
+        self, prompts: Sequence[tuple[Prompt, SamplingParams]], keep: int | None = None, add_special_tokens: bool = True
     ) -> list[Generation]:
-        return for_each_prompt(functools.partial(self.prepare, keep=keep), prompts)
+        return for_each_prompt(
+            functools.partial(self.prepare, keep=keep, add_special_tokens=add_special_tokens), prompts
+        )
 
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])
 
+    def _text_of(self, prompt: str | Chat) -> str:
+        return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
+
+    def _encode_prompt(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+        """Of a huge text, only enough is tokenized to refuse it, or to have its last `keep` tokens."""
+        tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
+        end = tokenizer.surplus_end(text, limit)
+        if end and not (keep and keep < limit):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
+                f"{len(text)} characters. Shorten the prompt, or raise --max-model-len."
+            )
+        return tokenizer.encode(end or text, add_special_tokens)
+
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        limit, wanted = self.engine.max_model_len, params.max_tokens or max(params.min_tokens, 1)
+        limit, wanted = self.engine.max_model_len, _output_room(params)
+        if prompt_length >= limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
+                f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
+            )
         if prompt_length + wanted > limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
@@ -150,7 +192,8 @@ class Frontend:
         size = self.model.vocab_size
         try:
             tokens = array("i", token_ids)
-            if not tokens or (np.frombuffer(tokens, np.uint32).max() < size and not isinstance(token_ids[0], bool)):
+            values = np.frombuffer(tokens, np.uint32)
+            if not tokens or (values.max() < size and not _has_bool(token_ids, values)):
                 return tokens
         except (TypeError, OverflowError):
             pass

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -16,15 +16,6 @@ from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 
 UNSET = SamplingParams(max_tokens=None)  # what a message with no fields means
-
-
-@contextlib.contextmanager
-def naming_prompt(index: int, count: int) -> Iterator[None]:
-    """Says which of several prompts a refusal is about."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"Prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
 def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
@@ -50,7 +41,7 @@ def read_prompt(message: pb.Prompt, shared: pb.SamplingParams) -> tuple[Prompt, 
 def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
     """The server checks them against its vocabulary."""
     with contextlib.suppress(TypeError, OverflowError):
-        if not (len(token_ids) and isinstance(token_ids[0], bool)):
+        if bool not in set(map(type, token_ids)):
             return pb.TokenIds(ids=array("i", token_ids).tolist())
     each: Any = token_ids if isinstance(token_ids, Iterable) else ()
     bad = next((t for t in each if isinstance(t, bool) or not isinstance(t, Integral) or t >> 31), token_ids)
