@@ -165,7 +165,11 @@ def test_the_limits_hold_over_http_and_grpc(site, client):
         with pytest.raises(InvalidRequestError, match=flag):
             client.generate(prompt, greedy(1, n=n))
     with contextlib.ExitStack() as calls:
-        sockets = [calls.enter_context(site.open(COMPLETIONS, ENDLESS)).sock for _ in range(2 * BATCH + 3)]
+        # One at a time. A burst can overfill one replica, whose own refusal would not mean that all are full.
+        body = ENDLESS | {"prompt": random_prompts([70], seed=3)[0], "stream": True}
+        for _ in range(2 * BATCH):
+            calls.enter_context(calls.enter_context(site.open(COMPLETIONS, body)).getresponse())
+        sockets = [calls.enter_context(site.open(COMPLETIONS, ENDLESS)).sock for _ in range(3)]
         (refused,), _, _ = select.select(sockets, [], [], 60)
         assert b" 429 " in refused.recv(100)
         with pytest.raises(OverloadedError):
