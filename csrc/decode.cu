@@ -4,7 +4,7 @@
 // A block is a lane. One warp copies whole tokens, with all their heads, as memory serves long reads best; each other
 // warp attends with one KV head. Tokens are the rows of its matmuls, and the head's queries, at most 8, the columns.
 //
-// Defined by the launcher: HEADS, KV_HEADS, DIM, STAGES, SCALE, and in bytes STRIDE (a token's) and SLOT.
+// Defined by the launcher: HEADS, KV_HEADS, DIM, STAGES, SCALE, and SLOT, a slot's tokens.
 
 #if FP8
 #define FACTOR "f16"  // which the chip widens FP8 to
@@ -13,12 +13,33 @@
 
 constexpr int TILE = 16, GROUP = HEADS / KV_HEADS;
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM, PLANE = KV_HEADS * HEAD_BYTES;
-constexpr int PITCH = 2 * PLANE + 16;  // a token's K and V; the gap puts eight tokens in different banks
+// A token's K and V, and a gap, with which the swizzle puts eight tokens in different banks. A gap of 16 bytes would do
+// that with no swizzle, but copies to places that are not multiples of 128 bytes are slower.
+constexpr int PITCH = 2 * PLANE + 128;
 constexpr int STAGE_BYTES = TILE * PITCH;
 
 struct Segment {
   int row, req_id, first, end, part;
 };
+
+// What must wait for the kernels before this one.
+enum Waits {
+  LAST_TOKENS,  // of each segment, as no other can be of this step
+  ALL,
+  NOTHING,  // the one before is prefill.cu, which has waited for the rest, and writes nothing that this one reads
+};
+
+INLINE u32 swizzled(u32 address) { return address ^ address >> 3 & 0x70; }
+
+// The map's box: a token's bytes, in rows of 128.
+INLINE void copy_token(u32 to, const TensorMap& map, int token, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, 0, %2}], [%3], %4;"
+      :
+      : "r"(to), "l"(&map), "r"(token), "r"(barrier), "l"(policy)
+      : "memory");
+}
 
 #define READ(manner, a, address)                                                         \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" manner ".shared.b16 {%0,%1,%2,%3}, [%4];" \
@@ -31,24 +52,23 @@ INLINE u32 transposed(u32 pair) {
   return pair;
 }
 
-// Only a segment's last token can be of this step, unless `fresh`. The others are read while earlier kernels run.
-INLINE void feed(const char* keys, const char* values, const Segment* segment, const Segment* end, bool fresh,
-                 u32 stages, Ring<STAGES> ring) {
+// If K and V lie `together`, the keys' box has both: each copy takes some 40 ns to start.
+INLINE void feed(const TensorMap& keys, const TensorMap& values, bool together, const Segment* segment,
+                 const Segment* end, Waits waits, u32 stages, Ring<STAGES> ring) {
   const int lane = threadIdx.x % 32;
   const u64 once = read_once();
-  const bool together = values == keys + PLANE;  // as in the interleaved layout; each copy takes some 40 ns to start
   for (u32 n = 0; segment < end; ++segment) {
     const Segment own = *segment;
     for (int start = own.first; start < own.end; start += TILE, ++n) {
-      if (fresh || start + TILE >= own.end) wait_for_earlier();
+      if (waits == ALL || (waits == LAST_TOKENS && start + TILE >= own.end)) wait_for_earlier();
       ring.await_empty(n);
       if (lane == 0) ring.expect(n, 2 * TILE * PLANE);
       __syncwarp();
       // A short tile repeats its last token: what lies beyond may be unmapped, and what the stage held may be NaN.
-      const long long token = own.req_id * SLOT + min(start + lane % TILE, own.end - 1) * STRIDE;
-      const u32 to = stages + n % STAGES * STAGE_BYTES + lane % TILE * PITCH + lane / TILE * PLANE;
-      if (lane < TILE || !together)
-        copy(to, (lane < TILE ? keys : values) + token, together ? 2 * PLANE : PLANE, ring.full(n), once);
+      const int token = own.req_id * SLOT + min(start + lane % TILE, own.end - 1);
+      const u32 to = stages + n % STAGES * STAGE_BYTES + lane % TILE * PITCH;
+      if (lane < TILE) copy_token(to, keys, token, ring.full(n), once);
+      else if (!together) copy_token(to + PLANE, values, token, ring.full(n), once);
     }
   }
 }
@@ -75,9 +95,9 @@ INLINE void attend(const Segment own, const u32* q, float* parts, float* sums, u
     u32 k[HEAD_BYTES / 32][4], v[HEAD_BYTES / 32][4];
     ring.await_full(n);
 #pragma unroll
-    for (int i = 0; i < HEAD_BYTES / 32; ++i) READ("", k[i], key + stage + 32 * i);
+    for (int i = 0; i < HEAD_BYTES / 32; ++i) READ("", k[i], swizzled(key + 32 * i) + stage);
 #pragma unroll
-    for (int i = 0; i < HEAD_BYTES / 32; ++i) READ(".trans", v[i], value + stage + 32 * i);
+    for (int i = 0; i < HEAD_BYTES / 32; ++i) READ(".trans", v[i], swizzled(value + 32 * i) + stage);
 #pragma unroll
     for (int i = 0; i < DIM / 16; ++i) {
 #if FP8
@@ -135,16 +155,17 @@ INLINE void attend(const Segment own, const u32* q, float* parts, float* sums, u
 }
 
 extern "C" __global__ void __launch_bounds__(32 * KV_HEADS + 32, 1)
-    decode(const u32* q, const char* keys, const char* values, float* parts, float* sums, unsigned short* out,
-           const int* lanes, const Segment* segments, int fresh) {
+    decode(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, int together, const u32* q,
+           float* parts, float* sums, unsigned short* out, const int* lanes, const Segment* segments, Waits waits) {
   let_next_start();
   const u32 stages = shared_memory();
   const Ring<STAGES> ring{stages + STAGES * STAGE_BYTES};
+  if (threadIdx.x == 32) prefetch(keys), prefetch(values);
   const Segment *segment = segments + lanes[blockIdx.x], *end = segments + lanes[blockIdx.x + 1];
   if (threadIdx.x == 0) ring.open(KV_HEADS);
   __syncthreads();
-  if (threadIdx.x >= 32 * KV_HEADS) return feed(keys, values, segment, end, fresh, stages, ring);
-  if (segment == end && blockIdx.x > 0) return;  // one must wait, or the next kernel could overtake the one before
-  wait_for_earlier();
+  if (threadIdx.x >= 32 * KV_HEADS) return feed(keys, values, together, segment, end, waits, stages, ring);
+  if (segment < end && waits != NOTHING) wait_for_earlier();
   for (u32 n = 0; segment < end; ++segment) attend(*segment, q, parts, sums, out, stages, ring, n);
+  if (blockIdx.x == gridDim.x - 1) wait_for_earlier();  // one must, or the next kernel could overtake the one before
 }

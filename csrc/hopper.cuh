@@ -77,14 +77,6 @@ struct Ring {
 POLICY(read_once, "evict_first")
 POLICY(read_again, "evict_normal")
 
-INLINE void copy(u32 to, const char* from, u32 bytes, u32 barrier, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-      :
-      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
-}
-
 struct alignas(64) TensorMap {
   char opaque[128];
 };
@@ -108,6 +100,10 @@ INLINE void copy_to_pair(u32 to, const TensorMap& map, int column, int row, u32 
 }
 
 INLINE void sync_pair() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// In a block of three warpgroups, the one that loads gives most of its registers to the two that multiply.
+INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
 // How wgmma finds an operand: rows of 128 bytes, swizzled, with 1,024 bytes from one group of eight to the next.
 // A transposed one goes on with its next 64 columns `panel` bytes further.
@@ -158,7 +154,11 @@ INLINE void multiply(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-INLINE float gated(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+INLINE float gated(float gate, float up) {
+  float sigmoid = 1 + exp_2(gate * -1.442695041f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return gate * sigmoid * up;
+}
 
 INLINE u32 narrow(float low, float high) {
   u32 pair;
@@ -185,8 +185,10 @@ INLINE u32 unpack(u32 four, int half) {
 }
 
 INLINE float2 widen(u32 pair) {
+  // Given cvt from bfloat16, the compiler keeps each half of a pair in a register of its own.
+  if (HALF[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   float2 wide;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32." HALF " %0, low; cvt.f32." HALF " %1, high; }"
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
       : "=f"(wide.x), "=f"(wide.y)
       : "r"(pair));
   return wide;

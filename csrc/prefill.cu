@@ -7,6 +7,9 @@
 // With an FP8 cache the queries are narrowed too, each row by a scale of its own. wgmma cannot transpose FP8, so three
 // more warps widen V.
 //
+// The next kernel may start only once this one's inputs are ready, so decode.cu can run beside it with no wait of its
+// own. If `spare` says so, a third of the pairs leave their multiprocessors to it from the start.
+//
 // Defined by the launcher: HEADS, KV_HEADS, DIM, STAGES, SCALE, PIECE, and the wgmmas SCORE and WEIGH.
 
 #if FP8
@@ -41,11 +44,11 @@ struct Job {
 // A pair's jobs. A span's longest come first, and every other round goes backwards, which evens out the pairs' loads.
 struct Jobs {
   const int *query_starts, *key_starts, *lengths;
-  int spans, window;
+  int spans, window, pairs;
   int round = 0, span = 0, before = 0;
 
   INLINE bool next(Job& job) {
-    const int pairs = gridDim.x / 2, pair = blockIdx.x / 2;
+    const int pair = blockIdx.x / 2;
     const int index = round * pairs + (round % 2 ? pairs - 1 - pair : pair);
     for (++round; span < spans; ++span) {
       job.query_start = query_starts[span], job.queries = query_starts[span + 1] - job.query_start;
@@ -288,25 +291,27 @@ INLINE void attend(const Job& job, int window, const u32* q, unsigned short* out
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* q,
-            unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths, int spans,
-            int window) {
-  let_next_start();
+            unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths, const int* spare,
+            int spans, int window) {
+  const int pairs = gridDim.x / 2 - (spare && *spare ? gridDim.x / 6 : 0);
+  if (blockIdx.x / 2 >= pairs) return;
   const Stages stages{shared_memory()};
-  Jobs jobs{query_starts, key_starts, lengths, spans, window};
+  Jobs jobs{query_starts, key_starts, lengths, spans, window, pairs};
   if (threadIdx.x == 0) {  // with the warps that read each, in both blocks unless it is widened
     stages.ring(K).open(16), stages.ring(STORED_V).open(FP8 ? 6 : 16);
     if (FP8) stages.ring(V).open(8, 3);
   }
   sync_pair();
   wait_for_earlier();
+  let_next_start();
   if (threadIdx.x >= 256) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    give_registers();
     if (threadIdx.x == 256) feed(keys, values, jobs, stages);
     if (FP8 && threadIdx.x >= 288) widen_values(jobs, stages);
     __syncwarp();
     sync_pair();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    take_registers();
     if (threadIdx.x >= 128) end_turn(1);
     Job job;
     for (u32 n = 0; jobs.next(job);) attend(job, window, q, out, stages, n);

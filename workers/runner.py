@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.attention.backend import Spans
+from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.step import Attention, StepAttention, Window, named_for, tables_of
 from vattn.workers.batch import SAMPLED, Batch
 from vattn.workers.graphs import Graphs, GraphShape
@@ -46,8 +47,9 @@ class Runner:
         }
         if graph or spans < exact.rows:
             singles = (batch.req_ids[spans:], lengths[spans:], batch.prefixes, shape.rows, int(query_starts[-1]))
+            overlap = spans and type(self._attention.backend) is HopperPrefill  # a subclass may launch more
             for window in self._windows:
-                arrays |= self._plan(window, *singles)
+                arrays |= self._plan(window, *singles, (batch.counts[:spans], lengths[:spans]) if overlap else None)
         if spans:
             arrays["q"] = padded(query_starts, shape.spans + 1, query_starts[-1])
             for window in self._windows:
@@ -72,9 +74,11 @@ class Runner:
         prefixes: Sequence[tuple[int, Ints]],
         rows: int,
         first_row: int = 0,
+        prefill: tuple[Ints, Ints] | None = None,
     ) -> dict[str, Ints]:
         decode = self._attention.decode.get(window)
-        return named_for(window, decode.plan(req_ids, lengths, prefixes, rows, window, first_row)) if decode else {}
+        tables = decode.plan(req_ids, lengths, prefixes, rows, window, first_row, prefill) if decode else {}
+        return named_for(window, tables)
 
     def _key_rows(
         self, window: Window, req_ids: Ints, starts: Ints, lengths: Ints, shape: GraphShape

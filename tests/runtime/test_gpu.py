@@ -19,6 +19,7 @@ from tests.support import (
 )
 from vattn import LLM, SamplingParams
 from vattn.workers.graphs import Graphs
+from vattn.workers.kernels.hopper import is_hopper
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "max_num_seqs": 16, "max_num_batched_tokens": 256}
@@ -108,6 +109,8 @@ def test_steps_with_prompts_run_in_graphs_and_are_as_close_to_float32_as_transfo
         results = llm.generate([*prompts, *random_prompts([600])], [greedy(40 - n, logprobs=5) for n in range(17)])
         assert len(steps) == llm.stats().steps
     assert {"pieces" in arrays for shape, arrays in steps if shape.spans} == {False, True}
+    overlapped = {"spare" in arrays for shape, arrays in steps if shape.spans and "pieces" not in arrays}
+    assert overlapped == {backend == "auto" and is_hopper(torch.device("cuda"))}
     assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
 
 

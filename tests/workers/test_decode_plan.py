@@ -1,8 +1,9 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn.workers.attention.decode_plan import ROW_TILES, DecodeShape, plan_decode
+from vattn.workers.attention.decode_plan import ROW_TILES, DecodeShape, outlasts_prefill, plan_decode
 
 shapes = st.builds(DecodeShape, st.integers(1, 70), st.sampled_from([16, 64]), st.integers(1, 20), st.integers(1, 32))
 rows = st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 4)), min_size=1, max_size=70)
@@ -52,3 +53,18 @@ def test_a_step_of_prompts_alone_has_tables_of_the_same_sizes_and_no_work():
     empty, full = plan_decode(shape, none, none, [], 8), plan_decode(shape, np.arange(8), np.full(8, 99), [], 8)
     assert {name: table.shape for name, table in empty.items()} == {name: table.shape for name, table in full.items()}
     assert not any(table.any() for table in empty.values())
+
+
+@pytest.mark.parametrize(
+    ("rows", "queries", "length", "window", "want"),
+    [
+        (200, 800, 800, None, True),
+        (0, 800, 800, None, False),
+        (10, 800, 800, None, False),
+        (200, 800, 30_000, None, False),
+        (200, 800, 30_000, 512, True),
+        (40, 800, 800, 128, False),
+    ],
+)
+def test_prefill_spares_multiprocessors_only_for_decoding_that_outlasts_it(rows, queries, length, window, want):
+    assert outlasts_prefill(np.full(rows, 1200), np.array([queries]), np.array([length]), window, 4) == want

@@ -1,17 +1,21 @@
 """The CUDA kernels: that they compile, anywhere; and on Hopper, against plain torch. Decoding is in test_kernels."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from tests.workers.test_kernels import exact_attention, filled_cache, spans_of
 from vattn.workers.attention.hopper import HopperPrefill
+from vattn.workers.attention.step import Attention, StepAttention
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.kernels.hopper import decode, is_hopper, native, prefill, thin, wide
 from vattn.workers.models.linear import RmsNorm, linear
 from vattn.workers.shard import Shard
+from vattn.workers.transfer import upload
 
 BF16, F16 = torch.bfloat16, torch.float16
 TYPES = pytest.mark.parametrize(("dtype", "stored"), [(BF16, BF16), (F16, F16), (BF16, FP8), (F16, FP8)])
@@ -49,7 +53,7 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
         kernels = []
         for types in ((F16, F16), (BF16, FP8)):
             kernels += [*thin.kernels.__wrapped__(*types).values(), *wide.kernels.__wrapped__(*types).values()]
-            kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 1 << 17, 0.1))
+            kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
         return [kernel._code.result() for kernel in kernels]
 
@@ -90,7 +94,8 @@ def test_thin_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outputs
 @TYPES
 @pytest.mark.parametrize("columns", wide.COLUMNS)
 def test_wide_matmuls_gated_and_in_parts_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, columns):
-    for rows, width, inputs in (128, 128, 16), (129, 1540, 576), (300, 7000, 1008), (2307, 900, 256), (4500, 3000, 80):
+    shapes = [(128, 128, 16), (129, 1540, 576), (300, 7000, 1008), (2307, 900, 256), (4500, 3000, 80)]
+    for rows, width, inputs in *shapes, (1100, 5004, 2064):  # the last has more steps than a tile has strips
         x, x_scales, exact_x = stored_as(randn(rows, inputs, dtype=dtype), stored)
         weight, scales, exact = stored_as(randn(2 * width, inputs, dtype=dtype) / inputs**0.5, stored)
         matmul, plain = wide.WideMatmul(dtype, weight, scales), exact_x @ exact.T
@@ -137,6 +142,52 @@ def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads
             assert_near(
                 got[:-3], exact_attention(stored_as(q, stored)[2], keys, values, replace(spans, window=window))[:-3]
             )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [BF16, FP8])
+@pytest.mark.parametrize(
+    ("counts", "lengths", "spare"),
+    [
+        ([40, 3, 1, 1, 1, 1, 1], [40, 300, 8000, 7001, 5, 6000, 4097], 1),
+        ([2000, 1, 1], [8000, 1, 90], 0),
+        ([2000, 1, 1], [8000, 1, 90], 1),  # decoding ends long before prefill
+        ([900], [4000], 0),
+    ],
+)
+def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_follows(
+    randn, stored, counts, lengths, spare
+):
+    from tests.workers.slow_copy import slow_copy
+    from vattn.workers.attention.decode import SplitKvDecode
+    from vattn.workers.kernels import fused
+
+    cache, req_ids = filled_cache(lengths, 8, 128, stored, tile=prefill.PIECE)
+    with cache:
+        keys, values, cut = cache.keys[1], cache.values[1], sum(count > 1 for count in counts)
+        singles = [np.array(each, int) for each in (req_ids[cut:], lengths[cut:])]
+        spans = spans_of(req_ids[:cut], counts[:cut], lengths[:cut], keys.shape[1])
+        decode, beside = SplitKvDecode(32, BF16, keys, 132), (np.array(counts[:cut]), np.array(lengths[:cut]))
+        tables = decode.plan(*singles, [], 8, None, sum(counts[:cut]), beside)
+        tables["spare"][:] = spare
+        tables["req_ids"] = np.repeat(req_ids, counts)
+        tables["positions"] = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)])
+        rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it turns nothing
+        late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(fused.rope_and_cache(*given)))
+        fixed = Attention([keys], [values], [rope], [None], late, HopperPrefill(), {None: decode})
+        step = StepAttention(fixed, {None: spans}, upload(tables, keys.device))
+        qkv, ones = randn(sum(counts), 48 * 128, dtype=BF16), torch.ones(32 * 128, dtype=BF16, device="cuda")
+
+        fused.rms_norm(step(0, qkv), ones, 1)  # compiles
+        graph = torch.cuda.CUDAGraph()  # in which the host leaves no gaps between the kernels
+        with torch.cuda.graph(graph):
+            got = fused.rms_norm(step(0, qkv), ones, 1)
+        for _ in range(3):
+            heads = stored_as(randn(len(qkv), 48, 128, dtype=BF16), stored)[2]  # which narrow to the same again
+            qkv.copy_(heads.flatten(1))
+            graph.replay()
+            want = exact_attention(heads[:, :32], keys, values, spans_of(req_ids, counts, lengths, keys.shape[1]))
+            assert_near(got, reference.rms_norm(want.flatten(1), ones, 1))
 
 
 @pytest.mark.gpu

@@ -6,12 +6,13 @@ No load reaches past a request's last token, so nothing has to be mapped for its
 import contextlib
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.attention.decode_plan import DecodeShape, plan_decode
+from vattn.workers.attention.decode_plan import DecodeShape, outlasts_prefill, plan_decode
 from vattn.workers.kernels.chain import chained, link
 from vattn.workers.kernels.fp8.widen import widen_pairs
 from vattn.workers.kernels.hopper import is_hopper
@@ -200,6 +201,7 @@ class SplitKvDecode:
         self._own = {"TILE": tile, "QUERIES": own_queries, "num_warps": 4, "num_stages": 3}
         self._shared = {"TILE": tile, "QUERIES": shared_queries, "num_warps": 8, "num_stages": 3 if roomy else 2}
         self._merge_constants = (heads, dim, dim_block)
+        self._group, self._fp8 = group, fp8
         lanes, prefix_lanes = (max(each * processors // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self.shape = self._shared_shape = DecodeShape(lanes, tile, prefix_lanes, shared_queries // group)
         self._native = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
@@ -207,7 +209,7 @@ class SplitKvDecode:
             from vattn.workers.kernels.hopper import decode
 
             if decode.suits(heads, dtype, keys):
-                self._native = decode.kernel_for(heads, dtype, keys, self._constants[0])
+                self._native = decode.Decode(heads, dtype, keys, self._constants[0])
                 self.shape = DecodeShape(processors, decode.TILE)
         self._beside = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
@@ -219,11 +221,22 @@ class SplitKvDecode:
         rows: int,
         window: int | None = None,
         first_row: int = 0,
+        prefill: tuple[Ints, Ints] | None = None,
     ) -> dict[str, Ints]:
-        """`plan_decode`, for the kernels that will run."""
+        """`plan_decode`, for the kernels that will run.
+
+        `prefill` has the queries and the lengths of `HopperPrefill`'s spans. If the two can run at once, the tables
+        have "spare": that back end must then be given it, and be launched just before.
+        """
         shared = not window and any(length >= self._shared_shape.tile for length, _ in prefixes)
         shape = self._shared_shape if shared else self.shape
-        return plan_decode(shape, req_ids, lengths, prefixes if shared else (), rows, window, first_row)
+        tables = plan_decode(shape, req_ids, lengths, prefixes if shared else (), rows, window, first_row)
+        if prefill and self._native and not shared:
+            # Spared multiprocessors pay by reading more than their share, and in FP8 they have no time to.
+            tables["spare"] = np.array(
+                [not self._fp8 and outlasts_prefill(lengths, *prefill, window, self._group)], int
+            )
+        return tables
 
     def __call__(
         self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tables: dict[str, Tensor], fresh: bool = False
@@ -237,7 +250,7 @@ class SplitKvDecode:
         parts = q.new_empty(shape.max_parts(len(merges), shared), *q.shape[1:], dtype=torch.float32)
         sums = parts.new_empty(parts.shape[:2])
         if self._native and not shared:
-            self._native(shape.lanes, q, keys, values, parts, sums, out, tables["lanes"], tables["segments"], fresh)
+            self._native(q, keys, values, (parts, sums, out), tables, fresh)
         else:
             chain = self._in_triton((q, keys.data_ptr(), values.data_ptr(), parts, sums), out, tables)
         block = 64 if shape.lanes > 16 * len(merges) and not shared else 8  # parts at once; few rows have many each

@@ -8,6 +8,8 @@ import numpy as np
 from vattn.workers.transfer import Ints, padded
 
 ROW_TILES = 2  # what it costs a lane to start on another request
+QUERY_KEYS = 256  # what it costs prefill to start on a query
+SCORES_PER_READ = 122  # of prefill, for each K and V that decoding reads; tuned on an H100
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,15 @@ def plan_decode(
         members = np.concatenate([members for _, members in prefixes])
         tables["members"] = padded(np.stack([first_row + members, first_part[members]], 1), rows)
     return tables
+
+
+def outlasts_prefill(lengths: Ints, queries: Ints, span_lengths: Ints, window: int | None, group: int) -> bool:
+    """Whether decoding rows of these lengths outlasts the spans, even on fewer multiprocessors.
+
+    A KV head has `group` query heads.
+    """
+    read, seen = (np.minimum(each, window) if window else each for each in (lengths, span_lengths - queries // 2))
+    return bool(read.sum() * SCORES_PER_READ > (queries * (seen + QUERY_KEYS)).sum() * group)
 
 
 def _plan_prefixes(

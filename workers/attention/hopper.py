@@ -14,5 +14,7 @@ class HopperPrefill(AttentionBackend):
 
         self.tile, self._kernel = PIECE, prefill
 
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
-        return self._kernel(q, keys, values, (spans.cu_seqlens_q, spans.cu_seqlens_k, spans.seqused_k), spans.window)
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, spare: Tensor | None = None) -> Tensor:
+        """`spare` is from `SplitKvDecode.plan`."""
+        tables = spans.cu_seqlens_q, spans.cu_seqlens_k, spans.seqused_k
+        return self._kernel(q, keys, values, tables, spans.window, spare)

@@ -63,8 +63,10 @@ class StepAttention:
         q = fixed.kernels.rope_and_cache(qkv, rope, tables["req_ids"], tables["positions"], keys, values)
         if decode and self.last_layer and layer == len(fixed.keys) - 1:
             q, spans, tables = self.kept(layer, q), None, self.last_layer
-        out = fixed.backend.attend(q, keys, values, spans).contiguous() if spans else torch.empty_like(q)
-        if decode and "lanes" in (tables := tables_of(window, tables)):
+        tables = tables_of(window, tables)
+        spare = [tables["spare"]] if "spare" in tables else []  # only ever for `HopperPrefill`
+        out = fixed.backend.attend(q, keys, values, spans, *spare).contiguous() if spans else torch.empty_like(q)
+        if decode and "lanes" in tables:
             decode(q, keys, values, out, tables, fresh=bool(self.spans))
         return (out if decode else self.kept(layer, out)).flatten(1)
 

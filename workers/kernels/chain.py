@@ -1,6 +1,7 @@
 """Programmatic dependent launch: from Hopper on, a kernel starts while the one before it is still running.
 
-A chained kernel must call `wait` before it touches anything that an earlier kernel writes or reads.
+A chained kernel must call `wait` before it touches anything that an earlier kernel writes or reads. Only
+csrc/decode.cu may skip that, behind csrc/prefill.cu, which lets it start after its own wait.
 """
 
 import functools

@@ -1,13 +1,23 @@
 """Decode attention over a request's own tokens, by csrc/decode.cu."""
 
 import functools
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.native import PTX, Kernel, types
+from vattn.workers.kernels.hopper.operands import SWIZZLED, token_map
 
 TILE = 16  # tokens
+
+
+class Waits(IntEnum):
+    """As in the kernel."""
+
+    LAST_TOKENS = 0
+    ALL = 1
+    NOTHING = 2
 
 
 def suits(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
@@ -17,15 +27,33 @@ def suits(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
     return fits and dim in (64, 128) and heads <= 8 * kv_heads and dtype in PTX
 
 
-def kernel_for(heads: int, dtype: torch.dtype, keys: Tensor, scale: float) -> Kernel:
-    """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
-    return _kernel(dtype, keys.dtype, heads, *keys.shape[1:], keys.stride(1) * keys.element_size(), scale)
-
-
 @functools.cache
 def _kernel(
-    dtype: torch.dtype, stored: torch.dtype, heads: int, tokens: int, kv_heads: int, dim: int, stride: int, scale: float
+    dtype: torch.dtype, stored: torch.dtype, heads: int, tokens: int, kv_heads: int, dim: int, scale: float
 ) -> Kernel:
     constants = types(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
-    constants |= {"STRIDE": f"{stride}ll", "SLOT": f"{tokens * stride}ll"}
-    return Kernel("decode", 32 * kv_heads + 32, TILE * (2 * kv_heads * dim * stored.itemsize + 16), constants)
+    stage_bytes = TILE * (2 * kv_heads * dim * stored.itemsize + SWIZZLED)
+    return Kernel("decode", 32 * kv_heads + 32, stage_bytes, constants | {"SLOT": tokens})
+
+
+class Decode:
+    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float) -> None:
+        """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
+        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale)
+        self._plane_bytes = keys.shape[2:].numel() * keys.element_size()
+
+    def __call__(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        results: tuple[Tensor, ...],
+        tables: dict[str, Tensor],
+        fresh: bool,
+    ) -> None:
+        """As `SplitKvDecode`, before its merge. `results` are the parts, their sums, and the output."""
+        size, lanes = self._plane_bytes, tables["lanes"]
+        together = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
+        maps = token_map(keys, 2 * size if together else size), token_map(values, size)
+        waits = Waits.NOTHING if "spare" in tables else Waits.ALL if fresh else Waits.LAST_TOKENS
+        self._kernel(len(lanes) - 1, *maps, together, q, *results, lanes, tables["segments"], waits)

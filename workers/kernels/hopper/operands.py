@@ -16,21 +16,28 @@ def tensor_map(matrix: Tensor, box_rows: int, box_bytes: int = SWIZZLED) -> byte
     """For copies of so many rows and bytes. Columns count in bytes if it is swizzled, and else in words of 8."""
     (rows, columns), size = matrix.shape, matrix.element_size()
     stride = matrix.stride(0) if rows > 1 else columns  # torch leaves a single row's arbitrary
-    return _tensor_map(matrix.data_ptr(), rows, columns * size, stride * size, box_rows, box_bytes)
+    return _tensor_map(matrix.data_ptr(), (columns * size, rows), (stride * size,), (box_bytes, box_rows))
+
+
+def token_map(plane: Tensor, token_bytes: int) -> bytes:
+    """For swizzled copies of so many bytes from where any token begins, in a [slots, tokens, ...] of the cache."""
+    box, strides = (SWIZZLED, token_bytes // SWIZZLED), (SWIZZLED, plane.stride(1) * plane.element_size())
+    return _tensor_map(plane.data_ptr(), (*box, plane.shape[:2].numel()), strides, (*box, 1))
 
 
 @functools.lru_cache(16384)
-def _tensor_map(address: int, rows: int, row_bytes: int, stride: int, box_rows: int, box_bytes: int) -> bytes:
-    word, swizzle = (1, "128B") if box_bytes == SWIZZLED else (8, "NONE")  # a box has at most 256 words in a row
+def _tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
+    """The innermost dimension comes first, and counts in bytes."""
+    word, swizzle = (1, "128B") if box[0] == SWIZZLED else (8, "NONE")  # a box has at most 256 words in a row
     made = checked(
         cu.cuTensorMapEncodeTiled,
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * word}"),
-        2,
+        len(sizes),
         address,
-        [cu.cuuint64_t(row_bytes // word), cu.cuuint64_t(rows)],
-        [cu.cuuint64_t(stride)],
-        [cu.cuuint32_t(box_bytes // word), cu.cuuint32_t(box_rows)],
-        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        [cu.cuuint64_t(size) for size in (sizes[0] // word, *sizes[1:])],
+        [cu.cuuint64_t(stride) for stride in strides],
+        [cu.cuuint32_t(size) for size in (box[0] // word, *box[1:])],
+        [cu.cuuint32_t(1)] * len(sizes),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

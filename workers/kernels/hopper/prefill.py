@@ -23,11 +23,11 @@ def _kernel(dtype: torch.dtype, stored: torch.dtype, heads: int, kv_heads: int, 
 
 
 def prefill(
-    q: Tensor, keys: Tensor, values: Tensor, tables: tuple[Tensor, Tensor, Tensor], window: int | None
+    q: Tensor, keys: Tensor, values: Tensor, tables: tuple[Tensor, ...], window: int | None, spare: Tensor | None
 ) -> Tensor:
     """`tables` has where each span's queries begin, where its keys do, and how many those are."""
     q, out = q.contiguous(), q.new_empty(q.shape)
     maps = (tensor_map(plane.view(-1, plane.shape[2:].numel()), PIECE) for plane in (keys, values))
     kernel = _kernel(q.dtype, keys.dtype, q.shape[1], *keys.shape[2:])
-    kernel(processors(q.device) // 2 * 2, *maps, q, out, *tables, len(tables[2]), window or NO_WINDOW)
+    kernel(processors(q.device) // 2 * 2, *maps, q, out, *tables, spare, len(tables[2]), window or NO_WINDOW)
     return out
