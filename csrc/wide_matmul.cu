@@ -81,17 +81,39 @@ INLINE void feed(const TensorMap& x, const TensorMap& weights, const Jobs& jobs,
   }
 }
 
-// A thread holds two columns in every eight, for two rows that are 8 apart. `value(i)` is the ith of those.
-template <typename Value>
-INLINE void write(unsigned short* out, int stride, Value value) {
-  out += (long long)(threadIdx.x % 32 / 4) * stride;
-  const auto pair = [&](int i) { return narrow(value(i), value(i + 1)); };
+// A thread's share of a finished tile: two columns in every eight, for two rows that are 8 apart. It is written in
+// strips, each of which is 16 columns of the upper or of the lower row. It has 16 bits before the activation, as after
+// cuBLAS, since the registers hold no more.
+struct Result {
+  static constexpr int STRIPS = COLUMNS / 8;
+
+  uint2 halves[STRIPS][2];
+  unsigned short* corner;
+
+  INLINE void take(const float (&sum)[COLUMNS]) {
 #pragma unroll
-  for (int i = 0; i < COLUMNS / 8; ++i) {
-    const int strip = i / 2, lower = i % 2;
-    write_strip(out + 8 * lower * stride + 16 * strip, pair(8 * strip + 2 * lower), pair(8 * strip + 2 * lower + 4));
+    for (int i = 0; i < 2 * STRIPS; ++i) {
+      const int at = i / 2 * 8 + i % 2 * 2;
+      halves[i % STRIPS][i / STRIPS] = {narrow(sum[at], sum[at + 1]), narrow(sum[at + 4], sum[at + 5])};
+    }
   }
-}
+
+  INLINE void write(int strip, int column, int stride, uint2 values) const {
+    write_strip(corner + column + strip % 2 * 8 * stride + strip / 2 * 16, values.x, values.y);
+  }
+
+  INLINE void write_gated(int strip, int width) const {
+    const auto two = [](u32 gates, u32 ups) {
+      return narrow(gated(widen(gates).x, widen(ups).x), gated(widen(gates).y, widen(ups).y));
+    };
+    const uint2 gates = halves[strip][0], ups = halves[strip][1];
+    write(strip, 0, width, {two(gates.x, ups.x), two(gates.y, ups.y)});
+  }
+
+  INLINE void write_halves(int strip, int width) const {
+    write(strip, 0, 2 * width, halves[strip][0]), write(strip, width, 2 * width, halves[strip][1]);
+  }
+};
 
 // FP8 operands have a scale for each row.
 struct Scales {
@@ -109,14 +131,17 @@ struct Scales {
   }
 };
 
+// The tensor cores would stand idle through a tile's activation and its writes. So a gated tile waits in registers, and
+// each of the next tile's first steps writes a strip of it.
 INLINE void consume(const Jobs& jobs, Scales scales, bool gate, unsigned short* out, u32 stages, Ring<STAGES> ring) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   wait_for_earlier();
+  Result result;
   u32 n = 0;
-  for (int index = blockIdx.x / 2; index < jobs.size(); index += gridDim.x / 2) {
+  for (int index = blockIdx.x / 2, waiting = 0; index < jobs.size(); index += gridDim.x / 2) {
     const Job job = jobs[index];
     float sum[COLUMNS];
-    for (int step = 0; step < job.end_step - job.first_step; ++step, ++n) {
+    const auto advance = [&](int step) {
       const u32 stage = stages + n % STAGES * STAGE_BYTES;
       const u64 a = operand(stage + warp / 4 * (X_BYTES / 2)), b = operand(stage + X_BYTES);
       ring.await_full(n);
@@ -126,22 +151,35 @@ INLINE void consume(const Jobs& jobs, Scales scales, bool gate, unsigned short* 
       commit_wgmmas();
       await_wgmmas<1>();
       if (step > 0 && lane < 2) ring.release(n - 1, lane);
+      ++n;
+    };
+    if (waiting) {
+#pragma unroll
+      for (int step = 0; step < Result::STRIPS; ++step) {
+        if (step < jobs.steps) advance(step);
+        result.write_gated(step, jobs.width);
+      }
     }
+    for (int step = waiting; step < job.end_step - job.first_step; ++step) advance(step);
     await_wgmmas<0>(sum);
     if (lane < 2) ring.release(n - 1, lane);
     if (FP8) scales.apply(sum, job.row + 16 * warp, job.column, jobs.width);
-    const int stride = gate ? jobs.width : 2 * jobs.width;
-    unsigned short* corner = out + (long long)(job.part * jobs.rows + job.row + 16 * warp) * stride + job.column;
+    const long long row = job.part * jobs.rows + job.row + 16 * warp + lane / 4;
+    result.take(sum), result.corner = out + row * (gate ? 1 : 2) * jobs.width + job.column;
     if (gate) {
-      write(corner, stride, [&](int i) { return gated(sum[i], sum[COLUMNS / 2 + i]); });
+      waiting = Result::STRIPS;
     } else {
-      write(corner, stride, [&](int i) { return sum[i]; });
-      write(corner + jobs.width, stride, [&](int i) { return sum[COLUMNS / 2 + i]; });
+#pragma unroll
+      for (int strip = 0; strip < Result::STRIPS; ++strip) result.write_halves(strip, jobs.width);
     }
+  }
+  if (gate) {
+#pragma unroll
+    for (int strip = 0; strip < Result::STRIPS; ++strip) result.write_gated(strip, jobs.width);
   }
 }
 
-extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(288, 1)
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     wide_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights, unsigned short* out,
                 const float* x_scales, const float* weight_scales, int rows, int width, int steps, int parts,
                 int gate) {
@@ -152,8 +190,15 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(288, 1)
   if (threadIdx.x == 0) ring.open(16);
   if (threadIdx.x == 256) prefetch(weights);
   sync_pair();
-  if (threadIdx.x < 256) consume(jobs, {x_scales, weight_scales}, gate, out, stages, ring);
-  else if (threadIdx.x == 256) feed(x, weights, jobs, stages, ring);
-  __syncwarp();
-  sync_pair();  // the other block may yet release a stage of this one
+  if (threadIdx.x >= 256) {
+    give_registers();
+    if (threadIdx.x == 256) feed(x, weights, jobs, stages, ring);
+    __syncwarp();
+    sync_pair();
+  } else {
+    take_registers();
+    consume(jobs, {x_scales, weight_scales}, gate, out, stages, ring);
+    __syncwarp();
+    sync_pair();  // the other block may yet release a stage of this one
+  }
 }

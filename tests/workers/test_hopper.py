@@ -210,3 +210,10 @@ def test_prefill_follows_scores_that_keep_rising_or_falling(randn, dtype, slope)
 def test_only_long_matmuls_of_a_few_tiles_run_in_parts(rows, inputs, want):
     best = wide._best(rows, 2048, 66, inputs // 64, False)
     assert (best and (best.columns, best.parts)) == want
+
+
+@pytest.mark.parametrize(
+    ("rows", "own"), [(100, False), (200, True), (288, False), (320, True), (448, True), (1024, True)]
+)
+def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_wanted(rows, own):
+    assert (wide._best(rows, 14336, 66, 64, True) is not None) == own

@@ -15,7 +15,8 @@ COLUMNS = (64, 96, 112, 128)  # of each half of the weights in a tile; a kernel 
 PARTS = (2, 3, 4)
 
 # cuBLAS is quicker beyond these.
-LEAST_FILL = 0.88  # of the GPU's time that must go to wanted results
+LEAST_FILL = 0.88  # of the GPU's time that must go to tiles
+LEAST_GATED, LEAST_IN_PARTS = 0.78, 0.9  # of the tiles' rows that must be wanted
 MOST_ROWS, FEWEST_STEPS = 384, 128  # for a matmul in parts
 
 
@@ -31,7 +32,7 @@ class Tiling(NamedTuple):
 def kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
     def kernel(sums: int) -> Kernel:
         constants = types(dtype, stored) | {"COLUMNS": sums, **wgmma("MULTIPLY", stored, "sum", 2 * sums)}
-        return Kernel("wide_matmul", 288, (ROWS + 2 * sums) * STEP_BYTES, constants)
+        return Kernel("wide_matmul", 384, (ROWS + 2 * sums) * STEP_BYTES, constants)
 
     return {columns: kernel(columns) for columns in COLUMNS}
 
@@ -39,15 +40,17 @@ def kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
 def tiling(rows: int, width: int, pairs: int, columns: int, parts: int) -> Tiling:
     """For so many pairs of multiprocessors."""
     down, across = -(-rows // ROWS), -(-width // columns)
-    wanted = (down * ROWS if down <= 2 else rows) * width  # so few rows take as long as reading the weights does
     jobs = parts * (down * -(-across // 2) if down % 2 else down // 2 * across)
     rounds = -(-jobs // pairs)
-    return Tiling(parts * wanted / (rounds * pairs * 2 * ROWS * columns), columns, parts, 2 * min(jobs, pairs), rounds)
+    return Tiling(parts * down * width / (rounds * pairs * 2 * columns), columns, parts, 2 * min(jobs, pairs), rounds)
 
 
 @functools.lru_cache(4096)
 def _best(rows: int, width: int, pairs: int, steps: int, gated: bool) -> Tiling | None:
     if rows < ROWS or width < COLUMNS[-1] or width % 4:
+        return None
+    down = -(-rows // ROWS)  # two tiles' rows take as long as reading the weights does, however few are wanted
+    if down > 2 and rows < down * ROWS * (LEAST_GATED if gated else LEAST_IN_PARTS):
         return None
     options = []
     if gated:  # with the narrowest tiles, L2 cannot keep up
