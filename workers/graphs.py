@@ -14,6 +14,8 @@ from vattn.workers.transfer import Arrays, pack, unpack
 ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))  # of a step in which each computes one token
 TOKENS = (16, 64, *range(128, 1537, 128))  # of any other
 SPANS = 32
+# The last layer runs for as many rows as its graph has. The commonest steps have a second graph with fewer.
+COMMON_TOKENS, FEWER_ROWS = (512, 1024, 1536), 256
 
 
 class GraphShape(NamedTuple):
@@ -33,7 +35,9 @@ class Graphs:
         """`like` has the dtype, device and width of the forward pass's result."""
         sizes = _up_to(ROWS, max_rows)
         self._decoding = [GraphShape(rows, rows, 0) for rows in sizes]
-        self._mixed = [GraphShape(tokens, min(tokens, sizes[-1]), SPANS) for tokens in _up_to(TOKENS, max_tokens)]
+        mixed = [GraphShape(tokens, min(tokens, sizes[-1]), SPANS) for tokens in _up_to(TOKENS, max_tokens)]
+        fewer = [each._replace(rows=FEWER_ROWS) for each in mixed if each.tokens in COMMON_TOKENS]
+        self._mixed = sorted(mixed + fewer) if sizes[-1] > FEWER_ROWS else mixed
         self.shapes = self._decoding + self._mixed
         self._out = like.new_empty(sizes[-1], like.shape[-1])
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -44,8 +48,8 @@ class Graphs:
     def holding(self, step: GraphShape) -> GraphShape | None:
         """The smallest graph that can run such a step."""
         shapes = self._mixed if step.spans else self._decoding
-        nth = bisect.bisect_left(shapes, (step.tokens,))
-        return shapes[nth] if nth < len(shapes) and step.rows <= shapes[nth].rows and step.spans <= SPANS else None
+        large_enough = shapes[bisect.bisect_left(shapes, (step.tokens,)) :] if step.spans <= SPANS else ()
+        return next((shape for shape in large_enough if step.rows <= shape.rows), None)
 
     def run(self, shape: GraphShape, arrays: Arrays, forward: Callable[[dict[str, Tensor]], Tensor]) -> Tensor:
         """The result is overwritten by the next run."""

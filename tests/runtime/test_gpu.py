@@ -18,7 +18,7 @@ from tests.support import (
     token_ids,
 )
 from vattn import LLM, SamplingParams
-from vattn.workers.graphs import Graphs
+from vattn.workers.graphs import Graphs, GraphShape
 from vattn.workers.kernels.hopper import is_hopper
 
 pytestmark = pytest.mark.gpu
@@ -112,6 +112,20 @@ def test_steps_with_prompts_run_in_graphs_and_are_as_close_to_float32_as_transfo
     overlapped = {"spare" in arrays for shape, arrays in steps if shape.spans and "pieces" not in arrays}
     assert overlapped == {backend == "auto" and is_hopper(torch.device("cuda"))}
     assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
+
+
+def test_a_step_gets_the_graph_with_the_fewest_tokens_and_then_rows_that_holds_it():
+    graphs = Graphs(512, 8192, torch.empty(1, 8, device="cuda"))
+    held = {
+        (1000, 256, 2): (1024, 256),
+        (1000, 257, 2): (1024, 512),
+        (600, 9, 1): (640, 512),
+        (100, 100, 0): (104, 104),
+        (1000, 513, 2): None,
+        (1000, 40, 33): None,
+        (1537, 1, 1): None,
+    }
+    assert {step: (shape := graphs.holding(GraphShape(*step))) and shape[:2] for step in held} == held
 
 
 def test_one_request_at_a_time_runs_in_graphs_too(roomy):
