@@ -47,7 +47,7 @@ class Decode:
         q: Tensor,
         keys: Tensor,
         values: Tensor,
-        results: tuple[Tensor, ...],
+        results: tuple[Tensor, Tensor, Tensor],
         tables: dict[str, Tensor],
         fresh: bool,
     ) -> None:

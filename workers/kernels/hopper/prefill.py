@@ -23,7 +23,12 @@ def _kernel(dtype: torch.dtype, stored: torch.dtype, heads: int, kv_heads: int, 
 
 
 def prefill(
-    q: Tensor, keys: Tensor, values: Tensor, tables: tuple[Tensor, ...], window: int | None, spare: Tensor | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: tuple[Tensor, Tensor, Tensor],
+    window: int | None,
+    spare: Tensor | None,
 ) -> Tensor:
     """`tables` has where each span's queries begin, where its keys do, and how many those are."""
     q, out = q.contiguous(), q.new_empty(q.shape)
