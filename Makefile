@@ -20,7 +20,7 @@ else
 	$(BIN)/pip install -q '$(CPU_TORCH)' || $(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu
 	$(BIN)/pip install -q -e '.[dev]'
 endif
-	$(BIN)/python -c "from vattn.workers.models import files; files.locate('$(MODEL)', None, [*files.SMALL_FILES, '*.safetensors'])"
+	$(BIN)/python -c "from vattn.workers.spec import files; files.locate('$(MODEL)', None, [*files.SMALL_FILES, '*.safetensors'])"
 	touch $@
 
 run: setup

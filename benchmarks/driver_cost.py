@@ -22,13 +22,13 @@ from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.serial import SerialThread
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine import Engine
-from vattn.runtime.request import Request
-from vattn.runtime.startup import worker_config
-from vattn.runtime.streams import StepStreams
-from vattn.workers.config import WorkerInfo
-from vattn.workers.models.config import read_model_config
-from vattn.workers.service import StepServer
+from vattn.runtime.engine.core import Engine
+from vattn.runtime.engine.startup import worker_config
+from vattn.runtime.executors.streams import StepStreams
+from vattn.runtime.scheduling.request import Request
+from vattn.workers.spec.model_config import read_model_config
+from vattn.workers.spec.worker_config import WorkerInfo
+from vattn.workers.transport.service import StepServer
 
 MODEL = read_model_config(str(Path(__file__).with_name("llama-3.1-8b")))
 PREFILL_TOKENS = 1 << 18  # in a step: the prompts are only the way to what is measured

@@ -20,7 +20,7 @@ GIB = 1 << 30
 
 def engine(model: str, idle_seconds: float, orders: Connection) -> None:
     from vattn import LLM
-    from vattn.workers.models.config import read_model_config
+    from vattn.workers.spec.model_config import read_model_config
 
     vocab_size = read_model_config(model).vocab_size
     tokens = workloads.built_in("long", vocab_size)[0][0] * 2

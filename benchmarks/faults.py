@@ -48,7 +48,7 @@ def ranks() -> list[psutil.Process]:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             title = " ".join(process.cmdline())
-            found += [process] * (title.startswith("ray::WorkerActor") or "vattn.workers.host import" in title)
+            found += [process] * (title.startswith("ray::WorkerActor") or "rank_process import main" in title)
     return found
 
 

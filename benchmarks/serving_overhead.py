@@ -207,7 +207,7 @@ def main(
     *,
     settings: dict[str, Any],
 ) -> None:
-    from vattn.workers.models.config import read_model_config
+    from vattn.workers.spec.model_config import read_model_config
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ.pop("VATTN_API_KEY", None)

@@ -1,6 +1,6 @@
 """What a caller may catch."""
 
-from vattn.workers.errors import ConfigError, VattnError
+from vattn.workers.spec.errors import ConfigError, VattnError
 
 __all__ = [
     "AuthenticationError",

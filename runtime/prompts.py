@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
-from vattn.runtime.tools.offer import Offer, read_offer
+from vattn.runtime.tool_choice import Offer, read_offer
 
 ROLE = r"[\w .-]{1,128}"  # some templates put a role inside a special token's spelling, as in <|user|>
 

@@ -21,8 +21,8 @@ from vattn.runtime.version import __version__
 if TYPE_CHECKING:
     from vattn.client.asynchronous import AsyncClient
     from vattn.client.blocking import Client
-    from vattn.runtime.async_llm import AsyncLLM
-    from vattn.runtime.llm import LLM
+    from vattn.runtime.frontend.async_llm import AsyncLLM
+    from vattn.runtime.frontend.llm import LLM
 
 __all__ = [
     "LLM",
@@ -49,8 +49,8 @@ __all__ = [
 
 # Imported on first use, so that `import vattn` loads neither torch nor gRPC.
 _LAZY = {
-    "LLM": "vattn.runtime.llm",
-    "AsyncLLM": "vattn.runtime.async_llm",
+    "LLM": "vattn.runtime.frontend.llm",
+    "AsyncLLM": "vattn.runtime.frontend.async_llm",
     "Client": "vattn.client.blocking",
     "AsyncClient": "vattn.client.asynchronous",
 }

@@ -22,7 +22,7 @@ from vattn.kvmem import KVCache, OutOfMemoryError
 from vattn.workers.attention import AttentionBackend, Spans
 from vattn.workers.attention.choice import BUILT_IN, choose_backend
 from vattn.workers.attention.decode_plan import plan_decode
-from vattn.workers.models.config import read_model_config
+from vattn.workers.spec.model_config import read_model_config
 from vattn.workers.transfer import upload
 
 log = logging.getLogger("vattn.benchmarks")

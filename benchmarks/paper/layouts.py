@@ -15,7 +15,7 @@ from vattn.cli.options import Label, Model, Output
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.workers.attention.flash import FlashAttn
-from vattn.workers.models.config import ModelConfig, read_model_config
+from vattn.workers.spec.model_config import ModelConfig, read_model_config
 
 PAGE, BLOCK_TOKENS = 2 << 20, 16
 

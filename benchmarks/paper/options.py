@@ -6,8 +6,8 @@ import torch
 import typer
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.startup import local_device
-from vattn.workers.worker import open_device
+from vattn.runtime.engine.startup import local_device
+from vattn.workers.execution.worker import open_device
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 

@@ -13,7 +13,7 @@ from vattn.bench import results
 from vattn.bench.profile import SETTLE, Batch
 from vattn.cli.options import Label, Model, Output, with_engine_flags
 from vattn.runtime.errors import ConfigError
-from vattn.workers.models.config import read_model_config
+from vattn.workers.spec.model_config import read_model_config
 
 # Each adds to the one before, and takes an engine of its own. The last is the default.
 SWITCHES = ("background_mapping", "deferred_reclamation", "eager_allocation")

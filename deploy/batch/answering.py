@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from vattn.deploy.batch.entries import Entry
 from vattn.deploy.batch.rows import Row, answer_row, error_row
-from vattn.runtime.api.openai_api import prepare_call
-from vattn.runtime.api.openai_body import parse_json
-from vattn.runtime.api.openai_errors import Json, error_body
+from vattn.runtime.api.openai.api import prepare_call
+from vattn.runtime.api.openai.body import parse_json
+from vattn.runtime.api.openai.errors import Json, error_body
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError, InvalidRequestError, VattnError
-from vattn.runtime.following import complete
-from vattn.runtime.frontend import Frontend
+from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.frontend.streaming import complete
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
-from vattn.workers.models.files import locate, read_text
+from vattn.workers.spec.files import locate, read_text
 
 FORMAT, VERSION = "vattn-batch", 1
 SETTINGS = (  # they change answers

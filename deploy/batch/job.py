@@ -17,8 +17,8 @@ from vattn.deploy.batch.output import Output, check_place, open_output
 from vattn.deploy.batch.progress import Progress
 from vattn.deploy.batch.reading import Input, open_input
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import with_worker_apart
 from vattn.runtime.errors import ConfigError, EngineError, InvalidRequestError
-from vattn.runtime.startup import with_worker_apart
 
 log = logging.getLogger(__name__)
 

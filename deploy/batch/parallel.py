@@ -12,9 +12,9 @@ import ray
 from vattn.deploy.batch.answering import Answerer
 from vattn.deploy.batch.entries import Entry
 from vattn.deploy.batch.rows import Row
-from vattn.runtime import cluster
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
+from vattn.runtime.executors import ray_cluster
 
 CLOSE_SECONDS = 30.0
 ENVIRONMENT = {  # of an engine and its workers
@@ -72,9 +72,9 @@ def engines_on_ray(
     for name in ("model", "tokenizer", "chat_template"):  # an actor has another working directory
         if (path := getattr(config, name)) and os.path.exists(path):
             config = replace(config, **{name: os.path.abspath(path)})
-    with cluster.connect(), contextlib.ExitStack() as cleanup:
+    with ray_cluster.connect(), contextlib.ExitStack() as cleanup:
         if config.device == "auto":
-            config = replace(config, device=cluster.default_device())
+            config = replace(config, device=ray_cluster.default_device())
         _check_gpus(config, count)
         engines = [RemoteAnswerer(number) for number in range(count)]
         for engine in engines:
@@ -91,7 +91,7 @@ def engines_on_ray(
 
 
 def _check_gpus(config: EngineConfig, count: int) -> None:
-    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, cluster.most_gpus()
+    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, ray_cluster.most_gpus()
     if config.device != "cpu" and most < needed and config.placement_timeout is None:
         raise ConfigError(
             f"{count} engines need {needed} GPUs, but the Ray cluster has {most:g}. Lower --data-parallel-size, or "

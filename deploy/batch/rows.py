@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from vattn.deploy.batch.entries import Entry
-from vattn.runtime.api.openai_call import to_json
-from vattn.runtime.api.openai_errors import ChoiceFailedError, Json, error_body, error_json
+from vattn.runtime.api.openai.call import to_json
+from vattn.runtime.api.openai.errors import ChoiceFailedError, Json, error_body, error_json
 
 
 class Row(NamedTuple):

@@ -12,12 +12,12 @@ from vattn.deploy.serve.health import Health
 from vattn.deploy.serve.prefixes import Salted
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
-from vattn.runtime.api.gate import Gate
-from vattn.runtime.api.grpc_service import InferenceService
-from vattn.runtime.api.grpc_servicer import Servicer
-from vattn.runtime.api.http_app import build_app
-from vattn.runtime.api.listening import find_api_key
-from vattn.runtime.chatting import AsyncChatting
+from vattn.runtime.api.common.gate import Gate
+from vattn.runtime.api.common.listening import find_api_key
+from vattn.runtime.api.grpc.service import InferenceService
+from vattn.runtime.api.grpc.servicer import Servicer
+from vattn.runtime.api.http.app import build_app
+from vattn.runtime.frontend.chat import AsyncChatting
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Params, Prompt, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams

@@ -6,8 +6,8 @@ from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from vattn.runtime.api.grpc_server import LIVENESS, SERVICE_NAME
-from vattn.runtime.api.http_service import HttpService
+from vattn.runtime.api.grpc.server import LIVENESS, SERVICE_NAME
+from vattn.runtime.api.http.service import HttpService
 from vattn.runtime.errors import EngineError
 
 WATCH_SECONDS = 1

@@ -10,12 +10,12 @@ from typing import Any
 from ray import serve
 
 from vattn.deploy.serve.engines import ReplicaFullError
-from vattn.runtime.api.gate import Gate
-from vattn.runtime.api.grpc_service import InferenceService
-from vattn.runtime.api.http_service import LocalService
-from vattn.runtime.async_llm import AsyncLLM
+from vattn.runtime.api.common.gate import Gate
+from vattn.runtime.api.grpc.service import InferenceService
+from vattn.runtime.api.http.service import LocalService
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import OverloadedError, VattnError
+from vattn.runtime.frontend.async_llm import AsyncLLM
 
 # Ray takes far longer over a message than the engine over a token, so a busy replica sends several tokens in one.
 MESSAGES_PER_SECOND = 500

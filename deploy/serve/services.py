@@ -7,14 +7,14 @@ from typing import Any
 from vattn.deploy.serve.engines import Engines
 from vattn.deploy.serve.prefixes import Salted
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.gate import Gate
-from vattn.runtime.api.grpc_requests import read_prompt
-from vattn.runtime.api.openai_api import CALLS
-from vattn.runtime.api.openai_body import parse_json
+from vattn.runtime.api.common.gate import Gate
+from vattn.runtime.api.grpc.requests import read_prompt
+from vattn.runtime.api.openai.api import CALLS
+from vattn.runtime.api.openai.body import parse_json
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.prompts import Chat, one_prompt
 from vattn.runtime.sampling_params import checked_text
-from vattn.runtime.stats import Stats
+from vattn.runtime.scheduling.stats import Stats
 
 HEALTH_SECONDS = 2
 

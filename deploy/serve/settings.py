@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vattn.runtime.api.listening import find_api_key
+from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import ConfigError
 

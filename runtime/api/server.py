@@ -16,14 +16,14 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
-from vattn.runtime.api.gate import Gate
-from vattn.runtime.api.grpc_server import start_grpc
-from vattn.runtime.api.http_app import build_app
-from vattn.runtime.api.http_service import LocalService
-from vattn.runtime.api.listening import check_api_key, drop_stalled_readers, hold_port, read_tls
+from vattn.runtime.api.common.gate import Gate
+from vattn.runtime.api.common.listening import check_api_key, drop_stalled_readers, hold_port, read_tls
+from vattn.runtime.api.grpc.server import start_grpc
+from vattn.runtime.api.http.app import build_app
+from vattn.runtime.api.http.service import LocalService
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import EngineError
-from vattn.runtime.frontend import Frontend
+from vattn.runtime.frontend.processor import Frontend
 
 log = logging.getLogger(__name__)
 

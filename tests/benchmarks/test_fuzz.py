@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import fuzz
-from tests.grpc_api.serving import serve
-from tests.http_api.serving import KEY, in_thread
+from tests.runtime.api.grpc.serving import serve
+from tests.runtime.api.http.serving import KEY, in_thread
 from vattn import LLM
 
 CASES = 60

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.http_api.serving import in_thread
+from tests.runtime.api.http.serving import in_thread
 from vattn import LLM
 from vattn.cli.main import main
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.http_api.serving import KEY
+from tests.runtime.api.http.serving import KEY
 from vattn import ConfigError
 from vattn.bench import load, remote
 from vattn.bench.arrivals import Arrival

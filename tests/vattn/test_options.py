@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from tests.http_api.serving import ROOT
+from tests.runtime.api.http.serving import ROOT
 from vattn import ConfigError
 from vattn.cli.options import with_engine_flags
 from vattn.runtime.config import EngineConfig, ServerLimits

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from tests.http_api.serving import ROOT
+from tests.runtime.api.http.serving import ROOT
 from vattn.kvmem.geometry import Geometry
 from vattn.workers.attention.sdpa import TorchSdpa
-from vattn.workers.models.config import read_model_config
+from vattn.workers.spec.model_config import read_model_config
 
 SMALL = ["--device", "cpu", "--page-size", "4KiB", "--context", 128, "--steps", 16]
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.http_api.serving import KEY
+from tests.runtime.api.http.serving import KEY
 from tests.support import greedy, random_prompts, wait_until
 from vattn.cli.top_view import Reading, view
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
-from vattn.runtime.occupancy import SlotPages, survey
+from vattn.runtime.engine.occupancy import SlotPages, survey
 
 
 def test_each_page_is_of_one_kind():

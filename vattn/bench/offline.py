@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from vattn.bench.workloads import Workload
 from vattn.runtime.sampling_params import SamplingParams
-from vattn.runtime.stats import Histogram
+from vattn.runtime.scheduling.stats import Histogram
 
 if TYPE_CHECKING:
-    from vattn.runtime.llm import LLM
+    from vattn.runtime.frontend.llm import LLM
 
 
 def warm_up(llm: "LLM", vocab_size: int, **sampling: Any) -> None:

@@ -14,14 +14,14 @@ import torch
 from vattn.bench.results import Line, Record, hardware
 from vattn.kvmem import KVCache
 from vattn.kvmem.sizes import format_size
-from vattn.runtime.async_llm import AsyncLLM
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import local_device
 from vattn.runtime.errors import ConfigError, EngineError
+from vattn.runtime.frontend.async_llm import AsyncLLM
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.sampling_params import SamplingParams
-from vattn.runtime.startup import local_device
-from vattn.runtime.stats import Stats
-from vattn.workers.models.config import read_model_config
+from vattn.runtime.scheduling.stats import Stats
+from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vattn.runtime.errors import ConfigError
-from vattn.workers.models.files import read_text
+from vattn.workers.spec.files import read_text
 
 log = logging.getLogger(__name__)
 

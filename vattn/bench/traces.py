@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vattn.runtime.errors import ConfigError
-from vattn.workers.models.files import read_text
+from vattn.workers.spec.files import read_text
 
 BLOCK = 512  # tokens that one of Mooncake's hash_ids stands for
 # Our names, then Azure's, vAttention's and Mooncake's.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vattn.bench.traces import BLOCK, Row
 from vattn.runtime.errors import ConfigError
-from vattn.workers.models.files import read_text
+from vattn.workers.spec.files import read_text
 
 Workload = list[tuple[list[int], int]]
 NAMES = ("single", "decode", "chat", "summarize", "long", "shared_prefix")

@@ -13,11 +13,11 @@ import typer
 import vattn
 from vattn.bench import offline, results, traces, workloads
 from vattn.cli.options import ApiKey, Label, Output, with_engine_flags
-from vattn.runtime.api.listening import find_api_key
+from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams
-from vattn.workers.models.config import read_model_config
+from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 

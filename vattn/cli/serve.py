@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from vattn.cli.options import Model, with_engine_flags, with_limit_flags
-from vattn.runtime.api.listening import find_api_key
+from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import ConfigError
 
@@ -40,8 +40,8 @@ def serve(
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
     from vattn.runtime.api.server import Server
-    from vattn.runtime.frontend import Frontend
-    from vattn.runtime.startup import with_worker_apart
+    from vattn.runtime.engine.startup import with_worker_apart
+    from vattn.runtime.frontend.processor import Frontend
 
     config = EngineConfig.of(model, **settings)
     server = Server(host, port, grpc_port, find_api_key(api_key), ssl_keyfile, ssl_certfile)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from vattn.cli.options import ApiKey
-from vattn.runtime.api.listening import find_api_key
+from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.errors import ConfigError, InvalidRequestError, UnavailableError
 
 WINDOW_SECONDS = 10  # that rates and latencies cover

@@ -10,7 +10,7 @@ from rich.text import Text
 from vattn.bench import charts
 from vattn.bench.remote import printable
 
-Status = dict[str, Any]  # of one engine; see runtime/api/status.py
+Status = dict[str, Any]  # of one engine; see runtime/api/http/status.py
 
 # Each has a character of its own, for terminals without colour.
 KINDS = {"shared": ("▓", "magenta"), "live": ("█", "green"), "cached": ("▒", "blue"), "premapped": ("░", "yellow")}

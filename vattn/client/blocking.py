@@ -14,8 +14,8 @@ from vattn.client.connection import BaseClient
 from vattn.client.exchange import Exchange, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
-from vattn.runtime.api.grpc_requests import write_ids
-from vattn.runtime.chatting import Chatting
+from vattn.runtime.api.grpc.requests import write_ids
+from vattn.runtime.frontend.chat import Chatting
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Params, many_prompts, one_prompt
 from vattn.runtime.sampling_params import SamplingParams

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from vattn.runtime.api.grpc_status import error_of
+from vattn.runtime.api.grpc.status import error_of
 from vattn.runtime.errors import ConfigError, EngineError, UnavailableError, VattnError
 from vattn.runtime.sampling_params import brief
 

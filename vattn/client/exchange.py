@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.grpc_requests import write_chat, write_prompt
-from vattn.runtime.api.grpc_results import read_blank, read_piece
+from vattn.runtime.api.grpc.requests import write_chat, write_prompt
+from vattn.runtime.api.grpc.results import read_blank, read_piece
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vattn.kvmem.geometry import round_up
 from vattn.workers.attention.backend import AttentionBackend, Spans
-from vattn.workers.config import WorkerConfig
-from vattn.workers.errors import ConfigError
 from vattn.workers.kernels.fp8 import FP8, fp8_kernels_for, has_fp8
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.transfer import upload
 
 SMALLEST_SCRATCH = 128 << 20  # bytes; with less, short spans would take many calls

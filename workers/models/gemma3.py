@@ -3,12 +3,12 @@
 import torch
 
 from vattn.workers.attention.step import StepAttention
+from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels import kernels_for
-from vattn.workers.models.config import ModelConfig
-from vattn.workers.models.layers import Layers
-from vattn.workers.models.vocabulary import Vocabulary
-from vattn.workers.models.weights import Weights
+from vattn.workers.layers.blocks import Layers
+from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.shard import Shard
+from vattn.workers.spec.model_config import ModelConfig
 
 BESIDE_VISION = {"language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}  # body, head
 

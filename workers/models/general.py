@@ -16,13 +16,13 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from vattn.workers.attention.sdpa import attend_one
 from vattn.workers.attention.step import StepAttention
-from vattn.workers.errors import ConfigError
-from vattn.workers.models.config import ModelConfig
-from vattn.workers.models.families import refusal
-from vattn.workers.models.files import in_plain_utf8
-from vattn.workers.models.own_code import locate_code
-from vattn.workers.models.weights import Weights
+from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.shard import Shard
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.families import refusal
+from vattn.workers.spec.files import in_plain_utf8
+from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.remote_code import locate_code
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer, and Q, K and V as [tokens, heads, head_dim]
 PROBED = 6  # tokens in each of the two sequences that a model is tried on

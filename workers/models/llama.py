@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from vattn.workers.attention.step import StepAttention
-from vattn.workers.models.config import ModelConfig
-from vattn.workers.models.experts import Experts
-from vattn.workers.models.layers import Layers, Mlp, Projections
-from vattn.workers.models.linear import RmsNorm
-from vattn.workers.models.vocabulary import Vocabulary
-from vattn.workers.models.weights import Weights
+from vattn.workers.checkpoint.weights import Weights
+from vattn.workers.layers.blocks import Layers, Mlp, Projections
+from vattn.workers.layers.experts import Experts
+from vattn.workers.layers.linear import RmsNorm
+from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.shard import Shard
+from vattn.workers.spec.model_config import ModelConfig
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Mixtral: Mistral with experts for its MLPs."""
 
-from vattn.workers.models.experts import Experts
-from vattn.workers.models.layers import Layers
+from vattn.workers.layers.blocks import Layers
+from vattn.workers.layers.experts import Experts
 from vattn.workers.models.llama import Llama
 
 

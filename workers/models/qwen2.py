@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biases on Q, K and V."""
 
-from vattn.workers.models.layers import Layers, Projections
+from vattn.workers.layers.blocks import Layers, Projections
 from vattn.workers.models.llama import Llama
 
 

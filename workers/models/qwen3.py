@@ -1,7 +1,7 @@
 """Qwen3: Llama with a norm over each head of Q and K. In Qwen3-MoE, most or all of the MLPs are experts."""
 
-from vattn.workers.models.experts import Experts
-from vattn.workers.models.layers import Layers, Mlp, Projections
+from vattn.workers.layers.blocks import Layers, Mlp, Projections
+from vattn.workers.layers.experts import Experts
 from vattn.workers.models.llama import Llama
 
 

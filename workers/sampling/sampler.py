@@ -14,8 +14,8 @@ from vattn.workers.kernels import Kernels
 from vattn.workers.sampling.adjust import Adjustments
 from vattn.workers.sampling.logprobs import Scores, score
 from vattn.workers.sampling.masks import Masks, apply_masks
+from vattn.workers.spec.wire import NOT_FINITE
 from vattn.workers.transfer import Ints, download, upload
-from vattn.workers.wire import NOT_FINITE
 
 ROWS = 256  # logits are made for this many rows at a time, which bounds their memory
 SETTINGS = np.dtype(

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from tests.http_api.serving import ROOT, Site
+from tests.runtime.api.http.serving import ROOT, Site
 from tests.support import spare_port, wait_until
 
 SERVE = str(Path(sys.executable).with_name("serve"))

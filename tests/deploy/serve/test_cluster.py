@@ -15,7 +15,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.deploy.serve.cluster import SERVE, serve_run
-from tests.http_api.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
+from tests.runtime.api.http.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
 from tests.support import SMOLLM2, greedy, random_prompts, token_ids, wait_until
 from vattn import LLM, AuthenticationError, Client, InvalidRequestError, OverloadedError
 from vattn.protos.v1 import inference_pb2 as pb

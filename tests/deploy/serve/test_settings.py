@@ -2,7 +2,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from tests.http_api.serving import ROOT
+from tests.runtime.api.http.serving import ROOT
 from vattn import ConfigError
 from vattn.deploy.serve import build
 from vattn.deploy.serve.settings import read_settings

@@ -1,0 +1,114 @@
+"""The service's methods as gRPC calls them, for grpc.aio and for Ray Serve's proxy alike."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from typing import Any, NoReturn, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.common.auth import authorized
+from vattn.runtime.api.common.limits import check_size
+from vattn.runtime.api.grpc.service import InferenceService
+from vattn.runtime.api.grpc.status import status_of
+from vattn.runtime.api.grpc.write_order import Turns
+from vattn.runtime.config import ServerLimits
+from vattn.runtime.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
+
+In = TypeVar("In", bound=Message)
+Out = TypeVar("Out")
+
+
+def check_key(metadata: Iterable[tuple[str, Any]] | None, api_key: str | None) -> None:
+    if not authorized(dict(metadata or ()).get("authorization"), api_key):
+        raise AuthenticationError("The API key is missing or wrong. Send it as `authorization: Bearer KEY`.")
+
+
+class Servicer:
+    """A Serve deployment inherits from this. Serve finds the context's parameter by the name `grpc_context`."""
+
+    def __init__(self, service: InferenceService, api_key: str | None, limits: ServerLimits) -> None:
+        self._service, self._api_key, self._limits = service, api_key, limits
+        self._turns = Turns()
+        self._dropping: set[asyncio.Task[None]] = set()
+
+    async def Generate(self, request: pb.GenerateRequest, grpc_context: Any) -> pb.GenerateResponse:
+        return await self._answer(self._service.generate, request, grpc_context)
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, grpc_context: Any
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        try:
+            self._admit(request, grpc_context)
+            async with contextlib.aclosing(self._service.generate_stream(request)) as responses:
+                async for response in responses:
+                    await self._turns.wait()
+                    # gRPC comes back for the next one once the client has room for this one.
+                    stalled = loop.call_later(self._limits.send_timeout, self._drop, task, grpc_context)
+                    try:
+                        yield response
+                    finally:
+                        stalled.cancel()
+        except Exception as error:
+            await fail(grpc_context, error)
+
+    async def Abort(self, request: pb.AbortRequest, grpc_context: Any) -> pb.AbortResponse:
+        return await self._answer(self._service.abort, request, grpc_context)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, grpc_context: Any) -> pb.TokenizeResponse:
+        return await self._answer(self._service.tokenize, request, grpc_context)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, grpc_context: Any) -> pb.DetokenizeResponse:
+        return await self._answer(self._service.detokenize, request, grpc_context)
+
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, grpc_context: Any) -> pb.ModelInfo:
+        return await self._answer(self._service.get_model_info, request, grpc_context)
+
+    async def GetMemoryInfo(self, request: pb.GetMemoryInfoRequest, grpc_context: Any) -> pb.MemoryInfo:
+        return await self._answer(self._service.get_memory_info, request, grpc_context)
+
+    async def ResetPrefixCache(
+        self, request: pb.ResetPrefixCacheRequest, grpc_context: Any
+    ) -> pb.ResetPrefixCacheResponse:
+        return await self._answer(self._service.reset_prefix_cache, request, grpc_context)
+
+    async def _answer(self, method: Callable[[In], Awaitable[Out]], request: In, context: Any) -> Out:
+        try:
+            self._admit(request, context)
+            return await method(request)
+        except Exception as error:
+            await fail(context, error)
+
+    def _drop(self, stream: "asyncio.Task[Any]", context: Any) -> None:
+        """The requests are freed now. The status waits behind what the client has yet to read."""
+
+        async def tell() -> None:
+            with contextlib.suppress(Exception):  # it raises also when it succeeds
+                await fail(context, DeadlineExceededError("The stream was not read in time. See --send-timeout."))
+
+        self._dropping.add(telling := asyncio.create_task(tell()))
+        telling.add_done_callback(self._dropping.discard)
+        stream.cancel()
+
+    def _admit(self, request: Message | DecodeError, context: Any) -> None:
+        check_key(context.invocation_metadata(), self._api_key)
+        if isinstance(request, DecodeError):
+            raise InvalidRequestError(f"The request is not a valid message. {request}")
+        size = request.ByteSize()
+        check_size(self._limits, size)  # Serve's proxy has only a limit of its own
+        request.DiscardUnknownFields()
+        if request.ByteSize() != size:
+            raise InvalidRequestError("The request has a field that this server does not know. Is the client newer?")
+
+
+async def fail(context: Any, error: Exception) -> NoReturn:
+    code, details = status_of(error)
+    if hasattr(context, "abort"):
+        await context.abort(code, details)
+    # Serve's context cannot abort. It sends the code that is set when the method raises.
+    context.set_code(code)
+    context.set_details(details)
+    raise error

@@ -1,0 +1,87 @@
+"""An engine's statistics for Prometheus. After the prefix, what vLLM also measures has vLLM's name."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from vattn.runtime.scheduling.stats import Histogram, Stats
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PREFIX = "vattn:"
+LABELS = ["model_name", "engine"]
+FINISH_REASONS = ("stop", "length", "abort")
+
+Number = Callable[[Stats], float]
+GAUGES: dict[str, tuple[Number, str]] = {
+    "num_requests_running": (lambda s: s.running, "Requests in the batch."),
+    "num_requests_waiting": (lambda s: s.waiting, "Requests that wait for a slot or for memory."),
+    "kv_cache_usage_perc": (
+        lambda s: s.running_bytes / max(s.ceiling_bytes, 1),
+        "The share of the cache's ceiling that running requests hold, from 0 to 1.",
+    ),
+    "kv_cache_reserved_bytes": (lambda s: s.reserved_bytes, "Addresses reserved for one worker's cache."),
+    "kv_cache_ceiling_bytes": (lambda s: s.ceiling_bytes, "The most memory that one worker's cache may take."),
+    "kv_cache_pool_bytes": (lambda s: s.pool_bytes, "Physical memory that it holds, mapped or in hand."),
+    "kv_cache_mapped_bytes": (lambda s: s.mapped_bytes, "Mapped for running requests and cached prefixes."),
+    "kv_cache_running_bytes": (lambda s: s.running_bytes, "Mapped for running requests."),
+    "kv_cache_live_bytes": (lambda s: s.live_bytes, "Filled by running requests' tokens."),
+}
+COUNTERS: dict[str, tuple[Number, str]] = {
+    "prompt_tokens": (lambda s: s.prompt_tokens, "Prompt tokens of admitted requests."),
+    "generation_tokens": (lambda s: s.generation_tokens, "Tokens generated."),
+    "prefix_cache_queries": (lambda s: s.prompt_tokens, "Prompt tokens that the prefix cache might have had."),
+    "prefix_cache_hits": (lambda s: s.cached_tokens, "Prompt tokens that the prefix cache had."),
+    "num_preemptions": (lambda s: s.preemptions, "Requests put back in the queue for want of memory."),
+    "worker_restarts": (lambda s: s.restarts, "Times that new workers took over from lost ones."),
+    "steps": (lambda s: s.steps, "Steps run."),
+    "mapping_stalls": (lambda s: s.stalled_steps, "Steps that waited for their pages."),
+    "mapping_stall_seconds": (lambda s: s.stalled_seconds, "Time that the device spent waiting for pages."),
+}
+HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
+    "request_queue_time_seconds": (lambda s: s.queue_time, "From arrival to admission."),
+    "time_to_first_token_seconds": (lambda s: s.time_to_first_token, "From arrival to the first token."),
+    "inter_token_latency_seconds": (lambda s: s.time_between_tokens, "From one token to the next."),
+    "e2e_request_latency_seconds": (lambda s: s.request_time, "From arrival to the end."),
+    "request_prompt_tokens": (lambda s: s.request_prompt_tokens, "Prompt lengths of finished requests."),
+    "request_generation_tokens": (lambda s: s.request_generation_tokens, "Output lengths of finished requests."),
+}
+
+
+@dataclass
+class _Snapshot(Collector):
+    model_name: str
+    engines: Mapping[str, Stats]
+
+    def collect(self) -> Iterator[Metric]:
+        engines = [([self.model_name, engine], stats) for engine, stats in self.engines.items()]
+        for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, (read, help) in table.items():
+                family = kind(PREFIX + name, help, labels=LABELS)
+                for labels, stats in engines:
+                    family.add_metric(labels, read(stats))
+                yield family
+
+        ended = CounterMetricFamily(PREFIX + "request_success", "Requests ended.", labels=[*LABELS, "finished_reason"])
+        for labels, stats in engines:
+            for reason in sorted({*FINISH_REASONS, *stats.finished}):
+                ended.add_metric([*labels, reason], stats.finished[reason])
+        yield ended
+
+        for name, (pick, help) in HISTOGRAMS.items():
+            histograms = HistogramMetricFamily(PREFIX + name, help, labels=LABELS)
+            for labels, stats in engines:
+                each = pick(stats)
+                bounds = [*map(floatToGoString, each.bounds), "+Inf"]
+                histograms.add_metric(
+                    labels, [*zip(bounds, itertools.accumulate(each.counts), strict=True)], each.total
+                )
+            yield histograms
+
+
+def render(model_name: str, engines: Mapping[str, Stats]) -> bytes:
+    return generate_latest(_Snapshot(model_name, engines))

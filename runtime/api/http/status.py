@@ -1,0 +1,24 @@
+"""GET /status, which `vattn top` reads. It holds counts alone, and is worked out only when it is asked for."""
+
+from dataclasses import asdict
+from typing import Any
+
+from vattn.runtime.engine.core import Engine
+
+STATS = (
+    *("running", "waiting", "ceiling_bytes", "pool_bytes"),
+    *("steps", "prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
+)
+HISTOGRAMS = ("queue_time", "time_to_first_token", "time_between_tokens")
+
+
+def status_of(engine: Engine) -> dict[str, Any]:
+    stats, occupancy = engine.stats(), engine.occupancy()
+    return {
+        "state": "recovering" if engine.recovering else "asleep" if engine.is_sleeping else "ready",
+        **{name: getattr(stats, name) for name in STATS},
+        **{name: asdict(getattr(stats, name)) for name in HISTOGRAMS},
+        "page_bytes": occupancy.page_bytes,
+        "shared_pages": occupancy.shared_pages,
+        "slots": [slot._asdict() for slot in occupancy.slots],
+    }

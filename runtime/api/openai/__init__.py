@@ -1,0 +1,1 @@
+"""OpenAI's protocol, apart from any transport."""

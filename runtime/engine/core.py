@@ -1,0 +1,266 @@
+"""The driver's loop: schedule, send, record. Token ids in and out, on a thread of its own."""
+
+import copy
+import functools
+import gc
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from vattn.protos.worker_pb2 import StepResult
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.grammar_masks import Masks
+from vattn.runtime.engine.occupancy import Occupancy, survey
+from vattn.runtime.engine.recovery import Recovery
+from vattn.runtime.engine.startup import context_limit, open_ledger
+from vattn.runtime.errors import EngineError
+from vattn.runtime.executors.base import ReplaceableGroup, WorkerGroup, WorkersLostError
+from vattn.runtime.scheduling.request import Request
+from vattn.runtime.scheduling.scheduler import Limits, Scheduled, Scheduler
+from vattn.runtime.scheduling.stats import Stats
+
+log = logging.getLogger(__name__)
+
+STEPS_IN_FLIGHT = 2
+POLL_SECONDS = 0.05  # with nothing to run: how often to ask again for memory, or whether a neighbour needs some
+HEARTBEAT_SECONDS = 1.0  # with nothing to hold either: how often to see that the workers are there
+
+
+class Engine:
+    """Any thread may call it. It owns `group`."""
+
+    def __init__(self, config: EngineConfig, group: WorkerGroup) -> None:
+        try:
+            ledger = open_ledger(config, group.info)
+            self.max_model_len = context_limit(config, group.config.max_model_len, ledger)
+        except BaseException:
+            group.close()
+            raise
+        settings, info = group.config, group.info
+        self.limits = Limits(
+            settings.max_num_seqs,
+            settings.max_num_batched_tokens,
+            settings.model.vocab_size,
+            info.decode_tile,
+            info.host_blocks,
+        )
+        self.error: EngineError | None = None  # why it has stopped
+        self.recovering = False  # its workers are being replaced; requests wait meanwhile
+        self.is_sleeping = False  # or on its way to sleep
+        self._group, self._idle_seconds = group, config.kv_cache_idle_seconds
+        self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
+        self._in_flight: deque[Scheduled] = deque()
+        self._recovery: Recovery | None = None
+        if config.max_worker_restarts and isinstance(group, ReplaceableGroup):
+            self._recovery = Recovery(config, group, self._scheduler, self._in_flight, self._tend)
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made once nothing runs and nothing is mapped
+        self._resets: list[Future[None]] = []  # answered once no idle page is left
+        # Nothing enters the inbox after `error` is set. Re-entrant, since a collected stream aborts its request.
+        self._accepting = threading.RLock()
+        self._changing_sleep = threading.Lock()
+        self._thread = threading.Thread(target=self._main, name="vattn-engine", daemon=True)
+        gc.collect()  # or the first large batch pays for a full collection of all that was just imported
+        self._thread.start()
+
+    def check_ready(self) -> None:
+        """Raise if it would not take a request."""
+        if self.error or self.is_sleeping:
+            raise EngineError(str(self.error or "The engine is asleep; wake it up first."))
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._accepting:
+            self.check_ready()
+            self._post(lambda: self._scheduler.add(*requests))
+
+    def finish(self, requests: Sequence[Request], reason: str = "abort") -> None:
+        """End requests early. Their memory is free from the next step on."""
+        for request in (request for request in requests if not request.finish_reason):
+            self._post(functools.partial(self._scheduler.finish, request, reason))
+
+    def stats(self) -> Stats:
+        """A copy, taken without waiting for the step that is running."""
+        stats = copy.copy(self._scheduler.stats)
+        stats.finished = stats.finished.copy()
+        return copy.deepcopy(stats)
+
+    def occupancy(self) -> Occupancy:
+        """Like `stats`, it does not wait for the step that is running."""
+        return survey(self._scheduler.ledger, {each.req_id: each.computed for each in list(self._scheduler.running)})
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached token, and give the pages back."""
+        self._wait_for(self._resets.append)
+
+    def sleep(self) -> None:
+        """Refuse new requests, let the others finish, then give up the cache and the weights."""
+        with self._changing_sleep:
+            with self._accepting:
+                was_awake, self.is_sleeping = not self.is_sleeping, True
+            if was_awake:
+                self._wait_for(lambda done: self._sleep_changes.append((True, done)))
+
+    def wake_up(self) -> None:
+        """If there is no room for the weights, it raises and sleeps on."""
+        with self._changing_sleep:
+            if self.is_sleeping:
+                self._wait_for(lambda done: self._sleep_changes.append((False, done)))
+                self.is_sleeping = False
+
+    def close(self) -> None:
+        """Fail what has not finished, stop the workers and give all memory back."""
+        self._stop(EngineError("The engine is closed."))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, work: Callable[[], object]) -> bool:
+        with self._accepting:
+            if not self.error:
+                self._inbox.put(work)
+            return not self.error
+
+    def _wait_for(self, work: Callable[[Future[None]], None]) -> None:
+        done: Future[None] = Future()
+        if not self._post(functools.partial(work, done)):
+            raise EngineError(str(self.error))
+        done.result()
+
+    def _stop(self, error: EngineError) -> None:
+        with self._accepting:
+            self.error = self.error or error
+            self._inbox.put(lambda: None)
+
+    # The rest runs on the engine's thread.
+
+    def _main(self) -> None:
+        try:
+            while not self.error:
+                try:
+                    self._loop()
+                except WorkersLostError as loss:
+                    if self.error or not self._recovery:
+                        raise
+                    self.recovering = True
+                    self._recovery.stop_workers(loss)
+                    self._recover(self._recovery)
+                    self.recovering = False
+        except BaseException as cause:
+            if not self.error:
+                log.error("The engine has failed: %s", cause, exc_info=not isinstance(cause, EngineError))
+            self._stop(EngineError(f"The engine has failed: {str(cause) or type(cause).__name__}"))
+        self.recovering = False
+        try:
+            self._read_inbox()
+        finally:
+            for request in [*self._scheduler.running, *self._scheduler.waiting]:
+                request.error, request.finish_reason = self.error, "error"
+                request.notify()
+            for done in [*self._resets, *(done for _, done in self._sleep_changes)]:
+                done.set_exception(EngineError(str(self.error)))
+            self._scheduler.stats.running = self._scheduler.stats.waiting = 0
+            try:
+                self._group.close()
+            except Exception as cause:
+                log.warning("The workers did not close cleanly: %s", cause)
+
+    def _loop(self) -> None:
+        scheduler, group, masks = self._scheduler, self._group, Masks(self._scheduler)
+        in_flight = self._in_flight
+        busy_at, memory_low, poll = time.monotonic(), False, False
+        while not self.error:
+            self._read_inbox()
+            if (
+                self._resets
+            ):  # until they are answered, or what is cached meanwhile would be offloaded before it is shed
+                scheduler.slots.reset()
+            busy = bool(scheduler.running or scheduler.waiting)
+            if busy:
+                busy_at = time.monotonic()
+            resting = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
+            while len(in_flight) < STEPS_IN_FLIGHT:
+                if in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
+                    group.send(masks.following(in_flight[0]))
+                if not (scheduled := scheduler.schedule(shed=memory_low or resting or bool(self._resets), force=poll)):
+                    break
+                group.send(scheduled.step)
+                in_flight.append(scheduled)
+                poll = False
+            if in_flight:
+                result = group.receive()
+                if busy:  # before this step's endings leave idle pages again, as under load every step's do
+                    self._answer_resets()
+                scheduler.record(in_flight.popleft(), result)
+                memory_low = result.memory_low
+            elif self._resets and not scheduler.ledger.idle_bytes:
+                self._answer_resets()
+            elif self._sleep_changes and resting:
+                self._change_sleep(*self._sleep_changes[0])
+                self._sleep_changes.popleft()
+            else:
+                wait = POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
+                try:
+                    self._inbox.get(timeout=wait)()
+                except queue.Empty:
+                    poll = True
+
+    def _recover(self, recovery: Recovery) -> None:
+        """A sleeping engine does without workers until it is woken: their memory may be another's."""
+        while True:
+            sleeping = self.is_sleeping  # read first, as no request comes after it is set
+            self._tend()
+            self.recovering = not sleeping or bool(self._scheduler.waiting)
+            if self.recovering:
+                return recovery.restart()
+            if not self._sleep_changes:
+                time.sleep(POLL_SECONDS)
+                continue
+            asleep, done = self._sleep_changes.popleft()
+            try:
+                if not asleep:
+                    recovery.start_workers()
+            except Exception as problem:
+                done.set_exception(EngineError(str(problem)))
+                continue
+            done.set_result(None)
+            if not asleep:
+                return None
+
+    def _tend(self) -> None:
+        """What callers are owed while the workers are being replaced."""
+        if self.error:
+            raise EngineError(str(self.error))
+        self._read_inbox()
+        self._scheduler.stats.waiting = len(self._scheduler.waiting)
+        if not self._scheduler.alone:  # so nothing is cached
+            self._answer_resets()
+
+    def _read_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _answer_resets(self) -> None:
+        scheduler = self._scheduler
+        if self._resets and not scheduler.ledger.idle_bytes:
+            scheduler.stats.peak_mapped_bytes = scheduler.stats.peak_running_bytes = 0
+            while self._resets:
+                self._resets.pop().set_result(None)
+
+    def _change_sleep(self, asleep: bool, done: Future[None]) -> None:
+        if problem := self._tell_workers(asleep).not_woken:
+            self._tell_workers(asleep=True)  # other ranks may have woken
+            done.set_exception(EngineError(problem))
+        else:
+            done.set_result(None)
+
+    def _tell_workers(self, asleep: bool) -> StepResult:
+        scheduled = self._scheduler.schedule(shed=True, force=True)
+        assert scheduled
+        scheduled.step.asleep = asleep
+        self._group.send(scheduled.step)
+        result = self._group.receive()
+        self._scheduler.record(scheduled, result)
+        return result

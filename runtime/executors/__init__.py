@@ -1,0 +1,1 @@
+"""Starts the workers and carries steps to them: in this process, in subprocesses or in Ray actors."""

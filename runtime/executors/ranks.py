@@ -1,0 +1,119 @@
+"""Starts the processes of a group's ranks: as Ray actors, or as subprocesses of this one."""
+
+import contextlib
+import multiprocessing.connection
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import psutil
+import torch
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import local_device
+from vattn.runtime.errors import ConfigError, EngineError, VattnError
+from vattn.runtime.executors.base import CHECK_SECONDS
+from vattn.workers.transport.rank_process import LOOPBACK, Seat
+
+FROZEN_SECONDS = 10.0  # as long as the step stream's pings allow, which begin only once a rank has loaded
+DEATH_SECONDS = 30.0  # a process that is stuck in a device's driver outlives SIGKILL
+
+
+class Ranks(Protocol):
+    device: str
+    seats: list[Seat]
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of `WorkerHost` on the first ranks at once. The first failure is raised as it comes."""
+
+
+def start_failure(rank: int, error: BaseException) -> VattnError:
+    kind = ConfigError if isinstance(error, ConfigError) else EngineError
+    return kind(f"Rank {rank} failed to start: {error}")
+
+
+class FreezeWatch:
+    """Of the ranks on this node. One that only says nothing may be downloading, and is left to the time limit."""
+
+    def __init__(self, processes: Mapping[int, psutil.Process]) -> None:
+        self.processes = processes  # by rank
+        self._checks = dict.fromkeys(processes, 0)  # in a row that found it stopped
+
+    def check(self) -> None:
+        """To be called every CHECK_SECONDS."""
+        for rank, process in self.processes.items():
+            with contextlib.suppress(psutil.Error):
+                self._checks[rank] = self._checks[rank] + 1 if process.status() == psutil.STATUS_STOPPED else 0
+            if self._checks[rank] * CHECK_SECONDS >= FROZEN_SECONDS:
+                raise start_failure(rank, TimeoutError(f"its process has been stopped for {FROZEN_SECONDS:g} s."))
+
+
+class Subprocesses:
+    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None]) -> None:
+        self._check = check
+        count, each = config.tensor_parallel_size, config.ranks_per_gpu
+        self.device = local_device(config)
+        self.seats = [Seat(LOOPBACK, ranks_on_device=count)] * count
+        if self.device != "cpu":
+            first = torch.device(self.device).index or 0
+            if first + count // each > torch.cuda.device_count():
+                raise ConfigError(
+                    f"The workers need {count // each} GPUs from cuda:{first} on, but this machine has "
+                    f"{torch.cuda.device_count()}. Lower --tensor-parallel-size, or use --device cpu."
+                )
+            self.seats = [Seat(LOOPBACK, gpu=first + rank // each, ranks_on_device=each) for rank in range(count)]
+        started = [cleanup.enter_context(_subprocess()) for _ in range(count)]
+        self._pipes = [pipe for pipe, _ in started]
+        self._watch = FreezeWatch({rank: process for rank, (_, process) in enumerate(started)})
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        pipes = self._pipes[: len(arguments)]
+        answers: dict[object, Any] = {}
+        for pipe, each in zip(pipes, arguments, strict=True):
+            with contextlib.suppress(OSError):  # reading tells of its death
+                pipe.send((method, each))
+        while waiting := [pipe for pipe in pipes if pipe not in answers]:
+            while not (readable := multiprocessing.connection.wait(waiting, CHECK_SECONDS)):
+                self._check()
+                self._watch.check()
+            pipe = next(pipe for pipe in waiting if pipe in readable)
+            try:
+                answers[pipe] = pipe.recv()
+            except (EOFError, OSError):
+                answers[pipe] = EOFError("its process died.")
+            if isinstance(answers[pipe], BaseException):
+                raise start_failure(pipes.index(pipe), answers[pipe]) from answers[pipe]
+        return [answers[pipe] for pipe in pipes]
+
+
+@contextlib.contextmanager
+def _subprocess() -> Iterator[tuple[multiprocessing.connection.Connection, psutil.Process]]:
+    """Not multiprocessing's, which would run the user's script again. Its own session keeps Ctrl-C from it."""
+    ours, theirs = multiprocessing.Pipe()
+    path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])])
+    # -P: or a file in the working directory could stand in for a library.
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        "from vattn.workers.transport.rank_process import main; main()",
+        str(theirs.fileno()),
+    ]
+    with ours:
+        with theirs:
+            process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": path},
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        try:
+            yield ours, psutil.Process(process.pid)
+        finally:
+            process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(DEATH_SECONDS)

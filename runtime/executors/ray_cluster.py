@@ -1,0 +1,152 @@
+"""The connection to Ray, and a place in the cluster for a group of workers."""
+
+import contextlib
+import logging
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from vattn.kvmem.serial import SerialThread
+from vattn.runtime.errors import ConfigError
+from vattn.runtime.executors.reaper import reaping
+
+log = logging.getLogger(__name__)
+
+ATTEMPT_SECONDS = 3.0  # for the placement that would be best, before a lesser one is tried
+FIXED_WAIT_SECONDS = 15.0  # for GPUs that others hold
+AUTOSCALING_WAIT_SECONDS = 900.0
+REACH_SECONDS = 10.0
+CHECK_SECONDS = 0.5  # how often a wait for a place may be called off
+MANAGED_LABEL = "ray.io/node-group"  # on the nodes that KubeRay and `ray up` start
+
+# A local Ray is killed when the thread that started it ends, so this one, which never ends, starts it.
+# Off the main thread, Ray also leaves the program's SIGTERM handler alone.
+_thread = SerialThread("vattn-ray")
+_users: set[object] = set()  # of a connection that this module made
+_after_shutdown = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def connect() -> Iterator[None]:
+    """Join the cluster that this process runs in or that RAY_ADDRESS names; else run a local one while it is used."""
+    user = object()
+    try:
+        _thread.submit(_enter, user).result()
+        yield
+    finally:
+        _thread.submit(_leave, user).result()
+
+
+def _enter(user: object) -> None:
+    if _users or not ray.is_initialized():
+        _users.add(user)
+    if not ray.is_initialized():
+        logging.getLogger("ray._private.worker").addFilter(_is_news)
+        _init()
+
+
+def _leave(user: object) -> None:
+    if _users == {user}:
+        with _after_shutdown:
+            ray.shutdown(wait_for_processes=True)
+    _users.discard(user)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "SIGTERM handler is not set" not in record.getMessage()
+
+
+def _init() -> None:
+    if address := os.environ.get("RAY_ADDRESS"):
+        try:
+            host, _, port = address.rpartition(":")
+            if host and "://" not in address:  # Ray would try a dead address for minutes
+                socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
+            ray.init(address, logging_level=logging.WARNING)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise ConfigError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+    else:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        earlier = psutil.Process().children()
+        # Without "local", Ray joins whatever cluster last ran here. No tensor goes through its object store.
+        ray.init("local", include_dashboard=False, object_store_memory=256 << 20, logging_level=logging.WARNING)
+        # If this process is killed, the raylet dies too, but its agents would spend a minute trying to report that.
+        with contextlib.suppress(psutil.Error):
+            raylets = [each for each in psutil.Process().children() if each not in earlier and each.name() == "raylet"]
+            _after_shutdown.enter_context(reaping(agent.pid for raylet in raylets for agent in raylet.children()))
+
+
+def most_gpus() -> float:
+    """How many GPUs the cluster has, or may have if it autoscales. Ray's own autoscalers do not tell their limits."""
+    present = float(ray.cluster_resources().get("GPU", 0))
+    if (limit := _reported_limit()) is not None:
+        return max(present, limit)
+    managed = any(node["Alive"] and node["Labels"].get(MANAGED_LABEL) for node in ray.nodes())
+    return math.inf if managed else present
+
+
+def default_device() -> str:
+    if ray.cluster_resources().get("GPU") or _reported_limit():
+        return "cuda"
+    if most_gpus():
+        log.warning("The Ray cluster has no GPU now, so the workers run on CPUs. --device cuda waits for GPUs.")
+    return "cpu"
+
+
+def _reported_limit() -> float | None:
+    with contextlib.suppress(Exception):  # Ray has no public call for it
+        from ray._private.state import state
+
+        if limits := state.get_max_resources_from_cluster_config():
+            return limits.get("GPU", 0)
+    return None
+
+
+@contextlib.contextmanager
+def reserve(
+    count: int, on_gpu: bool, timeout: float | None, check: Callable[[], None] = lambda: None
+) -> Iterator[PlacementGroup]:
+    """`count` bundles, on one node where they fit: a GPU each, or else a core each if so many are free."""
+    resource = "GPU" if on_gpu else "CPU"
+    present = ray.cluster_resources().get(resource, 0)
+    if on_gpu and timeout is None and most_gpus() < count:
+        raise ConfigError(
+            f"The workers need {count} GPUs, but the Ray cluster has {present:g}. Lower --tensor-parallel-size, use "
+            "--device cpu, or set --placement-timeout to wait for nodes to join."
+        )
+    if timeout is None:
+        timeout = AUTOSCALING_WAIT_SECONDS if on_gpu and most_gpus() > present else FIXED_WAIT_SECONDS
+    attempts: list[tuple[dict[str, Any], str, float]] = []
+    free = ray.available_resources().get(resource, 0) >= count
+    if free and any(node["Alive"] and node["Resources"].get(resource, 0) >= count for node in ray.nodes()):
+        attempts.append(({resource: 1}, "STRICT_PACK", ATTEMPT_SECONDS))
+    if free or on_gpu:
+        attempts.append(({resource: 1}, "PACK", timeout if on_gpu else ATTEMPT_SECONDS))
+    if not on_gpu:
+        attempts.append(({"memory": 1}, "PACK", timeout))  # a bundle must ask for something
+    if on_gpu and not free:
+        log.warning("Waiting up to %g s for %d free GPUs; --placement-timeout changes that.", timeout, count)
+    for bundle, strategy, seconds in attempts:
+        made = _thread.submit(placement_group, [bundle] * count, strategy)  # where Ctrl-C cannot lose its handle
+        try:
+            group = made.result()
+            ready, deadline = group.ready(), time.monotonic() + seconds
+            while (left := deadline - time.monotonic()) > 0:
+                if ray.wait([ready], timeout=min(left, CHECK_SECONDS))[0]:  # Ctrl-C does not interrupt group.wait
+                    yield group
+                    return
+                check()
+        finally:
+            if ray.is_initialized():  # at the program's end Ray may have gone first, and a call would start another
+                remove_placement_group(made.result())
+    raise ConfigError(
+        f"The workers need {count} {resource}s, but after {timeout:g} s the Ray cluster has "
+        f"{ray.available_resources().get(resource, 0):g} free. --placement-timeout sets the wait."
+    )

@@ -1,0 +1,104 @@
+"""Workers in processes of their own. Once they are started, the driver reaches them by gRPC alone."""
+
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import worker_config
+from vattn.runtime.errors import ConfigError, EngineError
+from vattn.runtime.executors.ranks import Ranks, Subprocesses
+from vattn.runtime.executors.streams import StepStreams
+from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.worker_config import WorkerInfo
+
+STEP_SECONDS = {"cpu": 600.0, "cuda": 60.0}
+LOAD_SECONDS = 3600.0  # the first load may include a download
+RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or this many times as long as the first
+
+
+class RemoteGroup:
+    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+        self._settings, self._model = config, model
+        self._connection = contextlib.ExitStack()
+        self._waking = False
+        self._load_limit = config.load_timeout or LOAD_SECONDS
+        seconds = self._start(lambda: None)
+        self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
+        self._settings = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
+        if config.distributed_executor_backend != "mp":
+            from vattn.runtime.executors import ray_cluster
+
+            self._connection.enter_context(ray_cluster.connect())  # so that a local Ray outlasts `stop`
+
+    def start(self, check: Callable[[], None]) -> None:
+        if self._settings.distributed_executor_backend != "mp":
+            import ray
+
+            if not ray.is_initialized():  # connecting would start another
+                raise EngineError("Ray has been shut down.")
+        self._start(check)
+
+    def send(self, step: Step) -> None:
+        self._waking = step.HasField("asleep") and not step.asleep  # which loads the weights again
+        self._streams.send(step)
+
+    def receive(self) -> StepResult:
+        if self._waking:
+            return self._streams.receive(self._load_limit, "--load-timeout")
+        return self._streams.receive(self._step_limit)
+
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    def close(self) -> None:
+        with self._connection:
+            self.stop()
+
+    def _start(self, check: Callable[[], None]) -> float:
+        """Returns the seconds that the workers took to load, once they had their places."""
+        config, placed_at = self._settings, math.inf
+
+        def check_time() -> None:
+            check()
+            if time.monotonic() - placed_at > self._load_limit:
+                raise EngineError(f"The workers did not load in {self._load_limit:.0f} s; see --load-timeout.")
+
+        with contextlib.ExitStack() as cleanup:
+            if config.distributed_executor_backend == "mp":
+                ranks: Ranks = Subprocesses(config, cleanup, check_time)
+            else:
+                from vattn.runtime.executors.ray_ranks import RayRanks
+
+                ranks = RayRanks(config, cleanup, check_time)
+            placed_at = time.monotonic()
+            self.config = worker_config(config, self._model, ranks.device)
+            seats, secret = ranks.seats, secrets.token_hex(32)
+            rendezvous = ranks.call("open_rendezvous", [(seats[0].host,)])[0] if len(seats) > 1 else None
+            started = ranks.call(
+                "start", [(self.config, rank, seats, rendezvous, secret) for rank in range(len(seats))]
+            )
+            self.info = _common([info for info, _ in started])
+            self._step_limit = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
+            self.addresses = [address for _, address in started]
+            self._streams = StepStreams(self.addresses, secret)
+            cleanup.callback(self._streams.close)
+            self._cleanup = cleanup.pop_all()
+        return time.monotonic() - placed_at
+
+
+def _common(infos: list[WorkerInfo]) -> WorkerInfo:
+    for rank, info in enumerate(infos):
+        if info.geometry != infos[0].geometry:
+            raise ConfigError(
+                f"Ranks 0 and {rank} lay their caches out differently, so their nodes differ in GPUs or packages. "
+                "Set --attention-backend and --page-size."
+            )
+    ceiling, mappings = min(info.ceiling for info in infos), min(info.max_mappings for info in infos)
+    return replace(
+        infos[0], ceiling=ceiling, max_mappings=mappings, host_blocks=min(info.host_blocks for info in infos)
+    )

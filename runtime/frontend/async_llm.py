@@ -1,0 +1,44 @@
+"""The engine for an asyncio program."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any, Self
+
+from vattn.runtime.frontend.chat import AsyncChatting
+from vattn.runtime.frontend.llm import BaseLLM
+from vattn.runtime.frontend.streaming import complete, follow
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+
+
+class AsyncLLM(BaseLLM, AsyncChatting):
+    """`LLM`'s methods as coroutines. Cancelling one aborts its requests."""
+
+    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
+        generations = await asyncio.to_thread(self._frontend.prepare_all, many_prompts(prompts, sampling_params))
+        return await complete(self._frontend, generations)
+
+    async def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        generation = await asyncio.to_thread(self._frontend.prepare, *one_prompt(prompt, sampling_params))
+        async with contextlib.aclosing(follow(self._frontend, [generation])) as pieces:
+            async for _, piece in pieces:
+                yield piece
+
+    async def reset_prefix_cache(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.sleep)
+
+    async def wake_up(self) -> None:
+        await asyncio.to_thread(self._frontend.engine.wake_up)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)

@@ -1,0 +1,110 @@
+"""The engine for a Python program."""
+
+import contextlib
+import functools
+import queue
+from collections.abc import Generator
+from os import PathLike
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.frontend.chat import Chatting
+from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.stats import Stats
+
+
+class BaseLLM:
+    """What `LLM` and `AsyncLLM` share. The keywords are the fields of `EngineConfig`."""
+
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        self._frontend = Frontend(EngineConfig.of(model, **settings))
+
+    @property
+    def max_model_len(self) -> int:
+        return self._frontend.engine.max_model_len
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._frontend.tokenizer and self._frontend.tokenizer.has_chat_template)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._frontend.engine.is_sleeping
+
+    def stats(self) -> Stats:
+        return self._frontend.engine.stats()
+
+    def close(self) -> None:
+        """Give all memory back. Requests that are still running raise EngineError."""
+        self._frontend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LLM(BaseLLM, Chatting):
+    """Calls from several threads are batched together."""
+
+    def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any prompt is refused, none runs."""
+        generations = self._frontend.prepare_all(many_prompts(prompts, sampling_params))
+        results, tokens = [generation.blank() for generation in generations], 0
+        # disable=None shows the bar only on a terminal or in a notebook.
+        bar = tqdm(total=len(results), unit="prompt", disable=None if use_tqdm else True)
+        with bar, contextlib.closing(self._follow(generations, streaming=False)) as pieces:
+            for index, piece in pieces:
+                results[index].add(piece)
+                tokens += sum(len(output.token_ids) for output in piece.outputs)
+                if piece.finished and not bar.disable:
+                    bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):.0f} tokens/s", refresh=False)
+                    bar.update()
+        return results
+
+    def stream(
+        self, prompt: Any, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
+        generation = self._frontend.prepare(*one_prompt(prompt, sampling_params))
+
+        def pieces() -> Generator[RequestOutput, None, None]:
+            with contextlib.closing(self._follow([generation], streaming=True)) as following:
+                yield from (piece for _, piece in following)
+
+        return pieces()
+
+    def reset_prefix_cache(self) -> None:
+        self._frontend.engine.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        """Let running requests finish, then give the weights' and the cache's memory back."""
+        self._frontend.engine.sleep()
+
+    def wake_up(self) -> None:
+        self._frontend.engine.wake_up()
+
+    def _follow(
+        self, generations: list[Generation], streaming: bool
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        ready: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for index, generation in enumerate(generations):
+            generation.watch(functools.partial(ready.put, index), streaming)
+        unfinished = len(generations)
+        try:
+            self._frontend.submit(generations)
+            while unfinished:
+                index = ready.get()
+                if piece := generations[index].read():
+                    unfinished -= piece.finished
+                    yield index, piece
+        finally:
+            for generation in generations:
+                generation.abort()

@@ -1,0 +1,213 @@
+"""The one way in. Every interface hands its prompts here, and nothing that fails a check goes further."""
+
+import atexit
+import functools
+import itertools
+import random
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.core import Engine
+from vattn.runtime.engine.startup import check_fit
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.executors.base import start_group
+from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
+from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.request import Request
+from vattn.runtime.text.grammar import Grammar, Grammars, part_for
+from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
+from vattn.runtime.text.tools.reply import Reply
+from vattn.runtime.text.tools.rules import reply_parts
+from vattn.workers.spec.model_config import read_model_config
+
+
+class _Checked(NamedTuple):
+    params: SamplingParams
+    unscored: SamplingParams  # for the choices after the first
+    grammar: Callable[[], Grammar | None]  # for a reply that can only be plain text
+
+
+def _close_dropped(engine: Engine) -> None:
+    # The collector may run on one of the engine's own threads, which are daemons, and closing waits for those.
+    if threading.current_thread().daemon:
+        threading.Thread(target=engine.close, name="vattn-close", daemon=False).start()
+    else:
+        engine.close()
+
+
+def _output_room(params: SamplingParams) -> int:
+    """The tokens of context that the prompt must leave free."""
+    return params.max_tokens or max(params.min_tokens, 1)
+
+
+class Frontend:
+    """Starts an engine, and closes it at the latest when it is itself collected or the program ends."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self.model = read_model_config(config.model, config.revision, config.trust_remote_code)
+        check_fit(config, self.model)
+        self.tokenizer = load_tokenizer(config)
+        tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
+        self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
+        self._grammars = self.tokenizer and Grammars(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        self._seeds = random.Random(config.seed)
+        self.engine = Engine(config, start_group(config, self.model))
+        self._finalizer = weakref.finalize(self, _close_dropped, self.engine)
+        atexit.register(self._finalizer)  # now, so that it comes before the handler with which Ray stops itself
+
+    def close(self) -> None:
+        self.engine.close()
+        self._finalizer.detach()
+        atexit.unregister(self._finalizer)
+
+    def need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{what} needs a tokenizer, and this engine has none. See --tokenizer.")
+        return self.tokenizer
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
+        """The prompt's text and its token ids. A chat template writes its own special tokens."""
+        text, tokenizer = self._text_of(prompt), self.need_tokenizer("Text")
+        return tokenizer.plain(text), tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        tokenizer = self.need_tokenizer("Detokenizing")
+        return tokenizer.decode(checked_ids("tokens", token_ids, self.model.vocab_size).tolist())
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
+        return self.prepare_all([(prompt, params)])[0]
+
+    def prepare_all(
+        self,
+        prompts: Sequence[tuple[Prompt, SamplingParams]],
+        keep: int | None = None,
+        add_special_tokens: bool = True,
+        request_ids: Sequence[str] = (),
+        spend: Callable[[int], None] | None = None,
+    ) -> list[Generation]:
+        """Check and tokenize prompts, and `keep` only their last tokens (-1: all that fit). `request_ids` are labels.
+
+        `spend` is told of the tokens that a prompt's choices will hold, and may refuse them.
+        """
+        checked: dict[int, _Checked] = {}  # parameters that the prompts share are worked through once
+
+        def prepare(pair: tuple[Prompt, SamplingParams], label: str | None) -> Generation:
+            self.engine.check_ready()
+            if (key := id(pair[1])) not in checked:
+                checked[key] = self._checked(pair[1])
+            return self._prepare(pair[0], checked[key], label, keep, add_special_tokens, spend)
+
+        return for_each_prompt(prepare, [*itertools.zip_longest(prompts, request_ids)])
+
+    def submit(self, generations: Iterable[Generation]) -> None:
+        self.engine.submit([request for generation in generations for request in generation.requests])
+
+    def _checked(self, given: SamplingParams) -> _Checked:
+        params = replace(given)  # a checked copy, which the caller cannot change
+        self._check(params)
+        unscored = params if params.prompt_logprobs is None else replace(params, prompt_logprobs=None)
+        return _Checked(params, unscored, functools.cache(lambda: self._grammar(params, None)))
+
+    def _prepare(
+        self,
+        prompt: Prompt,
+        checked: _Checked,
+        request_id: str | None,
+        keep: int | None,
+        add_special_tokens: bool,
+        spend: Callable[[int], None] | None,
+    ) -> Generation:
+        params, unscored = checked.params, checked.unscored
+        if keep == -1:
+            keep = max(self.engine.max_model_len - _output_room(params), 1)
+        text, token_ids = None, prompt
+        if isinstance(token_ids, str | Chat):
+            text = self._text_of(token_ids)
+            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), keep)
+            text = self.need_tokenizer("Text").plain(text)
+        if text == "" or not len(token_ids):
+            raise InvalidRequestError("The prompt is empty.")
+        reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
+        if keep:
+            text, token_ids = None, token_ids[-keep:]
+        max_tokens = self._max_tokens(len(token_ids), params)
+        tokens = checked_ids("The prompt", token_ids, self.model.vocab_size)
+        if spend:
+            spend(len(tokens) * params.n)
+        grammar = self._grammar(params, reply) if reply else checked.grammar()
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        requests = [
+            # The stride keeps one seed's later choices from being another seed's first.
+            Request(tokens, unscored if nth else params, max_tokens, (seed + (nth << 40)) % 2**64, self._eos_token_ids)
+            for nth in range(params.n)
+        ]
+        for request in requests:
+            request.grammar = grammar
+        blank = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
+        return Generation(blank, requests, self.engine, self.tokenizer, reply)
+
+    def _text_of(self, prompt: str | Chat) -> str:
+        return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
+
+    def _encode_prompt(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
+        """Of a huge text, only enough is tokenized to refuse it, or to have its last `keep` tokens."""
+        tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
+        end = tokenizer.surplus_end(text, limit)
+        if end and not (keep and keep < limit):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
+                f"{len(tokenizer.plain(text))} characters. Shorten the prompt, or raise --max-model-len."
+            )
+        return tokenizer.encode(end or text, add_special_tokens)
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        limit, wanted = self.engine.max_model_len, _output_room(params)
+        if prompt_length >= limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
+                f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
+            )
+        if prompt_length + wanted > limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
+                f"output may have {wanted}. Shorten the prompt, lower max_tokens, or raise --max-model-len."
+            )
+        return params.max_tokens or limit - prompt_length
+
+    def _grammar(self, params: SamplingParams, reply: Reply | None) -> Grammar | None:
+        if reply and reply.format and not params.detokenize:
+            raise InvalidRequestError("Tools need detokenize=True.")
+        if not (params.structured_outputs or (reply and (reply.offer.required or reply.offer.strict))):
+            return None
+        tokenizer = self.need_tokenizer("Structured output")
+        assert self._grammars
+        if params.ignore_eos or params.min_tokens:
+            raise InvalidRequestError(
+                "A constraint decides where the output ends. Leave out ignore_eos and min_tokens."
+            )
+        answer = part_for(params.structured_outputs) if params.structured_outputs else None
+        if reply:
+            return self._grammars.compile(**reply_parts(reply, answer, tokenizer.added_tokens))
+        assert answer
+        return self._grammars.compile(answer)
+
+    def _check(self, params: SamplingParams) -> None:
+        checked_ids("logit_bias", list(params.logit_bias or ()), self.model.vocab_size)
+        checked_ids("stop_token_ids", params.stop_token_ids or (), self.model.vocab_size)
+        if params.min_tokens and len({*(params.stop_token_ids or ()), *self._eos_token_ids}) >= self.model.vocab_size:
+            raise InvalidRequestError("min_tokens cannot be reached: every token is a stop token.")
+        if params.stop:
+            self.need_tokenizer("A stop string")
+        most = min(self.config.max_logprobs, self.model.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                raise InvalidRequestError(f"{name} is {getattr(params, name)}; the most is {most}. See --max-logprobs.")

@@ -1,0 +1,49 @@
+import json
+import re
+
+from tests.runtime.api.http.serving import ROOT
+from tests.support import wait_until
+
+
+def test_metrics_count_what_was_served(site):
+    wanted = {
+        "prompt_tokens_total": 80,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 39,
+        "generation_tokens_total": 10,
+        "request_success_total": 2,
+        "request_prompt_tokens_sum": 80,
+        "request_generation_tokens_sum": 10,
+        "request_queue_time_seconds_count": 2,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "e2e_request_latency_seconds_count": 2,
+    }
+    before = {name: site.metric(name, model_name="first") for name in wanted}
+    buckets = {bound: site.metric("request_prompt_tokens_bucket", le=bound) for bound in ("20.0", "50.0", "+Inf")}
+    for _ in range(2):
+        site.ok("/v1/completions", {"prompt": [7] * 40, "max_tokens": 5, "ignore_eos": True, "cache_salt": "metrics"})
+    wait_until(lambda: {name: site.metric(name) - before[name] for name in wanted} == wanted, 10)
+    assert [site.metric("request_prompt_tokens_bucket", le=bound) - was for bound, was in buckets.items()] == [0, 2, 2]
+    sizes = [site.metric(f"kv_cache_{name}_bytes") for name in ("live", "running", "mapped", "ceiling", "reserved")]
+    assert sizes == sorted(sizes)
+    assert site.metric("kv_cache_mapped_bytes") > 0
+
+
+def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(site):
+    labels = {sample.name: sample.labels.keys() for sample in site.samples()}
+    dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    assert queries
+    for query in queries:
+        grouped = {label for each in re.findall(r"by \((.*?)\)", query) for label in each.split(", ")}
+        selectors = re.findall(r"(vattn:\w+)\{(.*?)\}", query)
+        assert len(selectors) == query.count("vattn:") > 0
+        for name, matchers in selectors:
+            assert grouped | set(re.findall(r"(\w+)=", matchers)) <= labels[name]
+
+
+def test_the_manual_names_every_metric(site):
+    manual = (ROOT / "docs/http.md").read_text()
+    names = {re.sub(r"^vattn:|_(bucket|count|sum)$", "", sample.name) for sample in site.samples()}
+    assert not [name for name in names if f"`{name}`" not in manual]

@@ -1,0 +1,56 @@
+import contextlib
+
+import psutil
+import ray
+
+from tests.support import wait_until
+from vattn import LLM
+
+SECOND_NODE = "127.0.0.2"
+FAULTS = "tests.runtime.executors.faults"
+
+
+def split(model, size=2, backend="ray", **settings):
+    return LLM(model, device="cpu", tensor_parallel_size=size, distributed_executor_backend=backend, **settings)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def rank_processes():
+    """Of either back end, among this process's descendants."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            title = " ".join(process.cmdline())
+            found += [process] * (title.startswith("ray::WorkerActor") or "rank_process import main" in title)
+    return found
+
+
+def listeners(process):
+    """The addresses that it listens on, by port."""
+    sockets = [each.laddr for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+    return {port: ip.removeprefix("::ffff:") for ip, port in sockets}
+
+
+def placement_groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def wait_until_vacant():
+    def all_free():
+        free, total = ray.available_resources(), ray.cluster_resources()
+        return all(free.get(name) == total[name] for name in ("CPU", "GPU"))
+
+    wait_until(lambda: not rank_processes())
+    wait_until(lambda: not placement_groups())
+    wait_until(lambda: all(actor["State"] == "DEAD" for actor in ray._private.state.actors().values()))
+    wait_until(all_free)
+
+
+def rank_process(llm, rank):
+    port = int(llm._frontend.engine._group.addresses[rank].split(":")[1])
+    return next(process for process in rank_processes() if port in listeners(process))

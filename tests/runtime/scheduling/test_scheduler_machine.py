@@ -1,0 +1,208 @@
+"""The real scheduler and ledger, driven as the engine drives them, against a worker that checks every step."""
+
+import sys
+from array import array
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.runtime.scheduling.simulated_worker import VOCABULARY, SimulatedWorker, digests, next_token
+from vattn import SamplingParams
+from vattn.kvmem.geometry import Geometry, round_up
+from vattn.kvmem.ledger import Ledger
+from vattn.runtime.scheduling import scheduler
+from vattn.runtime.scheduling import token_budget as pacing
+from vattn.runtime.scheduling.request import Request
+from vattn.runtime.scheduling.scheduler import Limits, Scheduler
+
+MOSTLY = st.sampled_from([True, True, True, False])
+GEOMETRIES = st.builds(
+    Geometry,
+    windows=st.sampled_from([(None,), (None,) * 3, (None, 8, None), (5,), (3, 20, 3)]),
+    plane_bytes=st.sampled_from([1, 3]),
+    slots=st.sampled_from([8, 2, 3, 5]),
+    max_tokens=st.just(96),
+    page_bytes=st.sampled_from([4, 8, 32]),
+    interleaved=MOSTLY,
+    tile=st.sampled_from([1, 4, 16]),
+).map(Geometry.aligned)
+
+
+def alone(prompt, max_length, stop_ids):
+    tokens = list(prompt)
+    while len(tokens) < max_length and (len(tokens) == len(prompt) or tokens[-1] not in stop_ids):
+        tokens.append(next_token(digests(tokens)[-1]))
+    return tokens
+
+
+class Engine(RuleBasedStateMachine):
+    ledger = None
+
+    @initialize(
+        geometry=GEOMETRIES,
+        pool_tokens=st.sampled_from([100, 32, 60, 160, 400]),
+        mapped_tokens=st.sampled_from([10**6, 10**6, 32, 48, 80]),
+        switches=st.fixed_dictionaries(
+            {"background_mapping": MOSTLY, "deferred_reclamation": MOSTLY, "eager_allocation": MOSTLY}
+        ),
+        caching=MOSTLY,
+        seqs=st.sampled_from([6, 1, 3]),
+        budget=st.sampled_from([24, 6, 200]),
+        decode_tiles=st.booleans(),
+        blocks=st.sampled_from([0, 0, 3, 40]),
+        headroom=st.sampled_from([0, 0, scheduler.HEADROOM]),  # with none, preemption is common
+    )
+    def start(
+        self, geometry, pool_tokens, mapped_tokens, switches, caching, seqs, budget, decode_tiles, blocks, headroom
+    ):
+        geometry = replace(geometry, step_tokens=budget)
+        mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
+        self.new_ledger = partial(Ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
+        self.ledger = self.new_ledger()
+        limits = Limits(seqs, budget, VOCABULARY, geometry.tile if decode_tiles else 1, blocks, block_tokens=5)
+        self.scheduler = Scheduler(self.ledger, limits, caching)
+        self.scheduler.slots.groups.SHORTEST = 3
+        self.worker = SimulatedWorker(geometry, limits.decode_tile)
+        self.headroom = mock.patch.object(scheduler, "HEADROOM", headroom)
+        self.requests, self.in_flight, self.resets = [], deque(), 0
+
+    @rule(
+        parent=st.integers(0, 50),
+        dropped=st.sampled_from([0, 0, 1, 2, 5, 13, 17, 40, 1000]),
+        added=st.sampled_from([0, 1, 3, 9, 20, 45, 90]),
+        random=st.randoms(use_true_random=True),
+        output=st.sampled_from([1, 2, 7, 30, 90]),
+        n=st.sampled_from([1, 1, 2, 3]),
+        stops=st.sampled_from([None, None, [0]]),
+        scored=st.sampled_from([None, None, None, 0]),
+        salt=st.sampled_from([None, None, None, "tenant"]),
+        turns=st.integers(0, 6),
+        streaming=st.sampled_from([False, False, True]),
+    )
+    def add(self, parent, dropped, added, random, output, n, stops, scored, salt, turns, streaming):
+        """A prompt that continues or branches from an earlier request's tokens."""
+        stem = list(self.requests[parent % len(self.requests)].tokens) if self.requests else []
+        prompt = stem[: max(len(stem) - dropped, 0)] + random.choices(range(VOCABULARY), k=added)
+        prompt = array("i", prompt[: self.ledger.longest_request - 1] or [1])
+        output = min(output, self.ledger.longest_request - len(prompt))
+        for nth in range(n):
+            params = SamplingParams(stop_token_ids=stops, prompt_logprobs=None if nth else scored, cache_salt=salt)
+            self.requests.append(Request(prompt, params, max(output >> 2 * nth, 1), 0, frozenset()))
+            self.requests[-1].streaming = streaming
+        self.scheduler.add(*self.requests[-n:])
+        self.run(turns, shed=False)
+
+    @rule(turns=st.sampled_from([1, 2, 5, 25]), shed=MOSTLY.map(lambda keep: not keep))
+    def run(self, turns, shed):
+        for _ in range(turns):
+            self.turn(shed)
+
+    @precondition(lambda self: self.unfinished())
+    @rule(which=st.integers(0, 20))
+    def abort(self, which):
+        requests = self.unfinished()
+        self.scheduler.finish(requests[which % len(requests)], "abort")
+
+    @precondition(lambda self: self.unfinished())
+    @rule(which=st.integers(0, 20), turns=st.integers(0, 4))
+    def isolate(self, which, turns):
+        requests = self.unfinished()
+        self.scheduler.isolate(request := requests[which % len(requests)])
+        for _ in range(turns):
+            self.turn(shed=False)
+            assert set(self.scheduler.running) <= {request}
+        self.scheduler.isolate(None)
+
+    @precondition(lambda self: self.unfinished())
+    @rule()
+    def lose_the_worker(self):
+        requests = self.unfinished()
+        self.in_flight.clear()
+        self.ledger = self.new_ledger()
+        self.scheduler.start_over(self.ledger)
+        self.worker = SimulatedWorker(self.ledger.geometry, self.scheduler.limits.decode_tile)
+        assert list(self.scheduler.waiting) == requests
+
+    @precondition(lambda self: self.requests)
+    @rule()
+    def reset(self):
+        self.scheduler.slots.reset()
+        self.resets += 1
+
+    @rule(share=st.sampled_from([0, 0.3, 0.6, 0.9, 2, 2]))
+    def neighbour_leaves(self, share):
+        self.worker.device.capacity = int(share * self.ledger.grant.ceiling)
+
+    @precondition(lambda self: self.unfinished())
+    @rule(shed=st.booleans())
+    def finish_all(self, shed):
+        """On a device with just enough for the longest of them."""
+        geometry, requests = self.ledger.geometry, self.unfinished()
+        longest = max(request.max_length for request in requests)
+        self.worker.device.capacity = geometry.peak_bytes(round_up(longest, geometry.tile))
+        self.drain(shed)
+
+    @invariant()
+    def the_counts_agree(self):
+        table, slots = self.ledger.table, self.ledger.slots
+        assert len(self.scheduler.waiting) == len(set(self.scheduler.waiting) - set(self.scheduler.running))
+        assert {slot.req_id for slot in slots if slot.taken} == {each.req_id for each in self.scheduler.running}
+        assert table.mapped_bytes == self.worker.mapped_bytes <= self.ledger.grant.held <= self.worker.pool.size
+        assert self.worker.pool.size == self.worker.device.used <= self.ledger.grant.ceiling
+        assert table.mappings == self.worker.mappings <= self.worker.peak_mappings <= self.ledger.max_mappings
+        taken = {page for slot in slots if slot.taken for pages in slot.pages for page in pages}
+        assert table.taken_bytes == sum(page.size for page in taken)
+
+    def teardown(self):
+        if self.ledger is None or sys.exception():
+            return
+        self.worker.device.capacity = self.ledger.grant.ceiling
+        self.drain(shed=False)
+        for request in self.requests:
+            tokens, length = list(request.tokens), request.prompt_length
+            wanted = alone(tokens[:length], request.max_length, request.stop_ids)
+            assert tokens == (wanted[: len(tokens)] if request.finish_reason == "abort" else wanted)
+            if request.params.prompt_logprobs is not None and len(tokens) > length:
+                assert [rank for rank, _, _ in request.prompt_logprobs] == list(range(1, length))
+        self.run(4, shed=True)
+        assert (self.worker.device.used, self.worker.mappings, self.worker.sequences) == (0, 0, {})
+        assert self.scheduler.schedule(shed=True) is None
+
+    def unfinished(self):
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def drain(self, shed):
+        progress, stuck = None, 0
+        while self.unfinished():
+            self.turn(shed)
+            before, progress = progress, sum(len(request.tokens) for request in self.requests)
+            stuck = stuck + 1 if progress == before else 0
+            assert stuck < 150, "no request gets any further"
+
+    def turn(self, shed):
+        """Once round the engine's loop. Waiting with nothing in flight ends in a poll."""
+        for poll in (False, True):
+            while len(self.in_flight) < (1 if poll else 2) and self.send(shed, poll):
+                pass
+        self.scheduler.record(*self.in_flight.popleft())
+        self.the_counts_agree()
+
+    def send(self, shed, poll):
+        with self.headroom, mock.patch.multiple(pacing, UNIT=2, TILE=2, SMOOTH=6):
+            scheduled = self.scheduler.schedule(shed=shed, force=poll)
+        if scheduled:
+            limits = self.scheduler.limits
+            assert sum(scheduled.step.counts) <= limits.max_num_batched_tokens
+            assert len(self.scheduler.running) <= limits.max_num_seqs
+            labels = {request.req_id: (request.params.cache_salt, self.resets) for request in scheduled.requests}
+            self.in_flight.append((scheduled, self.worker.run(scheduled.step, labels)))
+        return scheduled
+
+
+TestEngine = Engine.TestCase
+TestEngine.settings = settings(max_examples=max(settings().max_examples, 250))

@@ -1,0 +1,169 @@
+"""Each FP8 kernel against plain torch. Without a GPU they run under TRITON_INTERPRET=1, if Triton is installed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.workers.kernels.test_kernels import (
+    DEVICE,
+    HALF,
+    INTERPRETED,
+    assert_near,
+    exact_attention,
+    filled_cache,
+    ints,
+    randn,
+    spans_of,
+)
+from vattn.workers.attention import widening
+from vattn.workers.attention.choice import BUILT_IN
+from vattn.workers.kernels import reference as wide_reference
+from vattn.workers.kernels.fp8 import FEW_ROWS, FP8, Matrix, reference
+from vattn.workers.transfer import upload
+
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _rounding_as_on_a_gpu(monkeypatch):
+    """Triton's interpreter loses the carry when it rounds to FP8, so that 126 becomes 64 and not 128."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):
+        if not target.is_fp8e4nv():
+            return convert(values, source, target, mode)
+        return torch.tensor(values).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", rounded)
+
+
+@pytest.fixture
+def fused():
+    from vattn.workers.kernels.fp8 import fused
+
+    torch.manual_seed(0)
+    return fused
+
+
+def random_matrix(*shape, group=0):
+    scales = torch.rand(*shape[:-2], -(-shape[-1] // group) if group else 1, shape[-2], device=DEVICE)
+    return Matrix((40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group)
+
+
+def assert_narrowed(got, want):
+    """Rounding to three bits moves a row by under 3%."""
+    torch.testing.assert_close(got.scales, want.abs().amax(1, keepdim=True) / 448, rtol=0.02, atol=1e-20)
+    assert ((got.values.float() * got.scales - want).norm(dim=1) <= 0.04 * want.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(19, 4096), (37, 577)])
+def test_rows_are_narrowed_alone_and_after_a_norm(fused, rows, width):
+    x, weight = randn(rows, width, dtype=HALF), randn(width, dtype=HALF)
+    x[1], x[2] = 0, 1000 * x[2]
+    assert_narrowed(fused.narrow(x), x.float())
+    assert_narrowed(fused.narrow_norm(x, weight, 0.1), wide_reference.rms_norm(x.float(), weight, 0.1))
+
+
+def test_every_fp8_number_is_widened_exactly(fused):
+    values = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8).float().nan_to_num(0).view(16, 16)
+    matrix = Matrix(values.to(FP8), torch.ones(1, 16, device=DEVICE))
+    assert torch.equal(fused.matmul(torch.eye(16, dtype=HALF, device=DEVICE), matrix, None).float(), values.T)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "group", "biased", "dtype"),
+    [
+        (1, 128, 2048, 0, False, HALF),
+        (11, 74, 200, 0, True, torch.float16),
+        (5, 96, 672, 128, False, HALF),
+        (17, 160, 576, 0, True, HALF),  # cuBLAS takes this and the next
+        (301, 64, 4096, 0, False, torch.float16),
+        (33, 74, 200, 0, True, HALF),
+        (2100, 160, 160, 32, False, HALF),
+    ],
+)
+def test_matmuls_with_what_they_fold_in(fused, rows, outputs, inputs, group, biased, dtype):
+    x, matrix = randn(rows, inputs, dtype=dtype), random_matrix(outputs, inputs, group=group)
+    x, bias = x if rows <= FEW_ROWS else reference.narrow(x), randn(outputs, dtype=dtype) if biased else None
+    assert_near(fused.matmul(x, matrix, bias), reference.matmul(x, matrix, bias))
+    gated = reference.matmul(x, matrix, bias, gated=True)
+    assert_near(fused.matmul(x, matrix, bias, gated=True), gated)
+    if rows > FEW_ROWS:
+        assert_narrowed(fused.narrow_gated(x, matrix, bias), gated.float())
+    got = randn(rows + 1, outputs, dtype=dtype)
+    want = got.clone()
+    fused.matmul(x, matrix, bias, onto=got[:rows])
+    reference.matmul(x, matrix, bias, onto=want[:rows])
+    assert_near(got, want)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inner", "group", "limit"),
+    [(3, 50, 0, 0.01), (9, 96, 32, 0.01), (70, 96, 0, 0.06), (300, 160, 128, 0.06)],
+)
+def test_experts(fused, tokens, inner, group, limit):
+    """Where the inner rows are narrowed, a last bit of difference rounds some numbers the other way."""
+    x = randn(tokens, 256, dtype=HALF)
+    routes = wide_reference.route(randn(tokens, 4, dtype=torch.float32), 2, True)
+    matrices = random_matrix(4, 2 * inner, 256, group=group), random_matrix(4, 256, inner, group=group)
+    got, want = (
+        fused.mix_experts(x, routes[0].int(), routes[1], *matrices),
+        reference.mix_experts(x, *routes, *matrices),
+    )
+    assert ((got - want).float().norm(dim=1) / want.float().norm(dim=1)).max() < limit
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 40)])
+def test_rope_saturates_what_it_writes(heads, kv_heads, dim):
+    from vattn.workers.kernels.fused import rope_and_cache
+
+    qkv, rope = randn(4, (heads + 2 * kv_heads) * dim, dtype=HALF), randn(16, dim, dtype=torch.float32)
+    qkv[1] *= 1000
+    req_ids, positions = ints([2, 2, 0, -1]), ints([3, 4, 15, 0])
+    got = randn(3, 16, 2, kv_heads, dim, dtype=FP8)
+    want = got.cpu().clone()
+    rope_and_cache(qkv, rope, req_ids, positions, *got.unbind(2))
+    inputs = qkv[:3].float(), rope, req_ids[:3], positions[:3]
+    wide_reference.rope_and_cache(*(each.cpu() for each in inputs), *want.unbind(2))
+    assert want.float().abs().max() == 448
+    assert (got.cpu().float() != want.float()).sum() <= 2  # a tie may go either way
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (16, 16, 64), (9, 3, 40), (4, 1, 256)])
+def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
+    from vattn.workers.attention.decode import SplitKvDecode
+
+    lengths, prefixes = [1, 64, 65, 400 if INTERPRETED else 5000, 201, 260], [(200, np.arange(3, 6))]
+    cache, req_ids = filled_cache(lengths, kv_heads, dim, FP8)
+    with cache:
+        keys, values, q = cache.keys[1], cache.values[1], randn(8, heads, dim, dtype=HALF)
+        for plane in (keys, values):
+            for req_id in req_ids[4:]:
+                plane[req_id, :200] = plane[req_ids[3], :200]
+        spans = spans_of(req_ids, [1] * 6, lengths, keys.shape[1])
+        decode = SplitKvDecode(heads, q.dtype, keys, processors=6 if INTERPRETED else 132)
+        for shared, window in (([], 150), (prefixes, None)):
+            out = torch.full_like(q, torch.nan)
+            tables = decode.plan(np.array(req_ids), np.array(lengths), shared, 8, window)
+            decode(q, keys, values, out, upload(tables, q.device))
+            assert_near(out[:6], exact_attention(q, keys, values, replace(spans, window=window))[:6])
+
+
+@pytest.mark.parametrize("name", ["torch-sdpa"] if INTERPRETED else ["flash-attn", "torch-flash"])
+def test_prefill_through_the_scratch_in_one_pass_or_several(fused, name, monkeypatch):
+    if name == "flash-attn":
+        pytest.importorskip("flash_attn.cute")
+    monkeypatch.setattr(widening, "fp8_kernels_for", lambda _: fused)
+    monkeypatch.setattr(widening, "SMALLEST_SCRATCH", 0)
+    counts, lengths = [2, 130, 257, 64, 3], [2, 130, 1000, 500, 77]
+    cache, req_ids = filled_cache(lengths, 3, 64, FP8)
+    with cache:
+        q, keys, values = randn(sum(counts) + 3, 9, 64, dtype=HALF), cache.keys[1], cache.values[1]
+        for longest, window in ((1000, None), (8192, None), (1000, 100)):
+            spans = replace(spans_of(req_ids, counts, lengths, keys.shape[1]), window=window)
+            got = widening.Widening(BUILT_IN[name](), longest).attend(q, keys, values, spans)
+            assert_near(got[:-3], exact_attention(q, keys, values, spans)[:-3])

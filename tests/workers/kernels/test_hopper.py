@@ -1,0 +1,219 @@
+"""The CUDA kernels: that they compile, anywhere; and on Hopper, against plain torch. Decoding is in test_kernels."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.workers.kernels.test_kernels import exact_attention, filled_cache, spans_of
+from vattn.workers.attention.hopper import HopperPrefill
+from vattn.workers.attention.step import Attention, StepAttention
+from vattn.workers.kernels import reference
+from vattn.workers.kernels.fp8 import FP8
+from vattn.workers.kernels.hopper import decode, is_hopper, native, prefill, thin, wide
+from vattn.workers.layers.linear import RmsNorm, linear
+from vattn.workers.shard import Shard
+from vattn.workers.transfer import upload
+
+BF16, F16 = torch.bfloat16, torch.float16
+TYPES = pytest.mark.parametrize(("dtype", "stored"), [(BF16, BF16), (F16, F16), (BF16, FP8), (F16, FP8)])
+
+
+@pytest.fixture
+def randn():
+    if not is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+    return lambda *shape, dtype: torch.randn(shape, device="cuda").to(dtype)
+
+
+def assert_near(got, want):
+    """Element by element, so that one wrong corner of a tile shows."""
+    want, scale = want.flatten(1), want.flatten(1).abs().amax(1, keepdim=True)
+    torch.testing.assert_close(got.flatten(1).float() / scale, want / scale, rtol=0, atol=0.012)
+
+
+def stored_as(matrix, dtype):
+    """Its values, their rows' scales if they are FP8, and what the two stand for."""
+    if dtype != FP8:
+        return matrix.to(dtype), None, matrix.to(dtype).float()
+    scales = matrix.float().abs().amax(-1, keepdim=True) / 448
+    values = (matrix / scales).to(FP8)
+    return values, scales, values.float() * scales
+
+
+def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(thin, "ROWS", thin.ROWS[-1:])
+    monkeypatch.setattr(wide, "COLUMNS", wide.COLUMNS[-1:])
+
+    def build():
+        kernels = []
+        for types in ((F16, F16), (BF16, FP8)):
+            kernels += [*thin.kernels.__wrapped__(*types).values(), *wide.kernels.__wrapped__(*types).values()]
+            kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
+            kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
+        return [kernel._code.result() for kernel in kernels]
+
+    first = build()
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 8
+    monkeypatch.setattr(native.nvrtc, "nvrtcCreateProgram", None)
+    assert build() == first
+
+
+def test_a_kernel_that_does_not_compile_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
+    with pytest.raises(RuntimeError, match='identifier "HEADS" is undefined'):
+        native.compile_kernel("decode", native.types(F16, F16))
+
+
+@pytest.mark.gpu
+@TYPES
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 9000, 4096), (2, 6, 64), (5, 74, 576), (8, 2200, 14336), (11, 20002, 2112)]
+)
+def test_thin_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outputs, inputs):
+    x = randn(rows, inputs, dtype=dtype)
+    weight, scales, exact = stored_as(randn(outputs, inputs, dtype=torch.float32) / inputs**0.5, stored)
+    matmul, plain = thin.ThinMatmul(dtype, weight, scales), x.float() @ exact.T
+    assert_near(matmul(x), plain)
+    assert_near(matmul(x, gated=True), reference.silu_mul(plain))
+
+    residual = randn(rows + 1, outputs, dtype=dtype)
+    want = residual + torch.nn.functional.pad(plain, (0, 0, 0, 1))
+    matmul(x, onto=residual[:rows])
+    assert_near(residual, want)
+
+    x, norm = x * torch.arange(1, rows + 1, device="cuda")[:, None], randn(inputs, dtype=dtype)
+    assert_near(matmul(thin.Unnormed(x, norm, 0.5)), reference.rms_norm(x.float(), norm, 0.5) @ exact.T)
+
+
+@pytest.mark.gpu
+@TYPES
+@pytest.mark.parametrize("columns", wide.COLUMNS)
+def test_wide_matmuls_gated_and_in_parts_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, columns):
+    shapes = [(128, 128, 16), (129, 1540, 576), (300, 7000, 1008), (2307, 900, 256), (4500, 3000, 80)]
+    for rows, width, inputs in *shapes, (1100, 5004, 2064):  # the last has more steps than a tile has strips
+        x, x_scales, exact_x = stored_as(randn(rows, inputs, dtype=dtype), stored)
+        weight, scales, exact = stored_as(randn(2 * width, inputs, dtype=dtype) / inputs**0.5, stored)
+        matmul, plain = wide.WideMatmul(dtype, weight, scales), exact_x @ exact.T
+        assert_near(matmul(x, wide.tiling(rows, width, 66, columns, 1), True, x_scales), reference.silu_mul(plain))
+        for parts in wide.PARTS if inputs > 512 else (1,):
+            got = matmul(x, wide.tiling(rows, width, 66, columns, parts), False, x_scales)
+            assert_near(got.float().sum(0), plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "split"), [(3, False), (100, False), (128, True), (200, True), (600, False)])
+def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, rows, split):
+    weight, scales = randn(4096, 14336, dtype=BF16) / 120, randn(4096, dtype=BF16)
+    x, residual = randn(rows, 14336, dtype=BF16), randn(rows, 4096, dtype=BF16)
+    want = residual + x.float() @ weight.float().T
+    parts = linear(weight).onto(residual, x, Shard())
+    assert (parts is not None) == split
+    assert_near(RmsNorm(scales, 0.1)(residual, parts), reference.rms_norm(want, scales, 0.1))
+    assert_near(residual, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dtype", "stored", "layout"),
+    [
+        (32, 8, 128, BF16, BF16, "interleaved"),
+        (7, 1, 128, F16, F16, "per-layer"),
+        (9, 3, 64, BF16, BF16, "interleaved"),
+        (2, 2, 64, F16, F16, "interleaved"),
+        (32, 8, 128, BF16, FP8, "interleaved"),
+        (5, 1, 128, F16, FP8, "per-layer"),
+    ],
+)
+def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads, dim, dtype, stored, layout):
+    counts, lengths = [2, 130, 257, 64, 1, 1500, 128, 700], [2, 130, 1000, 1024, 77, 1500, 128, 8100]
+    cache, req_ids = filled_cache(lengths, kv_heads, dim, stored, layout, tile=prefill.PIECE)
+    with cache:
+        q, keys, values = 2 * randn(sum(counts) + 3, heads, dim, dtype=dtype), cache.keys[1], cache.values[1]
+        q = stored_as(q, stored)[2].to(dtype)  # which narrows to the same again, with no ties to go either way
+        spans = spans_of(req_ids, counts, lengths, keys.shape[1])
+        padded = spans_of([*req_ids, 0, 0], [*counts, 0, 0], [*lengths, 0, 0], keys.shape[1])
+        for window in (None, 100, 300):
+            got = HopperPrefill().attend(q, keys, values, replace(padded, window=window))
+            assert_near(
+                got[:-3], exact_attention(stored_as(q, stored)[2], keys, values, replace(spans, window=window))[:-3]
+            )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [BF16, FP8])
+@pytest.mark.parametrize(
+    ("counts", "lengths", "spare"),
+    [
+        ([40, 3, 1, 1, 1, 1, 1], [40, 300, 8000, 7001, 5, 6000, 4097], 1),
+        ([2000, 1, 1], [8000, 1, 90], 0),
+        ([2000, 1, 1], [8000, 1, 90], 1),  # decoding ends long before prefill
+        ([900], [4000], 0),
+    ],
+)
+def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_follows(
+    randn, stored, counts, lengths, spare
+):
+    from tests.workers.kernels.slow_copy import slow_copy
+    from vattn.workers.attention.decode import SplitKvDecode
+    from vattn.workers.kernels import fused
+
+    cache, req_ids = filled_cache(lengths, 8, 128, stored, tile=prefill.PIECE)
+    with cache:
+        keys, values, cut = cache.keys[1], cache.values[1], sum(count > 1 for count in counts)
+        singles = [np.array(each, int) for each in (req_ids[cut:], lengths[cut:])]
+        spans = spans_of(req_ids[:cut], counts[:cut], lengths[:cut], keys.shape[1])
+        decode, beside = SplitKvDecode(32, BF16, keys, 132), (np.array(counts[:cut]), np.array(lengths[:cut]))
+        tables = decode.plan(*singles, [], 8, None, sum(counts[:cut]), beside)
+        tables["spare"][:] = spare
+        tables["req_ids"] = np.repeat(req_ids, counts)
+        tables["positions"] = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)])
+        rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it turns nothing
+        late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(fused.rope_and_cache(*given)))
+        fixed = Attention([keys], [values], [rope], [None], late, HopperPrefill(), {None: decode})
+        step = StepAttention(fixed, {None: spans}, upload(tables, keys.device))
+        qkv, ones = randn(sum(counts), 48 * 128, dtype=BF16), torch.ones(32 * 128, dtype=BF16, device="cuda")
+
+        fused.rms_norm(step(0, qkv), ones, 1)  # compiles
+        graph = torch.cuda.CUDAGraph()  # in which the host leaves no gaps between the kernels
+        with torch.cuda.graph(graph):
+            got = fused.rms_norm(step(0, qkv), ones, 1)
+        for _ in range(3):
+            heads = stored_as(randn(len(qkv), 48, 128, dtype=BF16), stored)[2]  # which narrow to the same again
+            qkv.copy_(heads.flatten(1))
+            graph.replay()
+            want = exact_attention(heads[:, :32], keys, values, spans_of(req_ids, counts, lengths, keys.shape[1]))
+            assert_near(got, reference.rms_norm(want.flatten(1), ones, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("slope", [0.001, 0.05, 3, -3])
+def test_prefill_follows_scores_that_keep_rising_or_falling(randn, dtype, slope):
+    """From too slowly to be noticed for many tiles, to overflowing float32 within one."""
+    cache, req_ids = filled_cache([3000], 2, 128, dtype, tile=prefill.PIECE)
+    with cache:
+        q, keys, values = randn(500, 4, 128, dtype=dtype), cache.keys[1], cache.values[1]
+        q[:, :, 0], keys[req_ids[0], :3000, :, 0] = 11, slope * torch.arange(3000, device="cuda")[:, None]
+        spans = spans_of(req_ids, [500], [3000], keys.shape[1])
+        assert_near(HopperPrefill().attend(q, keys, values, spans), exact_attention(q, keys, values, spans))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "want"),
+    [(128, 14336, (64, 4)), (256, 14336, (128, 4)), (127, 14336, None), (512, 14336, None), (256, 4096, None)],
+)
+def test_only_long_matmuls_of_a_few_tiles_run_in_parts(rows, inputs, want):
+    best = wide._best(rows, 2048, 66, inputs // 64, False)
+    assert (best and (best.columns, best.parts)) == want
+
+
+@pytest.mark.parametrize(
+    ("rows", "own"), [(100, False), (200, True), (288, False), (320, True), (448, True), (1024, True)]
+)
+def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_wanted(rows, own):
+    assert (wide._best(rows, 14336, 66, 64, True) is not None) == own

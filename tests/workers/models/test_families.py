@@ -1,0 +1,127 @@
+"""Each family against transformers, in float32."""
+
+import json
+
+import pytest
+import torch
+
+from tests.families import FAMILIES, GEMMA, YARN, save_family
+from tests.support import TINY, assert_greedy, greedy, random_prompts, reference_logprobs, save_random, token_ids
+from tests.text_models import change_json
+from vattn import LLM, ConfigError
+from vattn.workers.spec.model_config import read_model_config
+
+SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
+
+
+def assert_like_transformers(folder, **settings):
+    with LLM(folder, **SMALL | settings) as llm:
+        results = llm.generate(random_prompts([150, 9], vocab_size=250), greedy(45, prompt_logprobs=0))
+    for result in results:
+        prompt = result.prompt_token_ids
+        ours = [entry[token].logprob for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+        theirs = reference_logprobs(folder, prompt)[range(len(ours)), prompt[1:]]
+        torch.testing.assert_close(torch.tensor(ours), theirs, atol=1e-3, rtol=0)
+        assert_greedy(folder, result)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_computes_what_transformers_does(tmp_path, family, ranks):
+    workers = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp" if ranks > 1 else "uni"}
+    assert_like_transformers(save_family(tmp_path, family), **workers)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"attention_bias": True, "rope_parameters": YARN | {"attention_factor": 0.8}}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("mistral", {"sliding_window": None, "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("llama", {"sliding_window": 8}),
+    ],
+)
+def test_so_do_their_variants(tmp_path, family, changes):
+    assert_like_transformers(save_family(tmp_path, family, **changes))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "ranks"),
+    [
+        ("gpt2", {"num_key_value_heads": None, "scale_attn_by_inverse_layer_idx": True}, 1),
+        ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1}, 1),
+        ("starcoder2", {"sliding_window": 30}, 2),
+    ],
+)
+def test_other_decoders_run_on_transformers_code(tmp_path, model_type, changes, ranks):
+    workers = {"tensor_parallel_size": ranks, "distributed_executor_backend": "mp" if ranks > 1 else "uni"}
+    assert_like_transformers(save_family(tmp_path, model_type, **changes), **workers)
+
+
+def test_another_decoder_runs_with_dummy_weights_and_after_sleep(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "olmo2"}))
+    with LLM(tmp_path, load_format="dummy", **SMALL) as llm:
+        before = token_ids(llm.generate([5, 6, 7], greedy()))
+        llm.sleep()
+        llm.wake_up()
+        assert token_ids(llm.generate([5, 6, 7], greedy())) == before
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("gemma2", {}, "attn_logit_softcapping"),
+        ("lfm2", {"full_attn_idxs": [1]}, "layers of type conv"),
+        ("gpt_oss", {"num_local_experts": 4}, "attention with sinks"),
+        ("olmo2", {"sliding_window": 8}, "a sliding window that"),
+        ("gpt2", {}, "heads of other shapes"),
+        ("bert", {"num_key_value_heads": None}, "logits that come out otherwise"),
+    ],
+)
+def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, model_type, changes, cause):
+    with pytest.raises(ConfigError, match=f"{cause}.*vattn runs LlamaForCausalLM, MistralForCausalLM"):
+        LLM(save_family(tmp_path, model_type, **changes), device="cpu")
+
+
+def test_another_decoder_with_missing_weights_is_refused(tmp_path):
+    save_family(tmp_path, "olmo2")
+    change_json(tmp_path / "config.json", num_hidden_layers=3)
+    with pytest.raises(ConfigError, match=r"lacks the weight model\.layers\.2"):
+        LLM(tmp_path, device="cpu")
+
+
+def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
+    from transformers import Gemma3Config
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    folder = save_random(tmp_path, Gemma3Config(text_config=TINY | GEMMA, vision_config=vision))
+    assert read_model_config(folder).max_positions == 512
+    assert_like_transformers(folder)
+
+
+def test_gemma_is_refused_in_float16(tmp_path):
+    with pytest.raises(ConfigError, match="overflow float16; use --dtype bfloat16"):
+        LLM(save_family(tmp_path, "gemma3_text"), device="cpu", dtype="float16")
+
+
+def test_yarn_stretches_the_original_context(tmp_path):
+    assert read_model_config(save_family(tmp_path, "qwen2", max_position_embeddings=64)).max_positions == 256
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("mistral", {"sliding_window": 0}, "sliding_window of 0"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layers of type linear_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"hidden_activation": "silu"}, "only 'gelu_pytorch_tanh'"),
+        ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar of 0"),
+        ("mixtral", {"num_experts_per_tok": 5}, "from 1 to its 4 experts"),
+        ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused(tmp_path, family, changes, cause):
+    save_family(tmp_path, family)
+    change_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tmp_path, device="cpu")

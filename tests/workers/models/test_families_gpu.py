@@ -1,0 +1,75 @@
+"""Each family on a GPU, with CUDA graphs, against transformers."""
+
+import pytest
+import torch
+
+from tests.families import FAMILIES, save_family
+from tests.runtime.engine.test_gpu import logprob_error
+from tests.support import assert_greedy, greedy, random_prompts
+from vattn import LLM
+from vattn.workers.execution.graphs import Graphs
+
+pytestmark = pytest.mark.gpu
+SMALL = {
+    "device": "cuda",
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 256,
+    "kv_cache_memory": "512MiB",
+    "attention_backend": "torch-flash",
+}
+# With 8 KiB a token in each layer, a page holds 256 tokens at most, and the windows leave some behind.
+ROOMY = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, "max_position_embeddings": 2048}
+CALM = {"initializer_range": 0.05}  # or rounding alone would send many tokens to other experts
+
+
+def assert_within_bfloat16_error(folder, lengths=(300, 5, 77), **settings):
+    with LLM(folder, dtype="bfloat16", **SMALL | settings) as llm:
+        results = llm.generate(random_prompts(lengths), greedy(60, logprobs=5, prompt_logprobs=0))
+    ours, theirs = logprob_error(folder, results), logprob_error(folder, results, torch.bfloat16)
+    print(f"error {ours:.4f}, transformers' {theirs:.4f}")
+    assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_about_as_close_to_float32_as_transformers_is(tmp_path, family, monkeypatch):
+    sizes, run = [], Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda *given: sizes.append(given[1].rows) or run(*given))
+    assert_within_bfloat16_error(save_family(tmp_path, family, **CALM))
+    assert sizes.count(4) > 50  # three requests, and a row of padding
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash-attn", "torch-flash"])
+def test_prefill_reads_nothing_that_a_window_has_given_back(tmp_path, backend):
+    if backend == "flash-attn":
+        pytest.importorskip("flash_attn.cute")
+    folder = save_family(tmp_path, "mistral", **ROOMY | CALM, sliding_window=150)
+    assert_within_bfloat16_error(folder, (1500, 400), attention_backend=backend, max_num_batched_tokens=200)
+
+
+def test_gemma_with_its_real_heads_of_256(tmp_path):
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "query_pre_attn_scalar": 256}
+    assert_within_bfloat16_error(save_family(tmp_path, "gemma3_text", **shape | CALM))
+
+
+def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(tmp_path, monkeypatch):
+    monkeypatch.setattr("vattn.workers.batch.PREFIX_GAIN", 1)
+    names, run = set(), Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda *given: names.update(given[2]) or run(*given))
+    folder, (prompt,) = save_family(tmp_path, "gemma3_text", **ROOMY | CALM), random_prompts([600])
+    with LLM(folder, dtype="float32", **SMALL | {"attention_backend": "torch-sdpa"}) as llm:
+        results = llm.generate([[*prompt, token] for token in range(3)], greedy(80))
+    assert {"pieces", "segments/24"} <= names
+    for result in results:
+        assert_greedy(folder, result)
+
+
+def test_another_decoder_runs_on_transformers_code(tmp_path):
+    assert_within_bfloat16_error(save_family(tmp_path, "starcoder2", **CALM, sliding_window=30))
+
+
+def test_a_wide_model_whose_matmuls_run_in_parts(tmp_path):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    folder = save_family(tmp_path, "mistral", **shape, head_dim=128, num_hidden_layers=1, initializer_range=0.02)
+    with LLM(folder, dtype="bfloat16", **SMALL | {"max_num_seqs": 250, "kv_cache_memory": "2GiB"}) as llm:
+        results = llm.generate(random_prompts([1] * 250), greedy(30, logprobs=5, prompt_logprobs=0))[-2:]
+    assert logprob_error(folder, results) <= 1.5 * logprob_error(folder, results, torch.bfloat16)

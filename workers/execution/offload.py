@@ -1,0 +1,70 @@
+"""Blocks of the cache in host memory, and the copies to and from them."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from vattn.kvmem.mapper import Mapper
+from vattn.kvmem.sizes import format_size
+from vattn.protos.worker_pb2 import Step, Transfer
+from vattn.workers.spec.errors import ConfigError
+
+BLOCK_TOKENS = 64
+
+
+class Offload:
+    """On a GPU the memory is pinned, and blocks leave on a stream of their own while the step computes."""
+
+    def __init__(self, mapper: Mapper, size: int) -> None:
+        self._mapper, self._device = mapper, mapper.backend.device
+        block_bytes = BLOCK_TOKENS * mapper.geometry.token_bytes
+        self.blocks = size // block_bytes
+        if not self.blocks:
+            raise ConfigError(f"--kv-offloading-size must give each worker at least {format_size(block_bytes)}.")
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        try:
+            self._host = torch.empty(self.blocks, block_bytes, dtype=torch.uint8)
+            if self._stream:  # torch's own pinned memory is rounded up to a power of two, and never given back
+                torch.cuda.check_error(
+                    torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), self._host.nbytes, 0)
+                )
+        except RuntimeError as error:
+            raise ConfigError(f"Could not get {format_size(size)} for --kv-offloading-size: {error}") from error
+
+    def token_seconds(self) -> float:
+        """How long a token takes to come back to the GPU."""
+        source = self._host[:8]
+        target = source.to(self._device)
+        start = time.perf_counter()
+        target.copy_(source)
+        return (time.perf_counter() - start) / (len(source) * BLOCK_TOKENS)
+
+    @contextlib.contextmanager
+    def beside(self, step: Step) -> Iterator[None]:
+        """The step's own work is queued inside."""
+        for on_device, on_host in self._pairs(step.restores):
+            on_device.copy_(on_host, non_blocking=True)
+        if self._stream and step.saves:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            for on_device, on_host in self._pairs(step.saves):
+                on_host.copy_(on_device, non_blocking=True)
+        yield
+        if self._stream and step.saves:  # the step ends only when its blocks have left, so that its fence covers them
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def close(self) -> None:
+        if self._stream:
+            torch.cuda.synchronize(self._device)
+            torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
+
+    def _pairs(self, transfers: Sequence[Transfer]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each is [tokens, buffers, bytes]."""
+        for transfer in transfers:
+            views = self._mapper.token_bytes(transfer.req_id, transfer.start, transfer.end)
+            first = transfer.start % BLOCK_TOKENS
+            parts = self._host[transfer.block].split([BLOCK_TOKENS * view[0].numel() for view in views])
+            for view, part in zip(views, parts, strict=True):
+                yield view, part.view(BLOCK_TOKENS, *view.shape[1:])[first : first + len(view)]

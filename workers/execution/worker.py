@@ -1,0 +1,234 @@
+"""A worker: one device, its slice of the model, and the virtual tensors of its KV heads."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Callable
+
+import torch
+
+from vattn.kvmem.arena import Arena
+from vattn.kvmem.backend import Backend, OutOfMemoryError, open_backend
+from vattn.kvmem.cache import lay_out
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.mapper import Mapper, Receipt
+from vattn.kvmem.pool import Gauge
+from vattn.kvmem.sizes import format_size
+from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.workers.attention.choice import choose_backend
+from vattn.workers.attention.step import Attention
+from vattn.workers.attention.widening import fit_to_cache
+from vattn.workers.batch import Requests
+from vattn.workers.execution.loader import Model, load_model
+from vattn.workers.execution.offload import Offload
+from vattn.workers.execution.runner import Runner
+from vattn.workers.execution.warmup import prepare_triton, warm_up
+from vattn.workers.kernels import kernels_for
+from vattn.workers.layers.rope import rope_tables
+from vattn.workers.sampling.masks import read_masks
+from vattn.workers.sampling.sampler import Sampled, Sampler
+from vattn.workers.shard import Shard
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.wire import read_plan
+from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
+
+log = logging.getLogger(__name__)
+
+SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the prefix cache
+CPU_SHARE = 0.25
+ACTIVATION_ROOM = 3 << 30
+
+
+class Worker:
+    """Make, launch and close it on one thread."""
+
+    @torch.inference_mode()
+    def __init__(self, config: WorkerConfig, shard: Shard) -> None:
+        self._config, self._shard = config, shard
+        if config.device.startswith("cuda"):
+            prepare_triton()
+        self._device = device = open_device(config.device)
+        self._parts: tuple[Runner, Sampler] | None = None
+        self._held: Callable[[bytes], Callable[[], StepResult]] | None = None  # samples a step, given its masks
+        model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
+        heads, kv_heads = model.heads // shard.size, len(shard.part(model.kv_heads))
+        backend = choose_backend(config.attention_backend, device, dtype, model.head_dim, any(config.windows))
+        backend, cache_dtype = fit_to_cache(backend, config, device)
+        memory = open_backend(device)
+        geometry = _geometry(config, memory, kv_heads * model.head_dim * cache_dtype.itemsize, backend.tile)
+        self._arena = Arena(memory) if on_gpu else None
+        self._mapper = Mapper(memory, geometry, background=config.background_mapping)
+        self._offload: Offload | None = None
+        self._reserve = 0  # for activations; sleep gives it up, and waking takes it again
+        self._gauge = Gauge(memory)
+        self._requests = Requests(geometry.slots)
+        try:
+            before = _torch_bytes(device)
+            network = self._load_model()
+            keys, values = self._mapper.tensors(cache_dtype, kv_heads)
+            kernels, decode = kernels_for(device), {}
+            if on_gpu:
+                from vattn.workers.attention.decode import SplitKvDecode
+
+                processors = torch.cuda.get_device_properties(device).multi_processor_count
+                for group in geometry.groups:
+                    decode[group.window] = SplitKvDecode(heads, dtype, keys[group.layers[0]], processors)
+            ropes = rope_tables(model, config.max_model_len, device)
+            graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
+            attention = Attention(keys, values, ropes, config.windows, kernels, backend, decode)
+            runner = Runner(network, attention, graph_rows, config.max_num_batched_tokens)
+            self._parts = runner, Sampler(runner.logits, model.vocab_size, kernels, runner.last_tokens)
+            used, host_blocks = 0, 0
+            if config.kv_offloading_size:
+                self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
+                host_blocks = self._offload.blocks
+            if self._arena:
+                torch.cuda.empty_cache()
+                token_seconds = warm_up(config, self._mapper, *self._parts)
+                if self._offload and self._offload.token_seconds() > token_seconds:
+                    log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
+                    self._close_offload()
+                    host_blocks = 0
+                # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
+                used = self._arena.size + torch.cuda.memory_reserved(device) - before
+            ceiling = _ceiling(config, memory, shard, used)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, torch.OutOfMemoryError | OutOfMemoryError):
+                raise ConfigError(
+                    f"The model does not fit on {device}, which has {format_size(memory.memory()[1])} in all. "
+                    "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
+                ) from error
+            raise
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile, host_blocks)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], StepResult] | None:
+        """Queue a step on the device. Any thread may then call what it returns, which waits for the result.
+
+        A step with masked rows returns None. Its masks come next, and return the result.
+        """
+        assert self._parts, "the worker is closed"
+        runner, sampler = self._parts
+        if self._held:
+            held, self._held = self._held, None
+            return held(step.masks)
+        batch, order = self._requests.advance(step)
+        sampler.update(step)
+        receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
+        with self._offload.beside(step) if self._offload else contextlib.nullcontext():
+            if len(order):
+                hidden = runner.run(batch, sampler.wants_every_token)
+                if not step.masked:
+                    sampler.sample(hidden, batch, self._requests, sampled)
+        if not step.masked:
+            not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
+            return self._outcome(receipt, sampled, not_woken)
+
+        def sample(masks: bytes) -> Callable[[], StepResult]:
+            sampler.masks = read_masks(step, masks)
+            sampler.sample(hidden, batch, self._requests, sampled)
+            return self._outcome(receipt, sampled)
+
+        self._held = sample
+        return None
+
+    def _outcome(self, receipt: Receipt, sampled: Sampled, not_woken: str = "") -> Callable[[], StepResult]:
+        done = self._mapper.backend.mark()
+
+        def result() -> StepResult:
+            done.synchronize()
+            message = StepResult(pool_bytes=receipt.held(), stalled_seconds=receipt.stalled_seconds())
+            message.memory_low, message.not_woken = self._gauge.is_low(), not_woken
+            if self._shard.rank == 0:  # every rank draws the same tokens
+                sampled.write(message)
+            return message
+
+        return result
+
+    def close(self) -> None:
+        self._parts = self._held = None
+        gc.collect()  # the runner and its graphs refer to each other
+        self._close_offload()
+        if self._arena:
+            self._arena.clear()
+            self._arena = None
+        self._mapper.close()
+
+    def _close_offload(self) -> None:
+        if self._offload:
+            self._offload.close()
+            self._offload = None
+
+    def _load_model(self) -> Model:
+        model = load_model(self._config, self._shard, self._arena)
+        if self._arena:
+            self._arena.make_room(ACTIVATION_ROOM)
+        return model
+
+    def _set_asleep(self, runner: Runner, asleep: bool) -> str:
+        """Returns why it could not wake. The weights come back at their old addresses, so the graphs still hold."""
+        problem = ""
+        if not asleep:
+            try:
+                runner.model = self._load_model()
+                torch.empty(self._reserve, dtype=torch.uint8, device=self._device)  # torch keeps the block
+                return ""
+            except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
+                problem = f"The weights could not be loaded on {self._device}: {error}"
+        runner.model = None
+        if self._arena:
+            self._arena.clear()
+            before = torch.cuda.memory_reserved(self._device)
+            self._reserve = max(self._reserve, before - _torch_bytes(self._device))
+        return problem
+
+
+def open_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ConfigError(f"--device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs.")
+        device = torch.device("cuda", device.index or 0)
+        if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise ConfigError(f"{name} has compute capability {capability}; vattn needs 8.0 or more, or --device cpu.")
+        torch.cuda.set_device(device)
+    return device
+
+
+def _geometry(config: WorkerConfig, memory: Backend, plane_bytes: int, tile: int) -> Geometry:
+    wanted = Geometry(
+        windows=config.windows,
+        plane_bytes=plane_bytes,
+        slots=max(SLOTS, 2 * config.max_num_seqs),
+        max_tokens=config.max_model_len,
+        page_bytes=config.page_size or 0,
+        interleaved=config.kv_layout == "interleaved",
+        tile=tile,
+        step_tokens=config.max_num_batched_tokens,
+    )
+    try:
+        return lay_out(memory, wanted, min_slots=2)
+    except ValueError as error:
+        raise ConfigError(f"{error} See --page-size and --max-model-len.") from error
+
+
+def _torch_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def _ceiling(config: WorkerConfig, memory: Backend, shard: Shard, used: int) -> int:
+    """It does not depend on what other processes hold just now: the pool takes memory only as it needs it."""
+    total = memory.memory()[1] // shard.ranks_on_device
+    if config.kv_cache_memory is not None:
+        return min(config.kv_cache_memory, total - used)
+    share = config.gpu_memory_utilization if memory.device.type == "cuda" else CPU_SHARE
+    if share * total <= used:
+        raise ConfigError(
+            f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "
+            f"{format_size(share * total)}. Raise it or --tensor-parallel-size, or lower --max-num-batched-tokens."
+        )
+    return int(share * total) - used

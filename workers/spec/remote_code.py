@@ -1,0 +1,37 @@
+"""Models that transformers does not know, and that bring their own Python code. It runs only if the user says so."""
+
+from pathlib import Path
+from typing import Any
+
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.families import FAMILIES
+from vattn.workers.spec.files import SMALL_FILES, in_plain_utf8, locate
+
+
+def locate_code(name: str, revision: str | None, trusted: bool) -> Path:
+    """The folder with the model's small files. Its code is not even fetched unless it is trusted."""
+    return locate(name, revision, [*SMALL_FILES, "*.py"] if trusted else SMALL_FILES)
+
+
+def own_architecture(name: str, raw: dict[str, Any], trusted: bool) -> str | None:
+    """The model's own class, if nothing else can run it. Many models keep code that transformers has since taken in."""
+    classes, named = raw.get("auto_map"), raw.get("architectures")
+    if not isinstance(classes, dict) or not (own := classes.get("AutoModelForCausalLM")):
+        return None
+
+    from transformers import CONFIG_MAPPING
+
+    architecture = str(own).rpartition(".")[2]
+    names = [architecture, *(named if isinstance(named, list) else [named])]
+    if str(raw.get("model_type")) in CONFIG_MAPPING or any(str(each) in FAMILIES for each in names):
+        return None
+    if not trusted:
+        raise ConfigError(f"{name} needs its own Python code ({own}). If you trust it, pass --trust-remote-code.")
+    return architecture
+
+
+def own_config(name: str, revision: str | None) -> Any:
+    from transformers import AutoConfig
+
+    with in_plain_utf8(locate_code(name, revision, trusted=True)) as folder:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=True)

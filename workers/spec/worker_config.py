@@ -1,0 +1,43 @@
+"""What a worker is told at its start, and what it answers."""
+
+from dataclasses import dataclass
+
+from vattn.kvmem.geometry import Geometry
+from vattn.workers.spec.model_config import ModelConfig
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """The engine's settings of the same names, with every "auto" resolved but the cache's, which is `dtype`."""
+
+    model: ModelConfig
+    device: str
+    dtype: str
+    quantization: str | None
+    load_format: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_dtype: str
+    kv_cache_memory: int | None
+    gpu_memory_utilization: float
+    kv_offloading_size: int | None
+    kv_layout: str
+    page_size: int | None
+    background_mapping: bool
+    attention_backend: str
+    enforce_eager: bool
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The model's, but for those that no request is long enough to fill."""
+        return tuple(window if window and window < self.max_model_len else None for window in self.model.windows)
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    geometry: Geometry
+    ceiling: int  # bytes that its pool may reach
+    max_mappings: int
+    decode_tile: int  # like geometry.tile, for a request that computes one token
+    host_blocks: int = 0  # that it can offload
