@@ -31,10 +31,10 @@ class Chat:
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
 
-    def offer(self) -> Offer:
+    def tool_config(self) -> Offer:
         return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls)
 
-    def plain_messages(self) -> list[dict[str, Any]]:
+    def checked_messages(self) -> list[dict[str, Any]]:
         """The messages, checked, each with its content as one string."""
         if not isinstance(self.messages, list | tuple) or not self.messages:
             raise InvalidRequestError("messages must be a list of at least one message.")
@@ -68,7 +68,7 @@ def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value
 
 
-def one_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
+def normalize_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
     """From text, token ids, messages, or vLLM's {"prompt": ...} and {"prompt_token_ids": ...}."""
     params = SamplingParams() if params is None else params
     if not isinstance(params, SamplingParams):
@@ -87,7 +87,7 @@ def one_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt, Samp
     return prompt, params
 
 
-def many_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
+def normalize_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     """From one prompt or several, with one SamplingParams for all or one for each."""
     prompts = _listed(prompts)
     if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], numbers.Number)):
@@ -96,7 +96,7 @@ def many_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingPar
     each = each if isinstance(each, list) else [each] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-    return for_each_prompt(one_prompt, list(zip(prompts, each, strict=True)))
+    return for_each_prompt(normalize_prompt, list(zip(prompts, each, strict=True)))
 
 
 def for_each_prompt(call: Callable[[Any, Any], T], pairs: Sequence[tuple[Any, Any]]) -> list[T]:
@@ -110,7 +110,7 @@ def for_each_prompt(call: Callable[[Any, Any], T], pairs: Sequence[tuple[Any, An
     return results
 
 
-def many_chats(
+def normalize_chats(
     messages: Any,
     add_generation_prompt: bool | None,
     continue_final_message: bool,

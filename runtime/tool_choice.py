@@ -8,7 +8,7 @@ from typing import Any
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_object
 
-NAME = r"[A-Za-z0-9_.-]{1,128}"
+TOOL_NAME_PATTERN = r"[A-Za-z0-9_.-]{1,128}"
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -49,7 +49,7 @@ def read_offer(tools: Any, choice: Any, parallel: Any) -> Offer:
 def _name(where: str, tool: Mapping[str, Any]) -> str:
     if tool.get("type") != "function" or not isinstance(tool.get("function"), Mapping):
         raise InvalidRequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.')
-    if not isinstance(name := tool["function"].get("name"), str) or not re.fullmatch(NAME, name):
+    if not isinstance(name := tool["function"].get("name"), str) or not re.fullmatch(TOOL_NAME_PATTERN, name):
         raise InvalidRequestError(f"{where} needs a name of up to 128 letters, digits, _, . and -, not {brief(name)}.")
     return name
 

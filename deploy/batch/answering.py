@@ -13,7 +13,7 @@ from vattn.runtime.api.openai.errors import Json, error_body
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError, InvalidRequestError, VattnError
 from vattn.runtime.frontend.processor import Frontend
-from vattn.runtime.frontend.streaming import complete
+from vattn.runtime.frontend.streaming import collect_outputs
 
 log = logging.getLogger(__name__)
 
@@ -53,4 +53,4 @@ class Answerer:
         call = prepare_call(self._frontend, entry.url, body, self._model_names)
         if call.stream:
             raise InvalidRequestError("A batch job does not stream. Leave stream out.")
-        return call.response(await complete(self._frontend, call.generations))
+        return call.response(await collect_outputs(self._frontend, call.generations))

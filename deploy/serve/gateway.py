@@ -17,13 +17,13 @@ from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer
 from vattn.runtime.api.http.app import build_app
-from vattn.runtime.frontend.chat import AsyncChatting
+from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, Prompt, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, Prompt, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class Gateway(Servicer, Health, AsyncChatting):
+class Gateway(Servicer, Health, AsyncChatMixin):
     """`generate`, `chat` and `stream` are `AsyncLLM`'s. They are for callers inside the cluster, and take no key."""
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
@@ -38,7 +38,7 @@ class Gateway(Servicer, Health, AsyncChatting):
         return self._http
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        pairs = many_prompts(prompts, sampling_params)
+        pairs = normalize_prompts(prompts, sampling_params)
         each = [prompt for prompt, _ in pairs], [params for _, params in pairs]
         results: list[RequestOutput] = await self._engines.call(
             "python.generate", *each, prompt=lambda: _salted(*pairs[0])
@@ -48,7 +48,7 @@ class Gateway(Servicer, Health, AsyncChatting):
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        pair = one_prompt(prompt, sampling_params)
+        pair = normalize_prompt(prompt, sampling_params)
         call = self._engines.stream("python.stream", *pair, prompt=lambda: _salted(*pair))
         async with contextlib.aclosing(call) as batches:
             async for first, *later in batches:

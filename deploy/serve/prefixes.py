@@ -23,7 +23,7 @@ SLACK_REQUESTS, SLACK_SHARE = 8, 0.25
 def prefix_of(prompt: Prompt, cache_salt: str | None) -> list[int]:
     """For each whole block of the prompt, a checksum of all up to its end."""
     if isinstance(prompt, Chat):
-        prompt = "".join(f"{message['role']}\0{message['content']}\0" for message in prompt.plain_messages())
+        prompt = "".join(f"{message['role']}\0{message['content']}\0" for message in prompt.checked_messages())
     limit = MOST_BLOCKS * BLOCK_BYTES
     data = prompt[:limit].encode() if isinstance(prompt, str) else array("i", prompt[:limit]).tobytes()
     sums = [zlib.crc32((cache_salt or "").encode())]

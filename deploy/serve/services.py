@@ -12,7 +12,7 @@ from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.openai.api import CALLS
 from vattn.runtime.api.openai.body import parse_json
 from vattn.runtime.errors import UnavailableError
-from vattn.runtime.prompts import Chat, one_prompt
+from vattn.runtime.prompts import Chat, normalize_prompt
 from vattn.runtime.sampling_params import checked_text
 from vattn.runtime.scheduling.stats import Stats
 
@@ -32,7 +32,7 @@ class RemoteHttp:
             prompt = Chat(messages) if (messages := fields.get("messages")) else fields["prompt"]
             if isinstance(prompt, list) and isinstance(prompt[0], str | list):
                 prompt = prompt[0]
-            return one_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
+            return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
 
         call = self._engines.stream(
             "http.answer", path, body, request_id, prompt=first_prompt if path in CALLS else None

@@ -14,7 +14,7 @@ from vattn.protos.worker_pb2 import Step
 from vattn.runtime.errors import NOT_FOLLOWED
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduled, Scheduler
-from vattn.runtime.text.grammar import fault_of
+from vattn.runtime.text.grammar import matcher_error
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -36,10 +36,10 @@ class Masks:
         masks = np.full((len(requests), self._words), -1, np.int32)
         live = {row: _caught_up(request) for row, request in enumerate(requests) if scheduled.counts_for(request)}
         if live and (grammar := requests[0].grammar):
-            masks[list(live)] = self._compute(list(live.values()), grammar.words)
+            masks[list(live)] = self._compute(list(live.values()), grammar.mask_words)
         for row, matcher in live.items():
             if matcher.is_error():
-                requests[row].fault = f"{NOT_FOLLOWED}: {fault_of(matcher)}"
+                requests[row].fault = f"{NOT_FOLLOWED}: {matcher_error(matcher)}"
                 self._scheduler.finish(requests[row], "error")
         return Step(masks=masks.tobytes())
 
@@ -62,7 +62,7 @@ def _caught_up(request: Request) -> "LLMatcher":
     """Its own matcher, which has read all of its output. A preemption changes neither; a restart drops it."""
     assert request.grammar
     if not request.matcher:
-        request.matcher = request.grammar.start.deep_copy()
+        request.matcher = request.grammar.initial_matcher.deep_copy()
         if output := request.tokens[request.prompt_length :]:
             request.matcher.consume_tokens(output.tolist())
     else:

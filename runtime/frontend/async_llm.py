@@ -5,26 +5,26 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
-from vattn.runtime.frontend.chat import AsyncChatting
+from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.frontend.llm import BaseLLM
-from vattn.runtime.frontend.streaming import complete, follow
+from vattn.runtime.frontend.streaming import collect_outputs, stream_outputs
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class AsyncLLM(BaseLLM, AsyncChatting):
+class AsyncLLM(BaseLLM, AsyncChatMixin):
     """`LLM`'s methods as coroutines. Cancelling one aborts its requests."""
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        generations = await asyncio.to_thread(self._frontend.prepare_all, many_prompts(prompts, sampling_params))
-        return await complete(self._frontend, generations)
+        generations = await asyncio.to_thread(self._frontend.prepare_all, normalize_prompts(prompts, sampling_params))
+        return await collect_outputs(self._frontend, generations)
 
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        generation = await asyncio.to_thread(self._frontend.prepare, *one_prompt(prompt, sampling_params))
-        async with contextlib.aclosing(follow(self._frontend, [generation])) as pieces:
+        generation = await asyncio.to_thread(self._frontend.prepare, *normalize_prompt(prompt, sampling_params))
+        async with contextlib.aclosing(stream_outputs(self._frontend, [generation])) as pieces:
             async for _, piece in pieces:
                 yield piece
 

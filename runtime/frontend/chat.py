@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, ToolChoice, Tools, many_chats
+from vattn.runtime.prompts import Params, ToolChoice, Tools, normalize_chats
 
 
-class Chatting:
+class ChatMixin:
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
         raise NotImplementedError
 
@@ -26,11 +26,11 @@ class Chatting:
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
         options = add_generation_prompt, continue_final_message, chat_template_kwargs
-        chats = many_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
+        chats = normalize_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
         return self.generate(chats, sampling_params, use_tqdm=use_tqdm)
 
 
-class AsyncChatting:
+class AsyncChatMixin:
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
         raise NotImplementedError
 
@@ -47,5 +47,5 @@ class AsyncChatting:
         parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         options = add_generation_prompt, continue_final_message, chat_template_kwargs
-        chats = many_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
+        chats = normalize_chats(messages, *options, tools, tool_choice, parallel_tool_calls)
         return await self.generate(chats, sampling_params)

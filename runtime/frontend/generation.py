@@ -47,7 +47,7 @@ class Generation:
             work += len(self.prompt_token_ids) * (params.prompt_logprobs + 2)
         return work
 
-    def blank(self) -> RequestOutput:
+    def empty_output(self) -> RequestOutput:
         """An output with nothing in it, to `add` the pieces to."""
         return RequestOutput(self.request_id, self.prompt, self.prompt_token_ids)
 
@@ -64,7 +64,7 @@ class Generation:
         first = self.requests[0]
         if not self._started and len(first.tokens) == first.prompt_length and not first.finish_reason:
             return None  # the first piece tells of the prompt, which only the first choice scores
-        piece = self.blank()
+        piece = self.empty_output()
         piece.outputs = [output for index in list(self._read) if (output := self._read_choice(index))]
         piece.num_cached_tokens, piece.finished = first.cached_tokens or 0, self.finished
         if not self._started and self.params.prompt_logprobs is not None:
@@ -121,5 +121,7 @@ class Generation:
         own_rank, token_ids, values = scored
         entries: TokenLogprobs = {}
         for rank, (token, value) in enumerate(zip(token_ids, values, strict=True)):
-            entries[token] = Logprob(value, rank or own_rank, self._tokenizer.piece(token) if self._tokenizer else None)
+            entries[token] = Logprob(
+                value, rank or own_rank, self._tokenizer.token_text(token) if self._tokenizer else None
+            )
         return entries

@@ -10,11 +10,11 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.frontend.chat import Chatting
+from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Stats
 
@@ -51,13 +51,13 @@ class BaseLLM:
         self.close()
 
 
-class LLM(BaseLLM, Chatting):
+class LLM(BaseLLM, ChatMixin):
     """Calls from several threads are batched together."""
 
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none runs."""
-        generations = self._frontend.prepare_all(many_prompts(prompts, sampling_params))
-        results, tokens = [generation.blank() for generation in generations], 0
+        generations = self._frontend.prepare_all(normalize_prompts(prompts, sampling_params))
+        results, tokens = [generation.empty_output() for generation in generations], 0
         # disable=None shows the bar only on a terminal or in a notebook.
         bar = tqdm(total=len(results), unit="prompt", disable=None if use_tqdm else True)
         with bar, contextlib.closing(self._follow(generations, streaming=False)) as pieces:
@@ -73,7 +73,7 @@ class LLM(BaseLLM, Chatting):
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
-        generation = self._frontend.prepare(*one_prompt(prompt, sampling_params))
+        generation = self._frontend.prepare(*normalize_prompt(prompt, sampling_params))
 
         def pieces() -> Generator[RequestOutput, None, None]:
             with contextlib.closing(self._follow([generation], streaming=True)) as following:

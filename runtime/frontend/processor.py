@@ -89,14 +89,14 @@ class Frontend:
     def prepare_all(
         self,
         prompts: Sequence[tuple[Prompt, SamplingParams]],
-        keep: int | None = None,
+        truncate_to: int | None = None,
         add_special_tokens: bool = True,
         request_ids: Sequence[str] = (),
-        spend: Callable[[int], None] | None = None,
+        reserve_tokens: Callable[[int], None] | None = None,
     ) -> list[Generation]:
-        """Check and tokenize prompts, and `keep` only their last tokens (-1: all that fit). `request_ids` are labels.
+        """Check and tokenize prompts, and keep their last `truncate_to` tokens (-1: all that fit).
 
-        `spend` is told of the tokens that a prompt's choices will hold, and may refuse them.
+        `reserve_tokens` is told of the tokens that a prompt's choices will hold, and may refuse them.
         """
         checked: dict[int, _Checked] = {}  # parameters that the prompts share are worked through once
 
@@ -104,7 +104,7 @@ class Frontend:
             self.engine.check_ready()
             if (key := id(pair[1])) not in checked:
                 checked[key] = self._checked(pair[1])
-            return self._prepare(pair[0], checked[key], label, keep, add_special_tokens, spend)
+            return self._prepare(pair[0], checked[key], label, truncate_to, add_special_tokens, reserve_tokens)
 
         return for_each_prompt(prepare, [*itertools.zip_longest(prompts, request_ids)])
 
@@ -122,27 +122,27 @@ class Frontend:
         prompt: Prompt,
         checked: _Checked,
         request_id: str | None,
-        keep: int | None,
+        truncate_to: int | None,
         add_special_tokens: bool,
-        spend: Callable[[int], None] | None,
+        reserve_tokens: Callable[[int], None] | None,
     ) -> Generation:
         params, unscored = checked.params, checked.unscored
-        if keep == -1:
-            keep = max(self.engine.max_model_len - _output_room(params), 1)
+        if truncate_to == -1:
+            truncate_to = max(self.engine.max_model_len - _output_room(params), 1)
         text, token_ids = None, prompt
         if isinstance(token_ids, str | Chat):
             text = self._text_of(token_ids)
-            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), keep)
+            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), truncate_to)
             text = self.need_tokenizer("Text").plain(text)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
         reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
-        if keep:
-            text, token_ids = None, token_ids[-keep:]
+        if truncate_to:
+            text, token_ids = None, token_ids[-truncate_to:]
         max_tokens = self._max_tokens(len(token_ids), params)
         tokens = checked_ids("The prompt", token_ids, self.model.vocab_size)
-        if spend:
-            spend(len(tokens) * params.n)
+        if reserve_tokens:
+            reserve_tokens(len(tokens) * params.n)
         grammar = self._grammar(params, reply) if reply else checked.grammar()
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         requests = [
@@ -158,11 +158,11 @@ class Frontend:
     def _text_of(self, prompt: str | Chat) -> str:
         return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
 
-    def _encode_prompt(self, text: str, add_special_tokens: bool, keep: int | None) -> list[int]:
-        """Of a huge text, only enough is tokenized to refuse it, or to have its last `keep` tokens."""
+    def _encode_prompt(self, text: str, add_special_tokens: bool, truncate_to: int | None) -> list[int]:
+        """Of a huge text, only enough is tokenized to refuse it, or to have its last `truncate_to` tokens."""
         tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
         end = tokenizer.surplus_end(text, limit)
-        if end and not (keep and keep < limit):
+        if end and not (truncate_to and truncate_to < limit):
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
                 f"{len(tokenizer.plain(text))} characters. Shorten the prompt, or raise --max-model-len."

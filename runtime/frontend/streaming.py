@@ -46,7 +46,7 @@ def is_large(piece: RequestOutput) -> bool:
     return work > LARGE_PIECE
 
 
-async def follow(
+async def stream_outputs(
     frontend: Frontend, generations: Sequence[Generation], streaming: bool = True
 ) -> AsyncGenerator[tuple[int, RequestOutput], None]:
     """Run the generations, and yield their pieces, each with its generation's index.
@@ -90,10 +90,10 @@ async def follow(
             generation.abort()
 
 
-async def complete(frontend: Frontend, generations: Sequence[Generation]) -> list[RequestOutput]:
+async def collect_outputs(frontend: Frontend, generations: Sequence[Generation]) -> list[RequestOutput]:
     """Run the generations to their ends."""
-    results = [generation.blank() for generation in generations]
-    async with contextlib.aclosing(follow(frontend, generations, streaming=False)) as pieces:
+    results = [generation.empty_output() for generation in generations]
+    async with contextlib.aclosing(stream_outputs(frontend, generations, streaming=False)) as pieces:
         async for index, piece in pieces:
             results[index].add(piece)
     return results

@@ -23,8 +23,8 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 class Grammar(NamedTuple):
-    start: "LLMatcher"  # to copy, never to advance
-    words: int  # in one of its masks; a tokenizer may have more tokens than its model
+    initial_matcher: "LLMatcher"  # to copy, never to advance
+    mask_words: int  # in one of its masks; a tokenizer may have more tokens than its model
 
 
 def lark_part(*rules: str) -> Part:
@@ -84,7 +84,7 @@ class Grammars:
         matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise InvalidRequestError(f"The schema or grammar cannot be enforced: {fault_of(matcher)}")
+            raise InvalidRequestError(f"The schema or grammar cannot be enforced: {matcher_error(matcher)}")
         return Grammar(matcher, -(-vocabulary.vocab_size // 32))
 
     def _load(self) -> "LLTokenizer":
@@ -103,7 +103,7 @@ class Grammars:
             return self._vocabulary
 
 
-def fault_of(matcher: "LLMatcher") -> str:
+def matcher_error(matcher: "LLMatcher") -> str:
     fault = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
     return "No token can continue the output." if fault.startswith("NoExtension") else _one_line(fault)
 

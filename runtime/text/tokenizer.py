@@ -92,7 +92,7 @@ class Tokenizer:
         """The tokens' text as it reads after other text."""
         return self.decode(self.anchor + token_ids, skip_special_tokens)[self._anchor_length :]
 
-    def piece(self, token_id: int) -> str:
+    def token_text(self, token_id: int) -> str:
         return self.decode_inside([token_id])
 
     def render(self, chat: Chat) -> str:
@@ -104,7 +104,9 @@ class Tokenizer:
         if reserved := sorted(self._reserved.intersection(chat.chat_template_kwargs)):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
         try:
-            messages, tools = self._dialect.arrange(chat.plain_messages(), chat.offer().tools, self._literals.marked)
+            messages, tools = self._dialect.arrange(
+                chat.checked_messages(), chat.tool_config().tools, self._literals.marked
+            )
             variables = self._literals.marked(chat.chat_template_kwargs)
         except RecursionError:
             raise InvalidRequestError("The conversation is nested too deeply.") from None
@@ -129,7 +131,7 @@ class Tokenizer:
 
     def reply_to(self, chat: Chat, text: str) -> Reply | None:
         """What may follow the conversation, whose rendering is `text`. None if only plain text can."""
-        offer, end = chat.offer(), text.rstrip()
+        offer, end = chat.tool_config(), text.rstrip()
         is_thinking = self._reasons and end.endswith(THINK)
         may_think = is_thinking or (self._reasons and not end.endswith(END_THINK) and not chat.continue_final_message)
         format = self._dialect.format if offer.tools else None

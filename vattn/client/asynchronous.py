@@ -13,19 +13,19 @@ from vattn.client.exchange import Exchange, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.grpc.requests import write_ids
-from vattn.runtime.frontend.chat import AsyncChatting
+from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class AsyncClient(BaseClient, AsyncChatting):
+class AsyncClient(BaseClient, AsyncChatMixin):
     """`Client`'s methods as coroutines, for one loop at a time. Cancelling one aborts its requests."""
 
     _loop: asyncio.AbstractEventLoop | None = None  # the one that the channel belongs to
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        if not (pairs := many_prompts(prompts, sampling_params)):
+        if not (pairs := normalize_prompts(prompts, sampling_params)):
             return []
         exchange = Exchange(pairs, streaming=False)
         async for _ in self._follow(exchange):
@@ -35,7 +35,7 @@ class AsyncClient(BaseClient, AsyncChatting):
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        exchange = Exchange([one_prompt(prompt, sampling_params)], streaming=True)
+        exchange = Exchange([normalize_prompt(prompt, sampling_params)], streaming=True)
         async with contextlib.aclosing(self._follow(exchange)) as pieces:
             async for piece in pieces:
                 yield piece

@@ -15,22 +15,22 @@ from vattn.client.exchange import Exchange, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.grpc.requests import write_ids
-from vattn.runtime.frontend.chat import Chatting
+from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Params, many_prompts, one_prompt
+from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 _connecting = threading.Lock()
 
 
-class Client(BaseClient, Chatting):
+class Client(BaseClient, ChatMixin):
     """`LLM`'s methods, run by a server. Several threads may share one."""
 
     _channel: Any = None
 
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none runs."""
-        if not (pairs := many_prompts(prompts, sampling_params)):
+        if not (pairs := normalize_prompts(prompts, sampling_params)):
             return []
         exchange = Exchange(pairs, streaming=False)
         bar = tqdm(total=len(pairs), unit="prompt", disable=None if use_tqdm else True)
@@ -43,7 +43,7 @@ class Client(BaseClient, Chatting):
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
-        return self._start(Exchange([one_prompt(prompt, sampling_params)], streaming=True))
+        return self._start(Exchange([normalize_prompt(prompt, sampling_params)], streaming=True))
 
     def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text or a conversation."""

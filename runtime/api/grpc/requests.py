@@ -49,7 +49,7 @@ def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
 
 
 def write_chat(chat: Chat) -> pb.Chat:
-    chat.offer()  # checks the tools
+    chat.tool_config()  # checks the tools
     message = pb.Chat(
         add_generation_prompt=None if chat.add_generation_prompt is None else bool(chat.add_generation_prompt),
         continue_final_message=bool(chat.continue_final_message),
@@ -58,7 +58,7 @@ def write_chat(chat: Chat) -> pb.Chat:
         tool_choice_json="" if chat.tool_choice is None else _write_json("tool_choice", chat.tool_choice),
         parallel_tool_calls=None if chat.parallel_tool_calls else False,
     )
-    for index, rest in enumerate(chat.plain_messages()):
+    for index, rest in enumerate(chat.checked_messages()):
         role, content = rest.pop("role"), rest.pop("content")
         message.messages.add(role=role, content=content, extra_json=_write_object(f"messages[{index}]", rest))
     return message

@@ -21,7 +21,7 @@ from vattn.runtime.api.grpc.requests import read_chat, read_params, read_prompt
 from vattn.runtime.api.grpc.results import write_blank, write_piece
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
-from vattn.runtime.frontend.streaming import complete, follow, is_large
+from vattn.runtime.frontend.streaming import collect_outputs, is_large, stream_outputs
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
@@ -39,7 +39,7 @@ class InferenceService:
 
     async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
         async with self._accepting(request) as generations:
-            results = await complete(self._gate.frontend, generations)
+            results = await collect_outputs(self._gate.frontend, generations)
 
         def respond() -> pb.GenerateResponse:
             response = _accepted(generations)
@@ -53,7 +53,7 @@ class InferenceService:
         async with self._accepting(request) as generations:
             large = sum(len(generation.prompt_token_ids) for generation in generations) > LARGE_PROMPT_TOKENS
             yield await asyncio.to_thread(_accepted, generations) if large else _accepted(generations)
-            following = follow(self._gate.frontend, generations, not request.whole_outputs)
+            following = stream_outputs(self._gate.frontend, generations, not request.whole_outputs)
             async with contextlib.aclosing(following) as pieces:
                 async for index, piece in pieces:
                     yield await asyncio.to_thread(_sent, index, piece) if is_large(piece) else _sent(index, piece)
@@ -115,7 +115,7 @@ class InferenceService:
         pairs = for_each_prompt(self._read, [(prompt, shared) for prompt in request.prompts])
         check_choices(limits, sum(params.n for _, params in pairs))
         labels = [prompt.request_id for prompt in request.prompts]
-        return self._gate.frontend.prepare_all(pairs, request_ids=labels, spend=token_budget(limits))
+        return self._gate.frontend.prepare_all(pairs, request_ids=labels, reserve_tokens=token_budget(limits))
 
     def _read(self, message: pb.Prompt, shared: Callable[[], SamplingParams]) -> tuple[Prompt, SamplingParams]:
         params = self._params(message.sampling_params) if message.HasField("sampling_params") else shared()
@@ -146,7 +146,7 @@ class InferenceService:
 def _accepted(generations: Sequence[Generation]) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     for index, generation in enumerate(generations):
-        write_blank(response.results.add(), index, generation.blank())
+        write_blank(response.results.add(), index, generation.empty_output())
     return response
 
 

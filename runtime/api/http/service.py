@@ -13,7 +13,7 @@ from vattn.runtime.api.http.status import status_of
 from vattn.runtime.api.openai import api as openai_api
 from vattn.runtime.api.openai.body import parse_json
 from vattn.runtime.api.openai.call import Call, to_json
-from vattn.runtime.frontend.streaming import complete, follow, is_large
+from vattn.runtime.frontend.streaming import collect_outputs, is_large, stream_outputs
 from vattn.runtime.scheduling.stats import Stats
 
 TEXT_ROUTES = {"/tokenize": openai_api.tokenize, "/detokenize": openai_api.detokenize}
@@ -64,13 +64,13 @@ class LocalService:
                 call = await apart(len(body), lambda: self._prepare(path, body, request_id))
                 claim(call.generations)
                 if call.stream:
-                    async with contextlib.aclosing(follow(frontend, call.generations)) as pieces:
+                    async with contextlib.aclosing(stream_outputs(frontend, call.generations)) as pieces:
                         async for nth, piece in pieces:
                             events = call.events
                             yield await asyncio.to_thread(events, nth, piece) if is_large(piece) else events(nth, piece)
                     last = call.last_events()
                 else:
-                    results = await complete(frontend, call.generations)
+                    results = await collect_outputs(frontend, call.generations)
                     last = await asyncio.to_thread(lambda: to_json(call.response(results)))
             call.check_answered()
             yield last

@@ -99,7 +99,7 @@ class Call(ABC):
 
     def prepare(self, frontend: Frontend) -> Self:
         spend = token_budget(self._limits) if self._limits else None
-        self.generations = frontend.prepare_all(self._prompts, self._keep, self._special_tokens, spend=spend)
+        self.generations = frontend.prepare_all(self._prompts, self._keep, self._special_tokens, reserve_tokens=spend)
         self._prompt_tokens = sum(len(generation.prompt_token_ids) for generation in self.generations)
         self._prompts.clear()
         return self

@@ -60,7 +60,7 @@ class LogprobWriter:
     def _name(self, token: int, entry: Logprob | None) -> str:
         if self._tokenizer is None:
             return f"token_id:{token}"
-        return (entry and entry.decoded_token) or self._tokenizer.piece(token)
+        return (entry and entry.decoded_token) or self._tokenizer.token_text(token)
 
     def _item(self, token: int, entry: Logprob) -> Json:
         name = self._name(token, entry)

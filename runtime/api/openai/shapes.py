@@ -5,7 +5,7 @@ from dataclasses import fields
 from vattn.runtime.api.common.limits import LABEL_CHARACTERS
 from vattn.runtime.api.openai.errors import Json
 from vattn.runtime.sampling_params import BIAS, COUNT, NUMBERS, Bounds, SamplingParams
-from vattn.runtime.tool_choice import NAME
+from vattn.runtime.tool_choice import TOOL_NAME_PATTERN
 
 TEXT, SWITCH, OBJECT, NULL = ({"type": name} for name in ("string", "boolean", "object", "null"))
 
@@ -35,7 +35,7 @@ _ONE_PROMPT = either(_SOME_TEXT, listed(number(COUNT), 1))
 PROMPT = either(_ONE_PROMPT, listed(_ONE_PROMPT, 1))
 JSON_OBJECT = either(OBJECT, TEXT | {"contentMediaType": "application/json"})
 
-_NAME = TEXT | {"pattern": f"^{NAME}$"}
+_NAME = TEXT | {"pattern": f"^{TOOL_NAME_PATTERN}$"}
 _FUNCTION = {"type": {"const": "function"}}
 TOOLS = listed(record(_FUNCTION | {"function": record({"name": _NAME}, parameters=OBJECT)}))
 TOOL_CHOICE = either({"enum": ["auto", "none", "required"]}, record(_FUNCTION | {"function": record({"name": _NAME})}))

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from vattn.runtime.tool_choice import NAME
+from vattn.runtime.tool_choice import TOOL_NAME_PATTERN
 
 Call = tuple[str, str]  # a name, and the arguments as JSON
 
@@ -42,7 +42,7 @@ class Format:
 
     def _read_call(self, text: str, at: int) -> tuple[Call, int]:
         if self.arguments_key is None:
-            if not (head := re.compile(rf"({NAME})(\[CALL_ID\]\w+)?\[ARGS\]\s*").match(text, at)):
+            if not (head := re.compile(rf"({TOOL_NAME_PATTERN})(\[CALL_ID\]\w+)?\[ARGS\]\s*").match(text, at)):
                 raise ValueError("no name")
             at = _members(text, head.end())[1]
             return (head[1], text[head.end() : at]), at

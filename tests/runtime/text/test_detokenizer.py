@@ -63,7 +63,7 @@ def test_special_tokens_are_shown_only_on_request(tokenizer):
 
 
 def test_a_lone_token_keeps_its_leading_space(tokenizer):
-    assert [tokenizer.piece(token) for token in tokenizer.encode("b a")[-1:]] == [" a"]
+    assert [tokenizer.token_text(token) for token in tokenizer.encode("b a")[-1:]] == [" a"]
 
 
 @settings(max_examples=400)

@@ -105,7 +105,7 @@ def test_a_thought_ends_at_its_marker_also_when_that_is_plain_text(tmp_path):
         chat = Chat(ASK, chat_template_kwargs={"think": "yes"})
         grammar = llm._frontend.prepare(chat, SamplingParams(structured_outputs={"choice": ["a"]})).requests[0].grammar
         for text, allowed in [("x</think>\n\na", True), ("x</think>\n\nb</think>\n\na", False)]:
-            matcher = grammar.start.deep_copy()
+            matcher = grammar.initial_matcher.deep_copy()
             matcher.consume_tokens(llm._frontend.tokenize(text, False)[1])
             assert (matcher.is_accepting() and not matcher.is_error()) == allowed
 
