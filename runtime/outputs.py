@@ -1,4 +1,4 @@
-"""What a request returns. A stream yields the same classes, each holding only what is new."""
+"""The classes that hold results. A stream yields *pieces*: the same classes, holding only what is new."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,19 +27,18 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = (
-        None  # "stop", "length", "tool_calls", "abort", or "error" with its cause as the stop_reason
-    )
+    # "stop", "length", "tool_calls", "abort", or "error" with its cause as the stop_reason
+    finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or the one of stop_token_ids; None for an EOS token
-    reasoning: str = ""  # these two are taken out of a chat's `text`
+    reasoning: str = ""  # In a chat, the reasoning and the tool calls are not part of `text`.
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
-        """As the next message of its conversation, in OpenAI's form."""
+        """The reply as an assistant message in OpenAI's form, to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
-            message["reasoning"] = message["reasoning_content"] = self.reasoning  # clients know one or the other
+            message["reasoning"] = message["reasoning_content"] = self.reasoning  # Clients read one or the other.
         if self.tool_calls:
             message["content"] = self.text or None
             message["tool_calls"] = [
@@ -60,7 +59,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    outputs: list[CompletionOutput] = field(default_factory=list)  # in a stream, only those with something new
+    outputs: list[CompletionOutput] = field(default_factory=list)  # A piece has only the choices with new output.
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token; a stream's first piece has it
     num_cached_tokens: int = 0
     finished: bool = False

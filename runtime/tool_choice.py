@@ -1,4 +1,4 @@
-"""The tools that a request offers, checked. The client imports this too, so it must load no torch."""
+"""Checks a chat's `tools` and `tool_choice`. The gRPC client uses this too, so it must not import torch."""
 
 import re
 from collections.abc import Mapping
@@ -13,15 +13,17 @@ NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fals
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolConfig:
+    """The tools that the prompt shows, and the tool calls that the reply may have."""
+
     tools: list[dict[str, Any]] = field(default_factory=list)  # for the prompt, in OpenAI's form
-    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the arguments, for those that may be called
-    required: bool = False
-    strict: bool = False  # a call is optional, but must match its schema
-    parallel: bool = True
+    schemas: dict[str, dict[str, Any]] = field(default_factory=dict)  # the arguments of each tool that may be called
+    required: bool = False  # The reply must have a tool call.
+    strict: bool = False  # A tool call is optional, but must match its schema.
+    parallel: bool = True  # The reply may have several tool calls.
 
 
-def read_offer(tools: Any, choice: Any, parallel: Any) -> Offer:
+def read_tool_config(tools: Any, choice: Any, parallel: Any) -> ToolConfig:
     if not isinstance(tools, list | tuple | None):
         raise InvalidRequestError(f"tools must be a list, not {brief(tools)}.")
     if not isinstance(parallel, bool):
@@ -29,24 +31,26 @@ def read_offer(tools: Any, choice: Any, parallel: Any) -> Offer:
     tools = [checked_object(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())]
     schemas: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(tools):
-        if (name := _name(f"tools[{index}]", tool)) in schemas:
+        if (name := _tool_name(f"tools[{index}]", tool)) in schemas:
             raise InvalidRequestError(f"Two tools are named {name}.")
-        schemas[name] = _schema(name, tool["function"].get("parameters"))
+        schemas[name] = _arguments_schema(name, tool["function"].get("parameters"))
 
     if isinstance(choice, Mapping):
-        if (name := _name("tool_choice", choice)) not in schemas:
+        if (name := _tool_name("tool_choice", choice)) not in schemas:
             raise InvalidRequestError(f"tool_choice names {name}, which is not among the tools.")
-        return Offer(tools, {name: schemas[name]}, required=True, parallel=False)
+        return ToolConfig(tools, {name: schemas[name]}, required=True, parallel=False)
     if choice not in (None, "auto", "none", "required"):
         raise InvalidRequestError(f'tool_choice must be "auto", "none", "required" or a function, not {brief(choice)}.')
     if choice == "required" and not tools:
         raise InvalidRequestError('tool_choice is "required", but there are no tools.')
     if choice == "none":
-        return Offer()
-    return Offer(tools, schemas, choice == "required", any(tool["function"].get("strict") for tool in tools), parallel)
+        return ToolConfig()
+    return ToolConfig(
+        tools, schemas, choice == "required", any(tool["function"].get("strict") for tool in tools), parallel
+    )
 
 
-def _name(where: str, tool: Mapping[str, Any]) -> str:
+def _tool_name(where: str, tool: Mapping[str, Any]) -> str:
     if tool.get("type") != "function" or not isinstance(tool.get("function"), Mapping):
         raise InvalidRequestError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}.')
     if not isinstance(name := tool["function"].get("name"), str) or not re.fullmatch(TOOL_NAME_PATTERN, name):
@@ -54,7 +58,7 @@ def _name(where: str, tool: Mapping[str, Any]) -> str:
     return name
 
 
-def _schema(name: str, parameters: Any) -> dict[str, Any]:
+def _arguments_schema(name: str, parameters: Any) -> dict[str, Any]:
     if parameters is None or parameters == {}:
         return NO_ARGUMENTS
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":

@@ -1,4 +1,4 @@
-"""The engine for an asyncio program."""
+"""`AsyncLLM`, which runs a model inside an asyncio program."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from vattn.runtime.sampling_params import SamplingParams
 
 
 class AsyncLLM(BaseLLM, AsyncChatMixin):
-    """`LLM`'s methods as coroutines. Cancelling one aborts its requests."""
+    """Has `LLM`'s methods as coroutines. Cancelling a coroutine aborts its requests."""
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
         generations = await asyncio.to_thread(self._frontend.prepare_all, normalize_prompts(prompts, sampling_params))

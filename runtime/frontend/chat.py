@@ -1,4 +1,4 @@
-"""`chat`, for the engines and the clients. The client imports this too, so it must load no torch."""
+"""Mixins that build `chat` on a class's `generate`. The gRPC client uses them too, so they must not import torch."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,7 @@
-"""One prompt's output, read from its requests on the reader's thread, so that text never holds up the engine."""
+"""Turns one prompt's sampled tokens into outputs.
+
+This runs on the thread that reads the output, not on the engine's, so detokenizing never delays a step.
+"""
 
 from collections.abc import Callable
 
@@ -12,20 +15,25 @@ from vattn.runtime.text.tools.reply import Reply, ReplyParser
 
 
 class Generation:
-    """A prompt that has passed every check. One thread at a time reads it."""
+    """A checked prompt and its `n` requests, one for each choice. Only one thread at a time may read it."""
 
     def __init__(
         self,
-        blank: RequestOutput,
+        empty_output: RequestOutput,
         requests: list[Request],
         engine: Engine,
         tokenizer: Tokenizer | None,
         reply: Reply | None,
     ) -> None:
-        self.request_id, self.prompt, self.prompt_token_ids = blank.request_id, blank.prompt, blank.prompt_token_ids
+        self.request_id, self.prompt, self.prompt_token_ids = (
+            empty_output.request_id,
+            empty_output.prompt,
+            empty_output.prompt_token_ids,
+        )
         self.requests, self.params = requests, requests[0].params
         self._engine, self._tokenizer = engine, tokenizer if self.params.detokenize else None
-        self._read = {index: request.prompt_length for index, request in enumerate(requests)}  # of those still open
+        # For each unfinished choice, the position in its request's tokens up to which `read` has returned them.
+        self._read_positions = {index: request.prompt_length for index, request in enumerate(requests)}
         self._detokenizers: dict[int, Detokenizer] = {}
         self._markers = reply.markers if reply else []
         self._parsers = [ReplyParser(reply) for _ in requests] if reply else []
@@ -34,13 +42,13 @@ class Generation:
     @property
     def finished(self) -> bool:
         """Whether `read` has returned the last piece."""
-        return not self._read
+        return not self._read_positions
 
     @property
-    def backlog(self) -> int:
-        """About how many tokens and log-probabilities `read` would work through."""
+    def num_unread_items(self) -> int:
+        """About how many tokens and log-probabilities the next `read` would have to process."""
         params, tokens = self.params, 0
-        for index, start in self._read.items():
+        for index, start in self._read_positions.items():
             tokens += len(self.requests[index].tokens) - start
         work = tokens if params.logprobs is None else tokens * (params.logprobs + 2)
         if not self._started and params.prompt_logprobs is not None:
@@ -48,11 +56,14 @@ class Generation:
         return work
 
     def empty_output(self) -> RequestOutput:
-        """An output with nothing in it, to `add` the pieces to."""
+        """Return an output with no choices yet, to which the pieces can be added."""
         return RequestOutput(self.request_id, self.prompt, self.prompt_token_ids)
 
-    def watch(self, notify: Callable[[], object], streaming: bool) -> None:
-        """Have the engine's thread call `notify` when there is something to read: at every token, or at the end."""
+    def set_listener(self, notify: Callable[[], object], streaming: bool) -> None:
+        """Make the engine's thread call `notify` at every token if `streaming`, and else when a request finishes.
+
+        Stop strings are found by the reader, so a request that has any is always notified at every token.
+        """
         for request in self.requests:
             request.notify, request.streaming = notify, streaming or bool(self.params.stop)
 
@@ -60,12 +71,12 @@ class Generation:
         self._engine.finish(self.requests)
 
     def read(self) -> RequestOutput | None:
-        """All that has come since the last call, if anything has."""
+        """Return the next piece, which holds all output since the last `read`, or None if there is none."""
         first = self.requests[0]
         if not self._started and len(first.tokens) == first.prompt_length and not first.finish_reason:
-            return None  # the first piece tells of the prompt, which only the first choice scores
+            return None  # The first piece carries the prompt's log-probabilities, which the first choice computes.
         piece = self.empty_output()
-        piece.outputs = [output for index in list(self._read) if (output := self._read_choice(index))]
+        piece.outputs = [output for index in list(self._read_positions) if (output := self._read_choice(index))]
         piece.num_cached_tokens, piece.finished = first.cached_tokens or 0, self.finished
         if not self._started and self.params.prompt_logprobs is not None:
             piece.prompt_logprobs = [None, *map(self._logprobs, first.prompt_logprobs)]
@@ -73,14 +84,14 @@ class Generation:
         return piece if piece.outputs else None
 
     def _read_choice(self, index: int) -> CompletionOutput | None:
-        request, start = self.requests[index], self._read[index]
+        request, start = self.requests[index], self._read_positions[index]
         output = CompletionOutput(index, finish_reason=request.finish_reason)
         if request.error:
             raise EngineError(str(request.error))
         if output.finish_reason:
             output.stop_reason = request.fault
         output.token_ids = request.tokens[start:].tolist()
-        if output.token_ids and output.token_ids[-1] in request.stop_ids:  # the engine may be about to say so
+        if output.token_ids and output.token_ids[-1] in request.stop_ids:  # The engine may not have marked it yet.
             output.finish_reason, last = "stop", output.token_ids[-1]
             output.stop_reason = last if last in (self.params.stop_token_ids or ()) else None
         if not output.token_ids and not output.finish_reason:
@@ -90,19 +101,19 @@ class Generation:
                 self._detokenizers[index] = Detokenizer(
                     self._tokenizer, self.prompt_token_ids, self.params, self._markers
                 )
-            self._write_text(output, request, self._detokenizers[index])
+            self._detokenize(output, request, self._detokenizers[index])
             if self._parsers:
                 self._parsers[index].split(output)
-        self._read[index] = end = start + len(output.token_ids)
+        self._read_positions[index] = end = start + len(output.token_ids)
         if self.params.logprobs is not None:
             scored = request.logprobs[start - request.prompt_length : end - request.prompt_length]
             output.logprobs = [*map(self._logprobs, scored)]
         if output.finish_reason:
-            del self._read[index]
+            del self._read_positions[index]
         return output
 
-    def _write_text(self, output: CompletionOutput, request: Request, detokenizer: Detokenizer) -> None:
-        """Also cuts the output short at a stop string."""
+    def _detokenize(self, output: CompletionOutput, request: Request, detokenizer: Detokenizer) -> None:
+        """Set the output's text. At a stop string, also drop the later tokens and finish the request."""
         texts = []
         for count, token in enumerate(output.token_ids, 1):
             if token in request.stop_ids and not self.params.include_stop_str_in_output:

@@ -1,4 +1,4 @@
-"""The engine for a Python program."""
+"""`LLM`, which runs a model inside a Python program."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from vattn.runtime.scheduling.stats import Stats
 
 
 class BaseLLM:
-    """What `LLM` and `AsyncLLM` share. The keywords are the fields of `EngineConfig`."""
+    """The members that `LLM` and `AsyncLLM` share. The constructor's keywords are the fields of `EngineConfig`."""
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         self._frontend = Frontend(EngineConfig.of(model, **settings))
@@ -41,7 +41,7 @@ class BaseLLM:
         return self._frontend.engine.stats()
 
     def close(self) -> None:
-        """Give all memory back. Requests that are still running raise EngineError."""
+        """Stop the engine and free all its memory. Requests that are still running raise EngineError."""
         self._frontend.close()
 
     def __enter__(self) -> Self:
@@ -52,32 +52,33 @@ class BaseLLM:
 
 
 class LLM(BaseLLM, ChatMixin):
-    """Calls from several threads are batched together."""
+    """A model with blocking methods. Requests from several threads are batched together."""
 
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is refused, none runs."""
+        """Return one result for each prompt, in order. If any prompt is refused, none runs."""
         generations = self._frontend.prepare_all(normalize_prompts(prompts, sampling_params))
-        results, tokens = [generation.empty_output() for generation in generations], 0
+        results, num_tokens = [generation.empty_output() for generation in generations], 0
         # disable=None shows the bar only on a terminal or in a notebook.
         bar = tqdm(total=len(results), unit="prompt", disable=None if use_tqdm else True)
-        with bar, contextlib.closing(self._follow(generations, streaming=False)) as pieces:
+        with bar, contextlib.closing(self._stream_outputs(generations, streaming=False)) as pieces:
             for index, piece in pieces:
                 results[index].add(piece)
-                tokens += sum(len(output.token_ids) for output in piece.outputs)
+                num_tokens += sum(len(output.token_ids) for output in piece.outputs)
                 if piece.finished and not bar.disable:
-                    bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):.0f} tokens/s", refresh=False)
+                    rate = num_tokens / max(bar.format_dict["elapsed"], 1e-3)
+                    bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
                     bar.update()
         return results
 
     def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
-        """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
+        """Yield the output of one prompt or conversation in pieces. Closing or dropping the stream aborts it."""
         generation = self._frontend.prepare(*normalize_prompt(prompt, sampling_params))
 
         def pieces() -> Generator[RequestOutput, None, None]:
-            with contextlib.closing(self._follow([generation], streaming=True)) as following:
-                yield from (piece for _, piece in following)
+            with contextlib.closing(self._stream_outputs([generation], streaming=True)) as indexed_pieces:
+                yield from (piece for _, piece in indexed_pieces)
 
         return pieces()
 
@@ -85,18 +86,19 @@ class LLM(BaseLLM, ChatMixin):
         self._frontend.engine.reset_prefix_cache()
 
     def sleep(self) -> None:
-        """Let running requests finish, then give the weights' and the cache's memory back."""
+        """Let running requests finish, then free the memory of the weights and of the KV cache."""
         self._frontend.engine.sleep()
 
     def wake_up(self) -> None:
         self._frontend.engine.wake_up()
 
-    def _follow(
+    def _stream_outputs(
         self, generations: list[Generation], streaming: bool
     ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """Submit the generations and yield their pieces, each with its generation's index."""
         ready: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index, generation in enumerate(generations):
-            generation.watch(functools.partial(ready.put, index), streaming)
+            generation.set_listener(functools.partial(ready.put, index), streaming)
         unfinished = len(generations)
         try:
             self._frontend.submit(generations)

@@ -1,4 +1,4 @@
-"""The one way in. Every interface hands its prompts here, and nothing that fails a check goes further."""
+"""Checks and tokenizes prompts, and turns them into the engine's requests. Every interface goes through here."""
 
 import atexit
 import functools
@@ -29,27 +29,28 @@ from vattn.runtime.text.tools.rules import reply_parts
 from vattn.workers.spec.model_config import read_model_config
 
 
-class _Checked(NamedTuple):
+class _CheckedParams(NamedTuple):
     params: SamplingParams
-    unscored: SamplingParams  # for the choices after the first
-    grammar: Callable[[], Grammar | None]  # for a reply that can only be plain text
+    without_prompt_logprobs: SamplingParams  # for the choices after the first, since only the first scores the prompt
+    grammar: Callable[[], Grammar | None]  # compiles the constraint of a prompt without reasoning or tools, once
 
 
-def _close_dropped(engine: Engine) -> None:
-    # The collector may run on one of the engine's own threads, which are daemons, and closing waits for those.
+def _close_unreferenced(engine: Engine) -> None:
+    # The garbage collector may run this on one of the engine's own threads, which are daemons. Closing joins those
+    # threads, so it must then happen on another one.
     if threading.current_thread().daemon:
         threading.Thread(target=engine.close, name="vattn-close", daemon=False).start()
     else:
         engine.close()
 
 
-def _output_room(params: SamplingParams) -> int:
-    """The tokens of context that the prompt must leave free."""
+def _reserved_output_tokens(params: SamplingParams) -> int:
+    """The number of tokens of the context that the prompt must leave free for the output."""
     return params.max_tokens or max(params.min_tokens, 1)
 
 
 class Frontend:
-    """Starts an engine, and closes it at the latest when it is itself collected or the program ends."""
+    """Owns an engine and its tokenizer. It closes the engine at the latest when it is collected or the program ends."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -61,8 +62,8 @@ class Frontend:
         self._grammars = self.tokenizer and Grammars(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
         self.engine = Engine(config, start_group(config, self.model))
-        self._finalizer = weakref.finalize(self, _close_dropped, self.engine)
-        atexit.register(self._finalizer)  # now, so that it comes before the handler with which Ray stops itself
+        self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
+        atexit.register(self._finalizer)  # Handlers run last to first, so this one runs before Ray's.
 
     def close(self) -> None:
         self.engine.close()
@@ -75,7 +76,7 @@ class Frontend:
         return self.tokenizer
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
-        """The prompt's text and its token ids. A chat template writes its own special tokens."""
+        """Return the prompt's text and token ids. A chat gets only the special tokens that its template writes."""
         text, tokenizer = self._text_of(prompt), self.need_tokenizer("Text")
         return tokenizer.plain(text), tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
 
@@ -96,14 +97,15 @@ class Frontend:
     ) -> list[Generation]:
         """Check and tokenize prompts, and keep their last `truncate_to` tokens (-1: all that fit).
 
-        `reserve_tokens` is told of the tokens that a prompt's choices will hold, and may refuse them.
+        `reserve_tokens` is called with each prompt's length times `n`, and may raise to refuse the call.
+        `request_ids` only label the outputs.
         """
-        checked: dict[int, _Checked] = {}  # parameters that the prompts share are worked through once
+        checked: dict[int, _CheckedParams] = {}  # by id(), so that prompts that share parameters check them once
 
         def prepare(pair: tuple[Prompt, SamplingParams], label: str | None) -> Generation:
             self.engine.check_ready()
             if (key := id(pair[1])) not in checked:
-                checked[key] = self._checked(pair[1])
+                checked[key] = self._checked_params(pair[1])
             return self._prepare(pair[0], checked[key], label, truncate_to, add_special_tokens, reserve_tokens)
 
         return for_each_prompt(prepare, [*itertools.zip_longest(prompts, request_ids)])
@@ -111,24 +113,24 @@ class Frontend:
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])
 
-    def _checked(self, given: SamplingParams) -> _Checked:
+    def _checked_params(self, given: SamplingParams) -> _CheckedParams:
         params = replace(given)  # a checked copy, which the caller cannot change
-        self._check(params)
-        unscored = params if params.prompt_logprobs is None else replace(params, prompt_logprobs=None)
-        return _Checked(params, unscored, functools.cache(lambda: self._grammar(params, None)))
+        self._check_params(params)
+        without_prompt_logprobs = params if params.prompt_logprobs is None else replace(params, prompt_logprobs=None)
+        return _CheckedParams(params, without_prompt_logprobs, functools.cache(lambda: self._grammar(params, None)))
 
     def _prepare(
         self,
         prompt: Prompt,
-        checked: _Checked,
+        checked: _CheckedParams,
         request_id: str | None,
         truncate_to: int | None,
         add_special_tokens: bool,
         reserve_tokens: Callable[[int], None] | None,
     ) -> Generation:
-        params, unscored = checked.params, checked.unscored
+        params = checked.params
         if truncate_to == -1:
-            truncate_to = max(self.engine.max_model_len - _output_room(params), 1)
+            truncate_to = max(self.engine.max_model_len - _reserved_output_tokens(params), 1)
         text, token_ids = None, prompt
         if isinstance(token_ids, str | Chat):
             text = self._text_of(token_ids)
@@ -145,23 +147,23 @@ class Frontend:
             reserve_tokens(len(tokens) * params.n)
         grammar = self._grammar(params, reply) if reply else checked.grammar()
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        requests = [
-            # The stride keeps one seed's later choices from being another seed's first.
-            Request(tokens, unscored if nth else params, max_tokens, (seed + (nth << 40)) % 2**64, self._eos_token_ids)
-            for nth in range(params.n)
-        ]
-        for request in requests:
+        requests = []
+        for index in range(params.n):
+            # The choices' seeds lie far apart, so that choice 1 of seed s is not the same as choice 0 of seed s + 1.
+            choice_seed = (seed + (index << 40)) % 2**64
+            choice_params = checked.without_prompt_logprobs if index else params
+            requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
             request.grammar = grammar
-        blank = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
-        return Generation(blank, requests, self.engine, self.tokenizer, reply)
+        empty_output = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
+        return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 
     def _text_of(self, prompt: str | Chat) -> str:
         return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, truncate_to: int | None) -> list[int]:
-        """Of a huge text, only enough is tokenized to refuse it, or to have its last `truncate_to` tokens."""
+        """Tokenize a prompt. Of a huge one, tokenize only enough to refuse it, or to get its last tokens."""
         tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
-        end = tokenizer.surplus_end(text, limit)
+        end = tokenizer.overlong_suffix(text, limit)
         if end and not (truncate_to and truncate_to < limit):
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
@@ -170,7 +172,7 @@ class Frontend:
         return tokenizer.encode(end or text, add_special_tokens)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        limit, wanted = self.engine.max_model_len, _output_room(params)
+        limit, wanted = self.engine.max_model_len, _reserved_output_tokens(params)
         if prompt_length >= limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
@@ -200,7 +202,7 @@ class Frontend:
         assert answer
         return self._grammars.compile(answer)
 
-    def _check(self, params: SamplingParams) -> None:
+    def _check_params(self, params: SamplingParams) -> None:
         checked_ids("logit_bias", list(params.logit_bias or ()), self.model.vocab_size)
         checked_ids("stop_token_ids", params.stop_token_ids or (), self.model.vocab_size)
         if params.min_tokens and len({*(params.stop_token_ids or ()), *self._eos_token_ids}) >= self.model.vocab_size:

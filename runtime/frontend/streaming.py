@@ -1,4 +1,4 @@
-"""Runs generations for an asyncio loop. The servers and `AsyncLLM` are built on this."""
+"""Runs generations from an asyncio loop and yields their output. The servers and `AsyncLLM` are built on this."""
 
 import asyncio
 import contextlib
@@ -11,39 +11,41 @@ from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import RequestOutput
 
-LARGE_PIECE = 2048  # tokens and log-probabilities, which take some milliseconds. More would hold up the other streams.
+# Detokenizing or serializing this many tokens and log-probabilities takes a few milliseconds. More work than that
+# moves to a thread, because on the loop it would delay every other stream.
+MAX_ITEMS_ON_LOOP = 2048
 
 
-class _Doorbell:
-    """Carries a step's many notices from the engine's thread to a loop, with one wake-up for all."""
+class _LoopNotifier:
+    """Runs callbacks from the engine's thread on an asyncio loop. A step's many callbacks wake the loop only once."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = weakref.ref(loop)
-        self._calls: deque[Callable[[], None]] = deque()
-        self._rung = False
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._wakeup_pending = False
 
-    def ring(self, call: Callable[[], None]) -> None:
-        self._calls.append(call)
-        if not self._rung and (loop := self._loop()):
-            self._rung = True
+    def notify(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        if not self._wakeup_pending and (loop := self._loop()):
+            self._wakeup_pending = True
             with contextlib.suppress(RuntimeError):  # the loop is closed, so no one is listening
-                loop.call_soon_threadsafe(self._answer)
+                loop.call_soon_threadsafe(self._run_callbacks)
 
-    def _answer(self) -> None:
-        self._rung = False
-        while self._calls:
-            self._calls.popleft()()
+    def _run_callbacks(self) -> None:
+        self._wakeup_pending = False
+        while self._callbacks:
+            self._callbacks.popleft()()
 
 
-_doorbells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Doorbell] = weakref.WeakKeyDictionary()
+_notifiers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopNotifier] = weakref.WeakKeyDictionary()
 
 
 def is_large(piece: RequestOutput) -> bool:
-    """Whether writing it out is work for another thread than the loop's."""
+    """Whether serializing the piece takes long enough that it should happen off the loop's thread."""
     work = sum(len(each or ()) for each in piece.prompt_logprobs) if piece.prompt_logprobs else 0
     for output in piece.outputs:
         work += len(output.token_ids) + (sum(map(len, output.logprobs)) if output.logprobs else 0)
-    return work > LARGE_PIECE
+    return work > MAX_ITEMS_ON_LOOP
 
 
 async def stream_outputs(
@@ -55,34 +57,34 @@ async def stream_outputs(
     cancelled is aborted, so use it under `contextlib.aclosing`.
     """
     loop = asyncio.get_running_loop()
-    doorbell = _doorbells.get(loop) or _doorbells.setdefault(loop, _Doorbell(loop))
+    notifier = _notifiers.get(loop) or _notifiers.setdefault(loop, _LoopNotifier(loop))
     ready: dict[int, None] = {}
-    news = asyncio.Event()
+    has_output = asyncio.Event()
 
-    def note(index: int) -> None:
+    def mark_ready(index: int) -> None:
         ready[index] = None
-        news.set()
+        has_output.set()
 
     for index, generation in enumerate(generations):
-        generation.watch(functools.partial(doorbell.ring, functools.partial(note, index)), streaming)
+        generation.set_listener(functools.partial(notifier.notify, functools.partial(mark_ready, index)), streaming)
     unfinished = len(generations)
     try:
         frontend.submit(generations)
         while unfinished:
-            await news.wait()
-            news.clear()
+            await has_output.wait()
+            has_output.clear()
             work = 0
             for index in list(ready):
                 del ready[index]
                 generation = generations[index]
-                if (backlog := generation.backlog) > LARGE_PIECE:
+                if (unread_items := generation.num_unread_items) > MAX_ITEMS_ON_LOOP:
                     piece = await asyncio.to_thread(generation.read)
                 else:
-                    piece, work = generation.read(), work + backlog
+                    piece, work = generation.read(), work + unread_items
                 if piece:
                     unfinished -= piece.finished
                     yield index, piece
-                if work > LARGE_PIECE:  # many small ones add up
+                if work > MAX_ITEMS_ON_LOOP:  # Many small pieces add up, so let the other tasks run.
                     work = 0
                     await asyncio.sleep(0)
     finally:
@@ -91,7 +93,7 @@ async def stream_outputs(
 
 
 async def collect_outputs(frontend: Frontend, generations: Sequence[Generation]) -> list[RequestOutput]:
-    """Run the generations to their ends."""
+    """Run the generations until they finish, and return one whole output for each."""
     results = [generation.empty_output() for generation in generations]
     async with contextlib.aclosing(stream_outputs(frontend, generations, streaming=False)) as pieces:
         async for index, piece in pieces:

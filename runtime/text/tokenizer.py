@@ -70,7 +70,7 @@ class Tokenizer:
         ids: list[int] = batch[0].ids
         return ids
 
-    def surplus_end(self, text: str, count: int) -> str | None:
+    def overlong_suffix(self, text: str, count: int) -> str | None:
         """An end of the text that has far more than `count` tokens, found without tokenizing the rest.
 
         None if there is none, or if the text is so short that it is as quick to tokenize all of it.

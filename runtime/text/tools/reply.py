@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vattn.runtime.outputs import CompletionOutput, ToolCall
 from vattn.runtime.text.tools.formats import Format
-from vattn.runtime.tool_choice import Offer
+from vattn.runtime.tool_choice import ToolConfig
 
 THINK, END_THINK = "<think>", "</think>"
 ID_LENGTH = 9  # Mistral's templates take no other
@@ -16,7 +16,7 @@ ID_LENGTH = 9  # Mistral's templates take no other
 class Reply:
     """What a reply may hold."""
 
-    offer: Offer
+    offer: ToolConfig
     format: Format | None = None  # None if no tool may be called
     may_think: bool = False
     is_thinking: bool = False  # the prompt has opened the thought

@@ -67,16 +67,16 @@ def test_a_calls_tokens_are_counted_for_each_choice(llm):
 
 def test_large_requests_leave_threads_for_small_ones(site, llm, monkeypatch):
     release, tokenizer = threading.Event(), llm._frontend.tokenizer
-    surplus_end, held = tokenizer.surplus_end, []
+    overlong_suffix, held = tokenizer.overlong_suffix, []
 
     def slow(text, count):
         if len(text) > 2**20:
             held.append(len(text))
             release.wait(60)
             raise InvalidRequestError("Too long.")
-        return surplus_end(text, count)
+        return overlong_suffix(text, count)
 
-    monkeypatch.setattr(tokenizer, "surplus_end", slow)
+    monkeypatch.setattr(tokenizer, "overlong_suffix", slow)
     with contextlib.ExitStack() as calls:
         calls.callback(release.set)
         for _ in range(33):  # more than asyncio has threads

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from vattn import CompletionOutput, RequestOutput
 from vattn.runtime.text.tools.formats import FORMATS, HERMES, LLAMA, MISTRAL, MISTRAL_ARGS
 from vattn.runtime.text.tools.reply import Reply, ReplyParser
-from vattn.runtime.tool_choice import Offer
+from vattn.runtime.tool_choice import ToolConfig
 
-OFFER = Offer(schemas={"f": {}, "g": {}})
+OFFER = ToolConfig(schemas={"f": {}, "g": {}})
 F, G = '{"name": "f", "arguments": {"a": 1e999}}', '{"arguments":{"s":"</tool_call>}]"},"name":"g"}'
 BOTH = [("f", '{"a": 1e999}'), ("g", '{"s":"</tool_call>}]"}')]
 WRITE = {
@@ -73,7 +73,7 @@ def test_a_call_is_given_out_as_soon_as_it_is_whole():
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    reply = Reply(Offer(schemas=OFFER.schemas, parallel=False), MISTRAL)
+    reply = Reply(ToolConfig(schemas=OFFER.schemas, parallel=False), MISTRAL)
     assert parse(reply, [f"[TOOL_CALLS][{F}, {G}]"])[2] == BOTH[:1]
 
 
