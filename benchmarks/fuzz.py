@@ -37,7 +37,6 @@ from vattn.deploy.batch.progress import Progress
 from vattn.deploy.batch.reading import open_input
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.errors import NOT_FOLLOWED
 
 HANG_SECONDS = 120
 CHECKS = [not_a_server_error, checks.response_schema_conformance, checks.content_type_conformance]
@@ -123,7 +122,7 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
                 assert done == "data: [DONE]", response.text
                 *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
                 assert all("choices" in chunk for chunk in chunks)
-                assert "choices" in last or last["error"]["message"].startswith(NOT_FOLLOWED), last
+                assert "choices" in last or last["error"]["type"] == "invalid_request_error", last
             if case.path == "/sleep":
                 session.post(f"{url}/wake_up", timeout=HANG_SECONDS).raise_for_status()
             tally[str(response.status_code)] += 1

@@ -107,7 +107,7 @@ def for_each_prompt(function: Callable[[Any, Any], T], pairs: Sequence[tuple[Any
         try:
             results.append(function(*pair))
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"Prompt {index}: {error}" if len(pairs) > 1 else str(error)) from None
+            raise type(error)(f"Prompt {index}: {error}" if len(pairs) > 1 else str(error)) from None
     return results
 
 

@@ -49,6 +49,7 @@ NUMBERS = OPTIONAL_NUMBERS | {
     "frequency_penalty": Bounds(float, -2, 2),
     "repetition_penalty": Bounds(float, 1e-6, 1e6),
     "min_tokens": COUNT,
+    "priority": Bounds(int, -(2**63), 2**63 - 1),
 }
 
 
@@ -108,6 +109,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     cache_salt: str | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    priority: int = 0  # a request with a lower number is admitted first
 
     def __post_init__(self) -> None:
         """Checks all that needs no model. Afterwards `stop` and `stop_token_ids` are lists."""

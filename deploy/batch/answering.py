@@ -53,4 +53,7 @@ class Answerer:
         call = prepare_call(self._frontend, entry.url, body, self._model_names)
         if call.stream:
             raise InvalidRequestError("A batch job does not stream. Leave stream out.")
-        return call.response(await collect_outputs(self._frontend, call.generations))
+        response = call.response(await collect_outputs(self._frontend, call.generations))
+        if call.faults:  # One failed choice makes the whole row an error.
+            raise call.faults[0]
+        return response

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from vattn.deploy.batch.entries import Entry
 from vattn.runtime.api.openai.call import to_json
-from vattn.runtime.api.openai.errors import ChoiceFailedError, Json, error_body, error_json
+from vattn.runtime.api.openai.errors import Json, error_json
 
 
 class Row(NamedTuple):
@@ -23,9 +23,6 @@ def opening(job_id: str) -> bytes:
 
 
 def answer_row(job_id: str, entry: Entry, body: Json) -> Row:
-    for choice in body["choices"]:
-        if choice["finish_reason"] == "error":
-            return error_row(job_id, entry, *error_body(ChoiceFailedError(choice["stop_reason"])))
     return Row(_encode(job_id, entry, 200, body, None), None, body["usage"]["completion_tokens"])
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vattn.protos.worker_pb2 import Step
-from vattn.runtime.errors import NOT_FOLLOWED
+from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduled, Scheduler
 from vattn.runtime.text.grammar import matcher_error
@@ -39,7 +39,8 @@ class Masks:
             masks[list(live)] = self._compute(list(live.values()), grammar.mask_words)
         for row, matcher in live.items():
             if matcher.is_error():
-                requests[row].fault = f"{NOT_FOLLOWED}: {matcher_error(matcher)}"
+                cause = matcher_error(matcher)
+                requests[row].fault = InvalidRequestError(f"The schema or grammar could not be followed: {cause}")
                 self._scheduler.finish(requests[row], "error")
         return Step(masks=masks.tobytes())
 

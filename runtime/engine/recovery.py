@@ -14,7 +14,7 @@ from vattn.kvmem.ledger import Ledger
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.grammar_masks import Masks
 from vattn.runtime.engine.startup import open_ledger
-from vattn.runtime.errors import EngineError
+from vattn.runtime.errors import EngineError, RequestFailedError
 from vattn.runtime.executors.base import ReplaceableGroup, WorkersLostError
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.request import Request
@@ -123,7 +123,9 @@ class Recovery:
 
     def _convict(self, request: Request, loss: WorkersLostError) -> None:
         if not request.finish_reason:
-            request.fault = f"The workers failed {STRIKES + 1} times on this request, last while it ran alone. {loss}"
+            request.fault = RequestFailedError(
+                f"The workers failed {STRIKES + 1} times on this request, last while it ran alone. {loss}"
+            )
             self._scheduler.finish(request, "error")
         self._fruitless = 0  # or a series of such requests would stop the engine
 

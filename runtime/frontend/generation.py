@@ -88,8 +88,8 @@ class Generation:
         output = CompletionOutput(index, finish_reason=request.finish_reason)
         if request.error:
             raise EngineError(str(request.error))
-        if output.finish_reason:
-            output.stop_reason = request.fault
+        if output.finish_reason and request.fault:
+            output.stop_reason = str(request.fault)
         output.token_ids = request.tokens[start:].tolist()
         if output.token_ids and output.token_ids[-1] in request.stop_ids:  # The engine may not have marked it yet.
             output.finish_reason, last = "stop", output.token_ids[-1]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.startup import check_fit
-from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.errors import ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.base import start_group
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
@@ -165,7 +165,7 @@ class Frontend:
         tokenizer, limit = self.need_tokenizer("Text"), self.engine.max_model_len
         end = tokenizer.overlong_suffix(text, limit)
         if end and not (truncate_to and truncate_to < limit):
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
                 f"{len(tokenizer.plain(text))} characters. Shorten the prompt, or raise --max-model-len."
             )
@@ -174,12 +174,12 @@ class Frontend:
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         limit, wanted = self.engine.max_model_len, _reserved_output_tokens(params)
         if prompt_length >= limit:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
                 f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
             )
         if prompt_length + wanted > limit:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
                 f"output may have {wanted}. Shorten the prompt, lower max_tokens, or raise --max-model-len."
             )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vattn.protos.worker_pb2 import Admission, Logprobs
-from vattn.runtime.errors import EngineError
+from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Request:
         self.prompt_logprobs: list[Scored] = []  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.error: EngineError | None = None
-        self.fault: str | None = None  # why it alone has failed
+        self.fault: VattnError | None = None  # why it alone has failed
         self.finish_reason: str | None = None
 
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick

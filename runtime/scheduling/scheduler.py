@@ -11,6 +11,7 @@ from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_blocks import HostBlocks
 from vattn.runtime.cache.slots import Match, Slots
+from vattn.runtime.errors import RequestFailedError
 from vattn.runtime.scheduling.memory_demand import HORIZON, Demand
 from vattn.runtime.scheduling.queue import OVERTAKEN, Waiting
 from vattn.runtime.scheduling.request import Request
@@ -161,7 +162,9 @@ class Scheduler:
     def _not_finite(self, request: Request) -> None:
         """The cause may lie in a cache that it shared, so it is computed once more, sharing nothing."""
         if request.private:
-            request.fault = "The model's logits for this request are not finite (NaN or infinity). See --dtype."
+            request.fault = RequestFailedError(
+                "The model's logits for this request are not finite (NaN or infinity). See --dtype."
+            )
             return self.finish(request, "error")
         self.slots.reset()  # a NaN also spoils the tokens before it in its step, which others may have branched from
         if request in self.running:

@@ -92,7 +92,7 @@ class AsyncClient(BaseClient, AsyncChatMixin):
                 with self._calling(method, request, deadline) as call:
                     return await call
             except grpc.RpcError as failure:
-                await asyncio.sleep(self._pause_or_raise(failure, retried, deadline))
+                await asyncio.sleep(self._pause_or_raise(failure, request, retried, deadline))
 
     async def _follow(self, exchange: Exchange) -> AsyncGenerator[RequestOutput, None]:
         """Once the server has accepted the prompts, nothing is tried again, or it would run twice."""
@@ -107,5 +107,5 @@ class AsyncClient(BaseClient, AsyncChatMixin):
                 return
             except grpc.RpcError as failure:
                 if exchange.results:
-                    raise self._error(failure) from None
-                await asyncio.sleep(self._pause_or_raise(failure, retried, deadline))
+                    raise self._error(failure, exchange.request) from None
+                await asyncio.sleep(self._pause_or_raise(failure, exchange.request, retried, deadline))

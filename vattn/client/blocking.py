@@ -94,7 +94,7 @@ class Client(BaseClient, ChatMixin):
             try:
                 return self._send(method, request, deadline)
             except grpc.RpcError as failure:
-                time.sleep(self._pause_or_raise(failure, retried, deadline))
+                time.sleep(self._pause_or_raise(failure, request, retried, deadline))
 
     def _start(self, exchange: Exchange) -> Generator[RequestOutput, None, None]:
         """Returns once the server has accepted the prompts."""
@@ -116,8 +116,8 @@ class Client(BaseClient, ChatMixin):
                 return exchange.end()
             except grpc.RpcError as failure:
                 if exchange.results:
-                    raise self._error(failure) from None
-                time.sleep(self._pause_or_raise(failure, retried, deadline))
+                    raise self._error(failure, exchange.request) from None
+                time.sleep(self._pause_or_raise(failure, exchange.request, retried, deadline))
             finally:
                 if call is not None:
                     call.cancel()

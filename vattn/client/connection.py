@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from vattn.runtime.api.grpc.status import error_of
 from vattn.runtime.errors import ConfigError, EngineError, UnavailableError, VattnError
@@ -73,13 +74,13 @@ class BaseClient:
         self._check_open()
         return {"metadata": self._metadata, "timeout": self._timeout and deadline - time.monotonic()}
 
-    def _error(self, failure: grpc.RpcError) -> VattnError:
+    def _error(self, failure: grpc.RpcError, request: Message) -> VattnError:
         self._check_open()
-        return error_of(failure.code(), failure.details() or "", self._address)
+        return error_of(failure.code(), failure.details() or "", self._address, request.ByteSize())
 
-    def _pause_or_raise(self, failure: grpc.RpcError, retried: int, deadline: float) -> float:
+    def _pause_or_raise(self, failure: grpc.RpcError, request: Message, retried: int, deadline: float) -> float:
         """The seconds until the next try. Only for a call that has had no reply, and so has started nothing."""
-        error = self._error(failure)
+        error = self._error(failure, request)
         pause = min(FIRST_PAUSE_SECONDS * 2.0 ** min(retried, 10), LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.8, 1.2)
         if not isinstance(error, UnavailableError) or retried >= self._retries or time.monotonic() + pause > deadline:
             raise error from None

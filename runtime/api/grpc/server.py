@@ -16,6 +16,7 @@ from vattn.protos.v1 import inference_pb2
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer, check_key, fail
+from vattn.runtime.api.grpc.status import MIN_TRANSPORT_LIMIT
 from vattn.runtime.errors import AuthenticationError, ConfigError, UnavailableError
 
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
@@ -122,7 +123,8 @@ async def start_grpc(
     tls: tuple[bytes, bytes] | None,
 ) -> GrpcServer:
     """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
-    options = OPTIONS | {"grpc.max_receive_message_length": min(int(gate.limits.max_body_size), 2**31 - 1)}
+    transport_limit = min(max(int(gate.limits.max_body_size), MIN_TRANSPORT_LIMIT), 2**31 - 1)
+    options = OPTIONS | {"grpc.max_receive_message_length": transport_limit}
     server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*options.items()])
     service = InferenceService(model_names, gate)
     checks = _Health(gate)

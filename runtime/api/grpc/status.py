@@ -1,4 +1,4 @@
-"""Errors to status codes and back. The client imports this too, so it must load no torch."""
+"""Converts errors to gRPC statuses and back. The client imports this too, so it must load no torch."""
 
 import logging
 
@@ -7,6 +7,7 @@ import grpc
 from vattn.runtime.errors import (
     AuthenticationError,
     ConfigError,
+    ContextLengthError,
     DeadlineExceededError,
     EngineError,
     InvalidRequestError,
@@ -14,12 +15,19 @@ from vattn.runtime.errors import (
     TooLargeError,
     UnavailableError,
     VattnError,
+    error_code,
 )
 
 log = logging.getLogger(__name__)
 
-MAX_DETAILS = 500  # characters. Escaped, each may take 12 bytes of a trailer that clients limit to 8 KiB.
-CODES: dict[type[VattnError], grpc.StatusCode] = {  # a class comes before its base
+MAX_DETAILS_CHARACTERS = 500  # Escaped, each may take 12 bytes of a trailer that clients limit to 8 KiB.
+# An error's code follows its message in the details, because Ray Serve's proxy drops a failed call's metadata.
+CODE_SEPARATOR = " code="
+# gRPC itself refuses a message that is too large, and gives no code. The server lets it do so only above this size,
+# which is also gRPC's default limit. So a smaller request that is refused with no code has met a proxy's full queue.
+MIN_TRANSPORT_LIMIT = 4 * 2**20
+STATUSES: dict[type[VattnError], grpc.StatusCode] = {  # A class comes before its base class.
+    ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
     TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,21 +39,29 @@ CODES: dict[type[VattnError], grpc.StatusCode] = {  # a class comes before its b
 
 
 def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """The code and the details that a caller is to see."""
-    for kind, code in CODES.items():
+    """The status and the details that the caller receives."""
+    for kind, status in STATUSES.items():
         if isinstance(error, kind):
-            return code, str(error).encode(errors="backslashreplace").decode()[:MAX_DETAILS]
+            details = str(error).encode(errors="backslashreplace").decode()[:MAX_DETAILS_CHARACTERS]
+            return status, f"{details}{CODE_SEPARATOR}{code}" if (code := error_code(error)) else details
     log.error("A gRPC call failed.", exc_info=error)
     return grpc.StatusCode.INTERNAL, f"The server failed with {type(error).__name__}. Its log has the details."
 
 
-def error_of(code: grpc.StatusCode, details: str, address: str) -> VattnError:
-    """What a client is to raise. Some codes come only from gRPC itself, or from Ray Serve's proxy."""
-    match code:
-        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details or "--max-body-size" in details:
+def error_of(status: grpc.StatusCode, details: str, address: str, request_bytes: int) -> VattnError:
+    """The error that a client raises. Some statuses come only from gRPC itself, or from Ray Serve's proxy."""
+    message, _, code = details.rpartition(CODE_SEPARATOR)
+    kind = next((kind for kind in STATUSES if STATUSES[kind] == status and getattr(kind, "code", None) == code), None)
+    details = message if kind else details
+    match status:
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if kind is TooLargeError or (
+            kind is None and request_bytes > MIN_TRANSPORT_LIMIT
+        ):
             return TooLargeError(f"The request is too large; send fewer prompts, or raise --max-body-size. {details}")
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return OverloadedError(f"The server at {address} is overloaded: {details}")
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return (kind or InvalidRequestError)(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
             return UnavailableError(f"The server at {address} is unavailable: {details}")
         case grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -54,4 +70,4 @@ def error_of(code: grpc.StatusCode, details: str, address: str) -> VattnError:
             return ConfigError(f"Pass the name of a Serve application at {address} as application=. {details}")
         case grpc.StatusCode.UNIMPLEMENTED:
             return ConfigError(f"The server at {address} is not vattn's, or is too old for this call: {details}")
-    return next((kind for kind in CODES if CODES[kind] == code), EngineError)(details)
+    return next((kind for kind in STATUSES if STATUSES[kind] == status), EngineError)(details)

@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from vattn.runtime.api.openai.errors import Json, UnknownModelError
+from vattn.runtime.api.openai.errors import Json
 from vattn.runtime.api.openai.shapes import NULL, SWITCH, TEXT, number, record
-from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.errors import InvalidRequestError, UnknownModelError
 from vattn.runtime.json_text import read_json_text
 from vattn.runtime.sampling_params import Bounds, brief, checked_text
 
@@ -26,7 +26,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
-    "priority": (0,),
     "spaces_between_special_tokens": (True,),
     "store": (False,),
     "suffix": ("",),

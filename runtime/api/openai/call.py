@@ -16,11 +16,11 @@ from vattn.runtime.api.common.limits import (
     token_budget,
 )
 from vattn.runtime.api.openai.body import Body
-from vattn.runtime.api.openai.errors import ChoiceFailedError, Json
+from vattn.runtime.api.openai.errors import Json
 from vattn.runtime.api.openai.logprobs import LogprobWriter
 from vattn.runtime.api.openai.shapes import JSON_OBJECT, LABEL, SAMPLING, record
 from vattn.runtime.config import ServerLimits
-from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.errors import InvalidRequestError, VattnError
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import CompletionOutput, RequestOutput
 from vattn.runtime.prompts import Prompt
@@ -95,7 +95,7 @@ class Call(ABC):
         self._n, self._completion_tokens = params.n, 0
         self._cached_tokens = [0] * len(prompts)
         self._begun: set[int] = set()  # the choices that a stream has told of
-        self._faults: list[str] = []  # of the choices that have failed
+        self.faults: list[VattnError] = []  # of the choices that have failed
 
     def prepare(self, frontend: Frontend) -> Self:
         spend = token_budget(self._limits) if self._limits else None
@@ -120,8 +120,8 @@ class Call(ABC):
 
     def check_answered(self) -> None:
         """After the `response` or all `events`. If only some choices failed, the others are worth having."""
-        if len(self._faults) == self._n * len(self.generations):
-            raise ChoiceFailedError(self._faults[0])
+        if len(self.faults) == self._n * len(self.generations):
+            raise self.faults[0]
 
     def last_events(self) -> str:
         return (f'{self._opening}],"usage":{to_json(self._usage())}}}\n\n' if self._usage_last else "") + DONE
@@ -149,8 +149,8 @@ class Call(ABC):
         choice["finish_reason"] = output.finish_reason
         if output.finish_reason:
             choice["stop_reason"] = output.stop_reason
-        if output.finish_reason == "error":
-            self._faults.append(str(output.stop_reason))
+        if output.finish_reason == "error" and (fault := self.generations[nth].requests[output.index].fault):
+            self.faults.append(fault)
         if self._with_token_ids:
             choice["token_ids"] = output.token_ids
         self._completion_tokens += len(output.token_ids)

@@ -27,6 +27,7 @@ sampling = st.fixed_dictionaries(
         "logit_bias": st.dictionaries(counts, st.floats(-100, 100), min_size=1, max_size=3),
         "seed": st.integers(-(2**63), 2**64 - 1),
         "max_tokens": st.none() | st.integers(9, 2**31 - 1),
+        "priority": st.integers(-(2**63), 2**63 - 1),
         "min_tokens": st.integers(0, 9),
         "stop": st.lists(st.text(min_size=1, max_size=3), max_size=2),
         "stop_token_ids": ids,
