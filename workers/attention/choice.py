@@ -10,7 +10,7 @@ from vattn.workers.attention.cudnn import TorchCudnn
 from vattn.workers.attention.flash import FlashAttn, TorchFlash
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.sdpa import TorchSdpa
-from vattn.workers.kernels.hopper import is_hopper
+from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.spec.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ class HopperPrefill(AttentionBackend):
     fp8_head_dims = (128,)
 
     def __init__(self) -> None:
-        from vattn.workers.kernels.hopper.prefill import PIECE, prefill
+        from vattn.workers.kernels.hopper.prefill import COPY_TOKENS, prefill
 
-        self.tile, self._kernel = PIECE, prefill
+        self.tile, self._kernel = COPY_TOKENS, prefill
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, spare: Tensor | None = None) -> Tensor:
         """`spare` is from `SplitKvDecode.plan`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
-from vattn.workers.kernels import Kernels
+from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.transfer import Ints
 
 if TYPE_CHECKING:

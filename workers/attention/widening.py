@@ -9,7 +9,9 @@ from torch import Tensor
 
 from vattn.kvmem.geometry import round_up
 from vattn.workers.attention.backend import AttentionBackend, Spans
-from vattn.workers.kernels.fp8 import FP8, fp8_kernels_for, has_fp8
+from vattn.workers.kernels.capabilities import has_fp8
+from vattn.workers.kernels.dispatch import fp8_kernels_for
+from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.transfer import upload
@@ -46,7 +48,7 @@ class Widening(AttentionBackend):
 
         def run(part: _Pass, queries: Tensor) -> Tensor:
             wide = scratch[:, : len(part.sources) * part.slot_tokens].unflatten(1, (-1, part.slot_tokens)).unbind()
-            fp8_kernels_for(q.device).widen_cache(keys, values, part.sources, *wide)
+            fp8_kernels_for(q.device).dequantize_cache(keys, values, part.sources, *wide)
             return self._inner.attend(queries, wide[0], wide[1], part.spans)
 
         if len(passes) == 1:

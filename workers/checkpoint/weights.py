@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
-from vattn.workers.kernels.fp8 import FP8, Matrix
-from vattn.workers.kernels.fp8.reference import narrow
+from vattn.workers.kernels.fp8 import FP8, Fp8Weight
+from vattn.workers.kernels.fp8_reference import quantize
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.files import weight_files
 from vattn.workers.spec.model_config import ModelConfig
@@ -93,7 +93,7 @@ class Weights:
             out += offset
         return out.mul_(self._factors[name]) if name in self._factors else out
 
-    def empty_fp8(self, names: Collection[str], shape: tuple[int, ...], first_input: int = 0) -> Matrix | None:
+    def empty_fp8(self, names: Collection[str], shape: tuple[int, ...], first_input: int = 0) -> Fp8Weight | None:
         """Room for this rank's parts of some matrices; None unless they can all be FP8."""
         if not self._fp8 or not (self._quantises or all(map(self._is_fp8, names))):
             return None
@@ -103,15 +103,15 @@ class Weights:
             if group not in GROUPS:
                 return None
         scales = self.empty((*experts, -(-inputs // group) if group else 1, outputs), torch.float32)
-        return Matrix(self.empty(shape, FP8), scales, group)
+        return Fp8Weight(self.empty(shape, FP8), scales, group)
 
-    def fill_fp8(self, out: Matrix, name: str, shape: tuple[int, int], part: range, dim: int = 0) -> None:
+    def fill_fp8(self, out: Fp8Weight, name: str, shape: tuple[int, int], part: range, dim: int = 0) -> None:
         if self._quantises:
-            rows = narrow(self.fill(torch.empty_like(out.values, dtype=torch.float32), name, shape, part, dim))
+            rows = quantize(self.fill(torch.empty_like(out.values, dtype=torch.float32), name, shape, part, dim))
             values, scales = rows.values, rows.scales
         else:
             values = self._read(name, shape, part, dim)
-            scales = self._scales(name, shape, part, dim, out.group or shape[1], out.scales.device)
+            scales = self._scales(name, shape, part, dim, out.group_size or shape[1], out.scales.device)
             scales = scales * self._factors.get(name, 1)
         out.values.copy_(values)
         out.scales.copy_(scales.T)

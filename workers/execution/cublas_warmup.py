@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vattn.workers.kernels.fp8 import FEW_ROWS
+from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS
 
 ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97))
 
@@ -46,5 +46,5 @@ class Matmuls(TorchFunctionMode):
                 func(*(each[:rows] for each in inputs), *arguments[len(inputs) :])
         for most, (weight, scales, *rest) in self._scaled.values():
             x, ones = weight.new_zeros(most, len(weight)), scales.new_ones(most, 1)
-            for rows in (rows for rows in reversed(ROWS) if FEW_ROWS < rows <= most):
+            for rows in (rows for rows in reversed(ROWS) if MAX_UNQUANTIZED_ROWS < rows <= most):
                 torch._scaled_mm(x[:rows], weight, ones[:rows], scales, *rest)

@@ -9,7 +9,7 @@ import torch
 from vattn.kvmem.arena import Arena
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.weights import open_weights
-from vattn.workers.kernels.fp8 import has_fp8
+from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.families import FAMILIES

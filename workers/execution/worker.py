@@ -23,7 +23,7 @@ from vattn.workers.execution.loader import Model, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
-from vattn.workers.kernels import kernels_for
+from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.rope import rope_tables
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.sampler import Sampled, Sampler

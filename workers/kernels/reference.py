@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vattn.workers.kernels.fp8 import FP8, LARGEST
+from vattn.workers.kernels.fp8 import FP8, FP8_MAX
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, parts: Tensor | None = None) -> Tensor:
-    """Any `parts`, [parts, *x.shape], are first added to x in place."""
-    if parts is not None:
-        x += parts.sum(0, dtype=torch.float32)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor:
+    """Any `partial_sums`, [partial_sums, *x.shape], are first added to x in place."""
+    if partial_sums is not None:
+        x += partial_sums.sum(0, dtype=torch.float32)
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
-def norm_heads(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
+def qk_norm(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
     """In place: the norm over each of a token's first heads. `scales` is [those heads, head_dim]."""
     heads = qkv[:, : scales.numel()].unflatten(1, scales.shape)
     heads.copy_(rms_norm(heads, scales, eps))
@@ -32,19 +32,19 @@ def gelu_mul(gate_up: Tensor) -> Tensor:
     return (F.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
 
 
-def route(logits: Tensor, count: int, renormalised: bool) -> tuple[Tensor, Tensor]:
-    """Each token's `count` likeliest experts, and their shares of its result. Both are [tokens, count]."""
-    shares, chosen = logits.float().softmax(-1).topk(count)
-    return chosen, shares / shares.sum(-1, keepdim=True) if renormalised else shares
+def select_experts(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Each token's `count` likeliest experts, and their topk_weights of its result. Both are [tokens, count]."""
+    topk_weights, topk_ids = logits.float().softmax(-1).topk(top_k)
+    return topk_ids, topk_weights / topk_weights.sum(-1, keepdim=True) if renormalize else topk_weights
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """gate_up is [experts, 2 * inner, width], and down is [experts, width, inner]."""
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
-        tokens, nth = torch.where(chosen == expert)
+    for expert in topk_ids.unique().tolist():
+        tokens, nth = torch.where(topk_ids == expert)
         inner = silu_mul(F.linear(x[tokens], gate_up[expert]))
-        out[tokens] += F.linear(inner, down[expert]) * shares[tokens, nth, None]
+        out[tokens] += F.linear(inner, down[expert]) * topk_weights[tokens, nth, None]
     return out.to(x.dtype)
 
 
@@ -58,11 +58,11 @@ def rope_and_cache(
     low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     for cache, new in ((keys, rotated[:, -kv_heads:]), (values, heads[:, -kv_heads:])):
-        cache[req_ids, positions] = new.clamp(-LARGEST, LARGEST).to(FP8) if cache.dtype == FP8 else new
+        cache[req_ids, positions] = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if cache.dtype == FP8 else new
     return rotated[:, :-kv_heads]
 
 
-def top(logits: Tensor) -> tuple[Tensor, Tensor]:
+def max_logit(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's greatest logit, which is not finite if any is NaN, and its first token that has it."""
     tops, tokens = logits.max(-1)
     return tops, tokens
@@ -76,8 +76,8 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def draw(logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor:
-    """A token for each row of [rows, vocabulary], from those that reach the row's floor and its nucleus.
+def sample(logits: Tensor, min_logit: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor:
+    """A token for each row of [rows, vocabulary], from those that reach the row's min_logit and its nucleus.
 
     A token is in the nucleus if the likelier ones hold less than top_p. The draw is the Gumbel-max trick, with
     noise that depends only on the token and the row's two keys. At temperature 0 it is the likeliest token.
@@ -86,7 +86,7 @@ def draw(logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, nois
     rows = temperature.nonzero()[:, 0]
     logits, top_p, keys = logits[rows].float(), top_p[rows, None], noise_keys[rows].long()
     scaled = (logits - top[rows, None]) / temperature[rows, None]
-    scaled.masked_fill_(logits < floor[rows, None], -torch.inf)
+    scaled.masked_fill_(logits < min_logit[rows, None], -torch.inf)
     if (top_p < 1).any():
         ordered = scaled.sort(descending=True).values
         likelier = ordered.softmax(-1).cumsum(-1)[:, :-1]

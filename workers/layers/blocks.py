@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.kernels import kernels_for
+from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.linear import Linear, RmsNorm, split_inputs, split_outputs
 from vattn.workers.layers.quant.fp8 import gate_before
 from vattn.workers.shard import Shard
@@ -73,8 +73,8 @@ class Layers:
         for rows, norm in zip(scales.split(heads), ("q_norm", "k_norm"), strict=True):
             rows[1:] = self.weights.fill(rows[0], f"{name}.{norm}.weight", (dim,), range(dim), offset=offset)
         scales[: heads[0]] *= (dim / config.attention_scalar) ** 0.5
-        norm_heads = kernels_for(scales.device).norm_heads
-        return Projections(lambda x: norm_heads(plain.qkv(x), scales, config.norm_eps), plain.out, plain.reader)
+        qk_norm = kernels_for(scales.device).qk_norm
+        return Projections(lambda x: qk_norm(plain.qkv(x), scales, config.norm_eps), plain.out, plain.reader)
 
     def mlp(self, name: str) -> Mlp:
         width, inner, bias = self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vattn.workers.kernels import kernels_for
-from vattn.workers.kernels.fp8 import fp8_kernels_for
+from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.layers.blocks import Layers
 from vattn.workers.layers.linear import linear
 from vattn.workers.shard import Shard
@@ -37,13 +36,13 @@ class Experts:
         first = second and weights.empty_fp8(gates + ups, shapes[0])
         if first and second:
             load(weights.fill_fp8, first, second)
-            self._mix = functools.partial(fp8_kernels_for(router.device).mix_experts, gate_up=first, down=second)
+            self._mix = functools.partial(fp8_kernels_for(router.device).fused_moe, gate_up=first, down=second)
         else:
             wide = [weights.empty(shape) for shape in shapes]
             load(weights.fill, *wide)
-            self._mix = functools.partial(kernels_for(router.device).mix_experts, gate_up=wide[0], down=wide[1])
+            self._mix = functools.partial(kernels_for(router.device).fused_moe, gate_up=wide[0], down=wide[1])
 
     def onto(self, residual: Tensor, x: Tensor, shard: Shard) -> None:
         mixture = self._mixture
-        chosen, shares = kernels_for(x.device).route(self._router(x), mixture.chosen, mixture.renormalised)
+        chosen, shares = kernels_for(x.device).select_experts(self._router(x), mixture.chosen, mixture.renormalised)
         residual += shard.all_reduce(self._mix(x, chosen, shares))

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.kernels import kernels_for
-from vattn.workers.kernels.fp8 import Matrix
-from vattn.workers.kernels.hopper import is_hopper
+from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.fp8 import Fp8Weight
 from vattn.workers.shard import Shard
 
 
@@ -93,8 +93,8 @@ def _suits_hopper(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bo
     return is_hopper(weight.device) and bias is None and dtype.itemsize == 2 and whole and weight.numel() > 0
 
 
-def _in_fp8(matrix: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-    if not matrix.group and _suits_hopper(matrix.values, bias, dtype):
+def _in_fp8(matrix: Fp8Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
+    if not matrix.group_size and _suits_hopper(matrix.values, bias, dtype):
         from vattn.workers.layers.hopper import HopperFp8Linear
 
         return HopperFp8Linear(matrix, dtype)

@@ -4,7 +4,7 @@ import torch
 
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.kernels import kernels_for
+from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.blocks import Layers
 from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.shard import Shard

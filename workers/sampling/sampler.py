@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.workers.batch import Batch, Requests
-from vattn.workers.kernels import Kernels
+from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.sampling.adjust import Adjustments
 from vattn.workers.sampling.logprobs import Scores, score
 from vattn.workers.sampling.masks import Masks, apply_masks
@@ -116,11 +116,11 @@ class Sampler:
             logits = apply_masks(logits, req_ids, self.masks)
         if random:
             floor = _floor(logits, settings, inputs)
-            tokens = self._kernels.draw(logits, floor, inputs["temperature"], inputs["top_p"], inputs["noise_keys"])
+            tokens = self._kernels.sample(logits, floor, inputs["temperature"], inputs["top_p"], inputs["noise_keys"])
         else:
-            tops, tokens = self._kernels.top(logits)
+            tops, tokens = self._kernels.max_logit(logits)
         if random or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
-            tops = self._kernels.top(raw)[0]
+            tops = self._kernels.max_logit(raw)[0]
         self._last_tokens[inputs["req_ids"]] = tokens
         self._adjustments.record(req_ids, tokens)
         out.tokens.append((rows, download(tokens), download(tops)))

@@ -19,7 +19,7 @@ from tests.support import (
 )
 from vattn import LLM, SamplingParams
 from vattn.workers.execution.graphs import Graphs, GraphShape
-from vattn.workers.kernels.hopper import is_hopper
+from vattn.workers.kernels.capabilities import is_hopper
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "max_num_seqs": 16, "max_num_batched_tokens": 256}

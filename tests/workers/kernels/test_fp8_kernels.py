@@ -19,8 +19,8 @@ from tests.workers.kernels.test_kernels import (
 )
 from vattn.workers.attention import widening
 from vattn.workers.attention.choice import BUILT_IN
-from vattn.workers.kernels import reference as wide_reference
-from vattn.workers.kernels.fp8 import FEW_ROWS, FP8, Matrix, reference
+from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.fp8 import FP8, MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.transfer import upload
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -42,16 +42,16 @@ def _rounding_as_on_a_gpu(monkeypatch):
 
 
 @pytest.fixture
-def fused():
-    from vattn.workers.kernels.fp8 import fused
+def fp8_gpu():
+    from vattn.workers.kernels import fp8_gpu
 
     torch.manual_seed(0)
-    return fused
+    return fp8_gpu
 
 
 def random_matrix(*shape, group=0):
     scales = torch.rand(*shape[:-2], -(-shape[-1] // group) if group else 1, shape[-2], device=DEVICE)
-    return Matrix((40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group)
+    return Fp8Weight((40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group)
 
 
 def assert_narrowed(got, want):
@@ -61,17 +61,17 @@ def assert_narrowed(got, want):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(19, 4096), (37, 577)])
-def test_rows_are_narrowed_alone_and_after_a_norm(fused, rows, width):
+def test_rows_are_narrowed_alone_and_after_a_norm(fp8_gpu, rows, width):
     x, weight = randn(rows, width, dtype=HALF), randn(width, dtype=HALF)
     x[1], x[2] = 0, 1000 * x[2]
-    assert_narrowed(fused.narrow(x), x.float())
-    assert_narrowed(fused.narrow_norm(x, weight, 0.1), wide_reference.rms_norm(x.float(), weight, 0.1))
+    assert_narrowed(fp8_gpu.quantize(x), x.float())
+    assert_narrowed(fp8_gpu.rms_norm_quantize(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
 
 
-def test_every_fp8_number_is_widened_exactly(fused):
+def test_every_fp8_number_is_widened_exactly(fp8_gpu):
     values = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8).float().nan_to_num(0).view(16, 16)
-    matrix = Matrix(values.to(FP8), torch.ones(1, 16, device=DEVICE))
-    assert torch.equal(fused.matmul(torch.eye(16, dtype=HALF, device=DEVICE), matrix, None).float(), values.T)
+    matrix = Fp8Weight(values.to(FP8), torch.ones(1, 16, device=DEVICE))
+    assert torch.equal(fp8_gpu.matmul(torch.eye(16, dtype=HALF, device=DEVICE), matrix, None).float(), values.T)
 
 
 @pytest.mark.parametrize(
@@ -86,18 +86,21 @@ def test_every_fp8_number_is_widened_exactly(fused):
         (2100, 160, 160, 32, False, HALF),
     ],
 )
-def test_matmuls_with_what_they_fold_in(fused, rows, outputs, inputs, group, biased, dtype):
+def test_matmuls_with_what_they_fold_in(fp8_gpu, rows, outputs, inputs, group, biased, dtype):
     x, matrix = randn(rows, inputs, dtype=dtype), random_matrix(outputs, inputs, group=group)
-    x, bias = x if rows <= FEW_ROWS else reference.narrow(x), randn(outputs, dtype=dtype) if biased else None
-    assert_near(fused.matmul(x, matrix, bias), reference.matmul(x, matrix, bias))
-    gated = reference.matmul(x, matrix, bias, gated=True)
-    assert_near(fused.matmul(x, matrix, bias, gated=True), gated)
-    if rows > FEW_ROWS:
-        assert_narrowed(fused.narrow_gated(x, matrix, bias), gated.float())
+    x, bias = (
+        x if rows <= MAX_UNQUANTIZED_ROWS else fp8_reference.quantize(x),
+        randn(outputs, dtype=dtype) if biased else None,
+    )
+    assert_near(fp8_gpu.matmul(x, matrix, bias), fp8_reference.matmul(x, matrix, bias))
+    gated = fp8_reference.matmul(x, matrix, bias, gated=True)
+    assert_near(fp8_gpu.matmul(x, matrix, bias, gated=True), gated)
+    if rows > MAX_UNQUANTIZED_ROWS:
+        assert_narrowed(fp8_gpu.gated_matmul_quantize(x, matrix, bias), gated.float())
     got = randn(rows + 1, outputs, dtype=dtype)
     want = got.clone()
-    fused.matmul(x, matrix, bias, onto=got[:rows])
-    reference.matmul(x, matrix, bias, onto=want[:rows])
+    fp8_gpu.matmul(x, matrix, bias, residual=got[:rows])
+    fp8_reference.matmul(x, matrix, bias, residual=want[:rows])
     assert_near(got, want)
 
 
@@ -105,21 +108,21 @@ def test_matmuls_with_what_they_fold_in(fused, rows, outputs, inputs, group, bia
     ("tokens", "inner", "group", "limit"),
     [(3, 50, 0, 0.01), (9, 96, 32, 0.01), (70, 96, 0, 0.06), (300, 160, 128, 0.06)],
 )
-def test_experts(fused, tokens, inner, group, limit):
+def test_experts(fp8_gpu, tokens, inner, group, limit):
     """Where the inner rows are narrowed, a last bit of difference rounds some numbers the other way."""
     x = randn(tokens, 256, dtype=HALF)
-    routes = wide_reference.route(randn(tokens, 4, dtype=torch.float32), 2, True)
+    routes = reference.select_experts(randn(tokens, 4, dtype=torch.float32), 2, True)
     matrices = random_matrix(4, 2 * inner, 256, group=group), random_matrix(4, 256, inner, group=group)
     got, want = (
-        fused.mix_experts(x, routes[0].int(), routes[1], *matrices),
-        reference.mix_experts(x, *routes, *matrices),
+        fp8_gpu.fused_moe(x, routes[0].int(), routes[1], *matrices),
+        fp8_reference.fused_moe(x, *routes, *matrices),
     )
     assert ((got - want).float().norm(dim=1) / want.float().norm(dim=1)).max() < limit
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 40)])
 def test_rope_saturates_what_it_writes(heads, kv_heads, dim):
-    from vattn.workers.kernels.fused import rope_and_cache
+    from vattn.workers.kernels.gpu import rope_and_cache
 
     qkv, rope = randn(4, (heads + 2 * kv_heads) * dim, dtype=HALF), randn(16, dim, dtype=torch.float32)
     qkv[1] *= 1000
@@ -128,7 +131,7 @@ def test_rope_saturates_what_it_writes(heads, kv_heads, dim):
     want = got.cpu().clone()
     rope_and_cache(qkv, rope, req_ids, positions, *got.unbind(2))
     inputs = qkv[:3].float(), rope, req_ids[:3], positions[:3]
-    wide_reference.rope_and_cache(*(each.cpu() for each in inputs), *want.unbind(2))
+    reference.rope_and_cache(*(each.cpu() for each in inputs), *want.unbind(2))
     assert want.float().abs().max() == 448
     assert (got.cpu().float() != want.float()).sum() <= 2  # a tie may go either way
 
@@ -154,10 +157,10 @@ def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
 
 
 @pytest.mark.parametrize("name", ["torch-sdpa"] if INTERPRETED else ["flash-attn", "torch-flash"])
-def test_prefill_through_the_scratch_in_one_pass_or_several(fused, name, monkeypatch):
+def test_prefill_through_the_scratch_in_one_pass_or_several(fp8_gpu, name, monkeypatch):
     if name == "flash-attn":
         pytest.importorskip("flash_attn.cute")
-    monkeypatch.setattr(widening, "fp8_kernels_for", lambda _: fused)
+    monkeypatch.setattr(widening, "fp8_kernels_for", lambda _: fp8_gpu)
     monkeypatch.setattr(widening, "SMALLEST_SCRATCH", 0)
     counts, lengths = [2, 130, 257, 64, 3], [2, 130, 1000, 500, 77]
     cache, req_ids = filled_cache(lengths, 3, 64, FP8)

@@ -11,8 +11,9 @@ from tests.workers.kernels.test_kernels import exact_attention, filled_cache, sp
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.step import Attention, StepAttention
 from vattn.workers.kernels import reference
+from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.fp8 import FP8
-from vattn.workers.kernels.hopper import decode, is_hopper, native, prefill, thin, wide
+from vattn.workers.kernels.hopper import compiler, decode, prefill, skinny_matmul, tiled_matmul
 from vattn.workers.layers.linear import RmsNorm, linear
 from vattn.workers.shard import Shard
 from vattn.workers.transfer import upload
@@ -46,27 +47,30 @@ def stored_as(matrix, dtype):
 
 def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(thin, "ROWS", thin.ROWS[-1:])
-    monkeypatch.setattr(wide, "COLUMNS", wide.COLUMNS[-1:])
+    monkeypatch.setattr(skinny_matmul, "ROWS", skinny_matmul.ROWS[-1:])
+    monkeypatch.setattr(tiled_matmul, "COLUMNS", tiled_matmul.COLUMNS[-1:])
 
     def build():
         kernels = []
         for types in ((F16, F16), (BF16, FP8)):
-            kernels += [*thin.kernels.__wrapped__(*types).values(), *wide.kernels.__wrapped__(*types).values()]
+            kernels += [
+                *skinny_matmul.kernels.__wrapped__(*types).values(),
+                *tiled_matmul.kernels.__wrapped__(*types).values(),
+            ]
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
     assert [code[:4] for code in first] == [b"\x7fELF"] * 8
-    monkeypatch.setattr(native.nvrtc, "nvrtcCreateProgram", None)
+    monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 
 
 def test_a_kernel_that_does_not_compile_says_why(tmp_path, monkeypatch):
     monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
     with pytest.raises(RuntimeError, match='identifier "HEADS" is undefined'):
-        native.compile_kernel("decode", native.types(F16, F16))
+        compiler.compile_kernel("decode", compiler.types(F16, F16))
 
 
 @pytest.mark.gpu
@@ -74,34 +78,36 @@ def test_a_kernel_that_does_not_compile_says_why(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"), [(1, 9000, 4096), (2, 6, 64), (5, 74, 576), (8, 2200, 14336), (11, 20002, 2112)]
 )
-def test_thin_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outputs, inputs):
+def test_skinny_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outputs, inputs):
     x = randn(rows, inputs, dtype=dtype)
     weight, scales, exact = stored_as(randn(outputs, inputs, dtype=torch.float32) / inputs**0.5, stored)
-    matmul, plain = thin.ThinMatmul(dtype, weight, scales), x.float() @ exact.T
+    matmul, plain = skinny_matmul.SkinnyMatmul(dtype, weight, scales), x.float() @ exact.T
     assert_near(matmul(x), plain)
     assert_near(matmul(x, gated=True), reference.silu_mul(plain))
 
     residual = randn(rows + 1, outputs, dtype=dtype)
     want = residual + torch.nn.functional.pad(plain, (0, 0, 0, 1))
-    matmul(x, onto=residual[:rows])
+    matmul(x, residual=residual[:rows])
     assert_near(residual, want)
 
     x, norm = x * torch.arange(1, rows + 1, device="cuda")[:, None], randn(inputs, dtype=dtype)
-    assert_near(matmul(thin.Unnormed(x, norm, 0.5)), reference.rms_norm(x.float(), norm, 0.5) @ exact.T)
+    assert_near(matmul(skinny_matmul.DeferredNorm(x, norm, 0.5)), reference.rms_norm(x.float(), norm, 0.5) @ exact.T)
 
 
 @pytest.mark.gpu
 @TYPES
-@pytest.mark.parametrize("columns", wide.COLUMNS)
-def test_wide_matmuls_gated_and_in_parts_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, columns):
+@pytest.mark.parametrize("columns", tiled_matmul.COLUMNS)
+def test_tiled_matmuls_gated_and_in_parts_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, columns):
     shapes = [(128, 128, 16), (129, 1540, 576), (300, 7000, 1008), (2307, 900, 256), (4500, 3000, 80)]
     for rows, width, inputs in *shapes, (1100, 5004, 2064):  # the last has more steps than a tile has strips
         x, x_scales, exact_x = stored_as(randn(rows, inputs, dtype=dtype), stored)
         weight, scales, exact = stored_as(randn(2 * width, inputs, dtype=dtype) / inputs**0.5, stored)
-        matmul, plain = wide.WideMatmul(dtype, weight, scales), exact_x @ exact.T
-        assert_near(matmul(x, wide.tiling(rows, width, 66, columns, 1), True, x_scales), reference.silu_mul(plain))
-        for parts in wide.PARTS if inputs > 512 else (1,):
-            got = matmul(x, wide.tiling(rows, width, 66, columns, parts), False, x_scales)
+        matmul, plain = tiled_matmul.TiledMatmul(dtype, weight, scales), exact_x @ exact.T
+        assert_near(
+            matmul(x, tiled_matmul.tiling(rows, width, 66, columns, 1), True, x_scales), reference.silu_mul(plain)
+        )
+        for parts in tiled_matmul.PARTS if inputs > 512 else (1,):
+            got = matmul(x, tiled_matmul.tiling(rows, width, 66, columns, parts), False, x_scales)
             assert_near(got.float().sum(0), plain)
 
 
@@ -131,7 +137,7 @@ def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, 
 )
 def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads, dim, dtype, stored, layout):
     counts, lengths = [2, 130, 257, 64, 1, 1500, 128, 700], [2, 130, 1000, 1024, 77, 1500, 128, 8100]
-    cache, req_ids = filled_cache(lengths, kv_heads, dim, stored, layout, tile=prefill.PIECE)
+    cache, req_ids = filled_cache(lengths, kv_heads, dim, stored, layout, tile=prefill.COPY_TOKENS)
     with cache:
         q, keys, values = 2 * randn(sum(counts) + 3, heads, dim, dtype=dtype), cache.keys[1], cache.values[1]
         q = stored_as(q, stored)[2].to(dtype)  # which narrows to the same again, with no ties to go either way
@@ -160,9 +166,9 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
 ):
     from tests.workers.kernels.slow_copy import slow_copy
     from vattn.workers.attention.decode import SplitKvDecode
-    from vattn.workers.kernels import fused
+    from vattn.workers.kernels import gpu
 
-    cache, req_ids = filled_cache(lengths, 8, 128, stored, tile=prefill.PIECE)
+    cache, req_ids = filled_cache(lengths, 8, 128, stored, tile=prefill.COPY_TOKENS)
     with cache:
         keys, values, cut = cache.keys[1], cache.values[1], sum(count > 1 for count in counts)
         singles = [np.array(each, int) for each in (req_ids[cut:], lengths[cut:])]
@@ -173,15 +179,15 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
         tables["req_ids"] = np.repeat(req_ids, counts)
         tables["positions"] = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)])
         rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it turns nothing
-        late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(fused.rope_and_cache(*given)))
+        late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(gpu.rope_and_cache(*given)))
         fixed = Attention([keys], [values], [rope], [None], late, HopperPrefill(), {None: decode})
         step = StepAttention(fixed, {None: spans}, upload(tables, keys.device))
         qkv, ones = randn(sum(counts), 48 * 128, dtype=BF16), torch.ones(32 * 128, dtype=BF16, device="cuda")
 
-        fused.rms_norm(step(0, qkv), ones, 1)  # compiles
+        gpu.rms_norm(step(0, qkv), ones, 1)  # compiles
         graph = torch.cuda.CUDAGraph()  # in which the host leaves no gaps between the kernels
         with torch.cuda.graph(graph):
-            got = fused.rms_norm(step(0, qkv), ones, 1)
+            got = gpu.rms_norm(step(0, qkv), ones, 1)
         for _ in range(3):
             heads = stored_as(randn(len(qkv), 48, 128, dtype=BF16), stored)[2]  # which narrow to the same again
             qkv.copy_(heads.flatten(1))
@@ -195,7 +201,7 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
 @pytest.mark.parametrize("slope", [0.001, 0.05, 3, -3])
 def test_prefill_follows_scores_that_keep_rising_or_falling(randn, dtype, slope):
     """From too slowly to be noticed for many tiles, to overflowing float32 within one."""
-    cache, req_ids = filled_cache([3000], 2, 128, dtype, tile=prefill.PIECE)
+    cache, req_ids = filled_cache([3000], 2, 128, dtype, tile=prefill.COPY_TOKENS)
     with cache:
         q, keys, values = randn(500, 4, 128, dtype=dtype), cache.keys[1], cache.values[1]
         q[:, :, 0], keys[req_ids[0], :3000, :, 0] = 11, slope * torch.arange(3000, device="cuda")[:, None]
@@ -208,12 +214,12 @@ def test_prefill_follows_scores_that_keep_rising_or_falling(randn, dtype, slope)
     [(128, 14336, (64, 4)), (256, 14336, (128, 4)), (127, 14336, None), (512, 14336, None), (256, 4096, None)],
 )
 def test_only_long_matmuls_of_a_few_tiles_run_in_parts(rows, inputs, want):
-    best = wide._best(rows, 2048, 66, inputs // 64, False)
-    assert (best and (best.columns, best.parts)) == want
+    best = tiled_matmul._best(rows, 2048, 66, inputs // 64, False)
+    assert (best and (best.columns, best.split_k)) == want
 
 
 @pytest.mark.parametrize(
     ("rows", "own"), [(100, False), (200, True), (288, False), (320, True), (448, True), (1024, True)]
 )
 def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_wanted(rows, own):
-    assert (wide._best(rows, 14336, 66, 64, True) is not None) == own
+    assert (tiled_matmul._best(rows, 14336, 66, 64, True) is not None) == own

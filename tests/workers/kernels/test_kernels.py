@@ -12,7 +12,7 @@ from vattn.workers.attention import Spans
 from vattn.workers.attention.choice import BUILT_IN
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.kernels import reference
-from vattn.workers.kernels.hopper import is_hopper
+from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.transfer import upload
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,11 +22,11 @@ pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
 
 @pytest.fixture
-def fused():
-    from vattn.workers.kernels import fused
+def gpu():
+    from vattn.workers.kernels import gpu
 
     torch.manual_seed(0)
-    return fused
+    return gpu
 
 
 def randn(*shape, dtype):
@@ -44,54 +44,54 @@ def assert_near(got, want):
 
 
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 4096, HALF), (37, 577, torch.float32)])
-def test_norm_and_activation(fused, rows, width, dtype):
+def test_norm_and_activation(gpu, rows, width, dtype):
     x, weight = randn(rows, width, dtype=dtype), randn(width, dtype=dtype)
-    assert_near(fused.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
+    assert_near(gpu.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
     gate_up = randn(rows, 2 * width, dtype=dtype)
-    assert_near(fused.silu_mul(gate_up), reference.silu_mul(gate_up))
-    assert_near(fused.gelu_mul(gate_up), reference.gelu_mul(gate_up))
+    assert_near(gpu.silu_mul(gate_up), reference.silu_mul(gate_up))
+    assert_near(gpu.gelu_mul(gate_up), reference.gelu_mul(gate_up))
 
 
 @pytest.mark.parametrize(("count", "rows", "width", "dtype"), [(4, 3, 4096, HALF), (1, 37, 577, torch.float32)])
-def test_a_norm_first_adds_parts_to_its_input(fused, count, rows, width, dtype):
+def test_a_norm_first_adds_parts_to_its_input(gpu, count, rows, width, dtype):
     x, weight, parts = (randn(*shape, width, dtype=dtype) for shape in ((rows,), (), (count, rows)))
     whole = x + parts.float().sum(0)
-    for kernels in (fused, reference):
+    for kernels in (gpu, reference):
         changed = x.clone()
         assert_near(kernels.rms_norm(changed, weight, 0.1, parts), reference.rms_norm(whole, weight, 0.1))
         assert_near(changed, whole)
 
 
 @pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
-def test_the_norm_over_heads_leaves_v_alone(fused, heads, dim, dtype):
+def test_the_norm_over_heads_leaves_v_alone(gpu, heads, dim, dtype):
     qkv, scales = randn(5, (heads + 2) * dim, dtype=dtype), randn(heads, dim, dtype=torch.float32)
-    assert_near(fused.norm_heads(qkv.clone(), scales, 0.1), reference.norm_heads(qkv, scales, 0.1))
+    assert_near(gpu.qk_norm(qkv.clone(), scales, 0.1), reference.qk_norm(qkv, scales, 0.1))
 
 
 @pytest.mark.parametrize(
     ("tokens", "experts", "count", "inner", "dtype"),
     [(1, 128, 8, 128, HALF), (37, 6, 3, 50, torch.float32), (70, 8, 2, 96, HALF), (530, 4, 2, 128, HALF)],
 )
-def test_experts_with_uneven_loads_and_a_padding_row(fused, tokens, experts, count, inner, dtype):
+def test_experts_with_uneven_loads_and_a_padding_row(gpu, tokens, experts, count, inner, dtype):
     x, logits = randn(tokens + 1, 256, dtype=dtype), randn(tokens + 1, experts, dtype=torch.float32)
     gate_up, down = randn(experts, 2 * inner, 256, dtype=dtype) / 16, randn(experts, 256, inner, dtype=dtype) / 8
     logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
     x[-1], logits[-1] = torch.nan, torch.nan
     renormalised = dtype == HALF
-    chosen, shares = fused.route(logits, count, renormalised)
-    routes = reference.route(logits[:-1], count, renormalised)
+    chosen, shares = gpu.select_experts(logits, count, renormalised)
+    routes = reference.select_experts(logits[:-1], count, renormalised)
     assert chosen[:-1].tolist() == routes[0].tolist()
     assert len(set(chosen[-1].tolist()) & set(range(experts))) == count
-    want = reference.mix_experts(x[:-1].float(), *routes, gate_up.float(), down.float())
-    assert_near(fused.mix_experts(x, chosen, shares, gate_up, down)[:-1], want)
+    want = reference.fused_moe(x[:-1].float(), *routes, gate_up.float(), down.float())
+    assert_near(gpu.fused_moe(x, chosen, shares, gate_up, down)[:-1], want)
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, HALF), (300, torch.float32)])
-def test_the_top_logit_is_the_first_of_its_equals_and_shows_a_nan(fused, vocabulary, dtype):
+def test_the_top_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
     logits = randn(6, vocabulary + 3, dtype=dtype)[:, :vocabulary]
     logits[1, [7, 199, vocabulary - 1]], logits[2, -1], logits[3, :-5] = 9, 9, -torch.inf
     logits[4, 200], logits[5] = torch.nan, -torch.inf
-    tops, tokens = fused.top(logits)
+    tops, tokens = gpu.max_logit(logits)
     assert tokens[:4].tolist() == logits[:4].cpu().argmax(-1).tolist()
     assert tops[:4].tolist() == logits[:4].amax(-1).tolist()
     assert not tops[4:].isfinite().any()
@@ -99,18 +99,18 @@ def test_the_top_logit_is_the_first_of_its_equals_and_shows_a_nan(fused, vocabul
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "dtype"), [(32, 8, 128, HALF), (9, 3, 40, torch.float32)])
-def test_rope_writes_the_cache_but_not_for_padding(fused, heads, kv_heads, dim, dtype):
+def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, dtype):
     qkv, rope = randn(5, (heads + 2 * kv_heads) * dim, dtype=dtype), randn(16, dim, dtype=torch.float32)
     req_ids, positions = ints([2, 2, 0, 1, -1]), ints([3, 4, 15, 0, 0])
     got = randn(4, 16, 2, kv_heads, dim, dtype=dtype)
     want = got.clone()
-    q = fused.rope_and_cache(qkv, rope, req_ids, positions, *got[1:].unbind(2))
+    q = gpu.rope_and_cache(qkv, rope, req_ids, positions, *got[1:].unbind(2))
     assert_near(q[:4], reference.rope_and_cache(qkv[:4], rope, req_ids[:4], positions[:4], *want[1:].unbind(2)))
     assert_near(got.flatten(0, 3), want.flatten(0, 3))
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])
-def test_draws_equal_the_sorting_reference(fused, vocabulary, dtype):
+def test_draws_equal_the_sorting_reference(gpu, vocabulary, dtype):
     rows = 24 if INTERPRETED else 480
     logits = 2 * randn(rows, vocabulary + 3, dtype=dtype)[:, :vocabulary]
     logits[:, 7] = -torch.inf
@@ -120,14 +120,14 @@ def test_draws_equal_the_sorting_reference(fused, vocabulary, dtype):
 
     keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, device=DEVICE)
     settings = cycle(-torch.inf, 1.0), cycle(1.0, 0.0, 0.6), cycle(1.0, 0.9, 0.5, 0.5, 0.9, 1.0, 1e-30, 0.1), keys
-    got = fused.draw(logits, *settings)
-    assert got.tolist() == reference.draw(logits, *settings).tolist()
+    got = gpu.sample(logits, *settings)
+    assert got.tolist() == reference.sample(logits, *settings).tolist()
     assert (got != logits.argmax(-1)).sum() > rows // 4
 
 
-def test_a_row_of_nan_ends_with_a_valid_token(fused):
+def test_a_row_of_nan_ends_with_a_valid_token(gpu):
     logits, ones = torch.full((1, 300), torch.nan, device=DEVICE), torch.ones(1, device=DEVICE)
-    assert 0 <= fused.draw(logits, -ones, ones, ones / 2, ints([1, 2])[None]).item() < 300
+    assert 0 <= gpu.sample(logits, -ones, ones, ones / 2, ints([1, 2])[None]).item() < 300
 
 
 def filled_cache(lengths, kv_heads, dim, dtype, layout="interleaved", tile=1):

@@ -13,7 +13,7 @@ from tests.text_models import change_json
 from vattn import LLM, ConfigError
 from vattn.workers.attention import widening
 from vattn.workers.checkpoint.weights import open_weights
-from vattn.workers.kernels.fp8 import reference
+from vattn.workers.kernels import fp8_reference
 from vattn.workers.spec.model_config import read_model_config
 
 SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
@@ -34,8 +34,8 @@ def distances(folder, wide, **settings):
 def note_calls(monkeypatch, *names):
     calls = []
     for name in names:
-        kernel = getattr(reference, name)
-        monkeypatch.setattr(reference, name, lambda *a, f=kernel, n=name, **k: calls.append(n) or f(*a, **k))
+        kernel = getattr(fp8_reference, name)
+        monkeypatch.setattr(fp8_reference, name, lambda *a, f=kernel, n=name, **k: calls.append(n) or f(*a, **k))
     return calls
 
 
@@ -51,12 +51,12 @@ def note_calls(monkeypatch, *names):
 )
 def test_a_published_format_gives_the_same_widened_or_kept(tmp_path, family, form, ignore, caplog, monkeypatch):
     folders = save_fp8(save_family(tmp_path / "model", family, **SEVERAL_BLOCKS), form, ignore)
-    calls = note_calls(monkeypatch, "matmul", "mix_experts")
+    calls = note_calls(monkeypatch, "matmul", "fused_moe")
     assert distances(*folders).max() < 1e-4
     assert "are widened to float32, since cpu has no FP8" in caplog.text
     assert not calls
     assert distances(*folders, **FEW).max() < 1e-4
-    assert set(calls) == {"matmul", *["mix_experts"] * (family in ("mixtral", "qwen3_moe"))}
+    assert set(calls) == {"matmul", *["fused_moe"] * (family in ("mixtral", "qwen3_moe"))}
 
 
 def test_two_ranks_cut_through_blocks(tmp_path):
@@ -73,19 +73,19 @@ def test_a_part_that_begins_inside_a_block_gets_smaller_groups_or_is_widened(tmp
     with open_weights(read_model_config(folder), "auto", torch.float32, None, fp8=True) as weights:
         assert torch.equal(weights.get(name, (256, 320), part, dim=1), want)
         matrix = weights.empty_fp8([name], want.shape, part.start)
-        assert (matrix and matrix.group) == group
+        assert (matrix and matrix.group_size) == group
         if matrix:
             weights.fill_fp8(matrix, name, (256, 320), part, dim=1)
-            assert torch.equal(matrix.widened(), want)
+            assert torch.equal(matrix.dequantize(), want)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_quantising_at_load_stays_near_and_narrows_inside_the_norms(tmp_path, family, monkeypatch):
     folder = save_family(tmp_path / "model", family, **CALM)
     rounding = distances(save_fp8(folder, "channel")[1], folder).mean()  # of the weights alone
-    calls = note_calls(monkeypatch, "narrow_norm", "narrow_gated")
+    calls = note_calls(monkeypatch, "rms_norm_quantize", "gated_matmul_quantize")
     assert rounding / 2 < distances(folder, folder, quantization="fp8").mean() < 2 * rounding
-    assert set(calls) == {"narrow_norm", *["narrow_gated"] * (family != "gemma3_text")}
+    assert set(calls) == {"rms_norm_quantize", *["gated_matmul_quantize"] * (family != "gemma3_text")}
 
 
 def test_narrowed_rows_never_reach_an_ignored_layer(tmp_path):
@@ -176,7 +176,7 @@ def test_the_cache_rounds_and_saturates_by_the_checkpoints_scales(tmp_path, fami
 def test_requests_share_the_scratch_the_prefix_cache_and_host_memory(tiny, monkeypatch):
     monkeypatch.setattr(widening, "SMALLEST_SCRATCH", 0)
     rounding_cache(monkeypatch)
-    widened = note_calls(monkeypatch, "widen_cache")
+    widened = note_calls(monkeypatch, "dequantize_cache")
     limits = {"max_model_len": 200, "kv_cache_memory": 400 * 128, "kv_offloading_size": "64MiB"}  # 128 bytes a token
     first, *others = random_prompts([150, 3, 70, 40, 180, 190])
     with LLM(tiny, kv_cache_dtype="fp8", **SMALL | limits) as llm:

@@ -6,7 +6,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.native import PTX, Kernel, types
+from vattn.workers.kernels.hopper.compiler import PTX, Kernel, types
 from vattn.workers.kernels.hopper.operands import SWIZZLED, token_map
 
 TILE = 16  # tokens
@@ -20,7 +20,7 @@ class Waits(IntEnum):
     NOTHING = 2
 
 
-def suits(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
+def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
     """A token's heads must make a long read, and at least three tiles of them must fit a multiprocessor."""
     kv_heads, dim = keys.shape[2:]
     fits = 1024 <= kv_heads * dim * keys.element_size() <= 2048 and kv_heads <= 16
@@ -36,7 +36,7 @@ def _kernel(
     return Kernel("decode", 32 * kv_heads + 32, stage_bytes, constants | {"SLOT": tokens})
 
 
-class Decode:
+class DecodeAttention:
     def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float) -> None:
         """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
         self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale)

@@ -7,7 +7,7 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.native import PTX, checked
+from vattn.workers.kernels.hopper.compiler import PTX, checked
 
 SWIZZLED = 128  # bytes in a row of wgmma's operands
 

@@ -1,11 +1,12 @@
-"""Linear layers with FP8 weights. What feeds one hands it `Rows` in place of a tensor, unless the rows are few."""
+"""Linear layers with FP8 weights. Their input is `Fp8Activations` in place of a tensor, unless the rows are few."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from vattn.workers.kernels.fp8 import FEW_ROWS, Matrix, Rows, fp8_kernels_for
+from vattn.workers.kernels.dispatch import fp8_kernels_for
+from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Activations, Fp8Weight
 from vattn.workers.layers.linear import Linear, RmsNorm
 from vattn.workers.shard import Shard
 
@@ -13,13 +14,13 @@ from vattn.workers.shard import Shard
 @dataclass(frozen=True)
 class NarrowingNorm(RmsNorm):
     def __call__(self, x: Tensor, parts: Tensor | None = None) -> Any:
-        if len(x) <= FEW_ROWS or parts is not None:
+        if len(x) <= MAX_UNQUANTIZED_ROWS or parts is not None:
             return super().__call__(x, parts)
-        return fp8_kernels_for(x.device).narrow_norm(x, self.weight, self.eps)
+        return fp8_kernels_for(x.device).rms_norm_quantize(x, self.weight, self.eps)
 
 
 class Fp8Linear(Linear):
-    def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
+    def __init__(self, matrix: Fp8Weight, bias: Tensor | None) -> None:
         self._matrix, self._bias = matrix, bias
         self._kernels = fp8_kernels_for(matrix.values.device)
         self.feeds_fp8 = False  # with what `gated` returns
@@ -27,24 +28,24 @@ class Fp8Linear(Linear):
     def fed_by(self, norm: RmsNorm) -> RmsNorm:
         return NarrowingNorm(norm.weight, norm.eps)
 
-    def __call__(self, x: Tensor | Rows) -> Tensor:
+    def __call__(self, x: Tensor | Fp8Activations) -> Tensor:
         return self._kernels.matmul(self._narrowed(x), self._matrix, self._bias)
 
-    def gated(self, x: Tensor | Rows) -> Any:
+    def gated(self, x: Tensor | Fp8Activations) -> Any:
         x = self._narrowed(x)
-        if isinstance(x, Rows) and self.feeds_fp8:
-            return self._kernels.narrow_gated(x, self._matrix, self._bias)
+        if isinstance(x, Fp8Activations) and self.feeds_fp8:
+            return self._kernels.gated_matmul_quantize(x, self._matrix, self._bias)
         return self._kernels.matmul(x, self._matrix, self._bias, gated=True)
 
-    def onto(self, residual: Tensor, x: Tensor | Rows, shard: Shard) -> Tensor | None:
+    def onto(self, residual: Tensor, x: Tensor | Fp8Activations, shard: Shard) -> Tensor | None:
         if shard.size > 1:
             residual += shard.all_reduce(self(x))
         else:
-            self._kernels.matmul(self._narrowed(x), self._matrix, self._bias, onto=residual)
+            self._kernels.matmul(self._narrowed(x), self._matrix, self._bias, residual=residual)
         return None
 
-    def _narrowed(self, x: Tensor | Rows) -> Tensor | Rows:
-        return x if isinstance(x, Rows) or len(x) <= FEW_ROWS else self._kernels.narrow(x)
+    def _narrowed(self, x: Tensor | Fp8Activations) -> Tensor | Fp8Activations:
+        return x if isinstance(x, Fp8Activations) or len(x) <= MAX_UNQUANTIZED_ROWS else self._kernels.quantize(x)
 
 
 def gate_before(gate_up: Linear, down: Linear) -> Linear:

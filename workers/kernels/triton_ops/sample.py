@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.kernels.top import top
+from vattn.workers.kernels.triton_ops.max_logit import max_logit
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _draw(
     row = tl.program_id(0).to(tl.int64)
     logits += row * STRIDE
     temperature, top = tl.load(temperatures + row), tl.load(tops + row).to(tl.float32)
-    floor, top_p = tl.load(floors + row), tl.load(top_ps + row)
+    min_logit, top_p = tl.load(floors + row), tl.load(top_ps + row)
     first_key, second_key = tl.load(noise_keys + 2 * row).to(tl.uint32), tl.load(noise_keys + 2 * row + 1).to(tl.uint32)
     rejected = tl.full([], float("-inf"), tl.float32)
     racing = (temperature > 0) & (tl.abs(top) < float("inf"))
@@ -53,7 +53,7 @@ def _draw(
             token = start + tl.arange(0, BLOCK)
             x = tl.load(logits + token, token < VOCABULARY, float("-inf")).to(tl.float32)
             score = (x - top) / temperature + _gumbel(token, first_key, second_key)
-            wins = (x >= floor) & (x > rejected) & (score > best)
+            wins = (x >= min_logit) & (x > rejected) & (score > best)
             best, best_token = tl.where(wins, score, best), tl.where(wins, token, best_token)
         winner = tl.min(tl.where(best == tl.max(best), best_token, VOCABULARY - 1))
         tl.store(tokens + row, winner)
@@ -64,14 +64,14 @@ def _draw(
             for start in range(0, VOCABULARY, BLOCK):
                 token = start + tl.arange(0, BLOCK)
                 x = tl.load(logits + token, token < VOCABULARY, float("-inf")).to(tl.float32)
-                mass = tl.where(x >= floor, tl.exp((x - top) / temperature), 0.0)
+                mass = tl.where(x >= min_logit, tl.exp((x - top) / temperature), 0.0)
                 total += mass
                 likelier += tl.where(x > rejected, mass, 0.0)
             racing = tl.sum(likelier) >= top_p * tl.sum(total)
 
 
-def draw(logits: Tensor, floor: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor:
-    tops, tokens = top(logits)
+def sample(logits: Tensor, min_logit: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor) -> Tensor:
+    tops, tokens = max_logit(logits)
     shape = (logits.stride(0), logits.shape[1], 4096)
-    _draw[(len(logits),)](logits, tops, floor, temperature, top_p, noise_keys, tokens, *shape, num_warps=16)
+    _draw[(len(logits),)](logits, tops, min_logit, temperature, top_p, noise_keys, tokens, *shape, num_warps=16)
     return tokens

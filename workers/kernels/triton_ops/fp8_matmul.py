@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.kernels.chain import chained, let_next_start, link, wait
-from vattn.workers.kernels.fp8 import FEW_ROWS, Matrix, Rows
-from vattn.workers.kernels.fp8.widen import widen
+from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Activations, Fp8Weight
+from vattn.workers.kernels.triton_ops.fp8_upcast import upcast
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
 
 PREFETCH = tl.constexpr(2048)  # columns
 TOGETHER = tl.constexpr(16)  # blocks of rows that go through the weights side by side, and so find them in L2
@@ -59,19 +59,19 @@ def _few(
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
     WARPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Widening is most of the work, so each warp takes other columns of the program's weights."""
-    let_next_start(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     first_output = tl.program_id(0) * OUTPUTS
-    if CHAINED and INPUTS >= PREFETCH and INPUTS % 16 == 0:
+    if USE_PDL and INPUTS >= PREFETCH and INPUTS % 16 == 0:
         # The weights depend on no earlier kernel, so their first part can be on its way to L2 while that one ends.
         lane, piece = tl.arange(0, 32 * WARPS), PREFETCH * OUTPUTS // (32 * WARPS)
         start = weight + _weight_rows(first_output + lane % OUTPUTS, WIDTH, GATED).to(tl.int64) * INPUTS
         arguments = [(start + lane // OUTPUTS * piece).to(tl.int64), tl.full([32 * WARPS], 1, tl.int32) * piece]
         fetch: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
         tl.inline_asm_elementwise(fetch, "=r,l,r", arguments, dtype=tl.int32, is_pure=False, pack=1)
-    wait(CHAINED)
+    pdl_wait(USE_PDL)
 
     channel, row = _weight_rows(first_output + tl.arange(0, OUTPUTS), WIDTH, GATED), tl.arange(0, ROWS)
     warp, column = tl.arange(0, WARPS)[:, None, None] * STEP, tl.arange(0, STEP)
@@ -82,7 +82,7 @@ def _few(
     for first in range(0, INPUTS, WARPS * STEP):
         left = INPUTS - first if INPUTS % (WARPS * STEP) else WARPS * STEP
         some = tl.load(inputs + first, (row[None, None, :] < rows) & (down < left), 0.0)
-        wide = widen(tl.load(weights + first, across < left, 0.0), some.dtype)
+        wide = upcast(tl.load(weights + first, across < left, 0.0), some.dtype)
         if GROUP:
             at = (first + warp) // GROUP * (2 * WIDTH if GATED else WIDTH) + channel[None, :, None]
             total += tl.dot(wide, some) * tl.load(scales + at, warp < left, 0.0)
@@ -114,9 +114,9 @@ def _many(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    link(CHAINED)
+    pdl_launch_and_wait(USE_PDL)
     channels: tl.constexpr = 2 * WIDTH if GATED else WIDTH
     band_size: tl.constexpr = TOGETHER * ((channels + OUTPUTS - 1) // OUTPUTS)
     band, nth = tl.program_id(0) // band_size * TOGETHER, tl.program_id(0) % band_size
@@ -153,24 +153,40 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def tiles_for(x: Tensor | Rows) -> Tiles:
-    if not isinstance(x, Rows):
-        assert len(x) <= FEW_ROWS
-        return Tiles(8, 32, 128, 4, 5) if len(x) <= 8 else Tiles(FEW_ROWS, 32, 128, 4, 4)
+def tiles_for(x: Tensor | Fp8Activations) -> Tiles:
+    if not isinstance(x, Fp8Activations):
+        assert len(x) <= MAX_UNQUANTIZED_ROWS
+        return Tiles(8, 32, 128, 4, 5) if len(x) <= 8 else Tiles(MAX_UNQUANTIZED_ROWS, 32, 128, 4, 4)
     return Tiles(64, 64, 128, 4, 5) if len(x.values) <= 256 else Tiles(128, 128, 128, 8, 3)
 
 
 def triton_matmul(
-    x: Tensor | Rows, matrix: Matrix, bias: Tensor | None, gated: bool, onto: Tensor | None, tiles: Tiles
+    x: Tensor | Fp8Activations,
+    matrix: Fp8Weight,
+    bias: Tensor | None,
+    gated: bool,
+    residual: Tensor | None,
+    tiles: Tiles,
 ) -> Tensor:
-    values, channels = x.values if isinstance(x, Rows) else x, len(matrix.values)
+    values, channels = x.values if isinstance(x, Fp8Activations) else x, len(matrix.values)
     (rows, inputs), width = values.shape, channels // (1 + gated)
-    out = values.new_empty(rows, width, dtype=x.dtype) if onto is None else onto
-    common = (matrix.values, matrix.scales, bias, out, rows, width, inputs, matrix.group, gated, onto is not None)
-    shape = (tiles.rows, tiles.outputs, min(tiles.step, matrix.group or tiles.step))
-    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, **chained(out.device)}
+    out = values.new_empty(rows, width, dtype=x.dtype) if residual is None else residual
+    common = (
+        matrix.values,
+        matrix.scales,
+        bias,
+        out,
+        rows,
+        width,
+        inputs,
+        matrix.group_size,
+        gated,
+        residual is not None,
+    )
+    shape = (tiles.rows, tiles.outputs, min(tiles.step, matrix.group_size or tiles.step))
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, **pdl_options(out.device)}
     grid = (triton.cdiv(channels, tiles.outputs) * triton.cdiv(rows, tiles.rows),)
-    if isinstance(x, Rows):
+    if isinstance(x, Fp8Activations):
         _many[grid](values, x.scales, *common, *shape, **options)
     else:
         _few[grid](values, *common, *shape, tiles.warps, **options)

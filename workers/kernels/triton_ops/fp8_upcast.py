@@ -24,7 +24,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def upcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """It is exact. Whatever is not FP8, or is wanted as FP8, stays as it is."""
     if x.dtype == tl.float8e4nv and dtype == tl.bfloat16:
         raw = x.to(tl.int8, bitcast=True)
@@ -35,7 +35,7 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def upcast_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of int16 that hold two FP8 each: the first ones and the second ones, in float16.
 
     Shared memory can transpose only 16-bit elements as it is read. Bytes would be read one at a time.

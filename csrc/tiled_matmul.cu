@@ -180,7 +180,7 @@ INLINE void consume(const Jobs& jobs, Scales scales, bool gate, unsigned short* 
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
-    wide_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights, unsigned short* out,
+    tiled_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights, unsigned short* out,
                 const float* x_scales, const float* weight_scales, int rows, int width, int steps, int parts,
                 int gate) {
   let_next_start();

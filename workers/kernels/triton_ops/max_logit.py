@@ -27,7 +27,7 @@ def _top(
     tl.store(tokens + row, tl.min(tl.where(best == top, best_start + tl.arange(0, BLOCK), VOCABULARY - 1)))
 
 
-def top(logits: Tensor) -> tuple[Tensor, Tensor]:
+def max_logit(logits: Tensor) -> tuple[Tensor, Tensor]:
     tops, tokens = (logits.new_empty(len(logits), dtype=dtype) for dtype in (torch.float32, torch.int64))
     _top[(len(logits),)](logits, tops, tokens, logits.stride(0), logits.shape[1], 8192, num_warps=32)
     return tops, tokens

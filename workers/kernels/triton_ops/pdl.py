@@ -13,26 +13,26 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @functools.cache
-def chained(device: torch.device) -> dict[str, bool]:
-    """Launch options, for a kernel that has the constant CHAINED."""
+def pdl_options(device: torch.device) -> dict[str, bool]:
+    """Launch options, for a kernel that has the constant USE_PDL."""
     able = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-    return {"CHAINED": able, "launch_pdl": able}
+    return {"USE_PDL": able, "launch_pdl": able}
 
 
 @triton.jit
-def let_next_start(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
-def link(CHAINED: tl.constexpr) -> None:
+def pdl_launch_and_wait(USE_PDL: tl.constexpr) -> None:
     """Both, for the start of a short kernel."""
-    let_next_start(CHAINED)
-    wait(CHAINED)
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)

@@ -1,7 +1,7 @@
 """A mixture of experts in Triton: route the tokens, list each expert's, and run all the experts in two matmuls.
 
 A pair is a token and one of its experts. The grids depend only on the number of tokens, and the host never learns
-what was chosen, so a CUDA graph can hold all of it.
+what was topk_ids, so a CUDA graph can hold all of it.
 """
 
 import torch
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.kernels.chain import chained, link
-from vattn.workers.kernels.fp8 import FEW_ROWS, Matrix
-from vattn.workers.kernels.fp8.narrow import narrow
-from vattn.workers.kernels.fp8.widen import widen
+from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
+from vattn.workers.kernels.triton_ops.fp8_quantize import quantize
+from vattn.workers.kernels.triton_ops.fp8_upcast import upcast
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 SCANNED = tl.constexpr(1024)  # pairs at a time
 TOGETHER = tl.constexpr(8)  # blocks of pairs that go through the weights side by side, and so find them in L2
@@ -21,15 +21,15 @@ TOGETHER = tl.constexpr(8)  # blocks of pairs that go through the weights side b
 @triton.jit
 def _route(
     logits: tl.tensor,
-    chosen: tl.tensor,
-    shares: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     CHOSEN: tl.constexpr,
     RENORMALISED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    link(CHAINED)
+    pdl_launch_and_wait(USE_PDL)
     token, expert = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
     scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0).to(tl.float32)
     # A graph's padding rows may hold anything, and they too must choose experts that exist and differ.
@@ -39,33 +39,33 @@ def _route(
         best = expert == tl.argmax(scores, 0)
         place, scores = tl.where(best, nth, place), tl.where(best, float("-inf"), scores)
     total = tl.sum(tl.where(place >= 0, odds, 0.0) if RENORMALISED else odds)
-    tl.store(chosen + token * CHOSEN + place, expert, place >= 0)
-    tl.store(shares + token * CHOSEN + place, odds / total, place >= 0)
+    tl.store(topk_ids + token * CHOSEN + place, expert, place >= 0)
+    tl.store(topk_weights + token * CHOSEN + place, odds / total, place >= 0)
 
 
-def route(logits: Tensor, count: int, renormalised: bool) -> tuple[Tensor, Tensor]:
+def select_experts(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     tokens, experts = logits.shape
-    chosen = logits.new_empty(tokens, count, dtype=torch.int32)
-    shares = logits.new_empty(tokens, count, dtype=torch.float32)
-    shape = (experts, triton.next_power_of_2(experts), count, renormalised)
-    _route[(tokens,)](logits, chosen, shares, *shape, num_warps=1, **chained(logits.device))
-    return chosen, shares
+    topk_ids = logits.new_empty(tokens, top_k, dtype=torch.int32)
+    topk_weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
+    shape = (experts, triton.next_power_of_2(experts), top_k, renormalize)
+    _route[(tokens,)](logits, topk_ids, topk_weights, *shape, num_warps=1, **pdl_options(logits.device))
+    return topk_ids, topk_weights
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _list_pairs(
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     tokens: tl.int32,
     CHOSEN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    link(CHAINED)
+    pdl_launch_and_wait(USE_PDL)
     expert, count = tl.program_id(0), tl.full([], 0, tl.int32)
     for first in range(0, tokens * CHOSEN, SCANNED):
         pair = first + tl.arange(0, SCANNED)
-        mine = tl.load(chosen + pair, pair < tokens * CHOSEN, -1) == expert
+        mine = tl.load(topk_ids + pair, pair < tokens * CHOSEN, -1) == expert
         tl.store(lists + expert * tokens + count + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mine)
         count += tl.sum(mine.to(tl.int32))
     tl.store(counts + expert, count)
@@ -76,9 +76,9 @@ def _add(
     total: tl.tensor, rows: tl.tensor, part: tl.tensor, scales: tl.tensor, at: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     if GROUP:
-        total += tl.dot(rows, widen(part, rows.dtype)) * tl.load(scales + at)
+        total += tl.dot(rows, upcast(part, rows.dtype)) * tl.load(scales + at)
     else:
-        total = tl.dot(rows, widen(part, rows.dtype), total, input_precision="ieee")
+        total = tl.dot(rows, upcast(part, rows.dtype), total, input_precision="ieee")
     return total
 
 
@@ -100,7 +100,7 @@ def _matmul(
     weights: tl.tensor,
     scales: tl.tensor,  # None unless the weights are
     out: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     tokens: tl.int32,
@@ -114,10 +114,10 @@ def _matmul(
     PAIRS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each expert's list is cut into blocks of PAIRS. A program computes some outputs for one block."""
-    link(CHAINED)
+    pdl_launch_and_wait(USE_PDL)
     block, each = tl.program_id(1) * TOGETHER + tl.program_id(0) % TOGETHER, tl.arange(0, EXPERT_BLOCK)
     blocks = (tl.load(counts + each, each < EXPERTS, 0) + PAIRS - 1) // PAIRS
     before = tl.cumsum(blocks, 0) <= block
@@ -145,7 +145,7 @@ def _matmul(
         total = _scaled(total, row_scales, source, scales, scale, GROUP)
         if GATED:
             up = _scaled(up, row_scales, source, scales, scale + WIDTH, GROUP)
-        total *= tl.sigmoid(total) * up if GATED else tl.load(shares + pair)[:, None]
+        total *= tl.sigmoid(total) * up if GATED else tl.load(topk_weights + pair)[:, None]
         tl.store(out + pair[:, None] * WIDTH + output[None, :], total, real[:, None] & (output < WIDTH)[None, :])
 
 
@@ -158,20 +158,24 @@ def _tiles(pairs_each: float, element_size: int) -> tuple[int, int, int, dict[st
     return 128, 128, 64, {"num_warps": 8, "num_stages": 3}
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor | Matrix, down: Tensor | Matrix) -> Tensor:
-    (tokens, count), chain = chosen.shape, chained(x.device)
-    experts = len(down.values if isinstance(down, Matrix) else down)
-    lists, counts, pairs = chosen.new_empty(experts, tokens), chosen.new_empty(experts), tokens * count
-    _list_pairs[(experts,)](chosen, lists, counts, tokens, count, **chain)
+def fused_moe(
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor | Fp8Weight, down: Tensor | Fp8Weight
+) -> Tensor:
+    (tokens, count), chain = topk_ids.shape, pdl_options(x.device)
+    experts = len(down.values if isinstance(down, Fp8Weight) else down)
+    lists, counts, pairs = topk_ids.new_empty(experts, tokens), topk_ids.new_empty(experts), tokens * count
+    _list_pairs[(experts,)](topk_ids, lists, counts, tokens, count, **chain)
     size, rows, step, options = _tiles(pairs / experts, x.element_size())
     most_blocks = min(pairs, pairs // size + experts)
-    common = (shares, lists, counts, tokens, experts, triton.next_power_of_2(experts), count)
+    common = (topk_weights, lists, counts, tokens, experts, triton.next_power_of_2(experts), count)
     for held, halves in ((gate_up, 2), (down, 1)):
-        weights, scales, group = (held.values, held.scales, held.group) if isinstance(held, Matrix) else (held, None, 0)
+        weights, scales, group = (
+            (held.values, held.scales, held.group_size) if isinstance(held, Fp8Weight) else (held, None, 0)
+        )
         width, outputs = weights.shape[1] // halves, rows // halves
         out, row_scales = x.new_empty(pairs, width), None
-        if scales is not None and pairs > FEW_ROWS * experts:
-            narrowed = narrow(x)
+        if scales is not None and pairs > MAX_UNQUANTIZED_ROWS * experts:
+            narrowed = quantize(x)
             x, row_scales, step = narrowed.values, narrowed.scales, 128
         grid = (TOGETHER.value * triton.cdiv(width, outputs), triton.cdiv(most_blocks, TOGETHER.value))
         shape = (width, x.shape[1], halves == 2, group, size, outputs, min(step, group or step))

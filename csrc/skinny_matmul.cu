@@ -150,7 +150,7 @@ INLINE void consume(const Task& task, u32 stages, Ring<STAGES> ring) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, 1)
-    thin_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
+    skinny_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
                 const __grid_constant__ TensorMap norm, const float* scales, unsigned short* out, int rows, int width,
                 int row_bytes, int normed, int gated, int add, float eps) {
   let_next_start();

@@ -1,4 +1,4 @@
-"""Matmuls of many rows, by csrc/wide_matmul.cu: the MLP's first with its activation, and long ones in parts."""
+"""Matmuls of many rows, by csrc/tiled_matmul.cu: the MLP's first with its activation, and long ones in parts."""
 
 import functools
 from itertools import product
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.native import Kernel, processors, types
+from vattn.workers.kernels.hopper.compiler import Kernel, processors, types
 from vattn.workers.kernels.hopper.operands import tensor_map, wgmma
 
 ROWS, STEP_BYTES = 128, 128  # of a tile; and of each row, in a stage
@@ -23,7 +23,7 @@ MOST_ROWS, FEWEST_STEPS = 384, 128  # for a matmul in parts
 class Tiling(NamedTuple):
     fill: float
     columns: int
-    parts: int
+    split_k: int
     blocks: int
     rounds: int
 
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 def kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
     def kernel(sums: int) -> Kernel:
         constants = types(dtype, stored) | {"COLUMNS": sums, **wgmma("MULTIPLY", stored, "sum", 2 * sums)}
-        return Kernel("wide_matmul", 384, (ROWS + 2 * sums) * STEP_BYTES, constants)
+        return Kernel("tiled_matmul", 384, (ROWS + 2 * sums) * STEP_BYTES, constants)
 
     return {columns: kernel(columns) for columns in COLUMNS}
 
@@ -61,7 +61,7 @@ def _best(rows: int, width: int, pairs: int, steps: int, gated: bool) -> Tiling 
     return best if best and best.fill >= LEAST_FILL else None
 
 
-class WideMatmul:
+class TiledMatmul:
     def __init__(self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None) -> None:
         """In FP8, each row of `weight` has one of the `scales`."""
         self._dtype, self._weight, self._scales, self._width = dtype, weight, scales, len(weight) // 2
@@ -80,9 +80,9 @@ class WideMatmul:
         """
         x, rows, width = x.contiguous(), len(x), self._width
         maps = tensor_map(x, ROWS // 2), tensor_map(self._weight, tiling.columns)
-        out = x.new_empty((rows, width) if gated else (tiling.parts, rows, 2 * width), dtype=self._dtype)
+        out = x.new_empty((rows, width) if gated else (tiling.split_k, rows, 2 * width), dtype=self._dtype)
         for kernel in self._kernels.values():  # in the warm-up, and not when a step first needs one
             kernel.load()
-        task = (rows, width, self._steps, tiling.parts, gated)
+        task = (rows, width, self._steps, tiling.split_k, gated)
         self._kernels[tiling.columns](tiling.blocks, *maps, out, scales, self._scales, *task)
         return out

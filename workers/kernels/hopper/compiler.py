@@ -15,7 +15,7 @@ from cuda.bindings import nvrtc
 from torch import Tensor
 
 from vattn.csrc import cache_dir, keep
-from vattn.workers.kernels.hopper import is_hopper
+from vattn.workers.kernels.capabilities import is_hopper
 
 HEADER = "hopper.cuh"
 MOST_STAGES, BARRIER_BYTES = 12, 48  # a stage may have three pairs of barriers

@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels import fp8
-from vattn.workers.kernels.chain import chained, link
-from vattn.workers.kernels.fp8 import FP8, Rows
+from vattn.workers.kernels.fp8 import FP8, Fp8Activations
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
-LARGEST, FLOOR = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.FLOOR)
+FP8_MAX, MIN_AMAX = tl.constexpr(fp8.FP8_MAX), tl.constexpr(fp8.MIN_AMAX)
 
 
 @triton.jit
@@ -22,9 +22,9 @@ def _narrow(
     WIDTH: tl.constexpr,  # of the result
     BLOCK: tl.constexpr,
     GATED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    link(CHAINED)
+    pdl_launch_and_wait(USE_PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, source = columns < WIDTH, x + row * (2 * WIDTH if GATED else WIDTH) + columns
     wide = tl.load(source, inside, 0.0).to(tl.float32)
@@ -32,27 +32,27 @@ def _narrow(
         wide *= tl.sigmoid(wide) * tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     if weight is not None:
         wide *= tl.load(weight + columns, inside, 0.0).to(tl.float32) * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    top = tl.maximum(tl.max(tl.abs(wide)), FLOOR)
-    tl.store(values + row * WIDTH + columns, wide * (LARGEST / top), inside)
-    tl.store(scales + row, top / LARGEST)
+    top = tl.maximum(tl.max(tl.abs(wide)), MIN_AMAX)
+    tl.store(values + row * WIDTH + columns, wide * (FP8_MAX / top), inside)
+    tl.store(scales + row, top / FP8_MAX)
 
 
-def _launch(x: Tensor, weight: Tensor | None = None, eps: float = 0.0, gated: bool = False) -> Rows:
+def _launch(x: Tensor, weight: Tensor | None = None, eps: float = 0.0, gated: bool = False) -> Fp8Activations:
     rows, width = x.shape[0], x.shape[1] // (1 + gated)
     values, scales = x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, 1, dtype=torch.float32)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _narrow[(rows,)](x, weight, values, scales, eps, width, block, gated, num_warps=warps, **chained(x.device))
-    return Rows(values, scales, x.dtype)
+    _narrow[(rows,)](x, weight, values, scales, eps, width, block, gated, num_warps=warps, **pdl_options(x.device))
+    return Fp8Activations(values, scales, x.dtype)
 
 
-def narrow(x: Tensor) -> Rows:
+def quantize(x: Tensor) -> Fp8Activations:
     return _launch(x)
 
 
-def narrow_norm(x: Tensor, weight: Tensor, eps: float) -> Rows:
+def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float) -> Fp8Activations:
     return _launch(x, weight, eps)
 
 
-def narrow_silu_mul(gate_up: Tensor) -> Rows:
+def silu_mul_quantize(gate_up: Tensor) -> Fp8Activations:
     return _launch(gate_up, gated=True)

@@ -1,0 +1,77 @@
+"""The kernels' interfaces, and the choice of their implementation for a device. A CPU never loads Triton."""
+
+import functools
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
+
+
+class Kernels(Protocol):
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor: ...
+
+    def qk_norm(self, qkv: Tensor, scales: Tensor, eps: float) -> Tensor: ...
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def select_experts(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]: ...
+
+    def fused_moe(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor: ...
+
+    def rope_and_cache(
+        self, qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor: ...
+
+    def max_logit(self, logits: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def sample(
+        self, logits: Tensor, min_logit: Tensor, temperature: Tensor, top_p: Tensor, noise_keys: Tensor
+    ) -> Tensor: ...
+
+
+class Fp8Kernels(Protocol):
+    def quantize(self, x: Tensor) -> Fp8Activations: ...
+
+    def rms_norm_quantize(self, x: Tensor, weight: Tensor, eps: float) -> Fp8Activations: ...
+
+    def gated_matmul_quantize(self, x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None) -> Fp8Activations: ...
+
+    def matmul(
+        self,
+        x: Tensor | Fp8Activations,
+        weight: Fp8Weight,
+        bias: Tensor | None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def fused_moe(
+        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Fp8Weight, down: Fp8Weight
+    ) -> Tensor: ...
+
+    def dequantize_cache(
+        self, keys: Tensor, values: Tensor, sources: Tensor, out_keys: Tensor, out_values: Tensor
+    ) -> None: ...
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        from vattn.workers.kernels import gpu
+
+        return gpu
+    return reference
+
+
+@functools.cache
+def fp8_kernels_for(device: torch.device) -> Fp8Kernels:
+    if device.type == "cuda":
+        from vattn.workers.kernels import fp8_gpu
+
+        return fp8_gpu
+    return fp8_reference

@@ -1,0 +1,54 @@
+"""What each FP8 kernel computes, in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.workers.kernels import reference
+from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, MIN_AMAX, Fp8Activations, Fp8Weight
+
+
+def quantize(x: Tensor, dtype: torch.dtype | None = None) -> Fp8Activations:
+    """Each row's largest magnitude becomes the largest that FP8 has."""
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=MIN_AMAX) / FP8_MAX
+    return Fp8Activations((x / scales).to(FP8), scales, dtype or x.dtype)
+
+
+def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float) -> Fp8Activations:
+    return quantize(reference.rms_norm(x.float(), weight, eps), x.dtype)
+
+
+def gated_matmul_quantize(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None) -> Fp8Activations:
+    return quantize(matmul(x, weight, bias, gated=True))
+
+
+def matmul(
+    x: Tensor | Fp8Activations,
+    weight: Fp8Weight,
+    bias: Tensor | None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """x @ weight.T + bias, perhaps put through `silu_mul`, or added `residual` a tensor."""
+    wide = x.values.float() * x.scales if isinstance(x, Fp8Activations) else x.float()
+    result = F.linear(wide, weight.dequantize(), None if bias is None else bias.float())
+    if gated:
+        result = reference.silu_mul(result)
+    return result.to(x.dtype) if residual is None else residual.copy_(residual + result)
+
+
+def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Fp8Weight, down: Fp8Weight) -> Tensor:
+    """The rows are narrowed if the average expert has more than a few."""
+    many, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
+    for expert in topk_ids.unique().tolist():
+        tokens, nth = torch.where(topk_ids == expert)
+        inner = matmul(quantize(x[tokens]) if many else x[tokens], gate_up[expert], None, gated=True)
+        out[tokens] += matmul(quantize(inner) if many else inner, down[expert], None) * topk_weights[tokens, nth, None]
+    return out.to(x.dtype)
+
+
+def dequantize_cache(keys: Tensor, values: Tensor, sources: Tensor, out_keys: Tensor, out_values: Tensor) -> None:
+    """Slot i of the results begins with the tokens that sources[i] names: a reqId, the first, and how many."""
+    for slot, (req_id, first, count) in enumerate(sources.tolist()):
+        out_keys[slot, :count] = keys[req_id, first : first + count]
+        out_values[slot, :count] = values[req_id, first : first + count]

@@ -1,0 +1,20 @@
+"""The kernels of `reference`, for a GPU. All are in Triton."""
+
+from vattn.workers.kernels.triton_ops.activation import gelu_mul, silu_mul
+from vattn.workers.kernels.triton_ops.max_logit import max_logit
+from vattn.workers.kernels.triton_ops.moe import fused_moe, select_experts
+from vattn.workers.kernels.triton_ops.norm import qk_norm, rms_norm
+from vattn.workers.kernels.triton_ops.rope import rope_and_cache
+from vattn.workers.kernels.triton_ops.sample import sample
+
+__all__ = [
+    "fused_moe",
+    "gelu_mul",
+    "max_logit",
+    "qk_norm",
+    "rms_norm",
+    "rope_and_cache",
+    "sample",
+    "select_experts",
+    "silu_mul",
+]
