@@ -3,10 +3,11 @@
 Usage: python benchmarks/faults.py MODEL [--faults 20] [--streams 32] ... Prints a JSON line for each fault, and one for
 all. It exits with 1 if a request was lost or fails a check.
 
-In float32 every output must equal that of a run without faults. In a 16-bit type a near tie may fall otherwise, so a
-request that lived through a fault is scored afterwards, as a prompt: each token must be about as likely there as its
-stream said. A token that was lost or repeated would give those after it another context. Dummy weights
-ignore the context, so with them only the counts of tokens tell, and `changed`, as seeded draws go by position.
+In float32 every output must equal that of a run without faults. In a 16-bit type, two nearly tied tokens may swap.
+So each request that ran during a fault is scored afterwards as a prompt, and each token's log-probability must be
+close to the one that was streamed. A lost or repeated token would change the context of all later tokens.
+`median_logprob_error_if_a_token_is_lost` shows whether the model depends enough on its context for this check to work.
+If it does not, the counts of tokens still show a loss, and so does `changed`, since seeded draws depend on position.
 """
 
 import argparse
@@ -32,14 +33,14 @@ Case = tuple[list[int], SamplingParams]
 
 
 def cases(count: int, prompt_tokens: int, tokens: int, rng: random.Random) -> list[Case]:
-    """Greedy and seeded in turn."""
+    """Requests that alternate between greedy decoding and seeded sampling."""
     common: dict[str, Any] = {"ignore_eos": True, "logprobs": 0, "detokenize": False}
     return [
         (
             rng.choices(range(256), k=rng.randint(4, prompt_tokens)),
-            SamplingParams(temperature=nth % 2, seed=nth, max_tokens=rng.randint(tokens // 2, tokens), **common),
+            SamplingParams(temperature=index % 2, seed=index, max_tokens=rng.randint(tokens // 2, tokens), **common),
         )
-        for nth in range(count)
+        for index in range(count)
     ]
 
 
@@ -52,8 +53,8 @@ def ranks() -> list[psutil.Process]:
     return found
 
 
-def harm(llm: LLM, how: signal.Signals, rng: random.Random, streams: int) -> dict[str, float]:
-    """The seconds from the signal until it is noticed, until new workers are ready, and until their first token."""
+def inject_fault(llm: LLM, fault_signal: signal.Signals, rng: random.Random, streams: int) -> dict[str, float]:
+    """Signal a random rank. Returns the seconds until the engine notices, has new workers, and generates again."""
     engine = llm._frontend.engine
 
     def wait_until(condition: Callable[[], bool]) -> float:
@@ -66,7 +67,7 @@ def harm(llm: LLM, how: signal.Signals, rng: random.Random, streams: int) -> dic
     tokens = before.generation_tokens + rng.randint(streams, 16 * streams)
     wait_until(lambda: llm.stats().generation_tokens >= tokens)
     start = time.monotonic()
-    rng.choice(ranks()).send_signal(how)
+    rng.choice(ranks()).send_signal(fault_signal)
     times = {"seconds_to_notice": wait_until(lambda: engine.recovering or llm.stats().restarts > before.restarts)}
     times["seconds_to_workers"] = wait_until(lambda: llm.stats().restarts > before.restarts)
     tokens = llm.stats().generation_tokens
@@ -75,7 +76,7 @@ def harm(llm: LLM, how: signal.Signals, rng: random.Random, streams: int) -> dic
 
 
 def logprob_errors(llm: LLM, results: list[RequestOutput], drop: bool = False) -> list[float]:
-    """For each, how far a streamed log-probability is at most from that of its token in a prompt.
+    """For each result, the largest gap between a token's streamed log-probability and the one it has in a prompt.
 
     With `drop`, the prompt lacks a token in the middle of the output, which shows whether the check would notice.
     """
@@ -86,8 +87,8 @@ def logprob_errors(llm: LLM, results: list[RequestOutput], drop: bool = False) -
     scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False), use_tqdm=False)
     return [
         max(
-            abs(said[token].logprob - found[token].logprob)
-            for (token, said), found in zip(pairs, result.prompt_logprobs[-len(pairs) :], strict=True)
+            abs(in_stream[token].logprob - found[token].logprob)
+            for (token, in_stream), found in zip(pairs, result.prompt_logprobs[-len(pairs) :], strict=True)
         )
         for pairs, result in zip(streamed, scored, strict=True)
     ]
@@ -96,10 +97,10 @@ def logprob_errors(llm: LLM, results: list[RequestOutput], drop: bool = False) -
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--faults", type=int, default=20, help="every fourth is a freeze")
+    parser.add_argument("--faults", type=int, default=20, help="every fourth one freezes a rank; the others kill one")
     parser.add_argument("--streams", type=int, default=32)
-    parser.add_argument("--prompt-tokens", type=int, default=64, help="at most")
-    parser.add_argument("--tokens", type=int, default=128, help="in an output, at most")
+    parser.add_argument("--prompt-tokens", type=int, default=64, help="the longest prompt")
+    parser.add_argument("--tokens", type=int, default=128, help="the longest output")
     parser.add_argument("--tensor-parallel-size", type=int, default=2)
     parser.add_argument("--distributed-executor-backend", choices=["mp", "ray"], default="mp")
     parser.add_argument("--device", default="auto")
@@ -107,19 +108,19 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--load-format", default="auto")
     parser.add_argument("--max-num-seqs", type=int)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", default=os.devnull, help="a file for the lines too")
+    parser.add_argument("--output", default=os.devnull, help="also write the lines to this file")
     return parser.parse_args()
 
 
-def measure(llm: LLM, options: argparse.Namespace, say: Callable[..., None]) -> dict[str, Any]:
-    rng, enough = random.Random(options.seed), threading.Event()
+def measure(llm: LLM, options: argparse.Namespace, report: Callable[..., None]) -> dict[str, Any]:
+    rng, done = random.Random(options.seed), threading.Event()
     work = cases(options.streams, options.prompt_tokens, options.tokens, rng)
-    calm = llm.generate([prompt for prompt, _ in work], [params for _, params in work], use_tqdm=False)
+    without_faults = llm.generate([prompt for prompt, _ in work], [params for _, params in work], use_tqdm=False)
     before, resumed = llm.stats(), []
 
     def repeat(case: Case) -> list[RequestOutput]:
         results = []
-        while not enough.is_set():
+        while not done.is_set():
             restarts = llm.stats().restarts
             results.append(result := RequestOutput("", None, case[0]))
             for piece in llm.stream(*case):
@@ -132,15 +133,15 @@ def measure(llm: LLM, options: argparse.Namespace, say: Callable[..., None]) -> 
     with ThreadPoolExecutor(options.streams) as threads:
         streams = [threads.submit(repeat, case) for case in work]
         try:
-            for nth in range(1, options.faults + 1):
-                fault, how = ("kill", signal.SIGKILL) if nth % 4 else ("freeze", signal.SIGSTOP)
-                say(fault=fault, **(times := harm(llm, how, rng, options.streams)))
+            for index in range(1, options.faults + 1):
+                fault, fault_signal = ("kill", signal.SIGKILL) if index % 4 else ("freeze", signal.SIGSTOP)
+                report(fault=fault, **(times := inject_fault(llm, fault_signal, rng, options.streams)))
                 seconds.setdefault(fault, []).append(times["seconds_to_resume"])
         finally:
-            enough.set()
+            done.set()
     pairs = [
         (result.outputs[0].token_ids, wanted.outputs[0].token_ids)
-        for stream, wanted in zip(streams, calm, strict=True)
+        for stream, wanted in zip(streams, without_faults, strict=True)
         for result in stream.result()
     ]
     made = llm.stats().generation_tokens - before.generation_tokens
@@ -152,8 +153,8 @@ def measure(llm: LLM, options: argparse.Namespace, say: Callable[..., None]) -> 
         "tokens_made_less_received": made - sum(len(got) for got, _ in pairs),
         "changed": sum(got != wanted for got, wanted in pairs),
         "logprob_error": max(logprob_errors(llm, resumed)) if resumed else 0,
-        "logprob_error_without_faults": max(logprob_errors(llm, calm)),
-        "median_logprob_error_if_a_token_is_lost": statistics.median(logprob_errors(llm, calm, drop=True)),
+        "logprob_error_without_faults": max(logprob_errors(llm, without_faults)),
+        "median_logprob_error_if_a_token_is_lost": statistics.median(logprob_errors(llm, without_faults, drop=True)),
     } | {fault: {"median": statistics.median(each), "most": max(each)} for fault, each in seconds.items()}
 
 
@@ -161,7 +162,7 @@ def main() -> int:
     options, began = read_options(), time.monotonic()
     names = ("device", "dtype", "load_format", "max_num_seqs", "tensor_parallel_size", "distributed_executor_backend")
 
-    def say(**line: Any) -> None:
+    def report(**line: Any) -> None:
         for file in (output, sys.stdout):
             print(json.dumps(line), file=file, flush=True)
 
@@ -169,12 +170,12 @@ def main() -> int:
         open(options.output, "w") as output,
         LLM(options.model, skip_tokenizer_init=True, **{name: getattr(options, name) for name in names}) as llm,
     ):
-        say(seconds_to_start=round(time.monotonic() - began, 2))
-        say(**(summary := measure(llm, options, say)))
+        report(seconds_to_start=round(time.monotonic() - began, 2))
+        report(**(summary := measure(llm, options, report)))
     changed = summary["changed"] and options.dtype == "float32"
     lost = summary["wrong_length"] or summary["tokens_made_less_received"]
-    alike = summary["logprob_error"] <= 4 * summary["logprob_error_without_faults"] + 0.01
-    return int(bool(changed or lost or not alike))
+    logprobs_agree = summary["logprob_error"] <= 4 * summary["logprob_error_without_faults"] + 0.01
+    return int(bool(changed or lost or not logprobs_agree))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What a process holds: memory, mappings, threads and files. A worker's process reports its own, over a socket."""
+"""The levels that soak.py checks for leaks: a process's memory, mappings, threads and open files.
+
+A worker's process reports its own levels over a socket.
+"""
 
 import contextlib
 import ctypes
@@ -30,10 +33,10 @@ def heap_bytes(process: psutil.Process) -> int:
 
 def own_levels() -> dict[str, int]:
     gc.collect()
-    with contextlib.suppress(AttributeError):  # glibc keeps what was freed
+    with contextlib.suppress(AttributeError):  # glibc keeps freed memory until it is trimmed.
         ctypes.CDLL(None).malloc_trim(0)
     process, ranges = psutil.Process(), Path("/proc/self/maps").read_text().splitlines()
-    files = [time.sleep(0.01) or process.num_fds() for _ in range(3)]  # another thread may be reading from /proc
+    files = [time.sleep(0.01) or process.num_fds() for _ in range(3)]  # Another thread may have /proc open.
     return {
         "heap_bytes": heap_bytes(process),
         "address_ranges": len(ranges),
@@ -43,7 +46,7 @@ def own_levels() -> dict[str, int]:
 
 
 def _cache_levels(device: torch.device) -> dict[str, int]:
-    """As torch or the kernel counts them. CUDA's own count is of the whole device, neighbours included."""
+    """The cache's memory as torch or Linux counts it. CUDA's own count includes other processes on the device."""
     if device.type == "cuda":
         return {
             "torch_allocated_bytes": torch.cuda.memory_allocated(device),
@@ -59,7 +62,7 @@ def _cache_levels(device: torch.device) -> dict[str, int]:
 
 
 def reporting_backend() -> AttentionBackend:
-    """For `attention_backend`, which is a way into the worker's process. It counts the memory calls that succeed."""
+    """Passed as `attention_backend`, so that it runs in the worker's process. It counts successful memory calls."""
     device, calls, sizes = torch.device(os.environ[DEVICE]), Counter[str](), Counter[str]()
 
     def counted(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,16 +77,16 @@ def reporting_backend() -> AttentionBackend:
     with contextlib.closing(open_backend(device)) as backend:
         for name in ("create", "release", "map", "unmap"):
             setattr(type(backend), name, counted(name, getattr(type(backend), name)))
-    asker = Client(os.environ[SOCKET])
+    driver = Client(os.environ[SOCKET])
 
     def answer() -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                if asker.recv() == "mapped":
-                    asker.send(calls["map"])
+                if driver.recv() == "mapped":
+                    driver.send(calls["map"])
                     continue
                 pages = {"page_bytes": sizes["create"] - sizes["release"], "mappings": calls["map"] - calls["unmap"]}
-                asker.send(own_levels() | pages | _cache_levels(device))
+                driver.send(own_levels() | pages | _cache_levels(device))
 
     threading.Thread(target=answer, daemon=True).start()
     return choose_backend("auto", device, torch.bfloat16, 128, sliding=False)

@@ -23,8 +23,8 @@ from vattn.runtime.scheduling.scheduler import Limits, Scheduler
 LLAMA_8B = Geometry((None,) * 32, plane_bytes=2048, slots=2048, max_tokens=131_072, page_bytes=2 << 20, tile=128)
 LIMITS = Limits(max_num_seqs=1024, max_num_batched_tokens=8192, vocab_size=2**31 - 1)
 POOL_TOKENS = 457_504  # what vLLM holds on an H100
-HASHED, BLOCK = 512, 16
-OUTPUT_TOKEN = 0  # in no prompt: the trace does not say what was generated
+HASHED_TOKENS, BLOCK_TOKENS = 512, 16
+OUTPUT_TOKEN = 0  # No prompt has this token, since the trace does not say what was generated.
 
 Trace = list[dict[str, Any]]
 
@@ -34,7 +34,7 @@ def scheduler_hits(trace: Trace, pool_tokens: int) -> int:
     for line in trace:
         prompt = array("i")
         for hash_id in line["hash_ids"]:
-            prompt += array("i", [hash_id + 1]) * HASHED
+            prompt += array("i", [hash_id + 1]) * HASHED_TOKENS
         request = Request(prompt[: line["input_length"]], SamplingParams(), line["output_length"], 0, frozenset())
         scheduler.add(request)
         while not request.finish_reason:
@@ -46,24 +46,25 @@ def scheduler_hits(trace: Trace, pool_tokens: int) -> int:
 
 
 def block_hits(trace: Trace, pool_tokens: int) -> int:
-    """As a paged engine does it: whole blocks hit, the last token is computed, and a request's tail goes first."""
+    """A paged engine's hits. Only whole blocks hit, the last token is always computed, and tails are evicted first."""
     cache: OrderedDict[Hashable, None] = OrderedDict()  # least recently used first
-    prefixes: dict[tuple[int, int], int] = {}  # numbers each run of hash ids
+    prefixes: dict[tuple[int, int], int] = {}  # gives each distinct prefix of hash ids a number
     hits = 0
     for number, line in enumerate(trace):
         blocks: list[Hashable] = []
         prefix, length = -1, line["input_length"]
         for hash_id in line["hash_ids"]:
             prefix = prefixes.setdefault((prefix, hash_id), len(prefixes))
-            blocks += [(prefix, part) for part in range(HASHED // BLOCK)]
-        del blocks[length // BLOCK :]
+            blocks += [(prefix, part) for part in range(HASHED_TOKENS // BLOCK_TOKENS)]
+        del blocks[length // BLOCK_TOKENS :]
         missing = next((at for at, block in enumerate(blocks) if block not in cache), len(blocks))
-        hits += min(missing, (length - 1) // BLOCK) * BLOCK
-        blocks += [("output", number, at) for at in range(len(blocks), (length + line["output_length"] - 1) // BLOCK)]
+        hits += min(missing, (length - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
+        full_blocks = (length + line["output_length"] - 1) // BLOCK_TOKENS
+        blocks += [("output", number, at) for at in range(len(blocks), full_blocks)]
         for block in reversed(blocks):
             cache[block] = None
             cache.move_to_end(block)
-        while len(cache) > pool_tokens // BLOCK:
+        while len(cache) > pool_tokens // BLOCK_TOKENS:
             cache.popitem(last=False)
     return hits
 

@@ -2,9 +2,9 @@
 
 Usage: python benchmarks/soak.py [--device cuda] [--seconds 1200] [--mappings 0] [--output FILE] ...
 
-The model has few and random weights; on a GPU its cache is Llama-3.1-8B's 128 KiB a token, and the worker takes about
-5 GiB in all. The starting levels are read after a warm-up under the same load. It prints JSON lines, and exits with 1
-if the last one lists problems.
+The model is small and has random weights. On a GPU its cache is Llama-3.1-8B's 128 KiB a token, and the worker takes
+about 5 GiB in all. The starting levels are read after a warm-up under the same load. It prints JSON lines, and exits
+with 1 if the last one lists problems.
 """
 
 import argparse
@@ -34,18 +34,21 @@ SHAPES = {  # layers, heads, KV heads, a head's size, the hidden size; a token's
     "cpu": (2, 4, 2, 16, 64, 512, 4 << 10, 4608),
     "cuda": (32, 32, 8, 128, 1024, 128 << 10, 2 << 20, 9216),
 }
-POOL = 2  # contexts
-PATIENCE_SECONDS, SETTLE_SECONDS = 300, 30  # for one request; for the levels, as gRPC ends idle threads only after 20 s
-OVERTIME_SECONDS = 60  # or half of the run, if that is more: it goes on until all that it should try has happened
-# What allocators and lazily loaded kernels may keep. Every other level must not be above its start at all.
+POOL_CONTEXTS = 2  # The pool has room for this many requests of the full context length.
+REQUEST_TIMEOUT_SECONDS = 300
+SETTLE_SECONDS = 30  # The longest wait for the levels to fall. gRPC ends idle threads only after 20 s.
+# A run that has not yet seen an abort, a cache hit, a preemption and enough mappings goes on for up to this long, or
+# for half of its length if that is more.
+OVERTIME_SECONDS = 60
+# Allocators and lazily loaded kernels may raise these levels by this much. No other level may rise at all.
 SLACK = {"address_ranges": 128, "torch_allocated_bytes": 16 << 20, "torch_reserved_bytes": 128 << 20}
 HEAP_SLACK = 0.05
 # A graph that reads shared prefixes is captured when it is first needed, at most once for each graph of the start.
 GRAPH_SLACK = {"heap_bytes": 6 << 20, "address_ranges": 8}
-# For the worker, or these would hide a leak: oneDNN keeps a CPU kernel for each of the last 1,024 shapes, and glibc
-# does not give back the free end of a thread's own arena.
+# The worker's environment. Without it, two caches would hide a leak: oneDNN keeps a CPU kernel for each of the last
+# 1,024 shapes, and glibc does not give back the free end of a thread's own arena.
 SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16", "MALLOC_ARENA_MAX": "1"}
-STYLES: list[dict[str, Any]] = [
+SAMPLING_CHOICES: list[dict[str, Any]] = [
     *[{"temperature": 0}] * 4,
     {"temperature": 0, "logprobs": 2},
     {"temperature": 0.8, "top_p": 0.9},
@@ -63,13 +66,13 @@ class Load:
         self._earlier: deque[list[int]] = deque(maxlen=24)  # prompts, and whole conversations
         self.outcomes: Counter[str] = Counter()
 
-    async def run(self, goes_on: Callable[[], bool]) -> None:
+    async def run(self, keep_running: Callable[[], bool]) -> None:
         self._sent = itertools.count()
 
         async def client() -> None:
-            while goes_on():
+            while keep_running():
                 try:
-                    outcome = await asyncio.wait_for(self._request(), PATIENCE_SECONDS)
+                    outcome = await asyncio.wait_for(self._request(), REQUEST_TIMEOUT_SECONDS)
                 except TimeoutError:
                     outcome = "unanswered"
                 self.outcomes[outcome] += 1
@@ -91,18 +94,18 @@ class Load:
 
     async def _request(self) -> str:
         rng, tokens = self._rng, self._length(self._context // 64)
-        nth, style = next(self._sent), rng.choice(STYLES)
-        if nth % 500 == 0:  # choices that are admitted together, and then outgrow the pool
-            style, tokens = {"n": 32}, self._context // 16
+        index, sampling = next(self._sent), rng.choice(SAMPLING_CHOICES)
+        if index % 500 == 0:  # choices that are admitted together, and then outgrow the pool
+            sampling, tokens = {"n": 32}, self._context // 16
         prompt = self._prompt(self._context - tokens)
-        params = SamplingParams(max_tokens=tokens, ignore_eos=True, seed=rng.getrandbits(32), **style)
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, seed=rng.getrandbits(32), **sampling)
         outputs: list[list[int]] = [[] for _ in range(params.n)]
-        # A tenth hang up in mid-stream, and a twentieth after a moment: in the queue, mostly.
-        wanted = rng.randint(1, tokens) if nth % 10 == 5 else math.inf
+        # One in ten is aborted in mid-stream, and one in twenty after a moment, which is mostly while it is queued.
+        wanted = rng.randint(1, tokens) if index % 10 == 5 else math.inf
         reasons = []
         try:
             async with (
-                asyncio.timeout(rng.uniform(0, 0.05) if nth % 20 == 7 else None),
+                asyncio.timeout(rng.uniform(0, 0.05) if index % 20 == 7 else None),
                 contextlib.aclosing(self._llm.stream(prompt, params)) as pieces,
             ):
                 async for piece in pieces:
@@ -118,9 +121,9 @@ class Load:
 
 
 def write_model(folder: Path, device: str, context: int | None) -> dict[str, Any]:
-    """Returns the engine's settings."""
-    layers, heads, kv_heads, head_dim, hidden, token_bytes, page_bytes, usual = SHAPES[device]
-    context = context or usual
+    """Write the model's config.json into the folder, and return the engine's settings."""
+    layers, heads, kv_heads, head_dim, hidden, token_bytes, page_bytes, default_context = SHAPES[device]
+    context = context or default_context
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -142,7 +145,7 @@ def write_model(folder: Path, device: str, context: int | None) -> dict[str, Any
         "distributed_executor_backend": "mp",
         "attention_backend": "levels:reporting_backend",
         "page_size": page_bytes,
-        "kv_cache_memory": POOL * context * token_bytes,
+        "kv_cache_memory": POOL_CONTEXTS * context * token_bytes,
         "kv_cache_idle_seconds": 0.2,
         "max_num_seqs": 128,
         "max_num_batched_tokens": context // 4,
@@ -156,7 +159,7 @@ def ask(worker: Connection, what: str) -> Any:
 
 
 def levels_at_rest(llm: AsyncLLM, worker: Connection) -> dict[str, dict[str, int]]:
-    """Once the idle engine has given its pages back, by itself."""
+    """The levels after the idle engine has given its pages back of its own accord."""
     deadline = time.monotonic() + SETTLE_SECONDS
     while llm.stats().pool_bytes and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -176,10 +179,10 @@ def leaks(start: dict[str, dict[str, int]], end: dict[str, dict[str, int]]) -> l
     return found
 
 
-def soak(llm: AsyncLLM, worker: Connection, options: argparse.Namespace, say: Callable[..., None]) -> list[str]:
+def soak(llm: AsyncLLM, worker: Connection, options: argparse.Namespace, report: Callable[..., None]) -> list[str]:
     load, until = Load(llm, options.clients, options.seed), time.monotonic() + options.warm_up
     asyncio.run(load.run(lambda: time.monotonic() < until))
-    say(start=(start := levels_at_rest(llm, worker)))
+    report(start=(start := levels_at_rest(llm, worker)))
     before, mapped_before, began = llm.stats(), ask(worker, "mapped"), time.monotonic()
     load.outcomes -= Counter(answered=load.outcomes["answered"], aborted=load.outcomes["aborted"])
     lines = 0
@@ -197,22 +200,22 @@ def soak(llm: AsyncLLM, worker: Connection, options: argparse.Namespace, say: Ca
         needed = {"page_mappings": max(options.mappings, 1), "aborted": 1, "cached_tokens": 1, "preemptions": 1}
         return [f"too few {name}" for name, least in needed.items() if totals.get(name, 0) < least]
 
-    def goes_on() -> bool:
+    def keep_running() -> bool:
         nonlocal lines
         seconds = time.monotonic() - began
         if lines < (tenths := int(10 * seconds / options.seconds)) <= 15:
             lines = tenths
-            say(**progress(), heap_bytes=[*map(levels.heap_bytes, [psutil.Process(), *psutil.Process().children()])])
+            report(**progress(), heap_bytes=[*map(levels.heap_bytes, [psutil.Process(), *psutil.Process().children()])])
         overtime = seconds - options.seconds
         return overtime < 0 or (overtime < max(options.seconds / 2, OVERTIME_SECONDS) and bool(too_few(progress())))
 
-    asyncio.run(load.run(goes_on))
+    asyncio.run(load.run(keep_running))
     totals, deadline = progress(), time.monotonic() + SETTLE_SECONDS
     while (problems := leaks(start, end := levels_at_rest(llm, worker))) and time.monotonic() < deadline:
         time.sleep(1)
     problems += [f"{totals[name]} requests were {name}" for name in ("wrong", "unanswered") if name in totals]
     problems += too_few(totals)
-    say(**totals, end=end, problems=problems)
+    report(**totals, end=end, problems=problems)
     return problems
 
 
@@ -221,14 +224,16 @@ def main() -> int:
     parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--warm-up", type=float, default=20, help="seconds")
-    parser.add_argument("--mappings", type=int, default=0, help="to be made, at least; it may run longer for them")
+    parser.add_argument(
+        "--mappings", type=int, default=0, help="the fewest page mappings; the run may go on to reach them"
+    )
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--context", type=int, help="tokens; the requests' lengths and the pool go with it")
+    parser.add_argument("--context", type=int, help="in tokens; the requests' lengths and the pool scale with it")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", default=os.devnull, help="a file for the lines too")
+    parser.add_argument("--output", default=os.devnull, help="also write the lines to this file")
     options = parser.parse_args()
 
-    def say(**line: Any) -> None:
+    def report(**line: Any) -> None:
         for file in (output, sys.stdout):
             print(json.dumps(line), file=file, flush=True)
 
@@ -239,7 +244,7 @@ def main() -> int:
     ):
         os.environ.update(SMALL_CACHES | {levels.SOCKET: listener.address, levels.DEVICE: options.device})
         with AsyncLLM(folder, **write_model(Path(folder), options.device, options.context)) as llm:
-            return int(bool(soak(llm, listener.accept(), options, say)))
+            return int(bool(soak(llm, listener.accept(), options, report)))
 
 
 if __name__ == "__main__":

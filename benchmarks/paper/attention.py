@@ -14,9 +14,10 @@ import torch
 import typer
 from torch import Tensor
 
-from benchmarks.paper.options import Device, opened
+from benchmarks.paper.options import Device, open_named_device
 from vattn import ConfigError
 from vattn.bench import charts, results
+from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output
 from vattn.kvmem import KVCache, OutOfMemoryError
 from vattn.workers.attention import AttentionBackend, Spans
@@ -28,20 +29,20 @@ from vattn.workers.transfer import upload
 log = logging.getLogger("vattn.benchmarks")
 
 CONTEXTS = {"cuda": (1024, 4096, 16384, 32768, 65536, 131072), "cpu": (1024, 2048, 4096)}
-LAST = ("torch-sdpa", "torch-cudnn")  # the second hands its decoding over to the first
+RUN_LAST = ("torch-sdpa", "torch-cudnn")  # torch-cudnn decodes with torch-sdpa, so its decoding is not timed.
 SPLIT_KV = "vattn's split-KV"
 CHUNK = 2048
-PAGES = {"cuda": "32MiB", "cpu": "2MiB"}  # as behind a prompt's body
-SDPA_PREFILL = 4096  # on a GPU, no longer: its masks would make this run take minutes
-SECONDS = 0.03  # of a kernel's work, in each of three timings
+PAGE_SIZES = {"cuda": "32MiB", "cpu": "2MiB"}  # The engine maps most of a long prompt with pages of this size.
+MAX_SDPA_PREFILL_ON_GPU = 4096  # With longer prompts, its masks would make the benchmark take minutes.
+TIMING_SECONDS = 0.03  # Each of a kernel's three timings lasts about this long.
 TOLERANCE = 0.03
 
-Attend = Callable[[Tensor, Tensor], Tensor]  # of a layer's K and V
+Attend = Callable[[Tensor, Tensor], Tensor]  # It takes one layer's K and V.
 
 
 @dataclass(frozen=True)
 class Case:
-    """The last `queries` tokens of `context`, for each request."""
+    """Each request has `context` tokens, and attention is computed for the last `queries` of them."""
 
     name: str
     req_ids: list[int]
@@ -85,7 +86,7 @@ class Bench:
             self.cache.free(req_id)
 
     def run(self, name: str, backend: AttentionBackend | None, case: Case) -> None:
-        """With no back end, it runs the decode kernel. One that fails or is wrong gets a line with no speed."""
+        """Time a back end, or the decode kernel if there is none. One that fails or is wrong gets no speed."""
         keys, values, batch = self.cache.keys[0], self.cache.values[0], len(case.req_ids)
         q = torch.randn(batch * case.queries, self.heads, keys.shape[3], dtype=keys.dtype, device=keys.device)
         line = {"kind": "attention", "kernel": name, "case": case.name, "context": case.context, "batch": batch}
@@ -96,7 +97,7 @@ class Bench:
             if not error < TOLERANCE:
                 raise RuntimeError(f"Its result is off by {error:.3g} of the right one's size.")
             seconds = self.time(attend)
-        except Exception as problem:  # a kernel may refuse a shape, and that is a result too
+        except Exception as problem:  # A kernel may refuse a shape, which is a result too.
             return self.record(line | {"problem": str(problem)[:200]})
         if case.queries > 1:
             flops = 4 * q.numel() * (case.context - case.queries / 2)
@@ -106,18 +107,18 @@ class Bench:
         self.record(line | {"seconds": round(seconds, 8)} | speed)
 
     def time(self, attend: Attend) -> float:
-        """The seconds of one layer. The layers take turns, so that K and V do not stay in the device's caches."""
+        """The seconds for one layer. Calls cycle through the layers, so that K and V leave the device's caches."""
         keys, values = self.cache.keys, self.cache.values
 
         def timed(calls: int, head_start: float) -> tuple[float, float]:
-            """On the device, and on the host."""
+            """The seconds of a call on the device, and on the host."""
             if on_gpu := keys[0].is_cuda:
                 first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                torch.cuda._sleep(int(2e9 * head_start) + 1)  # in cycles; meanwhile the host queues the calls
+                torch.cuda._sleep(int(2e9 * head_start) + 1)  # In cycles. Meanwhile, the host queues the calls.
                 first.record()
             start = time.perf_counter()
-            for nth in range(1, calls + 1):
-                attend(keys[nth % len(keys)], values[nth % len(keys)])
+            for index in range(1, calls + 1):
+                attend(keys[index % len(keys)], values[index % len(keys)])
             host = (time.perf_counter() - start) / calls
             if not on_gpu:
                 return host, host
@@ -126,10 +127,10 @@ class Bench:
             return first.elapsed_time(last) / 1e3 / calls, host
 
         seconds, host = timed(1, 0.002)
-        if seconds > 3 * SECONDS:
+        if seconds > 3 * TIMING_SECONDS:
             return seconds
-        calls = min(max(round(SECONDS / seconds), 1), 2 * len(keys))
-        return statistics.median(timed(calls, min(1.5 * calls * host, SECONDS))[0] for _ in range(3))
+        calls = min(max(round(TIMING_SECONDS / seconds), 1), 2 * len(keys))
+        return statistics.median(timed(calls, min(1.5 * calls * host, TIMING_SECONDS))[0] for _ in range(3))
 
 
 def through_backend(backend: AttentionBackend, q: Tensor, keys: Tensor, case: Case) -> Attend:
@@ -142,7 +143,7 @@ def through_backend(backend: AttentionBackend, q: Tensor, keys: Tensor, case: Ca
 
 
 def through_split_kv(q: Tensor, keys: Tensor, case: Case) -> Attend:
-    from vattn.workers.attention.decode import SplitKvDecode
+    from vattn.workers.attention.decode import SplitKvDecode  # It loads Triton.
 
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     decode, out = SplitKvDecode(q.shape[1], q.dtype, keys, processors), torch.empty_like(q)
@@ -157,7 +158,7 @@ def through_split_kv(q: Tensor, keys: Tensor, case: Case) -> Attend:
 
 
 def relative_error(got: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
-    """Of one query's [heads, head_dim], against float32."""
+    """The error of one query's output, [heads, head_dim], relative to attention in float32."""
     grouped = q.float().unflatten(0, (k.shape[1], -1))
     weights = (torch.einsum("hgd,thd->hgt", grouped, k.float()) * q.shape[1] ** -0.5).softmax(-1)
     want = torch.einsum("hgt,thd->hgd", weights, v.float()).flatten(0, 1)
@@ -185,7 +186,7 @@ def attention(
     label: Label = None,
 ) -> None:
     """Time prefill and decode through each attention kernel, for MODEL's heads and layers."""
-    shape, where = read_model_config(model), opened(device)
+    shape, where = read_model_config(model), open_named_device(device)
     on_gpu, contexts = where.type == "cuda", sorted(context or CONTEXTS[where.type])
     dtype = torch.bfloat16 if on_gpu else torch.float32
     backends = usable(backend, where, dtype, shape.head_dim)
@@ -198,17 +199,20 @@ def attention(
         max_tokens=contexts[-1],
         dtype=dtype,
         device=where,
-        page_size=PAGES[where.type],
+        page_size=PAGE_SIZES[where.type],
         tile=max(each.tile for each in backends.values()),
         background_mapping=False,
         deferred_reclamation=False,
         eager_allocation=False,
     )
-    with results.recording(output, label or Path(model).name) as record, cache, torch.inference_mode():
+    with recording(output, label or Path(model).name) as record, cache, torch.inference_mode():
         bench = Bench(cache, shape.heads, record)
-        # What the engine picks by itself goes first, so that a fault in another kernel costs none of its figures.
-        for turn in ([name for name in kernels if name not in LAST], *([name] for name in LAST if name in kernels)):
-            bench.decode({name: kernels[name] for name in turn if name != "torch-cudnn"}, contexts)
-            for name in (name for name in turn if name in backends):
-                longest = SDPA_PREFILL if on_gpu and name == "torch-sdpa" else contexts[-1]
+        # The engine's default kernels run first, so that a device fault in another kernel cannot lose their figures.
+        for group in (
+            [name for name in kernels if name not in RUN_LAST],
+            *([name] for name in RUN_LAST if name in kernels),
+        ):
+            bench.decode({name: kernels[name] for name in group if name != "torch-cudnn"}, contexts)
+            for name in (name for name in group if name in backends):
+                longest = MAX_SDPA_PREFILL_ON_GPU if on_gpu and name == "torch-sdpa" else contexts[-1]
                 bench.prefill(name, backends[name], [length for length in contexts if length <= longest])

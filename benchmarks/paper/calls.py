@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.paper.options import Device, opened, size_of
+from benchmarks.paper.options import Device, open_named_device, parse_size_setting
 from vattn import ConfigError
 from vattn.bench import results
+from vattn.bench.recording import recording
 from vattn.cli.options import Label, Output
 from vattn.kvmem.backend import Backend, open_backend
 
@@ -19,7 +20,7 @@ SIZES = {"cuda": ("2MiB", "8MiB", "32MiB", "128MiB"), "cpu": ("64KiB", "256KiB",
 
 
 def time_calls(backend: Backend, page: int, count: int) -> dict[str, list[float]]:
-    """Each call is made for `count` pages, before the next is."""
+    """The seconds of each call, by its name. `count` pages are created, then all are mapped, and so on."""
     seconds = defaultdict(list)
 
     def timed(call: Callable[..., Any], *arguments: int) -> Any:
@@ -48,13 +49,13 @@ def calls(
     label: Label = None,
 ) -> None:
     """Time each virtual memory call, by page size. On a GPU, map is cuMemMap and cuMemSetAccess."""
-    with contextlib.closing(open_backend(where := opened(device))) as backend:
-        pages = [size_of(size, "page_size") for size in page_size or SIZES[where.type]]
+    with contextlib.closing(open_backend(where := open_named_device(device))) as backend:
+        pages = [parse_size_setting(size, "page_size") for size in page_size or SIZES[where.type]]
         if any(page % backend.granularity for page in pages):
             raise ConfigError(f"--page-size must be a multiple of {backend.granularity} bytes on {where}.")
         if max(pages) * count > backend.memory()[0]:
             raise ConfigError(f"{where} has no room for {count} pages of {max(pages)} bytes. Lower --count.")
-        with results.recording(output, label or results.hardware(str(where))) as record:
+        with recording(output, label or results.hardware(str(where))) as record:
             time_calls(backend, pages[0], 2)
             for page in pages:
                 for call, seconds in time_calls(backend, page, count).items():

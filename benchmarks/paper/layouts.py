@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.paper.options import size_of
+from benchmarks.paper.options import parse_size_setting
 from vattn import ConfigError
 from vattn.bench import results, traces
+from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
@@ -23,12 +24,12 @@ PAGE, BLOCK_TOKENS = 2 << 20, 16
 @dataclass(slots=True)
 class Request:
     tokens: int
-    end: int  # the last output token is never computed, so it takes no memory
+    end: int  # its final length; the last output token is never computed, so it takes no memory
     req_id: int = -1
 
 
 def geometries(model: ModelConfig, longest: int) -> dict[str, Geometry]:
-    """In 16 bits, with no sliding windows. A static reservation is a page as long as the longest request."""
+    """Each layout, in 16 bits and with no sliding windows. Static reservation is one page of the longest request."""
     plain = Geometry((None,) * model.layers, 2 * model.kv_heads * model.head_dim, 1, longest, PAGE)
     ours = replace(plain, tile=FlashAttn.tile)
     layouts = {
@@ -41,12 +42,12 @@ def geometries(model: ModelConfig, longest: int) -> dict[str, Geometry]:
 
 
 def replay(rows: Sequence[traces.Row], geometry: Geometry, memory: int, ahead: bool) -> results.Line:
-    """All wait from the start, and get in by turns as they fit. A prompt takes a step, and then each token does.
+    """All requests wait from the start, and are admitted in order as they fit. Prefill is one step, as is each token.
 
-    When memory runs out, the newest goes back to the queue. With `ahead`, pages are mapped a step early.
+    When memory runs out, the newest request is preempted. With `ahead`, pages are mapped a step early.
     The means are over the steps at which some request waits, as only then does memory limit the batch.
     """
-    geometry = replace(geometry, slots=min(len(rows), memory // geometry.bytes_for(1)))  # never too few
+    geometry = replace(geometry, slots=min(len(rows), memory // geometry.bytes_for(1)))  # Slots never run out.
     ledger = Ledger(geometry, memory, background_mapping=ahead, deferred_reclamation=False, eager_allocation=False)
     if ledger.longest_request < max(row.prompt + row.output - 1 for row in rows):
         raise ConfigError("The trace's longest request does not fit. Raise --kv-cache-memory.")
@@ -103,9 +104,9 @@ def layouts(
     label: Label = None,
 ) -> None:
     """Replay traces through the ledger in four layouts, for MODEL's cache. It needs no GPU."""
-    named = {name or path.stem: traces.read(path) for name, path in map(results.labelled, files)}
-    shape, memory = read_model_config(model), size_of(kv_cache_memory, "kv_cache_memory")
-    with results.recording(output, label or Path(model).name) as record:
+    named = {name or path.stem: traces.read(path) for name, path in map(results.split_label, files)}
+    shape, memory = read_model_config(model), parse_size_setting(kv_cache_memory, "kv_cache_memory")
+    with recording(output, label or Path(model).name) as record:
         for trace, rows in named.items():
             longest = max(row.prompt + row.output - 1 for row in rows)
             for layout, geometry in geometries(shape, longest).items():

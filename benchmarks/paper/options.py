@@ -12,10 +12,10 @@ from vattn.workers.execution.worker import open_device
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 
 
-def opened(device: str) -> torch.device:
+def open_named_device(device: str) -> torch.device:
     return open_device(local_device(EngineConfig("any model", device=device)))
 
 
-def size_of(text: str, setting: str) -> int:
-    """As the engine reads that setting."""
+def parse_size_setting(text: str, setting: str) -> int:
+    """Parse a size as the engine parses that setting."""
     return getattr(EngineConfig.of("any model", **{setting: text}), setting)

@@ -1,4 +1,4 @@
-"""What hiding the mapping calls is worth: step latency, and time to first token, under each allocation policy."""
+"""Step latency and the time to the first token, under each of the paper's policies for hiding the cost of mapping."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,13 @@ import typer
 
 from vattn import AsyncLLM, SamplingParams
 from vattn.bench import results
-from vattn.bench.profile import SETTLE, Batch
+from vattn.bench.profile import SETTLE_STEPS, GrowingBatch
+from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output, with_engine_flags
 from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.model_config import read_model_config
 
-# Each adds to the one before, and takes an engine of its own. The last is the default.
+# Each policy turns on more switches than the one before, and is run in an engine of its own. The last is the default.
 SWITCHES = ("background_mapping", "deferred_reclamation", "eager_allocation")
 POLICIES = {
     "synchronous": (False, False, False),
@@ -23,11 +24,11 @@ POLICIES = {
     "also eager, and in the background": (True, True, True),
 }
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-REST_SECONDS = 0.06  # between requests, for whatever the engine does when it is idle
+REST_SECONDS = 0.06  # A pause between requests, in which the idle engine can map pages ahead.
 
 
 async def first_tokens(llm: AsyncLLM, vocab_size: int, lengths: list[int], runs: int, record: results.Record) -> None:
-    """A prompt finds no pages, or those that a prompt of its length has left. None of its tokens is cached."""
+    """Time uncached prompts on an empty pool, and with the pages that a prompt of the same length has left mapped."""
     rng = random.Random(0)
     for length in lengths:
         await llm.generate([rng.choices(range(vocab_size), k=length)], ONE_TOKEN)
@@ -46,15 +47,15 @@ async def first_tokens(llm: AsyncLLM, vocab_size: int, lengths: list[int], runs:
 
 
 async def step_latency(llm: AsyncLLM, vocab_size: int, size: int, context: int, steps: int) -> results.Line:
-    """The requests pass `context` tokens one after another, which is where a page ends in either layout."""
+    """Time decode steps in which one request after another reaches `context` tokens: a page's end in both layouts."""
     await llm.reset_prefix_cache()
-    async with contextlib.aclosing(Batch(llm, vocab_size)) as batch:
+    async with contextlib.aclosing(GrowingBatch(llm, vocab_size)) as batch:
         if (
             await batch.grow([max(context - early, 1) for early in random.Random(0).choices(range(steps), k=size)])
             is None
         ):
             raise ConfigError(f"There is no room for {size} requests of {context} tokens. Lower --batch or --context.")
-        await batch.time_steps(SETTLE)
+        await batch.time_steps(SETTLE_STEPS)
         before = llm.stats()
         seconds = await batch.time_steps(steps)
         after = llm.stats()
@@ -74,7 +75,7 @@ def policies(
     prompt_tokens: Annotated[list[int] | None, typer.Option(min=1, help="By default 256, 2048 and 16384.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="Times that each first token is timed.")] = 3,
     batch: Annotated[int, typer.Option(min=1, help="Requests that decode together.")] = 32,
-    context: Annotated[int, typer.Option(min=1, help="The length that they pass.")] = 1024,
+    context: Annotated[int, typer.Option(min=1, help="The length that they reach while they are timed.")] = 1024,
     steps: Annotated[int, typer.Option(min=1, help="Decoding steps to time.")] = 256,
     output: Output = None,
     label: Label = None,
@@ -94,6 +95,6 @@ def policies(
                 line = await step_latency(llm, vocab_size, batch, context, steps)
                 record(line | {"mapping": "in the background" if switches["background_mapping"] else "synchronous"})
 
-    with results.recording(output, label or settings["kv_layout"]) as record:
+    with recording(output, label or settings["kv_layout"]) as record:
         for policy in POLICIES:
             asyncio.run(measure(policy, record))

@@ -37,7 +37,7 @@ def test_every_call_is_timed_for_every_size(tmp_path):
 
 def test_attention_gets_a_speed_only_if_its_result_is_right(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "CHUNK", 16)
-    monkeypatch.setattr(attention, "SECONDS", 0.001)
+    monkeypatch.setattr(attention, "TIMING_SECONDS", 0.001)
     flags = ["--context", 16, "--context", 64, "--backend", "torch-sdpa", "--backend", f"{__name__}:Wrong"]
     lines = run("attention", tiny, "--device", "cpu", *flags, "-o", tmp_path / "a.jsonl")
     right = {(line["case"], line["context"]): line for line in lines if line["kernel"] == "torch-sdpa"}

@@ -70,7 +70,7 @@ def test_a_server_with_no_tokenizer_gets_exact_lengths_at_each_rate(vattn, tiny_
     status, out, err = vattn("bench", "--url", f"{site.url}/v1/", *flags, *search)
     *runs, capacity = map(json.loads, out.splitlines())
     assert (status, out) == (0, (tmp_path / "out.jsonl").read_text())
-    assert "1 requests are left out, as longer than 512 tokens" in err
+    assert "1 requests are left out, as they are longer than 512 tokens" in err
     counts = [[run[name] for name in ("rate", "requests", "output_tokens", "failed", "wrong_length")] for run in runs]
     assert counts == [[20, 2, 8, 0, 0], [40, 4, 16, 0, 0], [80, 8, 32, 0, 0]]
     assert llm.stats().generation_tokens - before.generation_tokens == 1 + 8 + 56  # with the probe and the warm-up
@@ -110,7 +110,7 @@ def test_a_trace_that_ends_before_the_duration_is_reported_at_its_own_rate(vattn
         ((200, [{"error": "It \x1b[2Jbroke."}]), "ended in an error: It  [2Jbroke."),
         ((200, [chunk("a"), chunk(finish="error")]), "ended in an error: error"),
         ((200, [chunk("a"), chunk(finish="abort")]), "ended in an error: abort"),
-        ((200, [[1]]), "something else than a completion"),
+        ((200, [[1]]), "something other than a completion"),
         ((401, []), "wants an API key"),
     ],
 )
@@ -136,6 +136,7 @@ def test_a_silent_server_and_a_closed_port_are_told_apart(vattn):
         ([], "Give a MODEL"),
         (["model", "--rate", 1], "--rate needs --url"),
         (["--url", "URL", "--rate", 1, "--dtype", "half"], "--dtype does not go with --url"),
+        (["--url", "URL", "--rate", 1, "--workload", "agent"], "agent does not go with --url"),
         (["--url", "URL"], "Give a --rate"),
         (["--url", "URL", "--rate", "nan"], "above 0"),
         (["--url", "no-scheme:8000", "--rate", 1], "must have the form http://"),

@@ -9,6 +9,8 @@ import pytest
 
 from vattn import ConfigError
 from vattn.bench import results
+from vattn.bench.recording import recording
+from vattn.bench.workloads import NAMES
 
 
 def write(path, *lines, encoding="utf-8"):
@@ -27,6 +29,17 @@ def test_workloads_are_compared_with_the_first_file_by_their_medians(vattn, tmp_
     assert vattn("plot", *files, "-o", tmp_path / "out.svg", "--title", "One card")[0] == 0
     wanted = {"One card", "$v_$'s time divided by mine's (higher is better)", "24 s", "1.50×", "16 s"}
     assert wanted <= set(texts_in(tmp_path / "out.svg"))
+    assert "x" not in texts_in(tmp_path / "out.svg")
+
+
+def test_one_file_may_hold_both_engines_in_any_order(vattn, tmp_path):
+    times = {"vattn": 2, "vLLM": 3}
+    lines = [{"workload": name, "seconds": times[label], "label": label} for label in times for name in NAMES]
+    command = ["plot", write(tmp_path / "a.jsonl", *lines), "-o", tmp_path / "out.svg", "--baseline"]
+    assert vattn(*command, "vLLM")[0] == 0
+    texts = texts_in(tmp_path / "out.svg")
+    assert ([text for text in texts if text in NAMES], texts.count("1.50×")) == ([*NAMES], 10)
+    assert "one of the labels vattn, vLLM, not 'vllm'" in vattn(*command, "vllm")[2]
 
 
 def test_each_kind_gets_a_picture_with_a_curve_for_each_label(vattn, tmp_path):
@@ -57,7 +70,7 @@ def test_what_cannot_be_drawn_is_refused(vattn, tmp_path, line, picture, cause):
 def test_lines_are_saved_at_once_and_outlast_a_missing_matplotlib(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     file = write(tmp_path / "a.jsonl", {"workload": "old", "seconds": 1})
-    with results.recording(file, "b") as record:
+    with recording(file, "b") as record:
         record({"workload": "new", "seconds": 2})
         assert [(line["workload"], line["label"]) for line in results.read(file)] == [("old", "a"), ("new", "b")]
     assert "Plots need matplotlib" in caplog.text
@@ -70,7 +83,7 @@ def test_a_line_typed_with_spaces_counts(tmp_path):
 
 
 def test_what_was_measured_is_drawn_though_a_later_run_fails(tmp_path):
-    with contextlib.suppress(ConfigError), results.recording(tmp_path / "a.jsonl", "b") as record:
+    with contextlib.suppress(ConfigError), recording(tmp_path / "a.jsonl", "b") as record:
         record({"workload": "chat", "seconds": 2})
         raise ConfigError
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
@@ -78,11 +91,11 @@ def test_what_was_measured_is_drawn_though_a_later_run_fails(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "encoding", "cause"),
-    [({"prompt_tokens": 1}, "utf-8", "something else than"), ({"workload": "a", "seconds": 1}, "utf-16", "in UTF-8")],
+    [({"prompt_tokens": 1}, "utf-8", "something other than"), ({"workload": "a", "seconds": 1}, "utf-16", "in UTF-8")],
 )
 def test_a_file_that_more_lines_would_spoil_is_left_alone(tmp_path, line, encoding, cause):
     file = write(tmp_path / "a.jsonl", line, encoding=encoding)
     before = file.read_bytes()
-    with pytest.raises(ConfigError, match=cause), results.recording(file, "b"):
+    with pytest.raises(ConfigError, match=cause), recording(file, "b"):
         pass
     assert file.read_bytes() == before

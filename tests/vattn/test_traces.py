@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from vattn import ConfigError
 from vattn.bench import traces
-from vattn.bench.arrivals import Arrival, Prompts, fitting, schedule
+from vattn.bench.arrivals import Arrival, Prompts, rows_that_fit, schedule
 from vattn.bench.traces import Row
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.2500000,374,44\n2023-11-16 18:15:50.7500000,96,9"
@@ -73,7 +73,7 @@ def test_a_trace_keeps_its_rhythm_at_another_rate_and_its_times_without_one():
     rows = [Row(1, 1, time) for time in (0, 1, 4, 6)]
     assert [arrival.time for arrival in schedule(rows, 1, 3, False)] == [0, 0.5, 2]
     assert [arrival.time for arrival in schedule(rows, None, 5, False)] == [0, 1, 4]
-    assert fitting([Row(9, 2, 0), Row(8, 2, 3), Row(1, 1, 4)], 10) == [Row(8, 2, 0), Row(1, 1, 1)]
+    assert rows_that_fit([Row(9, 2, 0), Row(8, 2, 3), Row(1, 1, 4)], 10) == [Row(8, 2, 0), Row(1, 1, 1)]
 
 
 def test_poisson_gaps_spread_as_widely_as_they_are_long():

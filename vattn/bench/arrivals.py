@@ -1,4 +1,4 @@
-"""Which requests a load sends, and when."""
+"""Which requests a load test sends, and when."""
 
 import random
 import secrets
@@ -7,40 +7,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vattn.bench.traces import BLOCK, Row
+from vattn.bench.traces import BLOCK_TOKENS, Row
 from vattn.runtime.errors import ConfigError
 
 
 class Arrival(NamedTuple):
-    time: float
+    time: float  # seconds after the start of the run
     row: Row
-    lap: int  # times that the trace had been gone through before
+    repetition: int  # A short trace is repeated. This is 0 in the first pass through it.
 
 
 def schedule(rows: Sequence[Row], rate: float | None, duration: float, poisson: bool) -> list[Arrival]:
-    """The first rows, at `rate` a second for `duration` seconds: the same for every server.
+    """The arrivals of the trace's first rows, at `rate` a second for `duration` seconds. Every server gets the same.
 
-    They keep the trace's own rhythm unless it has none, or `poisson` is set. With no rate, they keep its times.
+    The trace's times are scaled to the rate. If it has no times, or `poisson` is set, the gaps are random instead.
+    With no rate, the trace's times are used as they are.
     """
     if rate is None:
         return [Arrival(row.time, row, 0) for row in rows if row.time is not None and row.time < duration]
     count = max(round(rate * duration), 1)
-    places = [divmod(nth, len(rows)) for nth in range(count + 1)]  # the one after the last marks the end
+    # Each is a (repetition, row index). There is one more than is sent, and its time marks the end of the run.
+    positions = [divmod(index, len(rows)) for index in range(count + 1)]
     if poisson or not rows[-1].time:
         rng = random.Random(0)
         times = [0.0, *np.cumsum([rng.expovariate(1) for _ in range(count)]).tolist()]
     else:
-        times = [lap * lap_seconds(rows) + (rows[nth].time or 0) for lap, nth in places]
+        times = [repetition * trace_seconds(rows) + (rows[index].time or 0) for repetition, index in positions]
     scale = count / rate / times[-1] if times[-1] else 0
-    return [Arrival(time * scale, rows[nth], lap) for time, (lap, nth) in zip(times, places[:-1], strict=False)]
+    sent = zip(times, positions[:-1], strict=False)
+    return [Arrival(time * scale, rows[index], repetition) for time, (repetition, index) in sent]
 
 
-def lap_seconds(rows: Sequence[Row]) -> float:
-    """How long a trace lasts, with a mean gap after its last row; 0 if its times do not tell."""
+def trace_seconds(rows: Sequence[Row]) -> float:
+    """How long a trace lasts, counting one mean gap after its last row. It is 0 if the trace has no times."""
     return rows[-1].time * len(rows) / (len(rows) - 1) if rows[-1].time else 0
 
 
-def fitting(rows: Sequence[Row], max_model_len: int | None) -> list[Row]:
+def rows_that_fit(rows: Sequence[Row], max_model_len: int | None) -> list[Row]:
+    """The rows that fit the server's context, with their times shifted so that the first is at 0."""
     kept = [row for row in rows if not max_model_len or row.prompt + row.output <= max_model_len]
     if not kept:
         raise ConfigError(f"Every request is longer than the server's context of {max_model_len} tokens.")
@@ -49,15 +53,19 @@ def fitting(rows: Sequence[Row], max_model_len: int | None) -> list[Row]:
 
 
 class Prompts:
-    """Random token ids. Those of another instance are others, so no run finds an earlier one's in a prefix cache."""
+    """Makes prompts of random token ids.
+
+    Each instance makes different ones, so a run never finds an earlier run's prompts in the server's prefix cache.
+    """
 
     def __init__(self, vocab_size: int) -> None:
-        self._ids = vocab_size // 32, vocab_size  # the lowest are often special
+        self._ids = vocab_size // 32, vocab_size  # The lowest ids are often special tokens.
         self._salt, self._rng = secrets.randbits(64), np.random.default_rng()
 
     def make(self, arrival: Arrival) -> list[int]:
-        row, seed = arrival.row, (self._salt, arrival.lap)
-        parts = [np.random.default_rng([*seed, block % 2**64]).integers(*self._ids, BLOCK) for block in row.blocks]
-        parts.append(self._rng.integers(*self._ids, max(row.prompt - BLOCK * len(parts), 0)))
+        row, seed = arrival.row, (self._salt, arrival.repetition)
+        block_rngs = [np.random.default_rng([*seed, block % 2**64]) for block in row.blocks]
+        parts = [rng.integers(*self._ids, BLOCK_TOKENS) for rng in block_rngs]
+        parts.append(self._rng.integers(*self._ids, max(row.prompt - BLOCK_TOKENS * len(parts), 0)))
         prompt: list[int] = np.concatenate(parts)[: row.prompt].tolist()
         return prompt

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 
-def _binary(value: float, units: tuple[str, ...]) -> str:
+def _with_binary_unit(value: float, units: tuple[str, ...]) -> str:
     power = min(max(int(value).bit_length() - 1, 0) // 10, len(units) - 1)
     return f"{value / 1024**power:.4g}{units[power]}"
 
 
 def tokens(value: float) -> str:
-    return _binary(value, ("", "K", "M"))
+    return _with_binary_unit(value, ("", "K", "M"))
 
 
 def size(value: float) -> str:
-    return _binary(value, (" B", " KiB", " MiB", " GiB"))
+    return _with_binary_unit(value, (" B", " KiB", " MiB", " GiB"))
 
 
 def plain(value: float) -> str:
@@ -24,12 +24,12 @@ def plain(value: float) -> str:
 
 @dataclass(frozen=True)
 class Panel:
-    """Field `y` against field `x`. Of several lines for one point, the median counts."""
+    """One plot of a chart: field `y` against the chart's `x`. Where lines share an `x`, their median is drawn."""
 
-    title: str  # {} stands for the value of `split`
+    title: str  # {} is replaced by the value of the `split` field.
     y: str
     scale: float = 1
-    split: str | None = None  # a panel for each value of this field
+    split: str | None = None  # If set, each value of this field gets a panel of its own.
     log: bool = False
 
 
@@ -38,7 +38,8 @@ class Chart:
     x: str
     x_title: str
     panels: tuple[Panel, ...]
-    form: Literal["lines", "doublings", "bars", "steps"] = "lines"  # for steps, `y` is a list
+    # "log2" is lines over a logarithmic x axis. For "steps", `y` is a list with a value for each engine step.
+    form: Literal["lines", "log2", "bars", "steps"] = "lines"
     series: tuple[str, ...] = ("label",)  # the fields that tell one curve or colour from another
     tick: Callable[[float], str] = plain
     columns: int = 3
@@ -72,7 +73,7 @@ CHARTS = {
         "page_bytes",
         "page size",
         (Panel("Median, µs", "median_seconds", 1e6, log=True), Panel("Slowest, µs", "max_seconds", 1e6, log=True)),
-        "doublings",
+        "log2",
         ("label", "call"),
         size,
     ),
@@ -83,7 +84,7 @@ CHARTS = {
             Panel("Prefill of {}, TFLOP/s", "flops_per_second", 1e-12, "case"),
             Panel("Decode of {}, GB/s", "bytes_per_second", 1e-9, "case"),
         ),
-        "doublings",
+        "log2",
         ("label", "kernel"),
         tokens,
         columns=2,

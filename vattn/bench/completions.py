@@ -1,4 +1,4 @@
-"""Streams completions from any OpenAI-compatible server, and notes when their tokens come."""
+"""Streams completions from any OpenAI-compatible server, and records when their tokens arrive."""
 
 import json
 import time
@@ -11,11 +11,11 @@ import aiohttp
 from vattn.bench.remote import Remote, printable
 from vattn.runtime.errors import ConfigError, InvalidRequestError, UnavailableError, VattnError
 
-# What is asked for beyond a prompt and a length. A server that refuses one set is asked for the next.
+# Optional fields of a request, best set first. If a server refuses one set, the next is tried.
 OPTIONS: tuple[dict[str, Any], ...] = (
     {
         "ignore_eos": True,
-        "return_token_ids": False,  # servers differ in their default, and echoing a prompt is work
+        "return_token_ids": False,  # Servers differ in their default, and echoing the prompt costs time.
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     },
     {"ignore_eos": True, "stream_options": {"include_usage": True}},
@@ -26,19 +26,20 @@ OPTIONS: tuple[dict[str, Any], ...] = (
 
 @dataclass
 class Stream:
-    """A chunk may hold several tokens or none, and a token may have no text."""
+    """The arrival times of one response's events. An event may hold several tokens or none, and a token no text."""
 
     error: VattnError | None = None
     finished: bool = False
-    _counted: int = 0  # by the server
-    _with_tokens: "array[float]" = field(default_factory=lambda: array("d"))  # the times of chunks
+    _counted: int = 0  # output tokens so far, according to the server's usage
+    # The times of the events that raised that count, of those that had text, and of all.
+    _with_tokens: "array[float]" = field(default_factory=lambda: array("d"))
     _with_text: "array[float]" = field(default_factory=lambda: array("d"))
     _all: "array[float]" = field(default_factory=lambda: array("d"))
-    _uncounted: bool = False  # some chunk did not say how many tokens it has
+    _uncounted: bool = False  # Some event came without usage.
 
     @property
     def times(self) -> "array[float]":
-        """When tokens came. If the server does not count them, text shows it; and if there is no text, any chunk."""
+        """When tokens arrived. Without usage, the events with text stand for them, or all events if none has text."""
         times = (self._with_text or self._all) if self._uncounted else self._with_tokens
         return times[: self._counted or None]
 
@@ -73,7 +74,7 @@ class Completions:
 
     @classmethod
     async def connect(cls, remote: Remote, model: str | None, prompt: list[int]) -> Self:
-        """Finds the model, and by a first request the options that the server takes."""
+        """Find the model's name, and try short requests to find which optional fields the server accepts."""
         try:
             listed = {card["id"]: card.get("max_model_len") for card in (await remote.get("/v1/models"))["data"]}
         except (InvalidRequestError, ConfigError, LookupError, TypeError):
@@ -84,7 +85,7 @@ class Completions:
             server = cls(remote, model, limit if isinstance(limit := listed.get(model), int) else None, options)
             if not isinstance(error := (await server.stream(server.body(prompt, 1))).error, InvalidRequestError):
                 break
-        if isinstance(error, InvalidRequestError) and (model in listed or not listed):  # else the name is the cause
+        if isinstance(error, InvalidRequestError) and (model in listed or not listed):  # The name was right.
             raise InvalidRequestError(f"{error}\nThe prompt had token ids up to {max(prompt)}; see --vocab-size.")
         if error:
             raise error
@@ -109,7 +110,7 @@ class Completions:
         except VattnError as error:
             stream.error = error
         except (aiohttp.ClientError, TimeoutError) as error:
-            stream.error = self.remote.lost(error)
+            stream.error = self.remote.connection_error(error)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            stream.error = UnavailableError(f"A stream held something else than a completion: {printable(error)}")
+            stream.error = UnavailableError(f"A stream held something other than a completion: {printable(error)}")
         return stream

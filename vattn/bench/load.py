@@ -1,4 +1,4 @@
-"""Loads a server at set rates. A request is sent when it is due, however far behind the server is."""
+"""A load test: sends requests to a server at fixed rates, each when it is due, however far behind the server is."""
 
 import asyncio
 import gc
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vattn.bench.arrivals import Arrival, Prompts, fitting, lap_seconds, schedule
+from vattn.bench.arrivals import Arrival, Prompts, rows_that_fit, schedule, trace_seconds
 from vattn.bench.completions import Completions, Stream
 from vattn.bench.remote import Remote
 from vattn.bench.results import Line, Record
@@ -20,37 +20,38 @@ from vattn.bench.traces import Row
 
 log = logging.getLogger(__name__)
 
-WARM_UP = 16  # requests
-BUSY, LATE = 0.8, 0.05  # a share of a core, and seconds: above these, the client's own delays get into the figures
+WARM_UP_REQUESTS = 16
+# Above these limits, the client's own delays distort the latencies. The share is of one core.
+MAX_CLIENT_CPU_SHARE, MAX_CLIENT_LAG_SECONDS = 0.8, 0.05
 
 
 @dataclass(frozen=True)
 class Load:
     rows: Sequence[Row]
-    rates: Sequence[float | None]  # None for the trace's own times
+    rates: Sequence[float | None]  # None sends at the trace's own times.
     duration: float
     poisson: bool
     vocab_size: int
-    target: dict[str, float]  # the most that these fields of a line may be
-    search: int  # further runs, to find the highest rate that meets it
+    target: dict[str, float]  # upper limits on fields of a run's line
+    search: int  # the number of extra runs that search for the highest rate that meets the target
 
 
 async def run(url: str, api_key: str | None, timeout: float, model: str | None, load: Load, record: Record) -> None:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a socket for each open request
+    max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))  # Each open request needs a socket.
     async with Remote(url, api_key, timeout) as remote:
         server = await Completions.connect(remote, model, [load.vocab_size - 1])
-        rows = fitting(load.rows, server.max_model_len)
+        rows = rows_that_fit(load.rows, server.max_model_len)
         if left_out := len(load.rows) - len(rows):
-            log.warning("%d requests are left out, as longer than %d tokens.", left_out, server.max_model_len)
-        first = [Arrival(0, Row(min(row.prompt, 1024), min(row.output, 16)), 0) for row in rows[:WARM_UP]]
-        await _send(server, first, Prompts(load.vocab_size))
+            log.warning("%d requests are left out, as they are longer than %d tokens.", left_out, server.max_model_len)
+        warm_up = [Arrival(0, Row(min(row.prompt, 1024), min(row.output, 16)), 0) for row in rows[:WARM_UP_REQUESTS]]
+        await _send(server, warm_up, Prompts(load.vocab_size))
 
-        met: dict[float, bool] = {}
+        met: dict[float, bool] = {}  # whether each rate met the target
 
         async def run_at(rate: float | None) -> None:
             arrivals = schedule(rows, rate, load.duration, load.poisson)
-            seconds = min(lap_seconds(rows) or math.inf, load.duration)  # at its own times, a trace is sent once
+            seconds = min(trace_seconds(rows) or math.inf, load.duration)  # Without a rate, a trace is sent once.
             line: Line = {"kind": "load", "rate": rate or len(arrivals) / seconds}
             line |= await _send(server, arrivals, Prompts(load.vocab_size))
             if load.target:
@@ -68,11 +69,11 @@ async def run(url: str, api_key: str | None, timeout: float, model: str | None, 
 
 
 def meets(line: Line, target: dict[str, float]) -> bool:
-    return not line["failed"] and all((line[name] or 0) <= most for name, most in target.items())
+    return not line["failed"] and all((line[name] or 0) <= limit for name, limit in target.items())
 
 
 def bounds(met: dict[float, bool]) -> tuple[float | None, float | None]:
-    """The lowest rate that missed the target comes second, and the highest below it that met it first."""
+    """The capacity lies between two rates: the highest one below any failure, and the lowest one that failed."""
     failed = min((rate for rate in met if not met[rate]), default=None)
     return max((rate for rate in met if rate < (failed or math.inf)), default=None), failed
 
@@ -84,7 +85,7 @@ def next_rate(met: dict[float, bool]) -> float:
 
 async def _send(server: Completions, arrivals: Sequence[Arrival], prompts: Prompts) -> Line:
     bodies = [server.body(prompts.make(arrival), arrival.row.output) for arrival in arrivals]
-    gc.freeze()  # a collection holds up every stream
+    gc.freeze()  # A full garbage collection would stall every stream.
     tasks, lag, cpu, start = [], 0.0, time.thread_time(), time.perf_counter()
     try:
         async with asyncio.TaskGroup() as group:
@@ -107,7 +108,7 @@ async def _send(server: Completions, arrivals: Sequence[Arrival], prompts: Promp
 
 
 def summary(arrivals: Sequence[Arrival], streams: Sequence[Stream], start: float, seconds: float) -> Line:
-    """The first token is timed from when its request was due. Tokens that come together are 0 s apart."""
+    """A run's figures. The first token is timed from when its request was due. Tokens of one event are 0 s apart."""
     done = [(arrival, stream) for arrival, stream in zip(arrivals, streams, strict=True) if not stream.error]
     tokens, chunks = sum(stream.tokens for _, stream in done), sum(len(stream.times) for _, stream in done)
     latencies: dict[str, Any] = {
@@ -136,8 +137,8 @@ def _warn(line: Line) -> None:
     if line["failed"]:
         log.warning("%(failed)d requests failed, and are not in the latencies. The first: %(first_error)s", line)
     if line["wrong_length"]:
-        log.warning("%(wrong_length)d outputs had another length than was asked for, so the load was another.", line)
-    if line["client_cpu_share"] > BUSY or line["client_lag_seconds"] > LATE:
+        log.warning("%(wrong_length)d outputs had another length than was asked for, so the load differed.", line)
+    if line["client_cpu_share"] > MAX_CLIENT_CPU_SHARE or line["client_lag_seconds"] > MAX_CLIENT_LAG_SECONDS:
         log.warning(
             "This client took %(client_cpu_share).2f of a core and sent up to %(client_lag_seconds).2f s late, "
             "which adds to the latencies.",

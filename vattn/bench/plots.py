@@ -1,4 +1,4 @@
-"""Draws measurements, all in one style. Only `draw` imports matplotlib."""
+"""Draws measurements, all in one style. matplotlib is imported only when something is drawn."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMATS = (".png", ".svg", ".pdf")
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#222222", "#56B4E9")  # Okabe and Ito's
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#222222", "#56B4E9")  # Okabe and Ito's palette
 MARKERS, GREY = "osD^vPX", "#B4B9BF"
 STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
@@ -39,14 +39,14 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "lines.markersize": 4.5,
     "savefig.dpi": 110,
-    "text.parse_math": False,  # a label is text, whatever dollar signs it has
+    "text.parse_math": False,  # Dollar signs in a label are plain text.
 }
 
 Points = dict[str, dict[Any, Any]]  # by series, then by x
 
 
 def draw(lines: Sequence[Line], path: Path, title: str | None = None) -> list[Path]:
-    """A picture for each kind of line. If there are several kinds, each adds its name to `path`."""
+    """Draw a picture for each kind of line. If there are several kinds, each kind is added to its file's name."""
     if path.suffix.lower() not in FORMATS:
         raise ConfigError(f"A plot's name must end in {', '.join(FORMATS)}, and {path} does not.")
     kinds = {kind: own for kind in CHARTS if (own := [line for line in lines if line["kind"] == kind])}
@@ -76,7 +76,7 @@ def draw(lines: Sequence[Line], path: Path, title: str | None = None) -> list[Pa
 
 
 def points_of(chart: Chart, panel: Panel, lines: Sequence[Line], names: Sequence[str]) -> Points:
-    """`names` has the series of each line."""
+    """The median `y` of each series at each `x`. `names` gives the series of each line."""
     values: Points = defaultdict(lambda: defaultdict(list))
     for line, name in zip(lines, names, strict=True):
         if (y := line.get(panel.y)) is None:
@@ -90,17 +90,18 @@ def points_of(chart: Chart, panel: Panel, lines: Sequence[Line], names: Sequence
 
 
 def speedups(seconds: Points) -> Points:
-    """The first engine's time divided by each one's, on the workloads that both ran."""
-    first = next(iter(seconds.values()))
-    return {name: {x: first[x] / own[x] for x in first if own.get(x)} for name, own in seconds.items()}
+    """The first engine's time divided by each engine's, on the workloads that the first and another one ran."""
+    first, *others = seconds.values()
+    compared = [x for x in first if any(other.get(x) for other in others)]
+    return {name: {x: first[x] / own[x] for x in compared if own.get(x)} for name, own in seconds.items()}
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value) and value >= 0
 
 
-def _names(chart: Chart, lines: Sequence[Line]) -> list[str]:
-    """A field that is the same in every line is left out of the legend."""
+def _series_names(chart: Chart, lines: Sequence[Line]) -> list[str]:
+    """Each line's name in the legend. A field that is the same in every line is left out of it."""
     fields = [field for field in chart.series if len({str(line.get(field)) for line in lines}) > 1] or chart.series
     return [", ".join(str(line.get(field)) for field in fields) for line in lines]
 
@@ -109,15 +110,16 @@ def _panels(chart: Chart, lines: Sequence[Line], names: Sequence[str]) -> Iterat
     for panel in chart.panels:
         parts = [line.get(panel.split) if panel.split else None for line in lines]
         for part in dict.fromkeys(parts):
-            own = [nth for nth, other in enumerate(parts) if other == part]
-            points = points_of(chart, panel, [lines[nth] for nth in own], [names[nth] for nth in own])
+            own = [index for index, other in enumerate(parts) if other == part]
+            points = points_of(chart, panel, [lines[index] for index in own], [names[index] for index in own])
             if any(y for own in points.values() for y in own.values()):
                 yield panel.title.format(part), panel, points
 
 
 def _draw_chart(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
-    names = _names(chart, lines)
-    order = sorted(dict.fromkeys(names), key=lambda name: not name.startswith("vattn"))  # so that it keeps its colour
+    names = _series_names(chart, lines)
+    # vattn comes first, so that it has the same colour in every picture.
+    order = sorted(dict.fromkeys(names), key=lambda name: not name.startswith("vattn"))
     panels = list(_panels(chart, lines, names))
     if not panels:
         raise ConfigError(f"The lines of {lines[0]['label']} have no {chart.panels[0].y}.")
@@ -125,11 +127,11 @@ def _draw_chart(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
     columns = 1 if chart.form == "steps" else min(max(columns, 2), len(panels), chart.columns)
     rows = -(-len(panels) // columns)
     figure.set_size_inches({1: 8, 2: 9}.get(columns, 11.5), 2.9 * rows + 0.7)
-    for nth, (title, panel, points) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, nth, title=title, xlabel=chart.x_title)
+    for index, (title, panel, points) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, index, title=title, xlabel=chart.x_title)
         if chart.form == "bars":
-            spell = _three_digits if len(points) < 4 else _brief
-            texts = {name: {x: spell(y) for x, y in own.items()} for name, own in points.items()}
+            format_value = _three_digits if len(points) < 4 else _short_number
+            texts = {name: {x: format_value(y) for x, y in own.items()} for name, own in points.items()}
             _draw_bars(axes, chart, points, texts, {name: _colour(order.index(name)) for name in points})
         else:
             _draw_curves(axes, chart, points, order)
@@ -138,7 +140,7 @@ def _draw_chart(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
 
 
 def _draw_speedups(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
-    seconds = points_of(chart, chart.panels[0], lines, _names(chart, lines))
+    seconds = points_of(chart, chart.panels[0], lines, _series_names(chart, lines))
     if len(seconds) < 2 or not any(list((ratios := speedups(seconds)).values())[1:]):
         raise ConfigError("The results have no workload with seconds in common.")
     first, *others = seconds
@@ -146,10 +148,10 @@ def _draw_speedups(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> Non
         name: {x: f"{y:.2f}×\n" * (name != first) + f"{_three_digits(seconds[name][x])} s" for x, y in own.items()}
         for name, own in ratios.items()
     }
-    figure.set_size_inches(max(8, 0.55 * len(seconds) * len(ratios[first]) + 2), 3.9)
+    figure.set_size_inches(max(8, 0.52 * len(seconds) * len(ratios[first]) + 1), 3.9)
     whose = f"{others[0]}'s" if len(others) == 1 else "each engine's"
     axes = figure.add_subplot(title=f"{first}'s time divided by {whose} (higher is better)")
-    _draw_bars(axes, chart, ratios, texts, {first: GREY} | {name: _colour(nth) for nth, name in enumerate(others)})
+    _draw_bars(axes, chart, ratios, texts, {first: GREY} | {name: _colour(index) for index, name in enumerate(others)})
     axes.axhline(1, color="#666666", linewidth=0.8, linestyle=":", zorder=0.9)
     axes.margins(y=0.17)
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}×")
@@ -160,18 +162,18 @@ def _three_digits(value: float) -> str:
     return plain(value) if value >= 99.95 or isinstance(value, int) else f"{value:#.3g}"
 
 
-def _brief(value: float) -> str:
+def _short_number(value: float) -> str:
     return _three_digits(value) if value >= 10 or isinstance(value, int) else f"{value:.1f}"
 
 
-def _colour(nth: int) -> str:
-    return COLOURS[nth % len(COLOURS)]
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
 
 
 def _draw_bars(axes: "Axes", chart: Chart, points: Points, texts: Points, colours: dict[str, str]) -> None:
     groups, width = list(dict.fromkeys(x for own in points.values() for x in own)), 0.86 / len(points)
-    for nth, (name, own) in enumerate(points.items()):
-        places = [groups.index(x) + (nth - (len(points) - 1) / 2) * width for x in own]
+    for index, (name, own) in enumerate(points.items()):
+        places = [groups.index(x) + (index - (len(points) - 1) / 2) * width for x in own]
         bars = axes.bar(places, list(own.values()), 0.94 * width, color=colours[name], label=name)
         axes.bar_label(bars, list(texts[name].values()), padding=2, fontsize=9 if len(points) < 4 else 7.5)
     axes.set_xticks(range(len(groups)), [x if isinstance(x, str) else chart.tick(x) for x in groups])
@@ -181,10 +183,10 @@ def _draw_bars(axes: "Axes", chart: Chart, points: Points, texts: Points, colour
 
 def _draw_curves(axes: "Axes", chart: Chart, points: Points, order: list[str]) -> None:
     for name, own in points.items():
-        nth, (xs, ys) = order.index(name), zip(*sorted(own.items()), strict=True)
-        look: dict[str, Any] = {"linewidth": 1} if chart.form == "steps" else {"marker": MARKERS[nth % len(MARKERS)]}
-        axes.plot(xs, ys, color=_colour(nth), label=name, clip_on=False, **look)
-    if chart.form == "doublings":
+        index, (xs, ys) = order.index(name), zip(*sorted(own.items()), strict=True)
+        style: dict[str, Any] = {"linewidth": 1} if chart.form == "steps" else {"marker": MARKERS[index % len(MARKERS)]}
+        axes.plot(xs, ys, color=_colour(index), label=name, clip_on=False, **style)
+    if chart.form == "log2":
         ticks = sorted({x for own in points.values() for x in own})
         axes.set_xscale("log", base=2)
         axes.set_xticks(ticks, [*map(chart.tick, ticks)])

@@ -25,44 +25,50 @@ from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
-TILE = 128  # a prompt of whole tiles gets no pages beyond its end, which decoding would then not have to map
-SETTLE = 3  # steps, for those in flight when the last prompt ends
-HEADROOM = 64  # tokens that each request must have room for, beyond its context
-PATIENCE = 100  # steps in which no waiting request gets in
-MAPPED_BYTES = 512 << 20
+# Prefill maps pages up to the end of a tile. Prompts are whole tiles, so that it maps none that decoding would then
+# find ready, which would lower the measured rate of allocation.
+TILE_TOKENS = 128
+SETTLE_STEPS = 3  # These are not timed, as they may have been in flight when the last prefill ended.
+HEADROOM_TOKENS = 64  # The cache must have room for this many more tokens of each request than its context.
+MAX_STEPS_WITHOUT_ADMISSION = 100  # After this many, the waiting requests are taken not to fit.
+MAPPING_TEST_BYTES = 512 << 20
 
 
-class Batch:
-    """Requests that decode without end, each after a random prompt of its own. It grows, and is never refilled."""
+class GrowingBatch:
+    """Requests with random prompts that decode until the batch is closed. More can be added, and none is replaced."""
 
     def __init__(self, llm: AsyncLLM, vocab_size: int) -> None:
         self._llm, self._ids, self._rng = llm, range(vocab_size), random.Random(0)
-        self._first: AsyncGenerator[RequestOutput, None] | None = None  # it gets a token at every step
+        self._first: AsyncGenerator[RequestOutput, None] | None = None  # Its stream yields a token at every step.
         self._others: list[asyncio.Task[object]] = []
         self._before = llm.stats()
         self.size = 0
 
     def tokens(self, stats: Stats) -> int:
+        """The sum of the requests' lengths when `stats` was read."""
         before = self._before
         return stats.prompt_tokens + stats.generation_tokens - before.prompt_tokens - before.generation_tokens
 
     async def grow(self, lengths: Sequence[int]) -> int | None:
-        """Add prompts. Returns the steps until all were decoding, or None if there is no room for them."""
+        """Add prompts of these lengths. Returns the number of steps until all decode, or None if they do not fit."""
         prompts = [self._rng.choices(self._ids, k=length) for length in lengths]
         self.size += len(prompts)
-        room = max(self._llm.max_model_len - max(lengths), 1)  # alike for all, or the scheduler would let some wait
+        # All get the same max_tokens. Otherwise the scheduler would delay those with the shorter outputs.
+        room = max(self._llm.max_model_len - max(lengths), 1)
         params = SamplingParams(temperature=0, max_tokens=room, ignore_eos=True, detokenize=False)
         self._first = self._first or self._llm.stream(prompts.pop(), params)
         if prompts:
             self._others.append(asyncio.create_task(self._llm.generate(prompts, params)))
-        start = moved = self._llm.stats()
+        start = last_admission = self._llm.stats()
         while True:
             await self.step()
             stats = self._llm.stats()
             if sum(stats.time_to_first_token.counts) - sum(self._before.time_to_first_token.counts) == self.size:
                 return stats.steps - start.steps
-            moved = moved if stats.waiting and stats.running == moved.running else stats
-            if stats.steps - moved.steps > PATIENCE or stats.preemptions > self._before.preemptions:
+            if not stats.waiting or stats.running != last_admission.running:
+                last_admission = stats
+            stuck = stats.steps - last_admission.steps > MAX_STEPS_WITHOUT_ADMISSION
+            if stuck or stats.preemptions > self._before.preemptions:
                 return None
 
     async def step(self) -> int:
@@ -110,51 +116,55 @@ async def run(
     async with AsyncLLM(model, **settings) as llm:
         if context >= llm.max_model_len:
             raise ConfigError(f"--context must be below the context limit of {llm.max_model_len} tokens.")
-        stats, at_once = llm.stats(), config.step_limits(device != "cpu")[0]
+        stats, max_num_seqs = llm.stats(), config.step_limits(device != "cpu")[0]
         tokens = stats.ceiling_bytes // stats.token_bytes
         record(
             {"kind": "fit", "hardware": hardware(device), "workers": config.tensor_parallel_size}
             | {"token_bytes": stats.token_bytes, "pool_tokens": tokens, "requests": tokens // context}
         )
-        fits = tokens // (context + steps // 2 + HEADROOM)
-        most = min(fits, at_once)
-        if not most:
+        fits = tokens // (context + steps // 2 + HEADROOM_TOKENS)
+        max_batch = min(fits, max_num_seqs)
+        if not max_batch:
             raise ConfigError(f"The cache has room for {tokens} tokens. Lower --context, or raise --kv-cache-memory.")
-        async with contextlib.aclosing(Batch(llm, shape.vocab_size)) as batch:
+        async with contextlib.aclosing(GrowingBatch(llm, shape.vocab_size)) as batch:
             lines = []
-            async for line in _sweep(llm, batch, sorted({min(size, most) for size in sizes}), context, steps):
+            async for line in _sweep(llm, batch, sorted({min(size, max_batch) for size in sizes}), context, steps):
                 lines.append(line)
                 record(line)
     largest = max((line["batch"] for line in lines), default=0)
-    limit = None if largest == max(sizes) else "--max-num-seqs" if largest == at_once < fits else "memory"
+    limit = None if largest == max(sizes) else "--max-num-seqs" if largest == max_num_seqs < fits else "memory"
     if limit:
         log.warning("The sweep stops at %d requests, for %s. The cache holds %d tokens.", largest, limit, tokens)
     peak = max((line["allocated_bytes_per_second"] for line in lines), default=0)
-    can_map = _mapping_rate(config, shape.layers, stats, device)
+    mapping_rate = _mapping_rate(config, shape.layers, stats, device)
     record(
         {"kind": "allocation", "largest_batch": largest, "stopped_by": limit}
-        | {"peak_bytes_per_second": peak, "kvmem_bytes_per_second": can_map}
+        | {"peak_bytes_per_second": peak, "kvmem_bytes_per_second": mapping_rate}
     )
     log.info(
         "A token takes %s, and %d fit: %d requests of %d. Decoding took at most %.0f MB/s, and kvmem maps %.0f.",
-        *(format_size(stats.token_bytes), tokens, tokens // context, context, peak / 1e6, can_map / 1e6),
+        *(format_size(stats.token_bytes), tokens, tokens // context, context, peak / 1e6, mapping_rate / 1e6),
     )
 
 
 async def _sweep(
-    llm: AsyncLLM, batch: Batch, sizes: Sequence[int], context: int, steps: int
+    llm: AsyncLLM, batch: GrowingBatch, sizes: Sequence[int], context: int, steps: int
 ) -> AsyncGenerator[Line, None]:
-    """Old requests have outgrown `context`, so new ones are shorter, to hold the batch's mean there."""
-    unit, steps_a_request = min(TILE, max(context // 8, 1)), 0.0
+    """Grow the batch to each size in turn, and time its decoding.
+
+    The older requests have grown past `context`, so new ones get shorter prompts, which keeps the mean at `context`.
+    """
+    unit, steps_per_request = min(TILE_TOKENS, max(context // 8, 1)), 0.0
     for size in sizes:
         count = size - batch.size
-        ahead = size * (SETTLE + steps / 2) + (batch.size + count / 2) * count * steps_a_request
-        units = round(max(size * context - batch.tokens(llm.stats()) - ahead, count * context / 4) / unit)
-        took = await batch.grow([max((units + nth) // count, 1) * unit for nth in range(count)])
-        if took is None:
+        # The tokens that the batch will generate until the middle of the timed steps.
+        future_tokens = size * (SETTLE_STEPS + steps / 2) + (batch.size + count / 2) * count * steps_per_request
+        units = round(max(size * context - batch.tokens(llm.stats()) - future_tokens, count * context / 4) / unit)
+        prefill_steps = await batch.grow([max((units + index) // count, 1) * unit for index in range(count)])
+        if prefill_steps is None:
             return
-        steps_a_request = max(took - SETTLE, 0) / count
-        await batch.time_steps(SETTLE)
+        steps_per_request = max(prefill_steps - SETTLE_STEPS, 0) / count
+        await batch.time_steps(SETTLE_STEPS)
         before, start = llm.stats(), time.perf_counter()
         each = await batch.time_steps(steps)
         after, seconds = llm.stats(), time.perf_counter() - start
@@ -172,8 +182,8 @@ async def _sweep(
 
 
 def _mapping_rate(config: EngineConfig, layers: int, stats: Stats, device: str) -> int:
-    """Bytes a second that kvmem creates and maps as small pages, on an idle device: the median of three."""
-    tokens, rates = max(min(MAPPED_BYTES, stats.ceiling_bytes) // stats.token_bytes, 1), []
+    """The bytes a second that kvmem creates and maps as small pages on an idle device, as the median of three runs."""
+    tokens, rates = max(min(MAPPING_TEST_BYTES, stats.ceiling_bytes) // stats.token_bytes, 1), []
     for _ in range(3):
         with KVCache(
             layers=layers,

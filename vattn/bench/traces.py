@@ -1,4 +1,4 @@
-"""Request traces: lengths, and perhaps times and shared blocks, in the forms in which they are published."""
+"""Reads request traces as they are published: lengths and, optionally, arrival times and shared prompt blocks."""
 
 import csv
 import io
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.files import read_text
 
-BLOCK = 512  # tokens that one of Mooncake's hash_ids stands for
-# Our names, then Azure's, vAttention's and Mooncake's.
+BLOCK_TOKENS = 512  # Each of Mooncake's hash_ids names a block of this many prompt tokens.
+# The names of the columns: ours, then Azure's, vAttention's and Mooncake's.
 PROMPT = ("prompt_tokens", "ContextTokens", "num_prefill_tokens", "input_length")
 OUTPUT = ("output_tokens", "GeneratedTokens", "num_decode_tokens", "output_length")
 COLUMNS = "a column for the prompt's length ({}) and one for the output's ({})".format(
@@ -23,18 +23,20 @@ COLUMNS = "a column for the prompt's length ({}) and one for the output's ({})".
 
 
 class Row(NamedTuple):
+    """One request of a trace. Its prompt and its output are lengths in tokens."""
+
     prompt: int
     output: int
     time: float | None = None  # in seconds
-    blocks: tuple[int, ...] = ()  # prompts that have the same first blocks begin alike
+    blocks: tuple[int, ...] = ()  # Prompts whose first block ids are equal share that prefix.
 
 
 def read(path: Path) -> list[Row]:
-    """From CSV or JSON Lines. If it has times, they order the rows, and the first is 0."""
+    """Read CSV or JSON Lines. If the trace has times, the rows are sorted by them and shifted to start at 0."""
     text, rows = read_text(path).replace("\ufeff", ""), []
     for number, fields in (_json_rows if text.lstrip().startswith("{") else _csv_rows)(path, text):
         try:
-            rows.append(_row({_plain(name): value for name, value in fields.items()}))
+            rows.append(_row({_normalized(name): value for name, value in fields.items()}))
             if (rows[-1].time is None) != (rows[0].time is None):
                 raise ValueError("needs a timestamp if, and only if, the first request has one")
         except ValueError as problem:
@@ -47,11 +49,11 @@ def read(path: Path) -> list[Row]:
     return [row._replace(time=(row.time or 0) - (rows[0].time or 0)) for row in rows]
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-_PROMPT, _OUTPUT = [*map(_plain, PROMPT)], [*map(_plain, OUTPUT)]
+_PROMPT, _OUTPUT = [*map(_normalized, PROMPT)], [*map(_normalized, OUTPUT)]
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -64,7 +66,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise ConfigError(f"{path}, line {number}, is not valid JSON: {error.msg}.") from None
         fields = fields if isinstance(fields, dict) else {}
         if "input_length" in fields and math.isfinite(time := _number(fields.get("timestamp"))):
-            fields["timestamp"] = time / 1e3  # Mooncake counts milliseconds
+            fields["timestamp"] = time / 1e3  # Mooncake's timestamps are in milliseconds.
         yield number, fields
 
 
@@ -75,7 +77,7 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             for cells in ([cell.strip() for cell in cells] for cells in reader):
                 if header is None:
-                    names = set(map(_plain, cells))
+                    names = set(map(_normalized, cells))
                     header = cells if names.intersection(_PROMPT) and names.intersection(_OUTPUT) else None
                 elif any(cells) and cells != header:
                     if any(cells[len(header) :]):
@@ -93,7 +95,7 @@ def _row(fields: dict[str, Any]) -> Row:
         value = next((fields[name] for name in names if name in fields), None)
         if value is None:
             raise ValueError(f"needs {COLUMNS}")
-        # 1.000 is a thousand in some countries.
+        # 1.0 and 1.00 mean one. 1.000 is refused, because it means a thousand in some countries.
         if not re.fullmatch(r"0*[1-9]\d{0,8}([.,]00?)?", str(value)):
             raise ValueError(f"has the length {value!r}; write a whole number of 1 or more, in digits alone")
         lengths.append(int(re.split("[.,]", str(value))[0]))

@@ -12,7 +12,7 @@ from vattn.runtime.errors import ConfigError
 
 
 def _path(flag: str, text: str, dash: str) -> Path:
-    if "://" in text:  # as a path, it would name a local folder called "s3:"
+    if "://" in text:  # As a path, this would name a local folder called "s3:".
         raise ConfigError(f"{flag} must be a path, not a URL. Copy the file, or mount its storage.")
     return Path(os.path.expanduser(dash if text == "-" else text))
 
@@ -45,6 +45,6 @@ def batch(
     config = EngineConfig.of(model, **settings)
     paths = _path("--input-file", input_file, "/dev/stdin"), _path("--output-file", output_file, "/dev/stdout")
 
-    from vattn.deploy.batch.job import run_job  # it loads torch
+    from vattn.deploy.batch.job import run_job  # It loads torch.
 
     run_job(config, *paths, [*(served_model_name or ()), model], data_parallel_size)

@@ -1,9 +1,9 @@
 """`vattn bench`."""
 
+import asyncio
 import logging
 import math
 import time
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,19 +11,20 @@ import psutil
 import typer
 
 import vattn
-from vattn.bench import offline, results, traces, workloads
+from vattn.bench import results, traces, workloads
+from vattn.bench.offline import Timer
+from vattn.bench.recording import recording
 from vattn.cli.options import ApiKey, Label, Output, with_engine_flags
 from vattn.runtime.api.common.listening import find_api_key
-from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
-FOR_A_SERVER = ("rate", "trace", "poisson", "duration", "max_ttft", "max_itl", "search", "vocab_size", "timeout")
-FOR_AN_ENGINE = ("more_files", "requests", "temperature", "top_p", "runs", *(f.name for f in fields(EngineConfig)[1:]))
-MOST_REQUESTS = 1_000_000  # in a run; all are made before it starts
+SERVER_ONLY = ("rate", "trace", "poisson", "duration", "max_ttft", "max_itl", "search", "vocab_size", "timeout")
+ENGINE_ONLY = ("more_files", "requests", "one_call", "temperature", "top_p", "runs")
+MAX_REQUESTS_PER_RUN = 1_000_000  # All of a run's request bodies are built in memory before it starts.
 
 
 def _positive(value: Any) -> Any:
@@ -40,7 +41,8 @@ def _server_flag(help: str, *names: str, **more: Any) -> Any:
 def bench(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Argument(help="A folder or a name on the Hub. With --url: a served name, if not the first.")
+        str | None,
+        typer.Argument(help="A folder or a name on the Hub. With --url: a served name, if not the first."),
     ] = None,
     more_files: Annotated[list[Path] | None, typer.Argument(hidden=True)] = None,  # the rest of --requests FILE...
     requests: Annotated[
@@ -51,20 +53,27 @@ def bench(
         list[str] | None,
         typer.Option(help=f"A built-in workload: {', '.join(workloads.NAMES)}. By default all, or with --url, chat."),
     ] = None,
-    temperature: Annotated[float, typer.Option(help="Sample, to measure what that costs.")] = 0.0,
-    top_p: Annotated[float, typer.Option(help="With --temperature.")] = 1.0,
+    one_call: Annotated[
+        bool,
+        typer.Option(
+            "--one-call",
+            help="Submit a workload in one call, not a call a request. Its name gets +one-call.",
+        ),
+    ] = False,
+    temperature: Annotated[float, typer.Option(help="Above 0, tokens are sampled, which shows what that costs.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="The top-p to sample with, if --temperature is above 0.")] = 1.0,
     runs: Annotated[int, typer.Option(min=1, help="Times to run each workload. Plots show the median.")] = 1,
     output: Output = None,
     label: Label = None,
-    url: Annotated[str | None, typer.Option(help="Load this OpenAI-compatible server instead.")] = None,
+    url: Annotated[str | None, typer.Option(help="Measure this OpenAI-compatible server instead.")] = None,
     api_key: ApiKey = None,
     rate: Annotated[
         list[float] | None,
         _server_flag("Requests a second. May be given several times.", "--rate", "--request-rate", callback=_positive),
     ] = None,
-    trace: Annotated[Path | None, _server_flag("Lengths, and perhaps times, as CSV or JSON Lines.")] = None,
+    trace: Annotated[Path | None, _server_flag("Request lengths, and optionally times, as CSV or JSON Lines.")] = None,
     poisson: Annotated[bool, _server_flag("Send at random times even if the trace has its own.")] = False,
-    duration: Annotated[float, _server_flag("Seconds for which each run sends.", callback=_positive)] = 30,
+    duration: Annotated[float, _server_flag("Seconds for which each run sends requests.", callback=_positive)] = 30,
     max_ttft: Annotated[
         float | None, _server_flag("A target: seconds to the first token, at the 99th percentile.", callback=_positive)
     ] = None,
@@ -73,37 +82,40 @@ def bench(
     ] = None,
     search: Annotated[int, _server_flag("Further runs, to find the highest rate that meets a target.", min=0)] = 4,
     vocab_size: Annotated[int, _server_flag("Prompts are random token ids below this.", min=2, max=2**31)] = 32000,
-    timeout: Annotated[float, _server_flag("Seconds of silence that fail a request.", callback=_positive)] = 300,
+    timeout: Annotated[float, _server_flag("Seconds of silence before a request fails.", callback=_positive)] = 300,
     *,
     settings: dict[str, Any],
 ) -> None:
     """Time the engine on workloads, or a server under load. Prints a JSON line for each run."""
-    for name in (*FOR_A_SERVER, "api_key") if url is None else FOR_AN_ENGINE:
+    for name in (*SERVER_ONLY, "api_key") if url is None else (*ENGINE_ONLY, *settings):
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
             flag = "A second argument" if name == "more_files" else "--" + name.replace("_", "-")
             raise ConfigError(f"{flag} {'needs' if url is None else 'does not go with'} --url.")
     if url is None:
         if model is None:
             raise ConfigError("Give a MODEL to time here, or the --url of a server.")
-        SamplingParams(temperature=temperature, top_p=top_p)  # refuses bad values before the model loads
+        SamplingParams(temperature=temperature, top_p=top_p)  # This refuses bad values before the model loads.
+        sampling = {"temperature": temperature, "top_p": top_p}
         files, names = [*(requests or ()), *(more_files or ())], [*map(workloads.checked_name, workload or ())]
-        with results.recording(output, label or "vattn") as record:
-            return _time_engine(model, settings, files, names, runs, record, temperature=temperature, top_p=top_p)
+        with recording(output, label or "vattn") as record:
+            return _time_engine(model, settings, files, names, runs, one_call, record, **sampling)
 
     import uvloop
 
-    from vattn.bench import load, remote
+    from vattn.bench import load, remote  # They load aiohttp.
 
     if len(workload or ()) + bool(trace) > 1:
         raise ConfigError("--url takes one --workload, or a --trace.")
+    if workload == ["agent"]:
+        raise ConfigError("--workload agent does not go with --url, since each of its turns waits for the one before.")
     rows = traces.read(trace) if trace else workloads.rows(workload[0] if workload else "chat")
     if not rate and (poisson or rows[0].time is None):
         raise ConfigError("Give a --rate in requests a second, or a --trace with timestamps to keep to.")
-    if rate and max(rate) * duration > MOST_REQUESTS:
-        raise ConfigError(f"--rate times --duration must be at most {MOST_REQUESTS:,} requests.")
-    target = {name: most for name, most in (("ttft_p99_seconds", max_ttft), ("itl_p99_seconds", max_itl)) if most}
+    if rate and max(rate) * duration > MAX_REQUESTS_PER_RUN:
+        raise ConfigError(f"--rate times --duration must be at most {MAX_REQUESTS_PER_RUN:,} requests.")
+    target = {name: limit for name, limit in (("ttft_p99_seconds", max_ttft), ("itl_p99_seconds", max_itl)) if limit}
     plan = load.Load(rows, rate or [None], duration, poisson, vocab_size, target, search)
-    with results.recording(output, label or remote.root_of(url)) as record:
+    with recording(output, label or remote.root_of(url)) as record:
         uvloop.run(load.run(url, find_api_key(api_key), timeout, model, plan, record))
 
 
@@ -113,21 +125,33 @@ def _time_engine(
     files: list[Path],
     names: list[str],
     runs: int,
+    one_call: bool,
     record: results.Record,
     **sampling: float,
 ) -> None:
-    work = [(path.stem, workloads.read(path)) for path in files]
+    from_files = [(path.stem, workloads.read(path)) for path in files]
     vocab_size = read_model_config(model, settings["revision"], settings["trust_remote_code"]).vocab_size
     refused = []
-    with vattn.LLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
+
+    async def time_one(
+        timer: Timer, name: str, workload: workloads.Workload, tool_results: workloads.ToolResults | None = None
+    ) -> None:
+        try:
+            for _ in range(runs):
+                figures = await timer.measure(workload, tool_results, one_call)
+                record({"workload": f"{name}+one-call" if one_call else name, **figures})
+        except InvalidRequestError as error:
+            refused.append(f"{name} did not run. {error}")
+
+    async def time_all(timer: Timer) -> None:
+        await timer.warm_up(vocab_size)
+        for name, workload in from_files:
+            await time_one(timer, name, workload)
+        for name in names or (() if files else workloads.NAMES):
+            await time_one(timer, name, workloads.built_in(name, vocab_size), workloads.tool_results(name, vocab_size))
+
+    with vattn.AsyncLLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
         log.info("Ready in %.1f s.", time.time() - psutil.Process().create_time())
-        work += [(name, workloads.built_in(name, vocab_size)) for name in names or (() if work else workloads.NAMES)]
-        offline.warm_up(llm, vocab_size, **sampling)
-        for name, each in work:
-            try:
-                for _ in range(runs):
-                    record({"workload": name, **offline.measure(llm, each, **sampling)})
-            except InvalidRequestError as error:
-                refused.append(f"{name} did not run. {error}")
+        asyncio.run(time_all(Timer(llm, **sampling)))
     if refused:
         raise InvalidRequestError("\n".join(refused))

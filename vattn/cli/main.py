@@ -17,7 +17,7 @@ from vattn.cli.top import top
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.version import __version__
 
-# A pretty traceback prints local variables, and printing a virtual tensor faults.
+# Typer's pretty tracebacks print local variables, and printing a virtual tensor reads unmapped pages, which crashes.
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -43,9 +43,9 @@ def main(commands: typer.Typer = app, name: str = "vattn") -> None:
     logging.getLogger("vattn").setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # so that a command can refuse bad bytes in its own words
+        sys.stdin.reconfigure(errors="surrogateescape")  # Commands refuse bad bytes with an error of their own.
     try:
         commands(prog_name=name)
     except VattnError as error:

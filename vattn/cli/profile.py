@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.bench import results
+from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output, with_engine_flags
 
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320)
@@ -26,7 +26,7 @@ def profile(
     settings: dict[str, Any],
 ) -> None:
     """Measure decoding by batch size: throughput, step latency, and the rate at which it takes memory."""
-    with results.recording(output, label or Path(model).name or model) as record:
-        from vattn.bench.profile import run  # it loads torch
+    with recording(output, label or Path(model).name or model) as record:
+        from vattn.bench.profile import run  # It loads torch.
 
         asyncio.run(run(model, settings, batch or BATCHES, context, steps, record))

@@ -34,14 +34,14 @@ def _answer(llm: "vattn.LLM", prompt: Any, params: SamplingParams) -> str:
 
 
 def _read(read: Callable[[], str]) -> str:
-    """Text from standard input, as Windows too may have saved it."""
+    """Read text from standard input. It may have a byte order mark and Windows' line ends."""
     text = read().removeprefix("\ufeff").replace("\r\n", "\n")
     if any("\udc80" <= character <= "\udcff" for character in text):
         raise InvalidRequestError(f"Standard input is not valid {sys.stdin.encoding}.")
     return text
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
@@ -69,7 +69,7 @@ def generate(
         raise InvalidRequestError("--system needs a chat template, which --raw leaves out.")
     with vattn.LLM(model, **settings) as llm:
         as_chat = chat or system or (chat is None and llm.has_chat_template)
-        _answer(llm, [*_opening(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
+        _answer(llm, [*_system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
 
 
 @with_engine_flags
@@ -78,16 +78,16 @@ def chat(model: Model, system: System = None, *, params: SamplingParams, setting
     """Hold a conversation. /clear starts a new one, Ctrl-C drops an answer, and Ctrl-D leaves."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # gives input() line editing and history
+            import readline  # noqa: F401  # Importing it gives input() line editing and history.
     with vattn.LLM(model, **settings) as llm:
         if not llm.has_chat_template:
             raise InvalidRequestError(f"{model} has no chat template. Give one with --chat-template.")
-        messages = _opening(system)
+        messages = _system_messages(system)
         with contextlib.suppress(EOFError):
             while True:
                 line = _read(lambda: input("> " if sys.stdin.isatty() else "")).strip()
                 if line == "/clear":
-                    messages = _opening(system)
+                    messages = _system_messages(system)
                 elif line:
                     asked = [*messages, {"role": "user", "content": line}]
                     try:

@@ -7,12 +7,14 @@ from collections import deque
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.live import Live
 
 from vattn.cli.options import ApiKey
 from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.errors import ConfigError, InvalidRequestError, UnavailableError
 
-WINDOW_SECONDS = 10  # that rates and latencies cover
+WINDOW_SECONDS = 10  # Rates and latencies cover this long a time.
 TIMEOUT_SECONDS = 10
 
 
@@ -28,9 +30,7 @@ def top(
 
 
 async def _watch(url: str, api_key: str | None, interval: float, once: bool) -> None:
-    from rich.console import Console
-    from rich.live import Live
-
+    # These load aiohttp, which the commands that run an engine do not need.
     from vattn.bench.remote import Remote
     from vattn.cli.top_view import Reading, view
 
@@ -43,7 +43,7 @@ async def _watch(url: str, api_key: str | None, interval: float, once: bool) -> 
             except InvalidRequestError as error:
                 raise ConfigError(f"`vattn top` needs a vattn server. {error}") from None
             if not (isinstance(status, dict) and isinstance(status.get("engines"), dict) and "model" in status):
-                raise ConfigError(f"`vattn top` needs a vattn server, and {remote.root}/status is not one's.")
+                raise ConfigError(f"`vattn top` needs a vattn server, and {remote.root}/status is not vattn's.")
             readings.append(Reading(time.monotonic(), status["model"], status["engines"]))
             while len(readings) > 2 and readings[1].time <= readings[-1].time - WINDOW_SECONDS:
                 readings.popleft()
@@ -61,5 +61,5 @@ async def _watch(url: str, api_key: str | None, interval: float, once: bool) -> 
                 try:
                     await read()
                     problem = ""
-                except UnavailableError as error:  # it may come back
+                except UnavailableError as error:  # The server may come back.
                     problem = str(error)

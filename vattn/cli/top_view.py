@@ -10,12 +10,12 @@ from rich.text import Text
 from vattn.bench import charts
 from vattn.bench.remote import printable
 
-Status = dict[str, Any]  # of one engine; see runtime/api/http/status.py
+Status = dict[str, Any]  # one engine's entry in the response of /status
 
-# Each has a character of its own, for terminals without colour.
-KINDS = {"shared": ("▓", "magenta"), "live": ("█", "green"), "cached": ("▒", "blue"), "premapped": ("░", "yellow")}
+# Each kind of page has a character of its own as well as a colour, for terminals without colour.
+PAGE_KINDS = {"shared": ("▓", "magenta"), "live": ("█", "green"), "cached": ("▒", "blue"), "premapped": ("░", "yellow")}
 LATENCIES = {"queue": "queue_time", "first token": "time_to_first_token", "between tokens": "time_between_tokens"}
-CELL = 38  # the least width of a slot's entry
+MIN_SLOT_WIDTH = 38  # in characters
 
 
 class Reading(NamedTuple):
@@ -31,14 +31,14 @@ def view(url: str, old: Reading, new: Reading, width: int, height: int, problem:
     room = (height - len(lines)) // max(len(new.engines), 1)
     for name, now in new.engines.items():
         then = old.engines.get(name, now)
-        then = then if then["steps"] <= now["steps"] else now  # the server has been restarted
+        then = then if then["steps"] <= now["steps"] else now  # Fewer steps than before mean that the server restarted.
         head = [Text(), *_activity(name, then, now, new.time - old.time), *_memory(now, width)]
         lines += [*head, *_slots(now["slots"], width, room - len(head))]
     return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
 
 def percentile(then: Status, now: Status, share: float) -> str:
-    """Of what a histogram has gained: the upper bound of the bucket in which it lies."""
+    """A percentile of the values added to a histogram between two readings, as the upper bound of its bucket."""
     counts = list(itertools.accumulate(new - old for new, old in zip(now["counts"], then["counts"], strict=True)))
     if counts[-1] <= 0:
         return "-"
@@ -74,29 +74,29 @@ def _size(size: float) -> str:
 
 def _memory(now: Status, width: int) -> Iterator[Text]:
     page, ceiling = now["page_bytes"], now["ceiling_bytes"]
-    pages = {kind: sum(slot[kind] for slot in now["slots"]) for kind in KINDS} | {"shared": now["shared_pages"]}
+    pages = {kind: sum(slot[kind] for slot in now["slots"]) for kind in PAGE_KINDS} | {"shared": now["shared_pages"]}
     mapped = sum(pages.values()) * page
     sizes = f"{_size(mapped)} mapped, {_size(now['pool_bytes'])} held, {_size(ceiling)} at most"
     yield _row("memory", f"{sizes}; a page is {charts.size(page)}")
-    bar = _bar(pages, max(ceiling, mapped) / page, max(width - 11, len(KINDS)))
+    bar = _bar(pages, max(ceiling, mapped) / page, max(width - 11, len(PAGE_KINDS)))
     yield _row("", bar, ("·" * (width - 11 - len(bar)), "dim"))
-    legend = [Text.assemble(look, f" {pages[kind]:,} {kind}  ") for kind, look in KINDS.items()]
+    legend = [Text.assemble(style, f" {pages[kind]:,} {kind}  ") for kind, style in PAGE_KINDS.items()]
     yield _row("pages", *legend)
 
 
 def _bar(pages: Mapping[str, int], full: float, width: int) -> Text:
-    """Every kind that is there gets a character at least."""
-    widths = {kind: max(round(pages[kind] * width / full), 1) for kind in KINDS if pages[kind]}
+    """A bar on which `full` pages take the whole width. Every kind that has pages gets at least one character."""
+    widths = {kind: max(round(pages[kind] * width / full), 1) for kind in PAGE_KINDS if pages[kind]}
     while sum(widths.values()) > width:
         widths[max(widths, key=widths.__getitem__)] -= 1
-    return Text.assemble(*((KINDS[kind][0] * count, KINDS[kind][1]) for kind, count in widths.items()))
+    return Text.assemble(*((PAGE_KINDS[kind][0] * count, PAGE_KINDS[kind][1]) for kind, count in widths.items()))
 
 
 def _slots(slots: list[Status], width: int, height: int) -> Iterator[Text]:
-    """Running slots, then idle ones. If not all fit, idle ones keep a quarter of the room."""
+    """The running slots, and then the idle ones. If not all fit, a quarter of the space is kept for idle ones."""
     if not slots or height < 3:
         return
-    columns = max(width // CELL, 1)
+    columns = max(width // MIN_SLOT_WIDTH, 1)
     room, cell = columns * (height - 2), width // columns
     running, idle = ([slot for slot in slots if slot["running"] == state] for state in (True, False))
     shown = running[: room - min(len(idle), room // 4)]
@@ -104,10 +104,10 @@ def _slots(slots: list[Status], width: int, height: int) -> Iterator[Text]:
     hidden = f"; {len(slots) - len(shown)} not shown" if len(shown) < len(slots) else ""
     yield Text()
     yield _row("slots", f"{len(running)} running and {len(idle)} idle, as reqId and pages{hidden}")
-    sizes = [sum(slot[kind] for kind in KINDS) for slot in shown]
+    sizes = [sum(slot[kind] for kind in PAGE_KINDS) for slot in shown]
     cells, largest = [], max(sizes)
     for slot, size in zip(shown, sizes, strict=True):
-        bar = _bar(slot, largest, max(cell - 13, len(KINDS)))
+        bar = _bar(slot, largest, max(cell - 13, len(PAGE_KINDS)))
         cells.append(Text.assemble((f"{slot['req_id']:>4} ", "" if slot["running"] else "dim"), bar, f" {size}"))
         cells[-1].align("left", cell)
     rows = -(-len(cells) // columns)
