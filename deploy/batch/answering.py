@@ -1,4 +1,4 @@
-"""One engine, which turns entries into rows."""
+"""Runs the entries of a batch job on one engine, and turns each response into an output row."""
 
 import asyncio
 import hashlib
@@ -17,20 +17,24 @@ from vattn.runtime.frontend.streaming import collect_outputs
 
 log = logging.getLogger(__name__)
 
-PAUSES = (1, 4, 16)  # seconds before each further try of a line that the machine has failed
+RETRY_DELAYS = (1, 4, 16)  # seconds before each retry of a line that met a fault of the machine, such as an OSError
 
 
 class Answerer:
     def __init__(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> None:
         self._frontend, self._model_names, self._job_id = Frontend(config), model_names, job_id
-        self.capacity = 2 * self._frontend.engine.limits.max_num_seqs  # so that some are always waiting
+        # The entries to keep in flight. It is twice what runs at once, so that the engine's queue is never empty.
+        self.capacity = 2 * self._frontend.engine.limits.max_num_seqs
 
     async def answer(self, entry: Entry) -> Row:
-        """Raises if the engine or its machine fails. A row is for good, so what is not the line's fault gets none."""
-        pauses = list(PAUSES)
+        """Return the entry's row, which is an error row if the line is at fault.
+
+        If the engine or its machine fails, raise `EngineError` instead, because a line with a row is never run again.
+        """
+        delays = list(RETRY_DELAYS)
         while True:
             try:
-                return answer_row(self._job_id, entry, await self._reply(entry))
+                return answer_row(self._job_id, entry, await self._response(entry))
             except Exception as error:
                 if stopped := self._frontend.engine.error:
                     raise EngineError(str(stopped)) from None
@@ -38,14 +42,14 @@ class Answerer:
                     if not isinstance(error, VattnError):
                         log.exception("Line %d failed.", entry.line)
                     return error_row(self._job_id, entry, *error_body(error))
-                if not pauses:
+                if not delays:
                     raise EngineError(f"Line {entry.line} could not be run: {str(error) or 'out of memory'}") from error
-            await asyncio.sleep(pauses.pop(0))
+            await asyncio.sleep(delays.pop(0))
 
     def close(self) -> None:
         self._frontend.close()
 
-    async def _reply(self, entry: Entry) -> Json:
+    async def _response(self, entry: Entry) -> Json:
         body, seed = parse_json(entry.body), self._frontend.config.seed
         if seed is not None and body.get("seed") is None:
             # The engine's own series of seeds would start over at each resume, and be the same in every engine.

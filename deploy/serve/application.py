@@ -1,40 +1,45 @@
-"""Two deployments. Serve's proxy routes before it reads a body, so routing by prompt takes a gateway in between."""
+"""Builds the application from two deployments: `Gateway` (gateway.py), which calls `Engine` (replica.py).
+
+Serve's proxy picks a replica before it reads the body, so it cannot route by the prompt. The gateway does that.
+"""
 
 from typing import Any
 
 from ray import serve
 
-from vattn.deploy.serve.router import SPARE_CALLS, PrefixRouter
+from vattn.deploy.serve.router import RESERVED_CALLS, PrefixRouter
 from vattn.deploy.serve.settings import Settings, read_settings
 
-GATEWAY_REQUESTS = 100_000  # the queue for the engines is in the gateway, where the autoscaler sees it
+# In effect no limit: calls that wait for an engine must wait in the gateway, where the autoscaler counts them.
+MAX_GATEWAY_REQUESTS = 100_000
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    # These load torch, which Serve's controller has no use for when it imports the router.
+    """Return the Serve application for these arguments, which docs/ray-serve.md lists."""
+    # These imports load torch. Serve's controller imports this package only for the router, and has no use for torch.
     from vattn.deploy.serve.gateway import Gateway
     from vattn.deploy.serve.replica import Replica
 
     settings = read_settings(args)
-    # Only the workers take resources. Whatever these two took, a small cluster would lack for them.
+    # The deployments reserve no CPUs, so that a small cluster has all of its resources left for the workers.
     common: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}}
     common["graceful_shutdown_timeout_s"] = settings.limits.shutdown_timeout
     engine = serve.deployment(
         Replica,
         name="Engine",
-        max_ongoing_requests=settings.batch + SPARE_CALLS,
+        max_ongoing_requests=settings.max_num_seqs + RESERVED_CALLS,
         health_check_period_s=1,  # Serve replaces a replica at its third failed check
         request_router_config={"request_router_class": PrefixRouter},
-        **common | _scaling(settings),
+        **common | _scaling_options(settings),
     )
     gateway: serve.Deployment = serve.deployment(
-        serve.ingress()(Gateway), max_ongoing_requests=GATEWAY_REQUESTS, **common
+        serve.ingress()(Gateway), max_ongoing_requests=MAX_GATEWAY_REQUESTS, **common
     )
     engines = engine.bind(settings.engine, settings.model_names, settings.limits)
     return gateway.bind(engines, settings)
 
 
-def _scaling(settings: Settings) -> dict[str, Any]:
+def _scaling_options(settings: Settings) -> dict[str, Any]:
     if settings.min_replicas == settings.max_replicas:
         return {"num_replicas": settings.max_replicas}
     names = ("min_replicas", "max_replicas", "target_ongoing_requests")

@@ -7,9 +7,9 @@ from typing import Any, cast
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
-from vattn.deploy.serve.engines import Engines
-from vattn.deploy.serve.health import Health
-from vattn.deploy.serve.prefixes import Salted
+from vattn.deploy.serve.health import HealthServicer
+from vattn.deploy.serve.prefixes import SaltedPrompt
+from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
 from vattn.runtime.api.common.gate import Gate
@@ -23,25 +23,29 @@ from vattn.runtime.prompts import Params, Prompt, normalize_prompt, normalize_pr
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class Gateway(Servicer, Health, AsyncChatMixin):
-    """`generate`, `chat` and `stream` are `AsyncLLM`'s. They are for callers inside the cluster, and take no key."""
+class Gateway(Servicer, HealthServicer, AsyncChatMixin):
+    """Checks the API key, and sends each call on to an engine replica.
+
+    `generate`, `chat` and `stream` work like `AsyncLLM`'s. They are for callers inside the cluster, and take no key.
+    """
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
-        api_key = find_api_key(settings.api_key)  # this node's environment may have one, where the builder's had not
-        self._engines = Engines(handle, settings.engine["enable_prefix_caching"], settings.min_replicas == 0)
-        gate = Gate(settings.limits, settings.batch * settings.max_replicas)
-        self._checked = RemoteHttp(self._engines, gate)
-        self._http = build_app(self._checked, settings.model_names[0], api_key, gate.limits)
-        super().__init__(cast(InferenceService, RemoteGrpc(self._engines, gate)), api_key, gate.limits)
+        # This node's environment may hold a key although that of the process which built the application did not.
+        api_key = find_api_key(settings.api_key)
+        self._replicas = ReplicaClient(handle, settings.engine["enable_prefix_caching"], settings.min_replicas == 0)
+        gate = Gate(settings.limits, settings.max_num_seqs * settings.max_replicas)
+        self._http_service = RemoteHttp(self._replicas, gate)
+        self._asgi_app = build_app(self._http_service, settings.model_names[0], api_key, gate.limits)
+        super().__init__(cast(InferenceService, RemoteGrpc(self._replicas, gate)), api_key, gate.limits)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._http
+        return self._asgi_app
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
         pairs = normalize_prompts(prompts, sampling_params)
-        each = [prompt for prompt, _ in pairs], [params for _, params in pairs]
-        results: list[RequestOutput] = await self._engines.call(
-            "python.generate", *each, prompt=lambda: _salted(*pairs[0])
+        columns = [prompt for prompt, _ in pairs], [params for _, params in pairs]
+        results: list[RequestOutput] = await self._replicas.call(
+            "python.generate", *columns, prompt=lambda: _salted_prompt(*pairs[0])
         )
         return results
 
@@ -49,13 +53,13 @@ class Gateway(Servicer, Health, AsyncChatMixin):
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         pair = normalize_prompt(prompt, sampling_params)
-        call = self._engines.stream("python.stream", *pair, prompt=lambda: _salted(*pair))
-        async with contextlib.aclosing(call) as batches:
-            async for first, *later in batches:
+        call = self._replicas.stream("python.stream", *pair, prompt=lambda: _salted_prompt(*pair))
+        async with contextlib.aclosing(call) as messages:
+            async for first, *later in messages:
                 for piece in later:
                     first.add(piece)
                 yield first
 
 
-def _salted(prompt: Prompt, params: SamplingParams) -> Salted:
+def _salted_prompt(prompt: Prompt, params: SamplingParams) -> SaltedPrompt:
     return prompt, params.cache_salt

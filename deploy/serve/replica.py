@@ -1,4 +1,4 @@
-"""One engine with its workers. Only the gateway calls it."""
+"""A replica of the `Engine` deployment: one engine with its workers. Only the gateway calls it."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import serve
 
-from vattn.deploy.serve.engines import ReplicaFullError
+from vattn.deploy.serve.replica_client import ReplicaFullError
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.http.service import LocalService
@@ -17,74 +17,79 @@ from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import OverloadedError, VattnError
 from vattn.runtime.frontend.async_llm import AsyncLLM
 
-# Ray takes far longer over a message than the engine over a token, so a busy replica sends several tokens in one.
+# Ray needs far more time for a message than the engine needs for a token. So a replica limits the messages of all its
+# streams together, and a message carries all the tokens that have come since the last one.
 MESSAGES_PER_SECOND = 500
-LONGEST_PAUSE_SECONDS = 0.5
+MAX_MESSAGE_INTERVAL_SECONDS = 0.5
 
 
 class Replica(AsyncLLM):
-    """A method is named "service.method". vattn's errors go back as values: Serve would log and wrap raised ones."""
+    """Runs the method that a call names as "service.method", such as "grpc.generate".
+
+    A `VattnError` is returned as a value, because Serve would log a raised one and wrap it in its own type.
+    """
 
     def __init__(self, settings: dict[str, Any], model_names: Sequence[str], limits: ServerLimits) -> None:
         super().__init__(**settings)
-        gate = Gate(limits).open(self._frontend)  # the gateway's counts calls, not their choices
+        # The gateway limits only the number of calls. Their prompts and choices are counted here.
+        gate = Gate(limits).open(self._frontend)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._services = {
             "http": LocalService(model_names, gate, self._id),
             "grpc": InferenceService(model_names, gate),
             "python": self,
         }
-        self._streams = 0
-        self._calls = weakref.WeakValueDictionary[str, asyncio.Task[Any]]()  # by ticket
+        self._num_streams = 0
+        self._calls = weakref.WeakValueDictionary[str, asyncio.Task[Any]]()  # by call_id
         gc.freeze()
 
-    async def call(self, name: str, *args: Any, ticket: str = "", **hints: Any) -> Any:
-        """`ticket` is for `drop`, and `hints` are for the router."""
-        if ticket and (task := asyncio.current_task()):
-            self._calls[ticket] = task
+    async def call(self, name: str, *args: Any, call_id: str = "", **hints: Any) -> Any:
+        """Return the method's result. `cancel_calls` finds the call by `call_id`. Only the router reads `hints`."""
+        if call_id and (task := asyncio.current_task()):
+            self._calls[call_id] = task
         try:
             return await self._method(name)(*args)
         except VattnError as error:
-            return self._signed(error)
+            return self._for_gateway(error)
 
-    async def call_stream(self, name: str, *args: Any, ticket: str, **hints: Any) -> AsyncGenerator[list[Any], None]:
-        """What the method yields, in batches."""
+    async def call_stream(self, name: str, *args: Any, call_id: str, **hints: Any) -> AsyncGenerator[list[Any], None]:
+        """Yield lists of the items that the method yields, each list as one Ray message."""
         ready: list[Any] = []
-        news = asyncio.Event()
+        has_output = asyncio.Event()
 
         async def collect() -> None:
             try:
                 async with contextlib.aclosing(self._method(name)(*args)) as items:
                     async for item in items:
                         ready.append(item)
-                        news.set()
+                        has_output.set()
             except VattnError as error:
-                ready.append(self._signed(error))
+                ready.append(self._for_gateway(error))
 
-        self._calls[ticket] = collecting = asyncio.create_task(collect())
-        collecting.add_done_callback(lambda _: news.set())
-        self._streams += 1
+        self._calls[call_id] = collector = asyncio.create_task(collect())
+        collector.add_done_callback(lambda _: has_output.set())
+        self._num_streams += 1
         try:
-            while ready or not collecting.done():
-                await news.wait()
-                news.clear()
-                if batch := ready[:]:
+            while ready or not collector.done():
+                await has_output.wait()
+                has_output.clear()
+                if message := ready[:]:
                     ready.clear()
-                    yield batch
-                    await asyncio.wait([collecting], timeout=self._pause())
-            collecting.result()
+                    yield message
+                    await asyncio.wait([collector], timeout=self._message_interval())
+            collector.result()
         finally:
-            self._streams -= 1
-            collecting.cancel()
+            self._num_streams -= 1
+            collector.cancel()
 
-    async def drop(self, tickets: list[str]) -> None:
-        """Cancel those of the calls that run here."""
-        for ticket in tickets:
-            if task := self._calls.get(ticket):
+    async def cancel_calls(self, call_ids: list[str]) -> None:
+        """Cancel the named calls. Those that do not run on this replica are ignored."""
+        for call_id in call_ids:
+            if task := self._calls.get(call_id):
                 task.cancel()
 
     async def check_health(self) -> None:
-        """Serve replaces a replica that fails this, so one that is recovering passes."""
+        """Serve replaces a replica that raises here. So an engine that is restarting its workers does not raise."""
         if error := self._frontend.engine.error:
             raise RuntimeError(str(error))
 
@@ -96,11 +101,12 @@ class Replica(AsyncLLM):
         service, method = name.split(".")
         return getattr(self._services[service], method)
 
-    def _signed(self, error: VattnError) -> VattnError:
+    def _for_gateway(self, error: VattnError) -> VattnError:
+        """Add this replica's id to a refusal, so that the gateway can try another replica."""
         if isinstance(error, OverloadedError):
             error = ReplicaFullError(str(error))
-            error.replica = self._id
+            error.replica_id = self._id
         return error
 
-    def _pause(self) -> float:
-        return min(self._streams / MESSAGES_PER_SECOND, LONGEST_PAUSE_SECONDS)
+    def _message_interval(self) -> float:
+        return min(self._num_streams / MESSAGES_PER_SECOND, MAX_MESSAGE_INTERVAL_SECONDS)

@@ -1,15 +1,22 @@
-"""Sends requests that begin alike to one replica, unless it is overloaded. It runs in the gateway."""
+"""Sends calls whose prompts begin alike to the same replica, unless it is overloaded. This runs in the gateway."""
 
+import asyncio
 from typing import Any
 
+from ray.exceptions import ActorDiedError, RayError
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from vattn.deploy.serve.prefixes import PrefixTable
 
-SPARE_CALLS = 4  # of a replica's max_ongoing_requests, so that metrics and aborts need not wait for a request to end
+# So many of a replica's max_ongoing_requests are left unused by the router. Broadcasts, such as metrics and aborts,
+# then need not wait for a request to end.
+RESERVED_CALLS = 4
+PROBE_SECONDS = 0.4  # how long routing waits for a replica to report its load
 
 
 class PrefixRouter(RequestRouter):
+    """Reads two keywords of each call, which `ReplicaClient` sets: `prefix` and `full_replicas`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._table = PrefixTable[ReplicaID]()
@@ -21,22 +28,34 @@ class PrefixRouter(RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Serve tries them in order, and asks again after a pause if none takes the request."""
+        """Rank the replicas that have room. Serve tries them in order, and asks again after a pause if none accepts."""
         hints = pending_request.kwargs if pending_request else {}
-        prefix, full = hints.get("prefix", ()), hints.get("full", ())
-        others = [each for each in candidate_replicas if each.replica_id.unique_id not in full]
+        prefix, full_replicas = hints.get("prefix", ()), hints.get("full_replicas", ())
+        others = [each for each in candidate_replicas if each.replica_id.unique_id not in full_replicas]
         candidate_replicas = others or candidate_replicas
         if pending_request:
             pending_request.routing_context.should_backoff = True
-        await self._probe_queue_lens([each for each in candidate_replicas if self._load(each) is None], 2)
+        await asyncio.gather(*(self._probe_load(each) for each in candidate_replicas if self._load(each) is None))
         loads = {each.replica_id: load for each in candidate_replicas if (load := self._load(each)) is not None}
         ranked = self._table.rank(prefix, loads)
-        if ranked:  # now, and not once the replica has answered: the next request may have the same prefix
+        if ranked:  # recorded before the replica has answered, because the very next call may have the same prefix
             self._table.record(ranked[0], prefix)
         by_id = {each.replica_id: each for each in candidate_replicas}
         return [[by_id[replica_id]] for replica_id in ranked]
 
     def _load(self, replica: RunningReplica) -> int | None:
-        """None if it is full, or has not been heard from lately."""
+        """The number of calls that the replica has, or None if it is full or has not reported lately."""
         load = self.replica_queue_len_cache.get(replica.replica_id)
-        return None if load is None or load >= max(replica.max_ongoing_requests - SPARE_CALLS, 1) else load
+        return None if load is None or load >= max(replica.max_ongoing_requests - RESERVED_CALLS, 1) else load
+
+    async def _probe_load(self, replica: RunningReplica) -> None:
+        """Ask the replica for its load, and put the answer in Serve's cache."""
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                load = await replica.get_queue_len(deadline_s=PROBE_SECONDS)
+        except ActorDiedError:
+            self.on_replica_actor_died(replica.replica_id)
+        except (TimeoutError, RayError):
+            self.on_replica_actor_unavailable(replica.replica_id)
+        else:
+            self.on_new_queue_len_info(replica.replica_id, load)

@@ -1,11 +1,11 @@
-"""The HTTP and gRPC services, with their work done by the replicas."""
+"""The gateway's HTTP and gRPC services, which pass each call on to the replicas."""
 
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from vattn.deploy.serve.engines import Engines
-from vattn.deploy.serve.prefixes import Salted
+from vattn.deploy.serve.prefixes import SaltedPrompt
+from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.requests import read_prompt
@@ -16,46 +16,47 @@ from vattn.runtime.prompts import Chat, normalize_prompt
 from vattn.runtime.sampling_params import checked_text
 from vattn.runtime.scheduling.stats import Stats
 
-HEALTH_SECONDS = 2
+HEALTH_TIMEOUT_SECONDS = 2
 
 
 class RemoteHttp:
-    """An `HttpService`."""
+    """Implements `HttpService` by calling the `LocalService` of the replicas."""
 
-    def __init__(self, engines: Engines, gate: Gate) -> None:
-        self._engines, self._gate = engines, gate
-        self._not_ready = None if engines.may_be_none else "No replica is running."
+    def __init__(self, replicas: ReplicaClient, gate: Gate) -> None:
+        self._replicas, self._gate = replicas, gate
+        self._not_ready_reason = None if replicas.scales_to_zero else "No replica is running."
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
-        def first_prompt() -> Salted:
+        def first_prompt() -> SaltedPrompt:
             fields = dict(parse_json(body))
             prompt = Chat(messages) if (messages := fields.get("messages")) else fields["prompt"]
             if isinstance(prompt, list) and isinstance(prompt[0], str | list):
                 prompt = prompt[0]
             return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
 
-        call = self._engines.stream(
+        call = self._replicas.stream(
             "http.answer", path, body, request_id, prompt=first_prompt if path in CALLS else None
         )
         with self._gate.enter() if path in CALLS else contextlib.nullcontext():
-            async with contextlib.aclosing(call) as batches:
-                async for batch in batches:
-                    yield "".join(batch)
+            async with contextlib.aclosing(call) as stream:
+                async for items in stream:
+                    yield "".join(items)
 
     async def check_health(self) -> None:
-        """Ready while any replica is."""
-        # Without an answer, the last one stands. One is busy, or is stuck and will be replaced, or none has come up.
+        """Raise unless at least one replica is ready."""
+        # After a timeout the last verdict stands. A timeout means that a replica is busy, or that it is stuck and will
+        # be replaced, or that none has started yet.
         with contextlib.suppress(TimeoutError):
             try:
-                errors = await self._engines.each("http.check_health", timeout=HEALTH_SECONDS)
+                errors = await self._replicas.broadcast("http.check_health", timeout=HEALTH_TIMEOUT_SECONDS)
             except UnavailableError as error:
                 errors = [error]
-            self._not_ready = str(errors[0]) if errors and all(errors) else None
-        if self._not_ready:
-            raise UnavailableError(self._not_ready)
+            self._not_ready_reason = str(errors[0]) if errors and all(errors) else None
+        if self._not_ready_reason:
+            raise UnavailableError(self._not_ready_reason)
 
     async def check_live(self) -> None:
-        """The gateway answers, and Serve itself replaces a replica that has failed."""
+        """Always succeed: the gateway is answering, and Serve itself replaces a replica that has failed."""
 
     async def stats(self) -> dict[str, Stats]:
         return await self._by_engine("http.stats")
@@ -65,58 +66,58 @@ class RemoteHttp:
 
     async def _by_engine(self, method: str) -> dict[str, Any]:
         with contextlib.suppress(UnavailableError):
-            found = [each for each in await self._engines.each(method) if isinstance(each, dict)]
+            found = [each for each in await self._replicas.broadcast(method) if isinstance(each, dict)]
             return {name: value for each in found for name, value in each.items()}
         return {}
 
     async def reset_prefix_cache(self) -> None:
-        await self._engines.all("http.reset_prefix_cache")
+        await self._replicas.broadcast_or_raise("http.reset_prefix_cache")
 
     async def sleep(self) -> None:
-        await self._engines.all("http.sleep")
+        await self._replicas.broadcast_or_raise("http.sleep")
 
     async def wake_up(self) -> None:
-        await self._engines.all("http.wake_up")
+        await self._replicas.broadcast_or_raise("http.wake_up")
 
     async def is_sleeping(self) -> bool:
-        return any(await self._engines.all("http.is_sleeping"))
+        return any(await self._replicas.broadcast_or_raise("http.is_sleeping"))
 
 
 class RemoteGrpc:
-    """Stands in for `InferenceService`."""
+    """Has the methods of `InferenceService`, and calls that service on the replicas."""
 
-    def __init__(self, engines: Engines, gate: Gate) -> None:
-        self._engines, self._gate = engines, gate
+    def __init__(self, replicas: ReplicaClient, gate: Gate) -> None:
+        self._replicas, self._gate = replicas, gate
 
     async def generate(self, request: pb.GenerateRequest) -> Any:
         with self._gate.enter():
-            return await self._engines.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
+            return await self._replicas.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._engines.stream("grpc.generate_stream", request, prompt=lambda: _first_prompt(request))
+        call = self._replicas.stream("grpc.generate_stream", request, prompt=lambda: _first_prompt(request))
         accepted = False
         with self._gate.enter():
-            async with contextlib.aclosing(call) as batches:
-                async for batch in batches:
-                    if not accepted:  # the first message says only that
-                        yield batch[0]
-                        accepted, batch = True, batch[1:]
-                    if batch:
-                        yield pb.GenerateResponse(results=[result for each in batch for result in each.results])
+            async with contextlib.aclosing(call) as stream:
+                async for items in stream:
+                    if not accepted:  # the first response has no results, and only says that the call was accepted
+                        yield items[0]
+                        accepted, items = True, items[1:]
+                    if items:
+                        yield pb.GenerateResponse(results=[result for each in items for result in each.results])
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
-        found = [each for each in await self._engines.each("grpc.abort", request) if not isinstance(each, Exception)]
-        return pb.AbortResponse(aborted=sum(each.aborted for each in found))
+        results = await self._replicas.broadcast("grpc.abort", request)
+        return pb.AbortResponse(aborted=sum(each.aborted for each in results if not isinstance(each, Exception)))
 
     async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
-        await self._engines.all("grpc.reset_prefix_cache", request)
+        await self._replicas.broadcast_or_raise("grpc.reset_prefix_cache", request)
         return pb.ResetPrefixCacheResponse()
 
     def __getattr__(self, method: str) -> Any:
-        """Any replica can answer the other calls."""
-        return lambda request: self._engines.call(f"grpc.{method}", request)
+        """Send every other method to one replica, since any of them can answer it."""
+        return lambda request: self._replicas.call(f"grpc.{method}", request)
 
 
-def _first_prompt(request: pb.GenerateRequest) -> Salted:
+def _first_prompt(request: pb.GenerateRequest) -> SaltedPrompt:
     first = request.prompts[0]
     return read_prompt(first), (first if first.HasField("sampling_params") else request).sampling_params.cache_salt

@@ -252,16 +252,16 @@ def test_a_job_that_was_stopped_in_format_version_1_resumes(tmp_path):
 
 
 def test_a_fault_of_the_machine_is_tried_again_and_never_becomes_a_row(tiny, tmp_path, monkeypatch):
-    source, target, reply = write_lines(tmp_path / "in", lines := requests(3)), tmp_path / "out", Answerer._reply
+    source, target, respond = write_lines(tmp_path / "in", lines := requests(3)), tmp_path / "out", Answerer._response
     faults = [OSError(24, "Too many open files"), MemoryError(), EngineError("Not now.")]
 
     async def failing(self, entry):
         if entry.line == 2 and faults:
             raise faults.pop()
-        return await reply(self, entry)
+        return await respond(self, entry)
 
-    monkeypatch.setattr(answering, "PAUSES", [0])
-    monkeypatch.setattr(Answerer, "_reply", failing)
+    monkeypatch.setattr(answering, "RETRY_DELAYS", [0])
+    monkeypatch.setattr(Answerer, "_response", failing)
     with pytest.raises(EngineError, match=r"Line 2 could not be run: .* run the same command again"):
         run(tiny, source, target)
     assert (count_rows(target), len(faults)) == (1, 1)

@@ -9,7 +9,7 @@ import pytest
 from ray import serve
 
 from tests.support import greedy, save_random_llama
-from vattn.deploy.serve import add_grpc_services, engines
+from vattn.deploy.serve import add_grpc_services, replica_client
 from vattn.deploy.serve.replica import Replica
 from vattn.runtime.config import ServerLimits
 
@@ -34,7 +34,7 @@ class DeafHandle:
     def options(self, method_name, stream=False):
         async def run(*args, **keywords):
             call = getattr(self.replica, method_name)(*args, **keywords)
-            return [batch async for batch in call] if stream else await call
+            return [message async for message in call] if stream else await call
 
         def remote(*args, **keywords):
             self.tasks.append(asyncio.create_task(run(*args, **keywords)))
@@ -62,7 +62,7 @@ def test_a_replica_that_missed_a_cancellation_frees_that_request_and_no_other(re
 
     async def main():
         handle = DeafHandle(replica)
-        remote, request = engines.Engines(handle, False, False), ([5, 6], greedy(30_000))
+        remote, request = replica_client.ReplicaClient(handle, False, False), ([5, 6], greedy(30_000))
         calls = [
             asyncio.ensure_future(
                 anext(remote.stream("python.stream", *request)) if stream else remote.call("python.generate", *request)
@@ -75,7 +75,7 @@ def test_a_replica_that_missed_a_cancellation_frees_that_request_and_no_other(re
             call.cancel()
             await running(1 - index)
 
-    monkeypatch.setattr(engines, "DROP_SECONDS", 0.01)
+    monkeypatch.setattr(replica_client, "CANCEL_DELAY_SECONDS", 0.01)
     asyncio.run(asyncio.wait_for(main(), 20))
 
 
@@ -83,7 +83,7 @@ def test_the_proxy_passes_a_cancellation_on_only_once_the_call_has_started():
     async def main():
         sent, started, cancelled = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-        async def unary(request, context):
+        async def check(request, context):
             sent.set()
             asyncio.get_running_loop().call_later(0.02, started.set)
             try:
@@ -92,11 +92,11 @@ def test_the_proxy_passes_a_cancellation_on_only_once_the_call_has_started():
                 if started.is_set():
                     cancelled.set()
 
-        handlers = []
-        server = Mock(service_handler_factory=lambda: unary)
-        server.add_generic_rpc_handlers = lambda _: handlers.append(server.service_handler_factory())
-        add_grpc_services(Mock(), server)
-        call = asyncio.create_task(handlers[0](None, None))
+        services = []  # the server has only gRPC's public method, and none of the attributes of Ray's subclass
+        add_grpc_services(Mock(Check=check), SimpleNamespace(add_generic_rpc_handlers=services.extend))
+        details = SimpleNamespace(method="/grpc.health.v1.Health/Check")
+        (method,) = filter(None, (service.service(details) for service in services))
+        call = asyncio.create_task(method.unary_unary(None, None))
         await sent.wait()
         call.cancel()
         await asyncio.wait([call])

@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn.deploy.serve.prefixes import BLOCK_BYTES, MOST_BLOCKS, PrefixTable, prefix_of
+from vattn.deploy.serve.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS, PrefixTable, prefix_hashes
 from vattn.runtime.prompts import Chat
 
 words = st.text("abc", max_size=5)  # a letter stands for a block
 
 
 def blocks(word, salt=None):
-    return prefix_of("".join(letter * BLOCK_BYTES for letter in word) + "end", salt)
+    return prefix_hashes("".join(letter * BLOCK_BYTES for letter in word) + "end", salt)
 
 
 def shared(one, other):
@@ -42,10 +42,10 @@ def test_a_full_table_forgets_the_ends_of_the_oldest_prompts():
 def test_a_chats_next_turn_extends_its_prefix():
     turn = [{"role": "user", "content": "word " * 200}]
     later = [*turn, {"role": "assistant", "content": [{"type": "text", "text": "reply " * 100}]}]
-    first, second = prefix_of(Chat(turn), None), prefix_of(Chat(later), None)
+    first, second = prefix_hashes(Chat(turn), None), prefix_hashes(Chat(later), None)
     assert 0 < shared(first, second) == len(first) < len(second)
 
 
 def test_a_salt_shares_nothing_and_a_long_prompt_is_cut():
     assert not set(blocks("abc", "mine")) & set(blocks("abc"))
-    assert len(prefix_of([1] * 10**6, None)) == len(prefix_of("é" * 10**6, None)) == MOST_BLOCKS
+    assert len(prefix_hashes([1] * 10**6, None)) == len(prefix_hashes("é" * 10**6, None)) == MAX_PROMPT_BLOCKS

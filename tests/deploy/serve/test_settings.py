@@ -10,15 +10,16 @@ from vattn.deploy.serve.settings import read_settings
 
 def test_text_from_a_command_line_becomes_settings():
     settings = read_settings({"model": "m", "max-num-seqs": "8", "enforce_eager": "true", "max_replicas": "3"})
-    assert (settings.batch, settings.target_ongoing_requests, settings.model_names) == (8, 4, ["m"])
+    assert (settings.max_num_seqs, settings.target_ongoing_requests, settings.model_names) == (8, 4, ["m"])
     assert (settings.min_replicas, settings.max_replicas, settings.engine["enforce_eager"]) == (1, 3, True)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "batch"), [({"device": "cpu"}, 128), ({"device": "cuda"}, 1024), ({"max_num_batched_tokens": 32}, 32)]
+    ("arguments", "max_num_seqs"),
+    [({"device": "cpu"}, 128), ({"device": "cuda"}, 1024), ({"max_num_batched_tokens": 32}, 32)],
 )
-def test_a_replica_is_sent_no_more_than_its_engine_runs(arguments, batch):
-    assert read_settings({"model": "m"} | arguments).batch == batch
+def test_a_replica_is_sent_no_more_than_its_engine_runs(arguments, max_num_seqs):
+    assert read_settings({"model": "m"} | arguments).max_num_seqs == max_num_seqs
 
 
 def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
