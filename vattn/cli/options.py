@@ -63,7 +63,11 @@ def _with_flags(
 
 
 def _flags_of(settings: type) -> list[Flag]:
-    with_units = {"max_model_len", *(each.name for each in fields(settings) if each.type in SIZES)}
+    with_units = {
+        "max_model_len",
+        "max_num_batched_tokens",
+        *(each.name for each in fields(settings) if each.type in SIZES),
+    }
     return [
         (each.name, str | None if each.name in with_units else each.type, each.default, each.metadata["help"])
         for each in fields(settings)
