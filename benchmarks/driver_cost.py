@@ -20,10 +20,10 @@ from pathlib import Path
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.serial import SerialThread
-from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
-from vattn.runtime.engine.startup import worker_config
+from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.executors.streams import StepStreams
 from vattn.runtime.scheduling.request import Request
 from vattn.workers.spec.model_config import read_model_config
@@ -43,15 +43,17 @@ class IdleWorker:
         self._rank = rank
         self._unread: dict[int, int] = {}  # prompt tokens, by reqId
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        result, unread = StepResult(pool_bytes=step.memory.pool_bytes), self._unread
+    def launch(self, command: Command) -> Callable[[], Result]:
+        step, result, unread = command.step, Result(), self._unread
+        result.step.pool_bytes = step.memory.pool_bytes
         if self._rank == 0:
-            unread |= {each.req_id: each.prompt_length - each.computed for each in step.admitted}
-            tokens = [1000] * len(step.req_ids)
+            unread |= {each.req_id: each.prompt_length - each.num_computed_tokens for each in step.admitted}
+            counts = [1] * len(step.req_ids)
             for index, req_id in enumerate(step.req_ids if unread else ()):
                 if (left := unread.pop(req_id, 0) - step.counts[index]) > 0:
-                    unread[req_id], tokens[index] = left, -1
-            result.token_ids.extend(tokens)
+                    unread[req_id], counts[index] = left, 0
+            result.step.counts.extend(counts)
+            result.step.token_ids.extend([1000] * sum(counts))
         return lambda: result
 
 
@@ -63,7 +65,7 @@ def serve(rank: int) -> None:
         print(servers[-1].address, flush=True)
 
 
-class IdleGroup(StepStreams):
+class IdleExecutor(StepStreams):
     def __init__(self, config: EngineConfig, processes: Sequence["subprocess.Popen[str]"]) -> None:
         secret, addresses = secrets.token_hex(), []
         for process in processes:
@@ -78,7 +80,7 @@ class IdleGroup(StepStreams):
         geometry = Geometry((None,) * MODEL.layers, plane_bytes, slots, MODEL.max_positions, 2 << 20, tile=128)
         self.info = WorkerInfo(geometry, ceiling=geometry.reserved_bytes, max_mappings=1 << 30, decode_tile=1)
 
-    def receive(self, timeout: float = 60, flag: str = "--step-timeout") -> StepResult:
+    def receive(self, timeout: float = 60, flag: str = "--step-timeout") -> Result:
         return super().receive(timeout, flag)
 
 
@@ -135,7 +137,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         processes = [cleanup.enter_context(worker_process(rank)) for rank in range(max(options.workers))]
         for workers, count, context in itertools.product(options.workers, options.running, options.context):
             config = EngineConfig(MODEL.name, max_num_seqs=count, max_num_batched_tokens=PREFILL_TOKENS)
-            with contextlib.closing(Engine(config, IdleGroup(config, processes[:workers]))) as engine:
+            with contextlib.closing(Engine(config, IdleExecutor(config, processes[:workers]))) as engine:
                 print(json.dumps({"workers": workers, **measure(engine, count, context, options.steps)}), flush=True)
 
 

@@ -40,8 +40,9 @@ def scheduler_hits(trace: Trace, pool_tokens: int) -> int:
         while not request.finish_reason:
             scheduled = scheduler.schedule(force=True)
             assert scheduled
-            tokens = [OUTPUT_TOKEN if each.pending else -1 for each in scheduled.requests]
-            scheduler.record(scheduled, StepResult(token_ids=tokens, pool_bytes=scheduled.plan.pool_bytes))
+            counts, pool_bytes = scheduled.max_new_tokens, scheduled.plan.pool_bytes
+            result = StepResult(counts=counts, token_ids=[OUTPUT_TOKEN] * sum(counts), pool_bytes=pool_bytes)
+            scheduler.record(scheduled, result)
     return scheduler.stats.cached_tokens
 
 

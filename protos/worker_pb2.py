@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vattn/protos/worker.proto\x12\x0evattn.internal\"\xdf\x02\n\x04Step\x12\x10\n\x08released\x18\x01 \x03(\x05\x12+\n\x08\x61\x64mitted\x18\x02 \x03(\x0b\x32\x19.vattn.internal.Admission\x12\x0f\n\x07req_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x05\x12*\n\x06memory\x18\x05 \x01(\x0b\x32\x1a.vattn.internal.MemoryPlan\x12\x37\n\x0fshared_prefixes\x18\x06 \x01(\x0b\x32\x1e.vattn.internal.SharedPrefixes\x12\x13\n\x06\x61sleep\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12*\n\x08restores\x18\x08 \x03(\x0b\x32\x18.vattn.internal.Transfer\x12\'\n\x05saves\x18\t \x03(\x0b\x32\x18.vattn.internal.Transfer\x12\x0e\n\x06masked\x18\x0e \x03(\x05\x12\r\n\x05masks\x18\x0f \x01(\x0c\x42\t\n\x07_asleep\"E\n\x08Transfer\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\x12\r\n\x05\x62lock\x18\x04 \x01(\x05\"\x83\x01\n\tAdmission\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x10\n\x08\x63omputed\x18\x04 \x01(\x05\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.vattn.internal.Sampling\"\xba\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.vattn.internal.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x1c\n\x14prompt_logprobs_from\x18\x0e \x01(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"p\n\x0eSharedPrefixes\x12\x34\n\x06groups\x18\x01 \x03(\x0b\x32$.vattn.internal.SharedPrefixes.Group\x1a(\n\x05Group\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0f\n\x07req_ids\x18\x02 \x03(\x05\"\xbe\x02\n\nMemoryPlan\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12,\n\x03now\x18\x02 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12/\n\x06\x63opies\x18\x03 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12.\n\x05\x61head\x18\x04 \x03(\x0b\x32\x1f.vattn.internal.MemoryPlan.Call\x12\x12\n\npool_bytes\x18\x05 \x01(\x03\x1a\x7f\n\x04\x43\x61ll\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x0e\n\x06req_id\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12\x13\n\x06source\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05\x66\x65nce\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_sourceB\x08\n\x06_fence\"\x9f\x01\n\nStepResult\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.vattn.internal.Logprobs\x12\x12\n\npool_bytes\x18\x03 \x01(\x03\x12\x17\n\x0fstalled_seconds\x18\x04 \x01(\x01\x12\x12\n\nmemory_low\x18\x05 \x01(\x08\x12\x11\n\tnot_woken\x18\x06 \x01(\t\"]\n\x08Logprobs\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x0e\n\x06values\x18\x05 \x03(\x02\x32\x45\n\x06Worker\x12;\n\x03Run\x12\x14.vattn.internal.Step\x1a\x1a.vattn.internal.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vattn/protos/worker.proto\x12\x0evattn.internal\"\xb9\x01\n\x07\x43ommand\x12$\n\x04step\x18\x01 \x01(\x0b\x32\x14.vattn.internal.StepH\x00\x12-\n\x05masks\x18\x02 \x01(\x0b\x32\x1c.vattn.internal.GrammarMasksH\x00\x12&\n\x05sleep\x18\x03 \x01(\x0b\x32\x15.vattn.internal.SleepH\x00\x12)\n\x07wake_up\x18\x04 \x01(\x0b\x32\x16.vattn.internal.WakeUpH\x00\x42\x06\n\x04kind\"n\n\x06Result\x12*\n\x04step\x18\x01 \x01(\x0b\x32\x1a.vattn.internal.StepResultH\x00\x12\x30\n\x07\x63ontrol\x18\x02 \x01(\x0b\x32\x1d.vattn.internal.ControlResultH\x00\x42\x06\n\x04kind\"\xb0\x02\n\x04Step\x12\x10\n\x08released\x18\x01 \x03(\x05\x12+\n\x08\x61\x64mitted\x18\x02 \x03(\x0b\x32\x19.vattn.internal.Admission\x12\x0f\n\x07req_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x04 \x03(\x05\x12*\n\x06memory\x18\x05 \x01(\x0b\x32\x1a.vattn.internal.MemoryPlan\x12\x37\n\x0fshared_prefixes\x18\x06 \x01(\x0b\x32\x1e.vattn.internal.SharedPrefixes\x12*\n\x08restores\x18\x07 \x03(\x0b\x32\x18.vattn.internal.Transfer\x12\'\n\x05saves\x18\x08 \x03(\x0b\x32\x18.vattn.internal.Transfer\x12\x0e\n\x06masked\x18\t \x03(\x05\"\x1c\n\x0cGrammarMasks\x12\x0c\n\x04\x62its\x18\x01 \x01(\x0c\"\x07\n\x05Sleep\"\x08\n\x06WakeUp\"E\n\x08Transfer\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x05\x12\r\n\x05\x62lock\x18\x04 \x01(\x05\"\x8e\x01\n\tAdmission\x12\x0e\n\x06req_id\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x01(\x0c\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x1b\n\x13num_computed_tokens\x18\x04 \x01(\x05\x12*\n\x08sampling\x18\x05 \x01(\x0b\x32\x18.vattn.internal.Sampling\"\xba\x03\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x08 \x01(\x02\x12;\n\nlogit_bias\x18\t \x03(\x0b\x32\'.vattn.internal.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x1c\n\x14prompt_logprobs_from\x18\x0e \x01(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"p\n\x0eSharedPrefixes\x12\x34\n\x06groups\x18\x01 \x03(\x0b\x32$.vattn.internal.SharedPrefixes.Group\x1a(\n\x05Group\x12\x0e\n\x06length\x18\x01 \x01(\x05\x12\x0f\n\x07req_ids\x18\x02 \x03(\x05\"\xd3\x02\n\nMemoryPlan\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x31\n\x03now\x18\x02 \x03(\x0b\x32$.vattn.internal.MemoryPlan.Operation\x12\x34\n\x06\x63opies\x18\x03 \x03(\x0b\x32$.vattn.internal.MemoryPlan.Operation\x12\x33\n\x05\x61head\x18\x04 \x03(\x0b\x32$.vattn.internal.MemoryPlan.Operation\x12\x12\n\npool_bytes\x18\x05 \x01(\x03\x1a\x84\x01\n\tOperation\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x0e\n\x06req_id\x18\x02 \x01(\x05\x12\r\n\x05start\x18\x03 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x04 \x01(\x03\x12\x13\n\x06source\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x12\n\x05\x66\x65nce\x18\x06 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_sourceB\x08\n\x06_fence\"\xb0\x01\n\nStepResult\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.vattn.internal.Logprobs\x12\x12\n\nnot_finite\x18\x04 \x03(\x05\x12\x12\n\npool_bytes\x18\x05 \x01(\x03\x12\x17\n\x0fstalled_seconds\x18\x06 \x01(\x01\x12\x12\n\nmemory_low\x18\x07 \x01(\x08\"\x1e\n\rControlResult\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"]\n\x08Logprobs\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\x12\r\n\x05ranks\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x0e\n\x06values\x18\x05 \x03(\x02\x32\x44\n\x06Worker\x12:\n\x03Run\x12\x17.vattn.internal.Command\x1a\x16.vattn.internal.Result(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,28 +24,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_STEP']._serialized_start=46
-  _globals['_STEP']._serialized_end=397
-  _globals['_TRANSFER']._serialized_start=399
-  _globals['_TRANSFER']._serialized_end=468
-  _globals['_ADMISSION']._serialized_start=471
-  _globals['_ADMISSION']._serialized_end=602
-  _globals['_SAMPLING']._serialized_start=605
-  _globals['_SAMPLING']._serialized_end=1047
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=966
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1014
-  _globals['_SHAREDPREFIXES']._serialized_start=1049
-  _globals['_SHAREDPREFIXES']._serialized_end=1161
-  _globals['_SHAREDPREFIXES_GROUP']._serialized_start=1121
-  _globals['_SHAREDPREFIXES_GROUP']._serialized_end=1161
-  _globals['_MEMORYPLAN']._serialized_start=1164
-  _globals['_MEMORYPLAN']._serialized_end=1482
-  _globals['_MEMORYPLAN_CALL']._serialized_start=1355
-  _globals['_MEMORYPLAN_CALL']._serialized_end=1482
-  _globals['_STEPRESULT']._serialized_start=1485
-  _globals['_STEPRESULT']._serialized_end=1644
-  _globals['_LOGPROBS']._serialized_start=1646
-  _globals['_LOGPROBS']._serialized_end=1739
-  _globals['_WORKER']._serialized_start=1741
-  _globals['_WORKER']._serialized_end=1810
+  _globals['_COMMAND']._serialized_start=46
+  _globals['_COMMAND']._serialized_end=231
+  _globals['_RESULT']._serialized_start=233
+  _globals['_RESULT']._serialized_end=343
+  _globals['_STEP']._serialized_start=346
+  _globals['_STEP']._serialized_end=650
+  _globals['_GRAMMARMASKS']._serialized_start=652
+  _globals['_GRAMMARMASKS']._serialized_end=680
+  _globals['_SLEEP']._serialized_start=682
+  _globals['_SLEEP']._serialized_end=689
+  _globals['_WAKEUP']._serialized_start=691
+  _globals['_WAKEUP']._serialized_end=699
+  _globals['_TRANSFER']._serialized_start=701
+  _globals['_TRANSFER']._serialized_end=770
+  _globals['_ADMISSION']._serialized_start=773
+  _globals['_ADMISSION']._serialized_end=915
+  _globals['_SAMPLING']._serialized_start=918
+  _globals['_SAMPLING']._serialized_end=1360
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1279
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1327
+  _globals['_SHAREDPREFIXES']._serialized_start=1362
+  _globals['_SHAREDPREFIXES']._serialized_end=1474
+  _globals['_SHAREDPREFIXES_GROUP']._serialized_start=1434
+  _globals['_SHAREDPREFIXES_GROUP']._serialized_end=1474
+  _globals['_MEMORYPLAN']._serialized_start=1477
+  _globals['_MEMORYPLAN']._serialized_end=1816
+  _globals['_MEMORYPLAN_OPERATION']._serialized_start=1684
+  _globals['_MEMORYPLAN_OPERATION']._serialized_end=1816
+  _globals['_STEPRESULT']._serialized_start=1819
+  _globals['_STEPRESULT']._serialized_end=1995
+  _globals['_CONTROLRESULT']._serialized_start=1997
+  _globals['_CONTROLRESULT']._serialized_end=2027
+  _globals['_LOGPROBS']._serialized_start=2029
+  _globals['_LOGPROBS']._serialized_end=2122
+  _globals['_WORKER']._serialized_start=2124
+  _globals['_WORKER']._serialized_end=2192
 # @@protoc_insertion_point(module_scope)

@@ -6,31 +6,61 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Command(_message.Message):
+    __slots__ = ("step", "masks", "sleep", "wake_up")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_FIELD_NUMBER: _ClassVar[int]
+    WAKE_UP_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    masks: GrammarMasks
+    sleep: Sleep
+    wake_up: WakeUp
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[GrammarMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("step", "control")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    step: StepResult
+    control: ControlResult
+    def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
+
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "asleep", "restores", "saves", "masked", "masks")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
-    ASLEEP_FIELD_NUMBER: _ClassVar[int]
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
-    MASKS_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     memory: MemoryPlan
     shared_prefixes: SharedPrefixes
-    asleep: bool
     restores: _containers.RepeatedCompositeFieldContainer[Transfer]
     saves: _containers.RepeatedCompositeFieldContainer[Transfer]
     masked: _containers.RepeatedScalarFieldContainer[int]
-    masks: bytes
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., asleep: _Optional[bool] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., masks: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GrammarMasks(_message.Message):
+    __slots__ = ("bits",)
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    bits: bytes
+    def __init__(self, bits: _Optional[bytes] = ...) -> None: ...
+
+class Sleep(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeUp(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("req_id", "start", "end", "block")
@@ -45,18 +75,18 @@ class Transfer(_message.Message):
     def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("req_id", "token_ids", "prompt_length", "computed", "sampling")
+    __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling")
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
-    COMPUTED_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     req_id: int
     token_ids: bytes
     prompt_length: int
-    computed: int
+    num_computed_tokens: int
     sampling: Sampling
-    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., computed: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "prompt_logprobs_from")
@@ -112,7 +142,7 @@ class SharedPrefixes(_message.Message):
 
 class MemoryPlan(_message.Message):
     __slots__ = ("step", "now", "copies", "ahead", "pool_bytes")
-    class Call(_message.Message):
+    class Operation(_message.Message):
         __slots__ = ("group", "req_id", "start", "end", "source", "fence")
         GROUP_FIELD_NUMBER: _ClassVar[int]
         REQ_ID_FIELD_NUMBER: _ClassVar[int]
@@ -133,27 +163,35 @@ class MemoryPlan(_message.Message):
     AHEAD_FIELD_NUMBER: _ClassVar[int]
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     step: int
-    now: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Call]
-    copies: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Call]
-    ahead: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Call]
+    now: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Operation]
+    copies: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Operation]
+    ahead: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Operation]
     pool_bytes: int
-    def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Call, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "pool_bytes", "stalled_seconds", "memory_low", "not_woken")
+    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    NOT_FINITE_FIELD_NUMBER: _ClassVar[int]
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LOW_FIELD_NUMBER: _ClassVar[int]
-    NOT_WOKEN_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
+    not_finite: _containers.RepeatedScalarFieldContainer[int]
     pool_bytes: int
     stalled_seconds: float
     memory_low: bool
-    not_woken: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., not_woken: _Optional[str] = ...) -> None: ...
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ...) -> None: ...
+
+class ControlResult(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    def __init__(self, error: _Optional[str] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("index", "position", "ranks", "token_ids", "values")

@@ -18,8 +18,8 @@ class WorkerStub:
         """
         self.Run = channel.stream_stream(
                 '/vattn.internal.Worker/Run',
-                request_serializer=vattn_dot_protos_dot_worker__pb2.Step.SerializeToString,
-                response_deserializer=vattn_dot_protos_dot_worker__pb2.StepResult.FromString,
+                request_serializer=vattn_dot_protos_dot_worker__pb2.Command.SerializeToString,
+                response_deserializer=vattn_dot_protos_dot_worker__pb2.Result.FromString,
                 _registered_method=True)
 
 
@@ -27,7 +27,8 @@ class WorkerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Run(self, request_iterator, context):
-        """One stream for the life of the worker. Each step gets one result, in order; its masks are part of it.
+        """One stream for the life of the worker. Every command gets one result, in order. The exception is a step that
+        waits for grammar masks: the step and its masks have one result between them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -38,8 +39,8 @@ def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
-                    request_deserializer=vattn_dot_protos_dot_worker__pb2.Step.FromString,
-                    response_serializer=vattn_dot_protos_dot_worker__pb2.StepResult.SerializeToString,
+                    request_deserializer=vattn_dot_protos_dot_worker__pb2.Command.FromString,
+                    response_serializer=vattn_dot_protos_dot_worker__pb2.Result.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -67,8 +68,8 @@ class Worker:
             request_iterator,
             target,
             '/vattn.internal.Worker/Run',
-            vattn_dot_protos_dot_worker__pb2.Step.SerializeToString,
-            vattn_dot_protos_dot_worker__pb2.StepResult.FromString,
+            vattn_dot_protos_dot_worker__pb2.Command.SerializeToString,
+            vattn_dot_protos_dot_worker__pb2.Result.FromString,
             options,
             channel_credentials,
             insecure,

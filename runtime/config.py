@@ -91,6 +91,9 @@ class EngineConfig:
     max_num_batched_tokens: int | None = _setting(
         None, parse.token_count, "Tokens in a step: 8192 on a GPU, 1024 on a CPU."
     )
+    schedule_by_max_tokens: bool = _setting(
+        True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
+    )
     max_logprobs: int = _setting(20, parse.logprob_count, "How many of the likeliest tokens a request may ask for.")
 
     kv_cache_dtype: str = _setting(

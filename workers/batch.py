@@ -37,7 +37,7 @@ class Requests:
             del self.token_ids[req_id]
         for admission in step.admitted:
             tokens = self.token_ids[admission.req_id] = np.frombuffer(admission.token_ids, "<i4")
-            self.known[admission.req_id], self._computed[admission.req_id] = len(tokens), admission.computed
+            self.known[admission.req_id], self._computed[admission.req_id] = len(tokens), admission.num_computed_tokens
         if step.HasField("shared_prefixes"):
             self._prefixes = [(group.length, np.array(group.req_ids)) for group in step.shared_prefixes.groups]
 

@@ -6,7 +6,7 @@ import torch
 import typer
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import local_device
+from vattn.runtime.executors.settings import local_device
 from vattn.workers.execution.worker import open_device
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]

@@ -17,8 +17,8 @@ from vattn.deploy.batch.output import Output, check_place, open_output
 from vattn.deploy.batch.progress import Progress
 from vattn.deploy.batch.reading import Input, open_input
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import with_worker_apart
 from vattn.runtime.errors import ConfigError, EngineError, InvalidRequestError
+from vattn.runtime.executors.settings import with_worker_process
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _placed(config: EngineConfig) -> EngineConfig:
     gpuless_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not os.environ.get("CUDA_VISIBLE_DEVICES")
     if gpuless_job and config.distributed_executor_backend == "auto" and config.device in ("auto", "cuda"):
         return replace(config, distributed_executor_backend="ray")
-    return with_worker_apart(config)
+    return with_worker_process(config)
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ def engines_on_ray(
 
 
 def _check_gpus(config: EngineConfig, count: int) -> None:
-    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, ray_cluster.most_gpus()
+    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, ray_cluster.max_gpus()
     if config.device != "cpu" and most < needed and config.placement_timeout is None:
         raise ConfigError(
             f"{count} engines need {needed} GPUs, but the Ray cluster has {most:g}. Lower --data-parallel-size, or "

@@ -1,69 +1,80 @@
-"""Which prefixes lie in host memory, in blocks of a fixed number of tokens. Every rank holds the same blocks."""
+"""KV offloading: which prefixes lie in host memory, in blocks of a fixed number of tokens.
+
+Every rank holds the same blocks, so the driver keeps one table for all.
+"""
 
 import hashlib
 from collections import OrderedDict
+from typing import NamedTuple
 
 from vattn.protos.worker_pb2 import Step, Transfer
-from vattn.runtime.cache.prefix_index import TOKEN_BYTES
-from vattn.runtime.scheduling.request import SALT_BYTES
+from vattn.runtime.cache.keys import NAMESPACE_BYTES, key_bytes, key_tokens
+
+
+class _Progress(NamedTuple):
+    """How far the saving of one idle slot has got."""
+
+    key: bytes
+    hashes: list[bytes]  # of its blocks
+    saved: set[int]  # indices into `hashes`
 
 
 class HostBlocks:
-    def __init__(self, blocks: int, tokens: int) -> None:
-        self._capacity, self.tokens = blocks, tokens
-        self._blocks: OrderedDict[bytes, int] = OrderedDict()  # by name, least recently used first
-        self._offered: dict[int, tuple[bytes, list[bytes], set[int]]] = {}  # by reqId: a key, its names, those done
+    def __init__(self, blocks: int, block_tokens: int) -> None:
+        self._capacity, self._block_tokens = blocks, block_tokens
+        self._blocks: OrderedDict[bytes, int] = OrderedDict()  # by hash, least recently used first
+        self._progress: dict[int, _Progress] = {}  # by reqId
 
     def find(self, key: bytes, first: int) -> list[Transfer]:
-        """The copies that would bring back the key's tokens from `first` on, as far as they are here."""
-        found = []
-        for name in self._names(key)[first // self.tokens :]:
-            if name not in self._blocks:
+        """The copies that would restore the key's tokens from `first` on, as far as host memory has them."""
+        found, size = [], self._block_tokens
+        for block_hash in self._hashes(key)[first // size :]:
+            if block_hash not in self._blocks:
                 break
-            found.append(name)
-        for name in reversed(found):  # a block is of no use without those before it, so the last goes first
-            self._blocks.move_to_end(name)
+            found.append(block_hash)
+        for block_hash in reversed(found):  # a block is useless without those before it, so the last is evicted first
+            self._blocks.move_to_end(block_hash)
         return [
-            Transfer(start=max(index * self.tokens, first), end=(index + 1) * self.tokens, block=self._blocks[name])
-            for index, name in enumerate(found, first // self.tokens)
+            Transfer(start=max(index * size, first), end=(index + 1) * size, block=self._blocks[block_hash])
+            for index, block_hash in enumerate(found, first // size)
         ]
 
-    def save(self, step: Step, req_id: int, key: bytes, first: int, most: int) -> int:
-        """Have the step copy out the slot's blocks from its end back to token `first`, and `most` tokens in all.
+    def save(self, step: Step, req_id: int, key: bytes, first: int, max_tokens: int) -> int:
+        """Have the step save the slot's blocks from its end back to token `first`, until it saves `max_tokens` in all.
 
-        Returns the end of what it will read, or 0. Each block is saved once only, or a small host memory would
-        for ever replace one endangered block with another.
+        Returns the end of the tokens that the step will read from the slot, or 0. A slot's block is saved only once.
+        Otherwise a small host memory would keep replacing one block that is about to be evicted with another.
         """
-        if req_id not in self._offered or not self._offered[req_id][0].startswith(key):
-            self._offered[req_id] = key, self._names(key), set()
-        _, names, done = self._offered[req_id]
-        end = 0
-        for index in reversed(range(first // self.tokens, (len(key) - SALT_BYTES) // TOKEN_BYTES // self.tokens)):
-            if index in done:
+        if req_id not in self._progress or not self._progress[req_id].key.startswith(key):
+            self._progress[req_id] = _Progress(key, self._hashes(key), set())
+        _, hashes, saved = self._progress[req_id]
+        end, size = 0, self._block_tokens
+        for index in reversed(range(first // size, key_tokens(key) // size)):
+            if index in saved:
                 continue
-            name, start = names[index], index * self.tokens
-            if name not in self._blocks:
-                if len(step.saves) * self.tokens >= most:
+            block_hash, start = hashes[index], index * size
+            if block_hash not in self._blocks:
+                if len(step.saves) * size >= max_tokens:
                     break
                 full = len(self._blocks) == self._capacity
-                self._blocks[name] = block = self._blocks.popitem(last=False)[1] if full else len(self._blocks)
-                step.saves.add(req_id=req_id, start=start, end=start + self.tokens, block=block)
-                end = max(end, start + self.tokens)
-            self._blocks.move_to_end(name)
-            done.add(index)
+                self._blocks[block_hash] = block = self._blocks.popitem(last=False)[1] if full else len(self._blocks)
+                step.saves.add(req_id=req_id, start=start, end=start + size, block=block)
+                end = max(end, start + size)
+            self._blocks.move_to_end(block_hash)
+            saved.add(index)
         return end
 
-    def taken(self, req_id: int) -> None:
-        self._offered.pop(req_id, None)
+    def slot_reused(self, req_id: int) -> None:
+        self._progress.pop(req_id, None)
 
     def clear(self) -> None:
         self._blocks.clear()
-        self._offered.clear()
+        self._progress.clear()
 
-    def _names(self, key: bytes) -> list[bytes]:
+    def _hashes(self, key: bytes) -> list[bytes]:
         """For each whole block of a key, a digest of its tokens and of all before them."""
-        digest, size, names = hashlib.blake2b(key[:SALT_BYTES], digest_size=16), self.tokens * TOKEN_BYTES, []
-        for start in range(SALT_BYTES, len(key) - size + 1, size):
-            digest.update(key[start : start + size])
-            names.append(digest.digest())
-        return names
+        digest, size, hashes = hashlib.blake2b(key[:NAMESPACE_BYTES], digest_size=16), self._block_tokens, []
+        for start in range(0, key_tokens(key) - size + 1, size):
+            digest.update(key[key_bytes(start) : key_bytes(start + size)])
+            hashes.append(digest.digest())
+        return hashes

@@ -1,26 +1,44 @@
-"""Gives requests their slots, starting each from as much cached prefix as there is."""
+"""Gives requests their slots, starting each from the longest cached prefix of its tokens.
+
+A finished request's slot stays mapped and in the index, so the idle slots are the prefix cache.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vattn.kvmem.geometry import SPARED_TOKENS
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.runtime.cache.host_blocks import HostBlocks
-from vattn.runtime.cache.prefix_index import PrefixGroups, PrefixIndex
-from vattn.runtime.scheduling.request import Request
+from vattn.runtime.cache.prefix_index import PrefixIndex
+from vattn.runtime.cache.shared_prefixes import SharedPrefixes
 
-WORTH_WAITING = 16  # tokens; a request waits for a running one to compute this many more that they share
+MIN_TOKENS_TO_WAIT_FOR = 16  # a request waits if a running one is about to compute this many more of its tokens
 
 
-class Match(NamedTuple):
-    source: int | None = None
-    tokens: int = 0
-    better_soon: bool = False
-    restores: Sequence[Transfer] = ()  # the tokens after those that are in host memory
+class SlotOwner(Protocol):
+    """What the cache needs of a request. `scheduling.request.Request` explains each."""
+
+    req_id: int
+    num_computed_tokens: int
 
     @property
-    def computed(self) -> int:
+    def num_valid_tokens(self) -> int: ...
+
+    @property
+    def max_cached_tokens(self) -> int: ...
+
+    def cache_key(self, length: int | None = None) -> bytes: ...
+
+
+class PrefixMatch(NamedTuple):
+    source: int | None = None  # the reqId of the slot that has the prefix
+    tokens: int = 0  # the prefix's length in that slot
+    worth_waiting: bool = False  # a running request is computing a much longer one
+    restores: Sequence[Transfer] = ()  # they bring the tokens after those from host memory
+
+    @property
+    def num_cached_tokens(self) -> int:
         return self.restores[-1].end if self.restores else self.tokens
 
 
@@ -28,75 +46,85 @@ class Slots:
     def __init__(self, ledger: Ledger, prefix_caching: bool, host: HostBlocks | None = None) -> None:
         self._ledger, self._caching = ledger, prefix_caching
         self._index = PrefixIndex()
-        self._owners: dict[int, Request] = {}
-        self._stale: set[int] = set()  # running when the cache was reset, so never to be cached
+        self._owners: dict[int, SlotOwner] = {}  # by reqId
+        self._stale: set[int] = set()  # reqIds that were running when the cache was reset; they are never cached
         self._host = host if prefix_caching else None
-        self._restoring: dict[Request, int] = {}  # tokens that come back in the coming step
-        self.groups = PrefixGroups()
+        self._restoring: dict[int, int] = {}  # by reqId: tokens that the coming step restores from host memory
+        self.shared_prefixes = SharedPrefixes()
 
-    def match(self, request: Request, scheduled: Mapping[Request, int]) -> Match:
-        """`scheduled` has the tokens of the coming step, which are not there yet when a prefix is copied."""
+    def match(self, request: SlotOwner, scheduled: Mapping[int, int]) -> PrefixMatch:
+        """The best prefix for the request.
+
+        `scheduled` has each reqId's tokens in the coming step. A prefix is copied before that step computes them.
+        """
         ledger = self._ledger
-        self._note_evictions()
-        if not self._caching or not request.reusable:
-            return Match()
-        best, hoped = (0, False, -1), 0
-        key = request.key(request.reusable)
+        self._drop_evicted_tokens()
+        if not self._caching or not request.max_cached_tokens:
+            return PrefixMatch()
+        # The longest prefix wins, and then a slot that the request can continue in without a copy.
+        best, longest_soon = (0, False, -1), 0
+        key = request.cache_key(request.max_cached_tokens)
         for req_id, tokens in self._index.matches(key).items():
             if not ledger.reusable(req_id, tokens):
                 continue
-            hoped = max(hoped, tokens)
+            longest_soon = max(longest_soon, tokens)
             if owner := self._owners.get(req_id):
-                there = owner.computed - scheduled.get(owner, 0) - self._restoring.get(owner, 0)
-                if there >= tokens or ledger.reusable(req_id, there):
-                    best = max(best, (min(tokens, there), False, req_id))
+                ready = owner.num_computed_tokens - scheduled.get(req_id, 0) - self._restoring.get(req_id, 0)
+                if ready >= tokens or ledger.reusable(req_id, ready):
+                    best = max(best, (min(tokens, ready), False, req_id))
             else:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= SPARED_TOKENS, req_id))
         tokens, _, source = best
         restores = self._host.find(key, tokens) if self._host else ()
-        return Match(source if tokens else None, tokens, hoped - tokens >= WORTH_WAITING, restores)
+        return PrefixMatch(
+            source if tokens else None, tokens, longest_soon - tokens >= MIN_TOKENS_TO_WAIT_FOR, restores
+        )
 
-    def take(self, request: Request, match: Match, tokens: int, known: int, step: Step) -> bool:
-        req_id = self._ledger.take(tokens, known, match.source, match.tokens)
+    def take(self, request: SlotOwner, match: PrefixMatch, tokens: int, length: int, step: Step) -> bool:
+        """Give the request a slot with `tokens` tokens mapped, of its `length`. False if there is no room."""
+        req_id = self._ledger.take(tokens, length, match.source, match.tokens)
         if req_id is None:
             return False
-        request.req_id, request.computed = req_id, match.computed
+        request.req_id, request.num_computed_tokens = req_id, match.num_cached_tokens
         self._owners[req_id] = request
         if self._caching:
-            key = request.key()
+            key = request.cache_key()
             self._index.put(req_id, key)
-            self.groups.put(req_id, key)
+            self.shared_prefixes.put(req_id, key)
         if self._host:
-            self._host.taken(req_id)
-            self._restoring[request] = match.computed - match.tokens
+            self._host.slot_reused(req_id)
+            self._restoring[req_id] = match.num_cached_tokens - match.tokens
             for restore in match.restores:
                 restore.req_id = req_id
             step.restores.extend(match.restores)
         return True
 
-    def save(self, step: Step, size: int, slots: int, tokens: int) -> None:
-        """After admissions: copy out up to `tokens` of those that `size` bytes and `slots` slots would cost."""
+    def offload(self, step: Step, size: int, slots: int, max_tokens: int) -> None:
+        """Have the step save the cached tokens that freeing `size` bytes and `slots` slots would evict.
+
+        Call it after the step's admissions.
+        """
         if not self._host:
             return
         self._restoring.clear()
-        self._note_evictions()
+        self._drop_evicted_tokens()
         for req_id, first in self._ledger.endangered(size, slots):
-            if self._ledger.has_slid(req_id):  # a block holds every layer, and is of no use without those before it
+            if self._ledger.has_slid(req_id):  # a block holds every layer, and is useless without those before it
                 continue
-            if end := self._host.save(step, req_id, self._index.key(req_id), first, tokens):
+            if end := self._host.save(step, req_id, self._index.key(req_id), first, max_tokens):
                 self._ledger.pin(req_id, end)
 
-    def release(self, request: Request) -> None:
+    def release(self, request: SlotOwner) -> None:
         req_id, request.req_id = request.req_id, -1
-        cached = min(request.computed, len(request.tokens)) if self._caching and req_id not in self._stale else 0
+        cached = request.num_valid_tokens if self._caching and req_id not in self._stale else 0
         del self._owners[req_id]
         self._stale.discard(req_id)
         self._ledger.free(req_id, cached)
-        self._index.put(req_id, request.key(self._ledger.slots[req_id].cached))
-        self.groups.remove(req_id)
+        self._index.put(req_id, request.cache_key(self._ledger.slots[req_id].cached))
+        self.shared_prefixes.remove(req_id)
 
     def reset(self) -> None:
-        """Nothing that was computed so far will be reused."""
+        """Make sure that nothing that was computed so far is reused."""
         self._index, self._stale = PrefixIndex(), set(self._owners)
         for slot in self._ledger.slots:
             if slot.cached:
@@ -104,7 +132,8 @@ class Slots:
         if self._host:
             self._host.clear()
 
-    def _note_evictions(self) -> None:
+    def _drop_evicted_tokens(self) -> None:
+        """Bring the index up to date with the idle slots that the ledger has taken pages from."""
         for req_id in self._ledger.forgetful - self._owners.keys():
             self._index.truncate(req_id, self._ledger.slots[req_id].cached)
         self._ledger.forgetful.clear()

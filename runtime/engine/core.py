@@ -1,4 +1,4 @@
-"""The driver's loop: schedule, send, record. Token ids in and out, on a thread of its own."""
+"""The engine's loop: schedule a step, send it, record a result. It has a thread of its own, and deals in token ids."""
 
 import copy
 import functools
@@ -11,36 +11,36 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from vattn.protos.worker_pb2 import StepResult
+from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.grammar_masks import Masks
+from vattn.runtime.engine.grammar_masks import MaskBuilder
 from vattn.runtime.engine.occupancy import Occupancy, survey
 from vattn.runtime.engine.recovery import Recovery
 from vattn.runtime.engine.startup import context_limit, open_ledger
 from vattn.runtime.errors import EngineError
-from vattn.runtime.executors.base import ReplaceableGroup, WorkerGroup, WorkersLostError
+from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, Scheduled, Scheduler
+from vattn.runtime.scheduling.scheduler import Limits, ScheduledStep, Scheduler
 from vattn.runtime.scheduling.stats import Stats
 
 log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2
-POLL_SECONDS = 0.05  # with nothing to run: how often to ask again for memory, or whether a neighbour needs some
-HEARTBEAT_SECONDS = 1.0  # with nothing to hold either: how often to see that the workers are there
+POLL_SECONDS = 0.05  # with nothing to run: how often to ask for memory again, and to see if the device is low on it
+HEARTBEAT_SECONDS = 1.0  # with no pages mapped either: how often to check that the workers are alive
 
 
 class Engine:
-    """Any thread may call it. It owns `group`."""
+    """It owns `executor`. Any thread may call it: calls post work to an inbox that the loop reads between steps."""
 
-    def __init__(self, config: EngineConfig, group: WorkerGroup) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor) -> None:
         try:
-            ledger = open_ledger(config, group.info)
-            self.max_model_len = context_limit(config, group.config.max_model_len, ledger)
+            ledger = open_ledger(config, executor.info)
+            self.max_model_len = context_limit(config, executor.config.max_model_len, ledger)
         except BaseException:
-            group.close()
+            executor.close()
             raise
-        settings, info = group.config, group.info
+        settings, info = executor.config, executor.info
         self.limits = Limits(
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
@@ -50,25 +50,25 @@ class Engine:
         )
         self.error: EngineError | None = None  # why it has stopped
         self.recovering = False  # its workers are being replaced; requests wait meanwhile
-        self.is_sleeping = False  # or on its way to sleep
-        self._group, self._idle_seconds = group, config.kv_cache_idle_seconds
-        self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching)
-        self._in_flight: deque[Scheduled] = deque()
+        self.is_sleeping = False  # also while it is on its way to sleep
+        self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
+        self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching, config.schedule_by_max_tokens)
+        self._in_flight: deque[ScheduledStep] = deque()
         self._recovery: Recovery | None = None
-        if config.max_worker_restarts and isinstance(group, ReplaceableGroup):
-            self._recovery = Recovery(config, group, self._scheduler, self._in_flight, self._tend)
+        if config.max_worker_restarts and isinstance(executor, RestartableExecutor):
+            self._recovery = Recovery(config, executor, self._scheduler, self._in_flight, self._serve_callers)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made once nothing runs and nothing is mapped
+        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made when nothing runs and nothing is mapped
         self._resets: list[Future[None]] = []  # answered once no idle page is left
         # Nothing enters the inbox after `error` is set. Re-entrant, since a collected stream aborts its request.
         self._accepting = threading.RLock()
         self._changing_sleep = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="vattn-engine", daemon=True)
-        gc.collect()  # or the first large batch pays for a full collection of all that was just imported
+        gc.collect()  # otherwise the first large call pays for a full collection of all that was just imported
         self._thread.start()
 
     def check_ready(self) -> None:
-        """Raise if it would not take a request."""
+        """Raise if the engine would not take a request."""
         if self.error or self.is_sleeping:
             raise EngineError(str(self.error or "The engine is asleep; wake it up first."))
 
@@ -90,7 +90,8 @@ class Engine:
 
     def occupancy(self) -> Occupancy:
         """Like `stats`, it does not wait for the step that is running."""
-        return survey(self._scheduler.ledger, {each.req_id: each.computed for each in list(self._scheduler.running)})
+        computed = {each.req_id: each.num_computed_tokens for each in list(self._scheduler.running)}
+        return survey(self._scheduler.ledger, computed)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached token, and give the pages back."""
@@ -105,7 +106,7 @@ class Engine:
                 self._wait_for(lambda done: self._sleep_changes.append((True, done)))
 
     def wake_up(self) -> None:
-        """If there is no room for the weights, it raises and sleeps on."""
+        """If there is no room for the weights, this raises and the engine stays asleep."""
         with self._changing_sleep:
             if self.is_sleeping:
                 self._wait_for(lambda done: self._sleep_changes.append((False, done)))
@@ -163,41 +164,40 @@ class Engine:
                 done.set_exception(EngineError(str(self.error)))
             self._scheduler.stats.running = self._scheduler.stats.waiting = 0
             try:
-                self._group.close()
+                self._executor.close()
             except Exception as cause:
                 log.warning("The workers did not close cleanly: %s", cause)
 
     def _loop(self) -> None:
-        scheduler, group, masks = self._scheduler, self._group, Masks(self._scheduler)
+        scheduler, executor, masks = self._scheduler, self._executor, MaskBuilder(self._scheduler)
         in_flight = self._in_flight
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
             self._read_inbox()
-            if (
-                self._resets
-            ):  # until they are answered, or what is cached meanwhile would be offloaded before it is shed
+            if self._resets:  # at every turn, or what is cached meanwhile would be offloaded instead of dropped
                 scheduler.slots.reset()
             busy = bool(scheduler.running or scheduler.waiting)
             if busy:
                 busy_at = time.monotonic()
-            resting = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
+            idle = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
+            shrink = memory_low or idle or bool(self._resets)
             while len(in_flight) < STEPS_IN_FLIGHT:
                 if in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
-                    group.send(masks.following(in_flight[0]))
-                if not (scheduled := scheduler.schedule(shed=memory_low or resting or bool(self._resets), force=poll)):
+                    executor.send(masks.masks_for(in_flight[0]))
+                if not (scheduled := scheduler.schedule(shrink=shrink, force=poll)):
                     break
-                group.send(scheduled.step)
+                executor.send(Command(step=scheduled.step))
                 in_flight.append(scheduled)
                 poll = False
             if in_flight:
-                result = group.receive()
-                if busy:  # before this step's endings leave idle pages again, as under load every step's do
+                result = executor.receive().step
+                if busy:  # before recording: under load, every step ends some request, which leaves idle pages again
                     self._answer_resets()
                 scheduler.record(in_flight.popleft(), result)
                 memory_low = result.memory_low
             elif self._resets and not scheduler.ledger.idle_bytes:
                 self._answer_resets()
-            elif self._sleep_changes and resting:
+            elif self._sleep_changes and idle:
                 self._change_sleep(*self._sleep_changes[0])
                 self._sleep_changes.popleft()
             else:
@@ -208,10 +208,10 @@ class Engine:
                     poll = True
 
     def _recover(self, recovery: Recovery) -> None:
-        """A sleeping engine does without workers until it is woken: their memory may be another's."""
+        """A sleeping engine starts no workers until it is woken, since another process may be using their memory."""
         while True:
             sleeping = self.is_sleeping  # read first, as no request comes after it is set
-            self._tend()
+            self._serve_callers()
             self.recovering = not sleeping or bool(self._scheduler.waiting)
             if self.recovering:
                 return recovery.restart()
@@ -229,13 +229,13 @@ class Engine:
             if not asleep:
                 return None
 
-    def _tend(self) -> None:
-        """What callers are owed while the workers are being replaced."""
+    def _serve_callers(self) -> None:
+        """Keep taking requests, aborts and resets while the workers are being replaced."""
         if self.error:
             raise EngineError(str(self.error))
         self._read_inbox()
         self._scheduler.stats.waiting = len(self._scheduler.waiting)
-        if not self._scheduler.alone:  # so nothing is cached
+        if not self._scheduler.isolated:  # then nothing is cached
             self._answer_resets()
 
     def _read_inbox(self) -> None:
@@ -250,17 +250,13 @@ class Engine:
                 self._resets.pop().set_result(None)
 
     def _change_sleep(self, asleep: bool, done: Future[None]) -> None:
-        if problem := self._tell_workers(asleep).not_woken:
-            self._tell_workers(asleep=True)  # other ranks may have woken
-            done.set_exception(EngineError(problem))
+        if error := self._control(Command(sleep=Sleep()) if asleep else Command(wake_up=WakeUp())):
+            self._control(Command(sleep=Sleep()))  # the other ranks may have woken
+            done.set_exception(EngineError(error))
         else:
             done.set_result(None)
 
-    def _tell_workers(self, asleep: bool) -> StepResult:
-        scheduled = self._scheduler.schedule(shed=True, force=True)
-        assert scheduled
-        scheduled.step.asleep = asleep
-        self._group.send(scheduled.step)
-        result = self._group.receive()
-        self._scheduler.record(scheduled, result)
-        return result
+    def _control(self, command: Command) -> str:
+        """Run a command that is no step, with nothing in flight. Returns its error, if a rank has one."""
+        self._executor.send(command)
+        return self._executor.receive().control.error

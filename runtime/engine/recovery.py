@@ -1,6 +1,7 @@
 """Replaces workers that were lost, and finds the request that kills them, if one does.
 
-The driver knows every request's tokens, so to new workers a request is only one that was preempted.
+The driver knows every request's tokens, so to new workers a request is only one that was preempted. A request that was
+in flight at two losses in a row is a suspect, and runs alone. If the workers are lost then too, it fails.
 """
 
 import logging
@@ -11,154 +12,159 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vattn.kvmem.ledger import Ledger
+from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.grammar_masks import Masks
+from vattn.runtime.engine.grammar_masks import MaskBuilder
 from vattn.runtime.engine.startup import open_ledger
 from vattn.runtime.errors import EngineError, RequestFailedError
-from vattn.runtime.executors.base import ReplaceableGroup, WorkersLostError
+from vattn.runtime.executors.base import RestartableExecutor, WorkersLostError
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Scheduled, Scheduler
+from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
 
 log = logging.getLogger(__name__)
 
-STRIKES = 2  # losses that a request may be part of, with no token between them, before it must run alone
-SETTLED_SECONDS = 60.0  # workers that are lost while idle, after this long, were no failed restart
-PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0  # after a start that failed; it doubles
+LOSSES_TO_SUSPECT = 2  # a request that was in flight at this many losses, with no token between them, must run alone
+STABLE_SECONDS = 60.0  # if idle workers are lost after this long, their restart still counts as a success
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 30.0  # the pause after a failed start, which doubles
 POLL_SECONDS = 0.05
 
 
 class Recovery:
-    """For the engine's thread. While it waits it calls `tend`, which raises if the engine is to stop."""
+    """Only the engine's thread uses it. While it waits it calls `serve_callers`, which raises if the engine stops."""
 
     def __init__(
         self,
         config: EngineConfig,
-        group: ReplaceableGroup,
+        executor: RestartableExecutor,
         scheduler: Scheduler,
-        in_flight: deque[Scheduled],
-        tend: Callable[[], None],
+        in_flight: deque[ScheduledStep],
+        serve_callers: Callable[[], None],
     ) -> None:
-        self._config, self._group, self._scheduler = config, group, scheduler
-        self._in_flight, self._tend = in_flight, tend
-        self._context = min(group.config.max_model_len, scheduler.ledger.longest_request)
-        self._strikes: dict[Request, tuple[int, int]] = {}  # its length then, and how many losses at that length
-        self._fruitless = 0  # restarts since the last progress
-        self._resumed_at, self._tokens = time.monotonic(), 0  # when the engine's loop last took over
+        self._config, self._executor, self._scheduler = config, executor, scheduler
+        self._in_flight, self._serve_callers = in_flight, serve_callers
+        self._max_model_len = min(executor.config.max_model_len, scheduler.ledger.longest_request)
+        self._losses: dict[Request, tuple[int, int]] = {}  # its length, and the losses that it saw at that length
+        self._restarts_without_progress = 0
+        # The time, and the count of generated tokens, when the engine's loop last resumed.
+        self._resumed_at, self._tokens_at_resume = time.monotonic(), 0
 
     def stop_workers(self, loss: WorkersLostError) -> None:
-        """The engine's loop has lost them. Every request goes back to the queue."""
-        settled = not self._computing() and time.monotonic() - self._resumed_at >= SETTLED_SECONDS
-        if settled or self._scheduler.stats.generation_tokens > self._tokens:
-            self._fruitless = 0
-        self._lose(loss)
+        """The engine's loop has lost the workers. Every request goes back to the queue."""
+        stable = not self._requests_in_flight() and time.monotonic() - self._resumed_at >= STABLE_SECONDS
+        if stable or self._scheduler.stats.generation_tokens > self._tokens_at_resume:
+            self._restarts_without_progress = 0
+        self._record_loss(loss)
 
     def restart(self) -> None:
-        """Returns with workers that have computed every suspect's next token, or raises at the bound."""
+        """Start workers until some have computed every suspect's next token. Raises at --max-worker-restarts."""
         while True:
             try:
                 self.start_workers()
             except Exception as failure:
-                self._tend()
-                self._count(failure)
-                until = time.monotonic() + min(PAUSE_SECONDS * 2 ** min(self._fruitless - 2, 9), LONGEST_PAUSE_SECONDS)
+                self._serve_callers()
+                self._count_restart(failure)
+                backoff = FIRST_BACKOFF_SECONDS * 2 ** min(self._restarts_without_progress - 2, 9)
+                until = time.monotonic() + min(backoff, MAX_BACKOFF_SECONDS)
                 while time.monotonic() < until:
-                    self._tend()
+                    self._serve_callers()
                     time.sleep(POLL_SECONDS)
                 continue
             try:
-                self._try_suspects()
+                self._run_suspects()
                 return
             except WorkersLostError as loss:
-                if suspect := self._scheduler.alone:
-                    self._convict(suspect, loss)
-                self._lose(loss)
+                if suspect := self._scheduler.isolated:
+                    self._fail_request(suspect, loss)
+                self._record_loss(loss)
 
     def start_workers(self) -> None:
-        """One attempt. They must compute a token, so that no request is blamed for workers that can run none."""
+        """One attempt. The workers must compute a token, so that no request is blamed for workers that can run none."""
         scheduler, began = self._scheduler, time.monotonic()
         try:
-            self._group.start(self._tend)
-            info = self._group.info
+            self._executor.start(self._serve_callers)
+            info = self._executor.info
             ledger = open_ledger(self._config, info)
-            if ledger.longest_request < self._context:
+            if ledger.longest_request < self._max_model_len:
                 raise EngineError(
-                    f"The new workers have room for {ledger.longest_request} tokens, not the {self._context} of the "
-                    "old. See --max-model-len."
+                    f"The new workers have room for {ledger.longest_request} tokens, not the {self._max_model_len} of "
+                    "the old. See --max-model-len."
                 )
             scheduler.limits = replace(scheduler.limits, decode_tile=info.decode_tile, host_blocks=info.host_blocks)
             self._probe(ledger)
         except BaseException:
             self._in_flight.clear()
-            self._group.stop()
+            self._executor.stop()
             raise
         scheduler.start_over(ledger)
         scheduler.stats.restarts += 1
-        self._resumed_at, self._tokens = time.monotonic(), scheduler.stats.generation_tokens
+        self._resumed_at, self._tokens_at_resume = time.monotonic(), scheduler.stats.generation_tokens
         log.warning("New workers are ready after %.1f s.", self._resumed_at - began)
 
-    def _computing(self) -> set[Request]:
+    def _requests_in_flight(self) -> set[Request]:
         return {request for scheduled in self._in_flight for request in scheduled.requests}
 
-    def _lose(self, loss: WorkersLostError) -> None:
-        for request in self._computing():
-            self._strikes[request] = len(request.tokens), self._strikes_of(request) + 1
-        self._strikes = {request: each for request, each in self._strikes.items() if self._strikes_of(request)}
+    def _record_loss(self, loss: WorkersLostError) -> None:
+        for request in self._requests_in_flight():
+            self._losses[request] = request.committed_length, self._losses_of(request) + 1
+        self._losses = {request: each for request, each in self._losses.items() if self._losses_of(request)}
         self._in_flight.clear()
-        self._scheduler.start_over(open_ledger(self._config, self._group.info))
-        self._count(loss)
-        self._group.stop()
+        self._scheduler.start_over(open_ledger(self._config, self._executor.info))
+        self._count_restart(loss)
+        self._executor.stop()
 
-    def _strikes_of(self, request: Request) -> int:
-        length, strikes = self._strikes.get(request, (0, 0))
-        return strikes if length == len(request.tokens) and not request.finish_reason else 0
+    def _losses_of(self, request: Request) -> int:
+        length, losses = self._losses.get(request, (0, 0))
+        return losses if length == request.committed_length and not request.finish_reason else 0
 
-    def _count(self, failure: Exception) -> None:
-        if self._fruitless >= self._config.max_worker_restarts:
+    def _count_restart(self, failure: Exception) -> None:
+        if (restarts := self._restarts_without_progress) >= self._config.max_worker_restarts:
             raise EngineError(
-                f"{failure} Restarts in a row that made no progress: {self._fruitless}; see --max-worker-restarts."
+                f"{failure} Restarts in a row that made no progress: {restarts}; see --max-worker-restarts."
             ) from failure
-        self._fruitless += 1
+        self._restarts_without_progress += 1
         log.warning("%s The workers will be replaced.", failure)
 
-    def _convict(self, request: Request, loss: WorkersLostError) -> None:
+    def _fail_request(self, request: Request, loss: WorkersLostError) -> None:
         if not request.finish_reason:
             request.fault = RequestFailedError(
-                f"The workers failed {STRIKES + 1} times on this request, last while it ran alone. {loss}"
+                f"The workers failed {LOSSES_TO_SUSPECT + 1} times on this request, last while it ran alone. {loss}"
             )
             self._scheduler.finish(request, "error")
-        self._fruitless = 0  # or a series of such requests would stop the engine
+        self._restarts_without_progress = 0  # otherwise a series of such requests would stop the engine
 
     def _probe(self, ledger: Ledger) -> None:
-        scheduler = Scheduler(ledger, self._scheduler.limits, prefix_caching=False)  # with statistics of its own
+        """Have the workers compute one token, through a scheduler of its own so that the statistics do not count it."""
+        scheduler = Scheduler(ledger, self._scheduler.limits, prefix_caching=False)
         scheduler.add(request := Request(array("i", [0]), SamplingParams(temperature=0), 1, 0, frozenset()))
         self._run_alone(scheduler, request)
-        self._step(scheduler, Masks(scheduler))  # which releases its slot
+        self._step(scheduler, MaskBuilder(scheduler))  # this step releases its slot
 
-    def _try_suspects(self) -> None:
+    def _run_suspects(self) -> None:
         scheduler = self._scheduler
-        for request in reversed(list(scheduler.waiting)):  # each goes to the front of the queue
-            if self._strikes_of(request) >= STRIKES:
+        for request in reversed(list(scheduler.waiting)):  # reversed, since each goes to the front of the queue
+            if self._losses_of(request) >= LOSSES_TO_SUSPECT:
                 self._run_alone(scheduler, request)
-        self._tokens = scheduler.stats.generation_tokens  # no progress, if the workers then fail on the batch again
+        # These tokens are no progress, if the workers then fail on the whole batch again.
+        self._tokens_at_resume = scheduler.stats.generation_tokens
 
     def _run_alone(self, scheduler: Scheduler, request: Request) -> None:
-        """Up to its next token, one step at a time."""
-        length, masks = len(request.tokens), Masks(scheduler)
+        """Run the request up to its next token, one step at a time."""
+        length, masks = request.committed_length, MaskBuilder(scheduler)
         scheduler.isolate(request)
-        while len(request.tokens) == length and not request.finish_reason:
+        while request.committed_length == length and not request.finish_reason:
             if not self._step(scheduler, masks).requests:  # it waits for memory
                 time.sleep(POLL_SECONDS)
-            self._tend()
+            self._serve_callers()
         scheduler.isolate(None)
 
-    def _step(self, scheduler: Scheduler, masks: Masks) -> Scheduled:
+    def _step(self, scheduler: Scheduler, masks: MaskBuilder) -> ScheduledStep:
         scheduled = scheduler.schedule(force=True)
         assert scheduled
         self._in_flight.append(scheduled)
-        self._group.send(scheduled.step)
+        self._executor.send(Command(step=scheduled.step))
         if scheduled.step.masked:
-            self._group.send(masks.following(scheduled))
-        result = self._group.receive()
-        scheduler.record(self._in_flight.popleft(), result)
+            self._executor.send(masks.masks_for(scheduled))
+        result = self._executor.receive()
+        scheduler.record(self._in_flight.popleft(), result.step)
         return scheduled

@@ -1,4 +1,4 @@
-"""Starts the processes of a group's ranks: as Ray actors, or as subprocesses of this one."""
+"""The processes of the ranks: what the executor needs of them, and how they run as subprocesses of the driver."""
 
 import contextlib
 import multiprocessing.connection
@@ -13,21 +13,21 @@ import psutil
 import torch
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import local_device
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
 from vattn.runtime.executors.base import CHECK_SECONDS
-from vattn.workers.transport.rank_process import LOOPBACK, Seat
+from vattn.runtime.executors.settings import local_device
+from vattn.workers.transport.rank_process import LOOPBACK, Placement
 
 FROZEN_SECONDS = 10.0  # as long as the step stream's pings allow, which begin only once a rank has loaded
 DEATH_SECONDS = 30.0  # a process that is stuck in a device's driver outlives SIGKILL
 
 
-class Ranks(Protocol):
+class RankProcesses(Protocol):
     device: str
-    seats: list[Seat]
+    placements: list[Placement]
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Call a method of `WorkerHost` on the first ranks at once. The first failure is raised as it comes."""
+        """Call a method of `RankProcess` on the first ranks at once. The first failure is raised as it comes."""
 
 
 def start_failure(rank: int, error: BaseException) -> VattnError:
@@ -36,11 +36,14 @@ def start_failure(rank: int, error: BaseException) -> VattnError:
 
 
 class FreezeWatch:
-    """Of the ranks on this node. One that only says nothing may be downloading, and is left to the time limit."""
+    """Notices a rank on this node whose process is stopped while it loads.
+
+    A rank that is merely silent may be downloading, so that is left to --load-timeout.
+    """
 
     def __init__(self, processes: Mapping[int, psutil.Process]) -> None:
         self.processes = processes  # by rank
-        self._checks = dict.fromkeys(processes, 0)  # in a row that found it stopped
+        self._checks = dict.fromkeys(processes, 0)  # how many checks in a row have found each stopped
 
     def check(self) -> None:
         """To be called every CHECK_SECONDS."""
@@ -56,7 +59,7 @@ class Subprocesses:
         self._check = check
         count, each = config.tensor_parallel_size, config.ranks_per_gpu
         self.device = local_device(config)
-        self.seats = [Seat(LOOPBACK, ranks_on_device=count)] * count
+        self.placements = [Placement(LOOPBACK, ranks_on_device=count)] * count
         if self.device != "cpu":
             first = torch.device(self.device).index or 0
             if first + count // each > torch.cuda.device_count():
@@ -64,7 +67,9 @@ class Subprocesses:
                     f"The workers need {count // each} GPUs from cuda:{first} on, but this machine has "
                     f"{torch.cuda.device_count()}. Lower --tensor-parallel-size, or use --device cpu."
                 )
-            self.seats = [Seat(LOOPBACK, gpu=first + rank // each, ranks_on_device=each) for rank in range(count)]
+            self.placements = [
+                Placement(LOOPBACK, gpu=first + rank // each, ranks_on_device=each) for rank in range(count)
+            ]
         started = [cleanup.enter_context(_subprocess()) for _ in range(count)]
         self._pipes = [pipe for pipe, _ in started]
         self._watch = FreezeWatch({rank: process for rank, (_, process) in enumerate(started)})
@@ -73,7 +78,7 @@ class Subprocesses:
         pipes = self._pipes[: len(arguments)]
         answers: dict[object, Any] = {}
         for pipe, each in zip(pipes, arguments, strict=True):
-            with contextlib.suppress(OSError):  # reading tells of its death
+            with contextlib.suppress(OSError):  # if it has died, the read below says so
                 pipe.send((method, each))
         while waiting := [pipe for pipe in pipes if pipe not in answers]:
             while not (readable := multiprocessing.connection.wait(waiting, CHECK_SECONDS)):
@@ -91,10 +96,10 @@ class Subprocesses:
 
 @contextlib.contextmanager
 def _subprocess() -> Iterator[tuple[multiprocessing.connection.Connection, psutil.Process]]:
-    """Not multiprocessing's, which would run the user's script again. Its own session keeps Ctrl-C from it."""
+    """Start a rank. multiprocessing would run the user's script again. A new session keeps Ctrl-C from the rank."""
     ours, theirs = multiprocessing.Pipe()
     path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])])
-    # -P: or a file in the working directory could stand in for a library.
+    # Without -P, a file in the working directory could stand in for a library.
     command = [
         sys.executable,
         "-P",

@@ -1,4 +1,4 @@
-"""The connection to Ray, and a place in the cluster for a group of workers."""
+"""The connection to Ray, and the placement group that reserves GPUs for the workers."""
 
 import contextlib
 import logging
@@ -19,17 +19,17 @@ from vattn.runtime.executors.reaper import reaping
 
 log = logging.getLogger(__name__)
 
-ATTEMPT_SECONDS = 3.0  # for the placement that would be best, before a lesser one is tried
-FIXED_WAIT_SECONDS = 15.0  # for GPUs that others hold
+ATTEMPT_SECONDS = 3.0  # how long to wait for the preferred placement before trying the next
+FIXED_WAIT_SECONDS = 15.0  # how long to wait for GPUs that others hold, if the cluster cannot grow
 AUTOSCALING_WAIT_SECONDS = 900.0
-REACH_SECONDS = 10.0
-CHECK_SECONDS = 0.5  # how often a wait for a place may be called off
+CONNECT_SECONDS = 10.0
+CHECK_SECONDS = 0.5  # how often `check` is called while waiting for the placement group
 MANAGED_LABEL = "ray.io/node-group"  # on the nodes that KubeRay and `ray up` start
 
 # A local Ray is killed when the thread that started it ends, so this one, which never ends, starts it.
 # Off the main thread, Ray also leaves the program's SIGTERM handler alone.
 _thread = SerialThread("vattn-ray")
-_users: set[object] = set()  # of a connection that this module made
+_users: set[object] = set()  # the current users of a connection that this module made
 _after_shutdown = contextlib.ExitStack()
 
 
@@ -48,7 +48,7 @@ def _enter(user: object) -> None:
     if _users or not ray.is_initialized():
         _users.add(user)
     if not ray.is_initialized():
-        logging.getLogger("ray._private.worker").addFilter(_is_news)
+        logging.getLogger("ray._private.worker").addFilter(_is_worth_logging)
         _init()
 
 
@@ -59,7 +59,7 @@ def _leave(user: object) -> None:
     _users.discard(user)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     return "SIGTERM handler is not set" not in record.getMessage()
 
 
@@ -68,7 +68,7 @@ def _init() -> None:
         try:
             host, _, port = address.rpartition(":")
             if host and "://" not in address:  # Ray would try a dead address for minutes
-                socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
+                socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
             ray.init(address, logging_level=logging.WARNING)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise ConfigError(f"Could not join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
@@ -83,7 +83,7 @@ def _init() -> None:
             _after_shutdown.enter_context(reaping(agent.pid for raylet in raylets for agent in raylet.children()))
 
 
-def most_gpus() -> float:
+def max_gpus() -> float:
     """How many GPUs the cluster has, or may have if it autoscales. Ray's own autoscalers do not tell their limits."""
     present = float(ray.cluster_resources().get("GPU", 0))
     if (limit := _reported_limit()) is not None:
@@ -95,7 +95,7 @@ def most_gpus() -> float:
 def default_device() -> str:
     if ray.cluster_resources().get("GPU") or _reported_limit():
         return "cuda"
-    if most_gpus():
+    if max_gpus():
         log.warning("The Ray cluster has no GPU now, so the workers run on CPUs. --device cuda waits for GPUs.")
     return "cpu"
 
@@ -113,16 +113,16 @@ def _reported_limit() -> float | None:
 def reserve(
     count: int, on_gpu: bool, timeout: float | None, check: Callable[[], None] = lambda: None
 ) -> Iterator[PlacementGroup]:
-    """`count` bundles, on one node where they fit: a GPU each, or else a core each if so many are free."""
+    """Reserve `count` bundles, on one node if they fit. Each has a GPU, or on CPUs a core if so many are free."""
     resource = "GPU" if on_gpu else "CPU"
     present = ray.cluster_resources().get(resource, 0)
-    if on_gpu and timeout is None and most_gpus() < count:
+    if on_gpu and timeout is None and max_gpus() < count:
         raise ConfigError(
             f"The workers need {count} GPUs, but the Ray cluster has {present:g}. Lower --tensor-parallel-size, use "
             "--device cpu, or set --placement-timeout to wait for nodes to join."
         )
     if timeout is None:
-        timeout = AUTOSCALING_WAIT_SECONDS if on_gpu and most_gpus() > present else FIXED_WAIT_SECONDS
+        timeout = AUTOSCALING_WAIT_SECONDS if on_gpu and max_gpus() > present else FIXED_WAIT_SECONDS
     attempts: list[tuple[dict[str, Any], str, float]] = []
     free = ray.available_resources().get(resource, 0) >= count
     if free and any(node["Alive"] and node["Resources"].get(resource, 0) >= count for node in ray.nodes()):
@@ -134,7 +134,7 @@ def reserve(
     if on_gpu and not free:
         log.warning("Waiting up to %g s for %d free GPUs; --placement-timeout changes that.", timeout, count)
     for bundle, strategy, seconds in attempts:
-        made = _thread.submit(placement_group, [bundle] * count, strategy)  # where Ctrl-C cannot lose its handle
+        made = _thread.submit(placement_group, [bundle] * count, strategy)  # there, Ctrl-C cannot lose its handle
         try:
             group = made.result()
             ready, deadline = group.ready(), time.monotonic() + seconds

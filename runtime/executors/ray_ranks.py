@@ -1,4 +1,4 @@
-"""A group's ranks as Ray actors, one for each GPU of a placement group."""
+"""The ranks as Ray actors, one for each GPU of a placement group."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ from vattn.runtime.executors import ray_cluster
 from vattn.runtime.executors.base import CHECK_SECONDS
 from vattn.runtime.executors.ranks import DEATH_SECONDS, FreezeWatch, start_failure
 from vattn.workers.transport.actor import WorkerActor
-from vattn.workers.transport.rank_process import LOOPBACK, Seat, portable
+from vattn.workers.transport.rank_process import LOOPBACK, Placement, picklable_error
 
 
 class RayRanks:
@@ -33,7 +33,7 @@ class RayRanks:
         each = config.ranks_per_gpu if on_gpu else 1
         group = cleanup.enter_context(ray_cluster.reserve(count // each, on_gpu, config.placement_timeout, check))
         self._actors: list[Any] = []
-        self._nearby = FreezeWatch({})  # the actors on this node
+        self._local_ranks = FreezeWatch({})  # the actors on this node
         cleanup.callback(self._kill)
         for rank in range(count):
             strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // each)
@@ -41,19 +41,19 @@ class RayRanks:
             actor = ray.remote(WorkerActor).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
             self._actors.append(actor.remote())
 
-        places = self.call("place", [()] * count)
+        locations = self.call("location", [()] * count)
         here = ray.get_runtime_context().get_node_id()
         with contextlib.suppress(psutil.Error):
-            nearby = {rank: psutil.Process(pid) for rank, (node, _, _, pid) in enumerate(places) if node == here}
-            self._nearby = FreezeWatch(nearby)
-        one_node = all(node == here for node, *_ in places)
-        self.seats = []
-        for node, address, own, _ in places:
-            neighbours = [ids for other, _, ids, _ in places if other == node]
-            visible = tuple(dict.fromkeys(gpu for ids in neighbours for gpu in ids))
+            local = {rank: psutil.Process(pid) for rank, (node, _, _, pid) in enumerate(locations) if node == here}
+            self._local_ranks = FreezeWatch(local)
+        one_node = all(node == here for node, *_ in locations)
+        self.placements = []
+        for node, address, own, _ in locations:
+            on_its_node = [ids for other, _, ids, _ in locations if other == node]
+            visible = tuple(dict.fromkeys(gpu for ids in on_its_node for gpu in ids))
             gpu = visible.index(own[0]) if on_gpu else None
-            self.seats.append(
-                Seat(LOOPBACK if one_node else address, visible, gpu, each if on_gpu else len(neighbours))
+            self.placements.append(
+                Placement(LOOPBACK if one_node else address, visible, gpu, each if on_gpu else len(on_its_node))
             )
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -62,12 +62,12 @@ class RayRanks:
         while waiting:
             while not ray.wait(waiting, timeout=CHECK_SECONDS)[0]:
                 self._check()
-                self._nearby.check()
+                self._local_ranks.check()
             (done,), waiting = ray.wait(waiting)
             try:
                 ray.get(done)
             except ray.exceptions.RayTaskError as error:
-                raise start_failure(calls.index(done), portable(error.cause)) from error
+                raise start_failure(calls.index(done), picklable_error(error.cause)) from error
             except ray.exceptions.RayError as error:
                 raise start_failure(calls.index(done), error) from error
         return list(ray.get(calls))
@@ -79,9 +79,9 @@ class RayRanks:
             ray.kill(actor)
         deadline = time.monotonic() + DEATH_SECONDS
         # A call to a killed actor ends when Ray counts it as dead. Its process, and its memory, go a little later.
-        last = [actor.place.remote() for actor in self._actors]
+        last = [actor.location.remote() for actor in self._actors]
         ray.wait(last, num_returns=len(last), timeout=DEATH_SECONDS)
-        while any(map(_is_alive, self._nearby.processes.values())) and time.monotonic() < deadline:
+        while any(map(_is_alive, self._local_ranks.processes.values())) and time.monotonic() < deadline:
             time.sleep(0.02)
 
 

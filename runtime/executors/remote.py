@@ -1,4 +1,4 @@
-"""Workers in processes of their own. Once they are started, the driver reaches them by gRPC alone."""
+"""The executor for workers in processes of their own. Once they have started, the driver reaches them by gRPC alone."""
 
 import contextlib
 import math
@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import worker_config
 from vattn.runtime.errors import ConfigError, EngineError
-from vattn.runtime.executors.ranks import Ranks, Subprocesses
+from vattn.runtime.executors.ranks import RankProcesses, Subprocesses
+from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.executors.streams import StepStreams
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.worker_config import WorkerInfo
@@ -21,7 +21,7 @@ LOAD_SECONDS = 3600.0  # the first load may include a download
 RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or this many times as long as the first
 
 
-class RemoteGroup:
+class RemoteExecutor:
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         self._settings, self._model = config, model
         self._connection = contextlib.ExitStack()
@@ -39,15 +39,15 @@ class RemoteGroup:
         if self._settings.distributed_executor_backend != "mp":
             import ray
 
-            if not ray.is_initialized():  # connecting would start another
+            if not ray.is_initialized():  # connecting would start a new local Ray
                 raise EngineError("Ray has been shut down.")
         self._start(check)
 
-    def send(self, step: Step) -> None:
-        self._waking = step.HasField("asleep") and not step.asleep  # which loads the weights again
-        self._streams.send(step)
+    def send(self, command: Command) -> None:
+        self._waking = command.HasField("wake_up")  # it loads the weights again, so it may take as long as a start
+        self._streams.send(command)
 
-    def receive(self) -> StepResult:
+    def receive(self) -> Result:
         if self._waking:
             return self._streams.receive(self._load_limit, "--load-timeout")
         return self._streams.receive(self._step_limit)
@@ -60,7 +60,7 @@ class RemoteGroup:
             self.stop()
 
     def _start(self, check: Callable[[], None]) -> float:
-        """Returns the seconds that the workers took to load, once they had their places."""
+        """Start the workers. Returns the seconds that they took to load, not counting the wait for GPUs."""
         config, placed_at = self._settings, math.inf
 
         def check_time() -> None:
@@ -70,19 +70,19 @@ class RemoteGroup:
 
         with contextlib.ExitStack() as cleanup:
             if config.distributed_executor_backend == "mp":
-                ranks: Ranks = Subprocesses(config, cleanup, check_time)
+                ranks: RankProcesses = Subprocesses(config, cleanup, check_time)
             else:
                 from vattn.runtime.executors.ray_ranks import RayRanks
 
                 ranks = RayRanks(config, cleanup, check_time)
             placed_at = time.monotonic()
             self.config = worker_config(config, self._model, ranks.device)
-            seats, secret = ranks.seats, secrets.token_hex(32)
-            rendezvous = ranks.call("open_rendezvous", [(seats[0].host,)])[0] if len(seats) > 1 else None
+            placements, secret = ranks.placements, secrets.token_hex(32)
+            rendezvous = ranks.call("open_rendezvous", [(placements[0].host,)])[0] if len(placements) > 1 else None
             started = ranks.call(
-                "start", [(self.config, rank, seats, rendezvous, secret) for rank in range(len(seats))]
+                "start", [(self.config, rank, placements, rendezvous, secret) for rank in range(len(placements))]
             )
-            self.info = _common([info for info, _ in started])
+            self.info = _common_limits([info for info, _ in started])
             self._step_limit = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
             self.addresses = [address for _, address in started]
             self._streams = StepStreams(self.addresses, secret)
@@ -91,7 +91,7 @@ class RemoteGroup:
         return time.monotonic() - placed_at
 
 
-def _common(infos: list[WorkerInfo]) -> WorkerInfo:
+def _common_limits(infos: list[WorkerInfo]) -> WorkerInfo:
     for rank, info in enumerate(infos):
         if info.geometry != infos[0].geometry:
             raise ConfigError(

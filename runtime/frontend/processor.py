@@ -15,7 +15,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.startup import check_fit
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
-from vattn.runtime.executors.base import start_group
+from vattn.runtime.executors.factory import start_executor
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import RequestOutput
@@ -61,7 +61,7 @@ class Frontend:
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
         self._grammars = self.tokenizer and Grammars(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
-        self.engine = Engine(config, start_group(config, self.model))
+        self.engine = Engine(config, start_executor(config, self.model))
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
         atexit.register(self._finalizer)  # Handlers run last to first, so this one runs before Ray's.
 

@@ -1,4 +1,4 @@
-"""How much memory a step asks the workers to hold, and how much it gives back."""
+"""How much physical memory each step asks the workers to hold, and how much it gives back to the device."""
 
 from collections.abc import Collection
 from itertools import islice
@@ -6,54 +6,58 @@ from itertools import islice
 from vattn.kvmem.geometry import round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
-from vattn.runtime.scheduling.queue import Waiting
+from vattn.runtime.scheduling.queue import WaitingQueue
 from vattn.runtime.scheduling.request import Request
 
-HORIZON = 4  # steps of growth to ask memory for: a grant takes two to come, and pages are mapped one early
-FORESEEN = 256  # waiting requests, at most, that memory is asked for
-SHED_BYTES = 1 << 30  # given back in one step, so that a new request never waits long behind it
-PATIENCE, RESPITE = 20, 3  # polls for which a starved engine holds what memory it has, and then leaves it to others
+LOOKAHEAD_STEPS = 4  # steps of growth to ask memory for: a grant takes two to arrive, and pages are mapped one early
+MAX_LOOKAHEAD_REQUESTS = 256  # the most waiting requests that memory is asked for
+SHRINK_BYTES = 1 << 30  # the most that one step gives back, so that a new request never waits long behind that
+# An engine that cannot get enough memory to run anything holds what it has for so many polls, and then gives it up.
+HOLD_POLLS, YIELD_POLLS = 20, 3
 
 
-class Demand:
-    def __init__(self, ledger: Ledger, running: Collection[Request], waiting: Waiting, seqs: int, budget: int) -> None:
-        """`seqs` and `budget` are the most requests and tokens in a step."""
-        self._ledger, self._running, self._waiting, self._seqs, self._budget = ledger, running, waiting, seqs, budget
+class MemoryDemand:
+    def __init__(
+        self, ledger: Ledger, running: Collection[Request], waiting: WaitingQueue, max_num_seqs: int, max_budget: int
+    ) -> None:
+        self._ledger, self._running, self._waiting = ledger, running, waiting
+        self._max_num_seqs, self._max_budget = max_num_seqs, max_budget
         self._starved_polls = 0
-        self.growth = 0  # bytes that the requests in this step will soon want
+        self.growth = 0  # bytes that the requests in this step will soon need; the scheduler adds to it
 
-    def commit(self, shed: bool, polled: bool) -> Plan:
-        """Close the step's plan. `shed` gives idle pages back to the device."""
+    def commit(self, shrink: bool, polled: bool) -> Plan:
+        """Close the step's memory plan. With `shrink`, idle pages go back to the device."""
         ledger = self._ledger
-        if self._gives_way(polled):
-            plan = ledger.commit(0, SHED_BYTES)
+        if self._yields_memory(polled):
+            plan = ledger.commit(0, SHRINK_BYTES)
             ledger.grant.waive(plan.step)
         else:
-            plan = ledger.commit(self._expected_bytes(shed), SHED_BYTES if shed else 0)
+            plan = ledger.commit(self._expected_bytes(shrink), SHRINK_BYTES if shrink else 0)
         self.growth = 0
         return plan
 
-    def evicted_soon(self, shed: bool) -> int:
-        """Bytes of the cache that may have to go within the horizon."""
+    def bytes_evicted_soon(self, shrink: bool) -> int:
+        """How much of the prefix cache may be evicted within the next few steps."""
         ledger = self._ledger
-        size = ledger.table.mapped_bytes + HORIZON * self._budget * ledger.geometry.token_bytes - ledger.grant.limit
-        return max(size, SHED_BYTES if shed else 0)
+        growth = LOOKAHEAD_STEPS * self._max_budget * ledger.geometry.token_bytes
+        return max(ledger.table.mapped_bytes + growth - ledger.grant.limit, SHRINK_BYTES if shrink else 0)
 
-    def _gives_way(self, polled: bool) -> bool:
-        """Two engines that each held part of what they need would wait for each other for ever."""
+    def _yields_memory(self, polled: bool) -> bool:
+        """Without this, two engines on a GPU that each held part of what they need would deadlock."""
         starved = self._ledger.grant.refused and self._waiting and not self._running
         self._starved_polls = self._starved_polls + polled if starved else 0
-        return self._starved_polls % (PATIENCE + RESPITE) >= PATIENCE
+        return self._starved_polls % (HOLD_POLLS + YIELD_POLLS) >= HOLD_POLLS
 
-    def _expected_bytes(self, frugal: bool) -> int:
+    def _expected_bytes(self, shrink: bool) -> int:
         """Memory to hold beyond what is mapped, so that no request waits for the pool to grow."""
-        geometry, budget = self._ledger.geometry, self._budget
+        geometry, max_tokens = self._ledger.geometry, LOOKAHEAD_STEPS * self._max_budget
         size, tokens = 0, 0
-        for request in islice(self._waiting, min(self._seqs - len(self._running) + 1, FORESEEN)):
-            count = min(len(request.tokens), HORIZON * budget - tokens)
-            size, tokens = size + geometry.bytes_for(round_up(count + HORIZON, geometry.tile)), tokens + count
-            if tokens == HORIZON * budget:
+        for request in islice(self._waiting, min(self._max_num_seqs - len(self._running) + 1, MAX_LOOKAHEAD_REQUESTS)):
+            count = min(request.committed_length, max_tokens - tokens)
+            size += geometry.bytes_for(round_up(count + LOOKAHEAD_STEPS, geometry.tile))
+            tokens += count
+            if tokens == max_tokens:
                 break
-        if self._running and self._ledger.eager_tokens and not frugal:
-            size = max(size, geometry.bytes_for(budget))
+        if self._running and self._ledger.eager_tokens and not shrink:
+            size = max(size, geometry.bytes_for(self._max_budget))
         return size + self.growth

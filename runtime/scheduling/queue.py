@@ -6,14 +6,15 @@ from itertools import chain, islice
 
 from vattn.runtime.scheduling.request import Call, Request
 
-OVERTAKEN = 64  # at most so many waiting requests are passed over in one step
+MAX_CANDIDATES = 64  # at most so many waiting requests are passed over in one step
 TURN, TURN_TOKENS = 32, 32768  # after so many of a call's requests or prompt tokens, the calls behind it have a turn
 
 
-class Waiting:
+class WaitingQueue:
     """Requests that have run before come first, and then the calls, in turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_max_tokens: bool = True) -> None:
+        self._by_max_tokens = by_max_tokens
         self._again: OrderedDict[Request, None] = OrderedDict()
         self._calls: OrderedDict[Call, OrderedDict[Request, None]] = OrderedDict()
         self._size = 0
@@ -24,17 +25,21 @@ class Waiting:
     def __iter__(self) -> Iterator[Request]:
         return chain(self._again, chain.from_iterable(self._calls.values()))
 
-    def passing(self, long: Request, most: int) -> Iterator[Request]:
-        """Up to `most` that might pass a long prompt: other calls', and few of each, so that none hides the rest."""
+    def candidates(self, passing: Request | None = None) -> Iterator[Request]:
+        """The first few. To pass a long prompt, they are other calls', and few of each, so that none hides the rest."""
+        if not (long := passing):
+            return islice(self, MAX_CANDIDATES)
+        most = MAX_CANDIDATES
         again = (request for request in self._again if request.call is not long.call)
         calls = (islice(requests, most // 8) for call, requests in self._calls.items() if call is not long.call)
         return islice(chain(again, chain.from_iterable(calls)), most)
 
     def add(self, requests: Sequence[Request]) -> None:
         """Those of one call. A batch ends soonest if its longest outputs begin first."""
-        call = Call(batch=len(requests) > 1 and all(each.params.max_tokens and not each.streaming for each in requests))
-        if call.batch:
-            requests = sorted(requests, key=lambda request: -request.tokens_left)
+        known = len(requests) > 1 and all(each.params.max_tokens and not each.streaming for each in requests)
+        call = Call(planned=self._by_max_tokens and known)
+        if call.planned:
+            requests = sorted(requests, key=lambda request: -request.max_tokens_left)
         for request in requests:
             request.call = call
         if requests:

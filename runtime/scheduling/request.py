@@ -1,39 +1,49 @@
-"""One sequence of tokens, as the engine runs it. A prompt with n choices is n of these."""
+"""One sequence of tokens, as the engine runs it. A prompt with n choices is n requests."""
 
-import hashlib
-import secrets
 import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from vattn.protos.worker_pb2 import Admission, Logprobs
+from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from vattn.runtime.text.grammar import Grammar
+Scored = tuple[int, list[int], list[float]]  # a token's rank; its id and the most likely ids; their log-probabilities
 
-SALT_BYTES = 16
-Scored = tuple[int, list[int], list[float]]  # a token's rank; it and the likeliest; their log-probabilities
+
+class CompiledGrammar(Protocol):
+    """What the engine needs of `text.grammar.Grammar`."""
+
+    @property
+    def initial_matcher(self) -> "LLMatcher": ...
+
+    @property
+    def mask_words(self) -> int: ...
 
 
 @dataclass(eq=False)
 class Call:
     """Requests that were submitted together."""
 
-    batch: bool = False  # several, none streamed, each with a max_tokens: only their end counts, and it can be planned
-    served: int = 0  # requests, in this turn
-    served_tokens: int = 0  # of their prompts
+    planned: bool = False  # it is scheduled by its requests' max_tokens; see `token_budget`
+    served: int = 0  # requests that were admitted in its current turn
+    served_tokens: int = 0  # the prompt tokens of those
 
 
 class Request:
-    """The engine's thread only appends to what it has produced, and sets `finish_reason` last.
+    """A request has two lengths, since the driver schedules a step before it has seen the last one's result.
 
-    So another thread may read it without a lock: first `finish_reason`, then `tokens`, then the log-probabilities.
+    The committed length counts the tokens that the driver has seen. The scheduled length adds the most that the steps
+    in flight may yield, and pages are mapped for it. The true length lies between the two, and only the worker has it.
+
+    The engine's thread only appends to a request's output, and sets `finish_reason` last. So another thread may read
+    it without a lock: first `finish_reason`, then `tokens`, then the log-probabilities.
     """
 
     def __init__(
@@ -43,62 +53,82 @@ class Request:
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_tokens
         self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_token_ids)
-        self._salt = hashlib.blake2b((params.cache_salt or "").encode(), digest_size=SALT_BYTES).digest()
-        self.grammar: Grammar | None = None  # what its output must match
+        self._namespace = namespace(params.cache_salt)
+        self.grammar: CompiledGrammar | None = None  # what its output must match
 
-        self.tokens = prompt[:]  # then the output
+        self.tokens = prompt[:]  # the prompt, then the committed output
         self.logprobs: list[Scored] = []
         self.prompt_logprobs: list[Scored] = []  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
-        self.error: EngineError | None = None
-        self.fault: VattnError | None = None  # why it alone has failed
+        self.error: EngineError | None = None  # why the engine has failed
+        self.fault: VattnError | None = None  # why this request alone has failed
         self.finish_reason: str | None = None
 
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick
-        self.streaming = False  # notify at every token, not only at the end
+        self.streaming = False  # whether to notify at every step that yields tokens, or only at the end
         self.call = Call()
         self.arrival_time = self.last_token_time = time.monotonic()
 
-        self.req_id = -1  # while it has no slot
-        self.computed = 0  # tokens whose K and V are in its slot, or will be when the steps in flight end
-        self.pending = 0  # tokens that those steps will add
-        self.matcher: LLMatcher | None = None  # how far it has got in its grammar
-        self.first_step = 0  # the results of earlier steps are void
-        self.private = False  # it shares no cache
-
-    def start_privately(self, step: int) -> None:
-        """From `step` on, under a salt that no other request has. Its tokens stand."""
-        self.private, self._salt = True, secrets.token_bytes(SALT_BYTES)
-        self.first_step, self.pending, self.matcher = step, 0, None
-
-    def key(self, length: int | None = None) -> bytes:
-        """What the prefix cache knows its first `length` tokens by."""
-        return self._salt + self.tokens[:length].tobytes()
+        self.req_id = -1  # -1 while it has no slot
+        self.scheduled_length = len(prompt)
+        # Tokens whose K and V are in its slot once the steps in flight end. It is an upper bound, like the one above.
+        self.num_computed_tokens = 0
+        self.first_valid_step = 0  # the results of earlier steps are dropped
+        self.private = False  # whether it shares no cache with others
 
     @property
-    def unread(self) -> int:
+    def committed_length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def has_tokens_in_flight(self) -> bool:
+        return self.scheduled_length > len(self.tokens)
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
         """Tokens that must be computed before it can sample again."""
-        return len(self.tokens) + self.pending - (self.computed if self.req_id >= 0 else 0)
+        return self.scheduled_length - (self.num_computed_tokens if self.req_id >= 0 else 0)
 
     @property
-    def tokens_left(self) -> int:
-        """The most that it may yet sample."""
-        return self.max_length - len(self.tokens) - self.pending
+    def is_prefilling(self) -> bool:
+        """Whether it has more to compute than its last token: its prompt, or after a preemption its output too."""
+        return self.num_uncomputed_tokens > 1
 
     @property
-    def reusable(self) -> int:
-        """How many tokens may come from a cache: not those whose logits are still wanted."""
+    def num_valid_tokens(self) -> int:
+        """Tokens whose K and V are sure to be in its slot once the steps in flight end, whatever those yield."""
+        return min(self.num_computed_tokens, len(self.tokens))
+
+    @property
+    def max_tokens_left(self) -> int:
+        """How many more tokens may be scheduled for its output."""
+        return self.max_length - self.scheduled_length
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """How many tokens may come from the prefix cache. Those whose logits are still needed must be computed."""
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1
 
-    def describe(self, admission: Admission, vocab_size: int) -> None:
-        admission.req_id, admission.computed = self.req_id, self.computed
+    def cache_key(self, length: int | None = None) -> bytes:
+        """The prefix cache's key for its first `length` tokens."""
+        return self._namespace + self.tokens[:length].tobytes()
+
+    def drop_steps_before(self, step: int) -> None:
+        """Ignore the results of the steps in flight. It keeps its committed tokens."""
+        self.first_valid_step, self.scheduled_length = step, len(self.tokens)
+
+    def stop_sharing_cache(self) -> None:
+        self.private, self._namespace = True, private_namespace()
+
+    def write_admission(self, admission: Admission, vocab_size: int) -> None:
+        admission.req_id, admission.num_computed_tokens = self.req_id, self.num_computed_tokens
         admission.token_ids, admission.prompt_length = self.tokens.tobytes(), self.prompt_length
         params, sampling = self.params, admission.sampling
         if not params.greedy:
             sampling.temperature, sampling.seed = params.temperature, self.seed
-            sampling.top_p, sampling.min_p = max(params.top_p, 1e-30), params.min_p  # float32 must not make it 0
+            sampling.top_p, sampling.min_p = max(params.top_p, 1e-30), params.min_p  # float32 must not round it to 0
             sampling.top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         sampling.presence_penalty, sampling.frequency_penalty = params.presence_penalty, params.frequency_penalty
         sampling.repetition_penalty = params.repetition_penalty
@@ -109,10 +139,8 @@ class Request:
         if params.logprobs is not None:
             sampling.logprobs = params.logprobs
         if params.prompt_logprobs is not None:
-            sampling.prompt_logprobs, sampling.prompt_logprobs_from = (
-                params.prompt_logprobs,
-                len(self.prompt_logprobs) + 1,
-            )
+            sampling.prompt_logprobs = params.prompt_logprobs
+            sampling.prompt_logprobs_from = len(self.prompt_logprobs) + 1
 
     def add_logprobs(self, message: Logprobs) -> None:
         width = len(message.values) // len(message.ranks)
@@ -125,3 +153,11 @@ class Request:
             self.logprobs += scored
         else:  # after a preemption, some may come twice
             self.prompt_logprobs += scored[len(self.prompt_logprobs) + 1 - message.position :]
+
+    def add_tokens(self, token_ids: list[int]) -> str | None:
+        """Commit a step's tokens, up to the first that ends the request. Returns why it ends, if it does."""
+        for token in token_ids:
+            self.tokens.append(token)
+            if token in self.stop_ids:
+                return "stop"
+        return "length" if len(self.tokens) == self.max_length else None

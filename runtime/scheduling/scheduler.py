@@ -1,27 +1,30 @@
-"""Chooses each step's tokens. It knows no prefill or decode phase, only tokens computed and tokens wanted."""
+"""Chooses the tokens of each step, and records its result.
+
+As in vLLM's v1 scheduler there is no prefill or decode phase. A request has tokens that are yet to be computed, and a
+step gives it some of its token budget. Running requests are served first, and waiting ones are admitted with the rest.
+"""
 
 import time
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 
 from vattn.kvmem.geometry import SPARED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_blocks import HostBlocks
-from vattn.runtime.cache.slots import Match, Slots
+from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
-from vattn.runtime.scheduling.memory_demand import HORIZON, Demand
-from vattn.runtime.scheduling.queue import OVERTAKEN, Waiting
+from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
+from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.stats import Stats
-from vattn.runtime.scheduling.token_budget import step_size
-from vattn.workers.execution.offload import BLOCK_TOKENS
-from vattn.workers.spec.wire import NOT_FINITE, write_plan
+from vattn.runtime.scheduling.token_budget import token_budget
+from vattn.workers.spec.wire import write_plan
+from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
-HEADROOM = 32  # tokens that each running request must have room to grow by, or no other is admitted
-SAVED_TOKENS = 1024  # can go to host memory in the time of even the shortest step
+HEADROOM_TOKENS = 32  # a request is admitted only if each running one still has room to grow by this many
+MIN_OFFLOADED_TOKENS = 1024  # this many can be saved to host memory in the time of even the shortest step
 
 
 @dataclass(frozen=True)
@@ -29,66 +32,72 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
-    decode_tile: int = 1
+    decode_tile: int = 1  # decode attention may read up to the next multiple of this many tokens
     host_blocks: int = 0
-    block_tokens: int = BLOCK_TOKENS
+    host_block_tokens: int = HOST_BLOCK_TOKENS
+    draft_tokens: int = 0  # a step may yield up to this many tokens for a request beyond the one that it samples
 
 
 @dataclass(frozen=True)
-class Scheduled:
+class ScheduledStep:
+    """A step in flight. Its result is matched to requests, since by then their reqIds may belong to others."""
+
     step: Step
     plan: Plan
-    requests: list[Request]  # in the step's order; by the time that it ends, their reqIds may be others'
+    requests: list[Request]  # in the step's order
+    max_new_tokens: list[int]  # the most that each may get; 0 for a chunk that does not end its prompt
 
-    def counts_for(self, request: Request) -> bool:
-        return not request.finish_reason and self.plan.step >= request.first_step
+    def is_valid_for(self, request: Request) -> bool:
+        return not request.finish_reason and self.plan.step >= request.first_valid_step
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True) -> None:
+    def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True, by_max_tokens: bool = True) -> None:
         self.limits, self._prefix_caching = limits, prefix_caching
-        self.waiting = Waiting()
+        self.waiting = WaitingQueue(by_max_tokens)
         self.running: dict[Request, None] = {}  # oldest first
         self.stats = Stats()
         self.start_over(ledger)
 
     def start_over(self, ledger: Ledger) -> None:
-        """Go on with workers that have computed nothing. Requests keep their tokens and their order."""
+        """Go on with new workers, which have computed nothing. Requests keep their tokens and their order."""
         while self.running:
             self.waiting.put_first(self.running.popitem()[0])
         for request in self.waiting:
-            request.req_id, request.computed, request.pending, request.matcher = -1, 0, 0, None
-            request.first_step = 0
-        self.alone: Request | None = None  # no other is admitted
+            request.req_id, request.num_computed_tokens = -1, 0
+            request.drop_steps_before(0)
+        self.isolated: Request | None = None  # while it is set, no other request is admitted
         self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
-        host = HostBlocks(limits.host_blocks, limits.block_tokens) if limits.host_blocks else None
+        host = HostBlocks(limits.host_blocks, limits.host_block_tokens) if limits.host_blocks else None
         self.slots = Slots(ledger, self._prefix_caching, host)
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
         stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
-        self._demand = Demand(ledger, self.running, self.waiting, limits.max_num_seqs, limits.max_num_batched_tokens)
-        self._seats = min(limits.max_num_seqs, geometry.slots - 1)  # requests that may run at once
-        self._sliding = any(geometry.windows)
-        self._horizon_bytes = geometry.bytes_for(HORIZON)
+        self._demand = MemoryDemand(
+            ledger, self.running, self.waiting, limits.max_num_seqs, limits.max_num_batched_tokens
+        )
+        self._max_running = min(limits.max_num_seqs, geometry.slots - 1)
+        self._has_windows = any(group.window for group in geometry.groups)
+        self._decode_growth = geometry.bytes_for(LOOKAHEAD_STEPS * (1 + limits.draft_tokens))
         self._open_step()
-        self._measure(computes=False)
+        self._update_gauges(computes=False)
 
     def isolate(self, request: Request | None) -> None:
-        """Put what runs back in the queue, and admit only `request`; or, with None, any again."""
+        """Put the running requests back in the queue, and admit only `request`. With None, admit any again."""
         while self.running:
-            self._requeue_newest()
-        self.alone = request
+            self._requeue(next(reversed(self.running)))
+        self.isolated = request
         if request:
             self.waiting.put_first(request)
 
     def add(self, *requests: Request) -> None:
-        """The requests of one call."""
+        """Queue the requests of one call."""
         self.waiting.add([request for request in requests if not request.finish_reason])
         for request in requests:
-            if request.finish_reason:  # aborted before it came, perhaps when no one was listening yet
+            if request.finish_reason:  # it was aborted before it arrived, perhaps when no one was listening yet
                 request.notify()
 
     def finish(self, request: Request, reason: str) -> None:
-        """A step in flight may still compute for it; that result is dropped."""
+        """End a request. A step in flight may still compute for it, and that result is dropped."""
         if request.finish_reason:
             return
         self.waiting.discard(request)
@@ -97,70 +106,73 @@ class Scheduler:
         self.stats.finished[reason] += 1
         self.stats.request_time.observe(time.monotonic() - request.arrival_time)
         self.stats.request_prompt_tokens.observe(request.prompt_length)
-        self.stats.request_generation_tokens.observe(len(request.tokens) - request.prompt_length)
-        request.matcher, request.finish_reason = None, reason
+        self.stats.request_generation_tokens.observe(request.committed_length - request.prompt_length)
+        request.finish_reason = reason
         request.notify()
 
-    def schedule(self, *, shed: bool = False, force: bool = False) -> Scheduled | None:
-        """The next step, or None if it would change nothing. `shed` gives idle pages back to the device."""
-        seats = self._seats - len(self.running)
-        # The step's most tokens, and those still free.
-        self._size = self._budget = step_size(self.running, self.waiting, seats, self.limits.max_num_batched_tokens)
-        if self._continue_running():
+    def schedule(self, *, shrink: bool = False, force: bool = False) -> ScheduledStep | None:
+        """The next step, or None if it would change nothing. With `shrink`, idle pages go back to the device."""
+        max_budget = self.limits.max_num_batched_tokens
+        self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
+        if self._schedule_running():
             self._admit_waiting()
-        ledger, step, counts = self.ledger, self._step, self._counts
-        asked = ledger.grant.asked
+        step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
+        asked = self.ledger.grant.asked
         if self.limits.host_blocks:
-            self._offload(shed)
-        plan = self._demand.commit(shed and not step.saves, force)
+            self._offload(shrink)
+        plan = self._demand.commit(shrink and not step.saves, force)
         self._open_step()
-        self._measure(bool(counts))
+        self._update_gauges(bool(counts))
         if not (counts or step.released or step.saves or plan.now or plan.ahead or plan.pool_bytes != asked or force):
             return None
-        step.req_ids.extend([request.req_id for request in counts])
-        step.counts.extend(counts.values())
+        step.req_ids.extend(list(counts))
+        step.counts.extend(list(counts.values()))
         write_plan(plan, step.memory)
-        if (groups := self.slots.groups.changed()) is not None:
+        if (groups := self.slots.shared_prefixes.groups_if_changed()) is not None:
             step.shared_prefixes.SetInParent()
             for length, req_ids in groups:
                 step.shared_prefixes.groups.add(length=length, req_ids=req_ids)
-        return Scheduled(step, plan, list(counts))
+        return ScheduledStep(step, plan, requests, max_new_tokens)
 
-    def record(self, scheduled: Scheduled, result: StepResult) -> None:
-        stats, now = self.stats, time.monotonic()
+    def record(self, scheduled: ScheduledStep, result: StepResult) -> None:
+        """Commit the tokens of the oldest step in flight."""
+        stats, now, requests = self.stats, time.monotonic(), scheduled.requests
         self.ledger.confirm(scheduled.plan, result.pool_bytes)
         stats.pool_bytes = result.pool_bytes
-        if scheduled.requests and result.stalled_seconds:
+        if requests and result.stalled_seconds:
             stats.stalled_steps += 1
             stats.stalled_seconds += result.stalled_seconds
+        for index in result.not_finite:
+            if scheduled.is_valid_for(requests[index]):
+                self._retry_or_fail(requests[index])
         for logprobs in result.logprobs:
-            if scheduled.counts_for(scheduled.requests[logprobs.index]):
-                scheduled.requests[logprobs.index].add_logprobs(logprobs)
-        earlier, step = [], scheduled.plan.step
-        for request, token in zip(scheduled.requests, result.token_ids[:], strict=True):
-            if token < 0 or request.finish_reason or step < request.first_step:
-                if token == NOT_FINITE and scheduled.counts_for(request):
-                    self._not_finite(request)
+            if scheduled.is_valid_for(requests[logprobs.index]):
+                requests[logprobs.index].add_logprobs(logprobs)
+        previous_times, token_ids, end = [], result.token_ids[:], 0
+        for request, count, max_count in zip(requests, result.counts[:], scheduled.max_new_tokens, strict=True):
+            end += count
+            if not (count and scheduled.is_valid_for(request)):
                 continue
-            if len(request.tokens) == request.prompt_length:
+            if count < max_count:  # the rejected drafts' K and V lie past the sequence's end, where nothing reads them
+                request.scheduled_length -= max_count - count
+                request.num_computed_tokens -= max_count - count
+            length = len(request.tokens)
+            if length == request.prompt_length:
                 stats.time_to_first_token.observe(now - request.arrival_time)
             else:
-                earlier.append(request.last_token_time)
-            stats.generation_tokens += 1
-            request.tokens.append(token)
-            request.pending -= 1
+                previous_times.append(request.last_token_time)
             request.last_token_time = now
-            if token in request.stop_ids:
-                self.finish(request, "stop")
-            elif len(request.tokens) == request.max_length:
-                self.finish(request, "length")
+            finish_reason = request.add_tokens(token_ids[end - count : end])
+            stats.generation_tokens += len(request.tokens) - length
+            if finish_reason:
+                self.finish(request, finish_reason)
             elif request.streaming:
                 request.notify()
-        for then, times in Counter(earlier).items():
-            stats.time_between_tokens.observe(now - then, times)
+        for previous, times in Counter(previous_times).items():
+            stats.time_between_tokens.observe(now - previous, times)
 
-    def _not_finite(self, request: Request) -> None:
-        """The cause may lie in a cache that it shared, so it is computed once more, sharing nothing."""
+    def _retry_or_fail(self, request: Request) -> None:
+        """Its logits were not finite. The cause may lie in a cache that it shared, so it gets one try without any."""
         if request.private:
             request.fault = RequestFailedError(
                 "The model's logits for this request are not finite (NaN or infinity). See --dtype."
@@ -169,144 +181,160 @@ class Scheduler:
         self.slots.reset()  # a NaN also spoils the tokens before it in its step, which others may have branched from
         if request in self.running:
             self._release(request)
-        request.start_privately(self.ledger.table.plan.step)
+        request.stop_sharing_cache()
+        request.drop_steps_before(self.ledger.table.plan.step)
         self.waiting.put_first(request)
+
+    @property
+    def _free_sequences(self) -> int:
+        return self._max_running - len(self.running)
 
     def _open_step(self) -> None:
         self._step = Step()
-        self._counts: dict[Request, int] = {}
-        self._long: Request | None = None  # whose prompt goes on after this step
+        self._requests: list[Request] = []
+        self._counts: dict[int, int] = {}  # by reqId, in the same order
+        self._max_new_tokens: list[int] = []
+        self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
 
-    def _continue_running(self) -> bool:
-        """Schedule the running requests, oldest first. False if one of them lacked memory."""
-        ledger, fed = self.ledger, True
+    def _schedule_running(self) -> bool:
+        """Schedule the running requests, oldest first. Returns False if one of them lacked memory."""
+        ledger, had_memory = self.ledger, True
         for nth, request in enumerate(list(self.running), 1):
-            if request.req_id < 0 or not self._budget:
+            if request.req_id < 0 or not self._budget_left:  # it was just preempted, and so were all after it
                 break
-            if request.computed >= request.max_length - 1:  # its last token is on its way
+            length, computed = request.scheduled_length, request.num_computed_tokens
+            if length == request.max_length:  # its last token may be in flight
                 continue
-            known = len(request.tokens) + request.pending
-            count = known - request.computed
+            count, drafts = length - computed, 0
             if count > 1:
-                count = self._share(request, len(self.running) - nth)
-            tokens = self._read(request.computed + count, count)
-            if self._sliding:  # not in the step that admits it, which may copy into the pages that would go
-                ledger.slide(request.req_id, request.computed - SPARED_TOKENS)
-            while not ledger.grow(request.req_id, tokens, known):
-                fed = False
-                if ledger.growing or self._preempt_newest() is request:
-                    self._demand.growth += ledger.geometry.peak_bytes(known - request.computed + ledger.geometry.tile)
+                count = self._chunk_size(request, len(self.running) - nth)
+            elif self.limits.draft_tokens and not request.grammar:
+                spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
+                drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
+            if self._has_windows:  # never in the step that admits it, which may copy into the pages that would go
+                ledger.slide(request.req_id, request.num_valid_tokens - SPARED_TOKENS)
+            tokens = self._tokens_read(computed + count + drafts, count)
+            while not ledger.grow(request.req_id, tokens, length):
+                had_memory = False
+                if ledger.growing or self._preempt(next(reversed(self.running))) is request:
+                    self._demand.growth += ledger.geometry.peak_bytes(length + drafts - computed + ledger.geometry.tile)
                     break
             else:
-                self._run(request, count, known)
-        return fed
+                self._add_to_step(request, count, drafts)
+        return had_memory
 
-    def _share(self, request: Request, behind: int) -> int:
-        """Of a prompt that has begun. It leaves a token to each request behind it, and up to half to short prompts."""
-        budget = max(self._budget - behind, 1)
-        if request.unread <= budget:
-            return request.unread
-        self._long, spared = request, 0
-        seats = 0 if self.alone else self._seats - len(self.running)
-        for other in self.waiting.passing(request, OVERTAKEN):
-            if seats and spared + other.unread <= budget // 2:
-                spared, seats = spared + other.unread, seats - 1
-        return budget - spared
+    def _chunk_size(self, request: Request, requests_behind: int) -> int:
+        """The next chunk of a running prefill.
+
+        It leaves one token to each running request behind it, and up to half of the rest to short waiting prompts.
+        """
+        budget = max(self._budget_left - requests_behind, 1)
+        if request.num_uncomputed_tokens <= budget:
+            return request.num_uncomputed_tokens
+        self._long_prompt, reserved = request, 0
+        free_sequences = 0 if self.isolated else self._free_sequences
+        for other in self.waiting.candidates(passing=request):
+            if free_sequences and reserved + other.num_uncomputed_tokens <= budget // 2:
+                reserved, free_sequences = reserved + other.num_uncomputed_tokens, free_sequences - 1
+        return budget - reserved
 
     def _admit_waiting(self) -> None:
-        ledger, geometry, passed = self.ledger, self.ledger.geometry, 0
-        while self._budget and len(self.running) < self._seats:
-            queue = self.waiting.passing(self._long, OVERTAKEN) if self._long else self.waiting
-            request = next(islice(queue, passed, OVERTAKEN), None)
-            if request is None or request.pending:  # a preempted request's last token is yet to come
+        ledger, geometry = self.ledger, self.ledger.geometry
+        skipped: set[Request] = set()
+        while self._budget_left and self._free_sequences:
+            request = next((each for each in self.waiting.candidates(self._long_prompt) if each not in skipped), None)
+            if request is None or request.has_tokens_in_flight:  # a preempted request must wait for those
                 return
-            if self.alone and request is not self.alone:
+            if self.isolated and request is not self.isolated:
                 return
-            if self._long and request.unread > self._budget:
-                passed += 1
+            if self._long_prompt and request.num_uncomputed_tokens > self._budget_left:
+                skipped.add(request)
                 continue
             match = self.slots.match(request, self._counts)
-            if match.better_soon:
-                passed += 1
+            if match.worth_waiting:
+                skipped.add(request)
                 continue
             # All of the prompt must fit, or the work on its first chunks would be thrown away.
-            size = geometry.peak_bytes(round_up(len(request.tokens), geometry.tile))
-            size += len(self.running) * HEADROOM * geometry.token_bytes
+            size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
+            size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
             if size > ledger.room:
                 self._demand.growth += size if ledger.grant.refused else 0
                 return
-            # A branch needs its source's page beside its own, which the tightest pool may not have room for.
-            if not (
-                self._admit(request, match) or (not (self.running or ledger.growing) and self._admit(request, Match()))
-            ):
+            if self._admit(request, match):
+                continue
+            # A branch needs its source's last page beside its own copy, which the smallest pool has no room for.
+            if self.running or ledger.growing or not self._admit(request, PrefixMatch()):
                 return
 
-    def _admit(self, request: Request, match: Match) -> bool:
-        known = len(request.tokens)
-        count = min(known - match.computed, self._budget)
-        if not self.slots.take(request, match, self._read(match.computed + count, count), known, self._step):
+    def _admit(self, request: Request, match: PrefixMatch) -> bool:
+        length, cached = request.committed_length, match.num_cached_tokens
+        count = min(length - cached, self._budget_left)
+        if not self.slots.take(request, match, self._tokens_read(cached + count, count), length, self._step):
             return False
         self.waiting.discard(request)
         self.running[request] = None
-        request.describe(self._step.admitted.add(), self.limits.vocab_size)
+        request.write_admission(self._step.admitted.add(), self.limits.vocab_size)
         if request.cached_tokens is None:
-            request.cached_tokens = match.computed
+            request.cached_tokens = cached
             self.stats.prompt_tokens += request.prompt_length
-            self.stats.cached_tokens += match.computed
+            self.stats.cached_tokens += cached
             self.stats.queue_time.observe(time.monotonic() - request.arrival_time)
-        self._run(request, count, known)
+        self._add_to_step(request, count)
         return True
 
-    def _run(self, request: Request, count: int, known: int) -> None:
-        """Put `count` tokens in the step, and tell the ledger what the request will want after them."""
-        self._counts[request] = count
-        self._budget -= count
-        request.computed = computed = request.computed + count
-        ledger = self.ledger
-        if computed < known:
-            budget, count = self.limits.max_num_batched_tokens, min(known - computed, self._size)
-            ledger.prefetch(request.req_id, self._read(computed + count, count), known)
-            soon = min(known - computed, HORIZON * budget)
+    def _add_to_step(self, request: Request, count: int, drafts: int = 0) -> None:
+        """Schedule `count` of the request's tokens, and have pages mapped in the background for its next step."""
+        ledger, req_id, length = self.ledger, request.req_id, request.scheduled_length
+        samples = request.num_computed_tokens + count == length
+        request.num_computed_tokens = computed = request.num_computed_tokens + count + drafts
+        self._requests.append(request)
+        self._counts[req_id] = count + drafts
+        self._max_new_tokens.append(1 + drafts if samples else 0)
+        self._budget_left -= count + drafts
+        if not samples:
+            next_count = min(length - computed, self._budget)
+            ledger.prefetch(req_id, self._tokens_read(computed + next_count, next_count), length)
+            soon = min(length - computed, LOOKAHEAD_STEPS * self.limits.max_num_batched_tokens)
             self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)
             return
-        request.pending += 1
+        request.scheduled_length += 1 + drafts
         if request.grammar:
-            self._step.masked.append(len(self._counts) - 1)
-        if ledger.slots[request.req_id].capacity < computed + HORIZON and computed < request.max_length - 1:
-            ledger.prefetch(request.req_id, self._read(computed + 1, 1))
-            self._demand.growth += self._horizon_bytes
+            self._step.masked.append(len(self._requests) - 1)
+        step_tokens = 1 + self.limits.draft_tokens
+        if ledger.slots[req_id].capacity < computed + LOOKAHEAD_STEPS * step_tokens and request.max_tokens_left:
+            ledger.prefetch(req_id, self._tokens_read(computed + step_tokens, 1))
+            self._demand.growth += self._decode_growth
 
-    def _read(self, length: int, count: int) -> int:
-        """How many tokens attention may read, when it computes the last `count` of `length`."""
+    def _tokens_read(self, length: int, count: int) -> int:
+        """How far attention may read in a slot of `length` tokens, of which the step computes `count`, drafts aside."""
         tile = self.limits.decode_tile if count == 1 else self.ledger.geometry.tile
         return -(-length // tile) * tile
 
-    def _preempt_newest(self) -> Request:
+    def _preempt(self, request: Request) -> Request:
         self.stats.preemptions += 1
-        return self._requeue_newest()
+        self._requeue(request)
+        return request
 
-    def _requeue_newest(self) -> Request:
-        """Its tokens stand, and so does its cache until the memory is needed."""
-        request = next(reversed(self.running))
+    def _requeue(self, request: Request) -> None:
+        """It keeps its tokens, and its slot keeps their K and V until that memory is needed."""
         self._release(request)
         self.waiting.put_first(request)
-        return request
 
     def _release(self, request: Request) -> None:
         del self.running[request]
         self._step.released.append(request.req_id)
         self.slots.release(request)
 
-    def _offload(self, shed: bool) -> None:
-        """Save cached tokens before they are evicted, at a pace that the step's own work hides."""
-        pace = SAVED_TOKENS + 2 * (sum(self._counts.values()) or self.limits.max_num_batched_tokens)
-        self.slots.save(self._step, self._demand.evicted_soon(shed), OVERTAKEN, pace)
+    def _offload(self, shrink: bool) -> None:
+        """Save cached tokens to host memory before they are evicted, no faster than the step's own work hides."""
+        max_tokens = MIN_OFFLOADED_TOKENS + 2 * (sum(self._counts.values()) or self.limits.max_num_batched_tokens)
+        self.slots.offload(self._step, self._demand.bytes_evicted_soon(shrink), MAX_CANDIDATES, max_tokens)
 
-    def _measure(self, computes: bool) -> None:
+    def _update_gauges(self, computes: bool) -> None:
         stats, table = self.stats, self.ledger.table
-        unused = sum([table.slots[request.req_id].capacity - request.computed for request in self.running])
+        unused = sum([table.slots[request.req_id].capacity - request.num_computed_tokens for request in self.running])
         stats.running, stats.waiting = len(self.running), len(self.waiting)
         stats.mapped_bytes, stats.running_bytes = table.mapped_bytes, table.taken_bytes
         stats.live_bytes = table.taken_bytes - unused * stats.token_bytes

@@ -1,63 +1,66 @@
-"""How many tokens a step should have, where fewer than the most serve its requests better."""
+"""Chooses a step's token budget. Two kinds of work are better served by less than --max-num-batched-tokens.
+
+A stream gets no token while a step runs, so steps are kept short while one is being answered. And a planned call, which
+has several unstreamed requests with known max_tokens, ends soonest if its prefill is spread over the steps that its
+decoding needs anyway: a step reads all the weights however few tokens it has.
+"""
 
 from collections.abc import Collection
 from itertools import accumulate, chain, islice
 
 from vattn.kvmem.geometry import round_up
-from vattn.runtime.scheduling.queue import OVERTAKEN, Waiting
+from vattn.runtime.scheduling.queue import WaitingQueue
 from vattn.runtime.scheduling.request import Request
+from vattn.workers.spec.step_sizes import EFFICIENT_STEP_TOKENS, MATMUL_TILE_ROWS, MAX_STEP_TOKENS_WHILE_STREAMING
 
-UNIT = 512  # from here on, a token costs what it does in the largest step
-TILE = 128  # rows that matmuls take at a time
-SMOOTH = 1536  # tokens in a step that streams wait for
-CATCH_UP = 4  # steps in which a backlog of prompts is read all the same
-LONGEST_QUEUE = 1024  # a longer one is not worth going through at every step
+BACKLOG_STEPS = 4  # even while streaming, the budget is raised so that a backlog of prompts takes this many steps
+MAX_PLANNED_QUEUE = 1024  # waiting requests; going through more at every step costs more than planning gains
 
 
-def step_size(running: Collection[Request], waiting: Waiting, seats: int, most: int) -> int:
-    """`seats` is how many more requests may run."""
-    unread = [request for request in running if request.unread > 1]
-    if not (unread or (waiting and seats)):
-        return most
-    size = min(_for_a_batch(running, unread, waiting) or most, most)
-    if any(request.streaming and request.unread < 2 for request in running):
-        prompts = [request.unread for request in chain(unread, islice(waiting, seats))]
-        passing = _passing(unread, waiting, most - len(running)) if seats else 0
-        size = min(size, max(_for_streams(len(running), prompts), len(running) + 2 * passing))
-    return size
+def token_budget(running: Collection[Request], waiting: WaitingQueue, free_sequences: int, max_budget: int) -> int:
+    prefilling = [request for request in running if request.is_prefilling]
+    if not (prefilling or (waiting and free_sequences)):
+        return max_budget
+    budget = min(_for_a_planned_call(running, prefilling, waiting) or max_budget, max_budget)
+    if any(request.streaming and not request.is_prefilling for request in running):
+        prompts = [request.num_uncomputed_tokens for request in chain(prefilling, islice(waiting, free_sequences))]
+        short_prompt = _prompt_that_could_pass(prefilling, waiting, max_budget - len(running)) if free_sequences else 0
+        budget = min(budget, max(_while_streaming(len(running), prompts), len(running) + 2 * short_prompt))
+    return budget
 
 
-def _for_a_batch(running: Collection[Request], unread: list[Request], waiting: Waiting) -> int | None:
-    """Just enough for a batch to end with its longest running request. None if the prompts cannot wait.
+def _for_a_planned_call(running: Collection[Request], prefilling: list[Request], waiting: WaitingQueue) -> int | None:
+    """The least budget with which all of the call's requests end no later than its longest running one.
 
-    A step reads all the weights however few tokens it has, so prompts cost least when they are spread over the
-    steps that decoding needs anyway.
+    None if the prompts cannot wait: they belong to another call, or one of them would end last.
     """
-    if len(waiting) > LONGEST_QUEUE:
+    if len(waiting) > MAX_PLANNED_QUEUE:
         return None
-    call, tokens, pace, steps = None, 0, 0, 0
-    for request in chain(unread, waiting):
-        if call is None and request.call.batch:
+    call, prompt_tokens, tokens_per_step, steps_left = None, 0, 0, 0
+    for request in chain(prefilling, waiting):
+        if call is None and request.call.planned:
             call = request.call
-            steps = max((each.tokens_left for each in running if each.call is call and each.unread < 2), default=0)
-        if request.call is not call or request.tokens_left >= steps:
+            decoding = (each for each in running if each.call is call and not each.is_prefilling)
+            steps_left = max((each.max_tokens_left for each in decoding), default=0)
+        if request.call is not call or request.max_tokens_left >= steps_left:
             return None
-        tokens += request.unread
-        pace = max(pace, tokens // (steps - request.tokens_left))
-    return round_up(len(running) + max(pace, 1), UNIT)
+        prompt_tokens += request.num_uncomputed_tokens
+        tokens_per_step = max(tokens_per_step, prompt_tokens // (steps_left - request.max_tokens_left))
+    return round_up(len(running) + max(tokens_per_step, 1), EFFICIENT_STEP_TOKENS)
 
 
-def _for_streams(running: int, prompts: list[int]) -> int:
-    """A stream stands still for as long as a step takes. Only many prompts are worth that, and never one long one."""
-    backlog = sum(min(tokens, 2 * SMOOTH) for tokens in prompts)
-    catching_up = round_up(running + -(-backlog // CATCH_UP), UNIT)
-    # A prompt's first token comes when its step ends, so the step ends with it if that leaves the step large enough.
-    end = next((running + tokens for tokens in accumulate(prompts) if running + tokens >= UNIT), UNIT)
-    return max(min(round_up(end, TILE), SMOOTH), catching_up)
+def _while_streaming(running: int, prompts: list[int]) -> int:
+    """Many waiting prompts raise the budget. A single long prompt does not, since each counts only up to a cap."""
+    backlog = sum(min(tokens, 2 * MAX_STEP_TOKENS_WHILE_STREAMING) for tokens in prompts)
+    for_the_backlog = round_up(running + -(-backlog // BACKLOG_STEPS), EFFICIENT_STEP_TOKENS)
+    # A prompt's first token waits for its whole step, so the step ends with a prompt once it is large enough.
+    ends = (running + tokens for tokens in accumulate(prompts))
+    end = next((each for each in ends if each >= EFFICIENT_STEP_TOKENS), EFFICIENT_STEP_TOKENS)
+    return max(min(round_up(end, MATMUL_TILE_ROWS), MAX_STEP_TOKENS_WHILE_STREAMING), for_the_backlog)
 
 
-def _passing(unread: list[Request], waiting: Waiting, most: int) -> int:
-    """The tokens of a prompt that could pass a long one in the largest step, where it may have up to half."""
-    long = next((request for request in unread if request.unread > most), None)
-    others = waiting.passing(long, OVERTAKEN) if long else ()
-    return next((request.unread for request in others if 2 * request.unread <= most), 0)
+def _prompt_that_could_pass(prefilling: list[Request], waiting: WaitingQueue, max_budget: int) -> int:
+    """The length of a waiting prompt that could pass a long one in a full step, of which it may take half. Else 0."""
+    long = next((request for request in prefilling if request.num_uncomputed_tokens > max_budget), None)
+    lengths = (request.num_uncomputed_tokens for request in (waiting.candidates(passing=long) if long else ()))
+    return next((length for length in lengths if 2 * length <= max_budget), 0)

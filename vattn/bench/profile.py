@@ -15,8 +15,8 @@ from vattn.bench.results import Line, Record, hardware
 from vattn.kvmem import KVCache
 from vattn.kvmem.sizes import format_size
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import local_device
 from vattn.runtime.errors import ConfigError, EngineError
+from vattn.runtime.executors.settings import local_device
 from vattn.runtime.frontend.async_llm import AsyncLLM
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.sampling_params import SamplingParams

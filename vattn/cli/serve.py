@@ -40,9 +40,9 @@ def serve(
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
     from vattn.runtime.api.server import Server
-    from vattn.runtime.engine.startup import with_worker_apart
+    from vattn.runtime.executors.settings import with_worker_process
     from vattn.runtime.frontend.processor import Frontend
 
     config = EngineConfig.of(model, **settings)
     server = Server(host, port, grpc_port, find_api_key(api_key), ssl_keyfile, ssl_certfile)
-    server.run(lambda: Frontend(with_worker_apart(config)), served_model_name or [model], limits)
+    server.run(lambda: Frontend(with_worker_process(config)), served_model_name or [model], limits)

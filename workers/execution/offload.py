@@ -10,8 +10,7 @@ from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.workers.spec.errors import ConfigError
-
-BLOCK_TOKENS = 64
+from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
 
 class Offload:
@@ -19,7 +18,7 @@ class Offload:
 
     def __init__(self, mapper: Mapper, size: int) -> None:
         self._mapper, self._device = mapper, mapper.backend.device
-        block_bytes = BLOCK_TOKENS * mapper.geometry.token_bytes
+        block_bytes = HOST_BLOCK_TOKENS * mapper.geometry.token_bytes
         self.blocks = size // block_bytes
         if not self.blocks:
             raise ConfigError(f"--kv-offloading-size must give each worker at least {format_size(block_bytes)}.")
@@ -39,7 +38,7 @@ class Offload:
         target = source.to(self._device)
         start = time.perf_counter()
         target.copy_(source)
-        return (time.perf_counter() - start) / (len(source) * BLOCK_TOKENS)
+        return (time.perf_counter() - start) / (len(source) * HOST_BLOCK_TOKENS)
 
     @contextlib.contextmanager
     def beside(self, step: Step) -> Iterator[None]:
@@ -64,7 +63,7 @@ class Offload:
         """Each is [tokens, buffers, bytes]."""
         for transfer in transfers:
             views = self._mapper.token_bytes(transfer.req_id, transfer.start, transfer.end)
-            first = transfer.start % BLOCK_TOKENS
-            parts = self._host[transfer.block].split([BLOCK_TOKENS * view[0].numel() for view in views])
+            first = transfer.start % HOST_BLOCK_TOKENS
+            parts = self._host[transfer.block].split([HOST_BLOCK_TOKENS * view[0].numel() for view in views])
             for view, part in zip(views, parts, strict=True):
-                yield view, part.view(BLOCK_TOKENS, *view.shape[1:])[first : first + len(view)]
+                yield view, part.view(HOST_BLOCK_TOKENS, *view.shape[1:])[first : first + len(view)]

@@ -14,7 +14,7 @@ from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.mapper import Mapper, Receipt
 from vattn.kvmem.pool import Gauge
 from vattn.kvmem.sizes import format_size
-from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
 from vattn.workers.attention.choice import choose_backend
 from vattn.workers.attention.step import Attention
 from vattn.workers.attention.widening import fit_to_cache
@@ -38,6 +38,8 @@ SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the pre
 CPU_SHARE = 0.25
 ACTIVATION_ROOM = 3 << 30
 
+PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
+
 
 class Worker:
     """Make, launch and close it on one thread."""
@@ -49,7 +51,7 @@ class Worker:
             prepare_triton()
         self._device = device = open_device(config.device)
         self._parts: tuple[Runner, Sampler] | None = None
-        self._held: Callable[[bytes], Callable[[], StepResult]] | None = None  # samples a step, given its masks
+        self._sample_with_masks: Callable[[bytes], PendingResult] | None = None  # of the step that waits for them
         model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
         heads, kv_heads = model.heads // shard.size, len(shard.part(model.kv_heads))
         backend = choose_backend(config.attention_backend, device, dtype, model.head_dim, any(config.windows))
@@ -103,16 +105,25 @@ class Worker:
         self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile, host_blocks)
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], StepResult] | None:
-        """Queue a step on the device. Any thread may then call what it returns, which waits for the result.
+    def launch(self, command: Command) -> PendingResult | None:
+        """Queue a command on the device. A step that waits for masks returns None, and the masks return its result."""
+        match command.WhichOneof("kind"):
+            case "step":
+                return self._launch_step(command.step)
+            case "masks":
+                assert self._sample_with_masks, "no step waits for masks"
+                sample, self._sample_with_masks = self._sample_with_masks, None
+                return sample(command.masks.bits)
+            case "sleep":
+                self._sleep()
+                return self._control_result("")
+            case "wake_up":
+                return self._control_result(self._wake_up())
+        raise ValueError("The command is empty.")
 
-        A step with masked rows returns None. Its masks come next, and return the result.
-        """
+    def _launch_step(self, step: Step) -> PendingResult | None:
         assert self._parts, "the worker is closed"
         runner, sampler = self._parts
-        if self._held:
-            held, self._held = self._held, None
-            return held(step.masks)
         batch, order = self._requests.advance(step)
         sampler.update(step)
         receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
@@ -122,32 +133,37 @@ class Worker:
                 if not step.masked:
                     sampler.sample(hidden, batch, self._requests, sampled)
         if not step.masked:
-            not_woken = self._set_asleep(runner, step.asleep) if step.HasField("asleep") else ""
-            return self._outcome(receipt, sampled, not_woken)
+            return self._step_result(receipt, sampled)
 
-        def sample(masks: bytes) -> Callable[[], StepResult]:
+        def sample(masks: bytes) -> PendingResult:
             sampler.masks = read_masks(step, masks)
             sampler.sample(hidden, batch, self._requests, sampled)
-            return self._outcome(receipt, sampled)
+            return self._step_result(receipt, sampled)
 
-        self._held = sample
+        self._sample_with_masks = sample
         return None
 
-    def _outcome(self, receipt: Receipt, sampled: Sampled, not_woken: str = "") -> Callable[[], StepResult]:
+    def _step_result(self, receipt: Receipt, sampled: Sampled) -> PendingResult:
         done = self._mapper.backend.mark()
 
-        def result() -> StepResult:
+        def wait() -> Result:
             done.synchronize()
-            message = StepResult(pool_bytes=receipt.held(), stalled_seconds=receipt.stalled_seconds())
-            message.memory_low, message.not_woken = self._gauge.is_low(), not_woken
-            if self._shard.rank == 0:  # every rank draws the same tokens
-                sampled.write(message)
-            return message
+            result = Result()
+            step = result.step
+            step.pool_bytes, step.stalled_seconds = receipt.held(), receipt.stalled_seconds()
+            step.memory_low = self._gauge.is_low()
+            if self._shard.rank == 0:  # every rank samples the same tokens
+                sampled.write(step)
+            return result
 
-        return result
+        return wait
+
+    def _control_result(self, error: str) -> PendingResult:
+        self._mapper.backend.mark().synchronize()
+        return lambda: Result(control=ControlResult(error=error))
 
     def close(self) -> None:
-        self._parts = self._held = None
+        self._parts = self._sample_with_masks = None
         gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
         if self._arena:
@@ -166,21 +182,24 @@ class Worker:
             self._arena.make_room(ACTIVATION_ROOM)
         return model
 
-    def _set_asleep(self, runner: Runner, asleep: bool) -> str:
-        """Returns why it could not wake. The weights come back at their old addresses, so the graphs still hold."""
-        problem = ""
-        if not asleep:
-            try:
-                runner.model = self._load_model()
-                torch.empty(self._reserve, dtype=torch.uint8, device=self._device)  # torch keeps the block
-                return ""
-            except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
-                problem = f"The weights could not be loaded on {self._device}: {error}"
-        runner.model = None
+    def _sleep(self) -> None:
+        assert self._parts, "the worker is closed"
+        self._parts[0].model = None
         if self._arena:
             self._arena.clear()
             before = torch.cuda.memory_reserved(self._device)
             self._reserve = max(self._reserve, before - _torch_bytes(self._device))
+
+    def _wake_up(self) -> str:
+        """Returns why it could not. The weights come back at their old addresses, so the graphs stay valid."""
+        assert self._parts, "the worker is closed"
+        try:
+            self._parts[0].model = self._load_model()
+            torch.empty(self._reserve, dtype=torch.uint8, device=self._device)  # torch's allocator keeps the block
+            return ""
+        except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
+            problem = f"The weights could not be loaded on {self._device}: {error}"
+        self._sleep()
         return problem
 
 

@@ -14,7 +14,6 @@ from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.sampling.adjust import Adjustments
 from vattn.workers.sampling.logprobs import Scores, score
 from vattn.workers.sampling.masks import Masks, apply_masks
-from vattn.workers.spec.wire import NOT_FINITE
 from vattn.workers.transfer import Ints, download, upload
 
 ROWS = 256  # logits are made for this many rows at a time, which bounds their memory
@@ -44,18 +43,21 @@ class Sampled:
     scores: list[tuple[Scores, slice, int, int, int]] = field(default_factory=list)
 
     def write(self, result: StepResult) -> None:
-        token_ids = np.full(len(self.order), -1)
+        token_ids, finite = np.full(len(self.order), -1), np.ones(len(self.order), bool)
         for rows, tokens, tops in self.tokens:
-            token_ids[self.order[rows]] = np.where(np.isfinite(tops.float().numpy()), tokens.numpy(), NOT_FINITE)
+            token_ids[self.order[rows]], finite[self.order[rows]] = tokens.numpy(), np.isfinite(tops.float().numpy())
         scored = [
             scores.message(part, likeliest, int(self.order[row]), position)
             for scores, part, likeliest, row, position in self.scores
         ]
         for each in scored:
             if any(map(math.isnan, each.values)):  # of a prompt, whose logits are not sampled from
-                token_ids[each.index] = NOT_FINITE
-        result.token_ids.extend(token_ids.tolist())
-        result.logprobs.extend(each for each in scored if token_ids[each.index] != NOT_FINITE)
+                finite[each.index] = False
+        has_token = finite & (token_ids >= 0)
+        result.counts.extend(has_token.astype(int).tolist())
+        result.token_ids.extend(token_ids[has_token].tolist())
+        result.not_finite.extend(np.flatnonzero(~finite).tolist())
+        result.logprobs.extend(each for each in scored if finite[each.index])
 
 
 class Sampler:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from vattn.kvmem.geometry import Geometry
 from vattn.workers.spec.model_config import ModelConfig
 
+HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of this many tokens
+
 
 @dataclass(frozen=True)
 class WorkerConfig:

@@ -4,11 +4,11 @@ import os
 
 import ray
 
-from vattn.workers.transport.rank_process import WorkerHost
+from vattn.workers.transport.rank_process import RankProcess
 
 
-class WorkerActor(WorkerHost):
-    def place(self) -> tuple[str, str, list[str], int]:
+class WorkerActor(RankProcess):
+    def location(self) -> tuple[str, str, list[str], int]:
         """Its node's id and address, its GPU, and its process's id."""
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU", [])

@@ -1,4 +1,4 @@
-"""A process that is one rank of a group. Ray runs it as an actor, and `main` as a plain subprocess."""
+"""A process that is one tensor-parallel rank. Ray runs it as an actor, and `main` as a plain subprocess."""
 
 import datetime
 import os
@@ -29,25 +29,25 @@ COLLECTIVE_TIMEOUT = datetime.timedelta(hours=6)
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where a rank runs."""
 
     host: str  # the address that it listens on
-    gpus: tuple[str, ...] = ()  # its group's on its node, if they must be made visible: NCCL links only those
-    gpu: int | None = None  # its own, as an index
+    gpus: tuple[str, ...] = ()  # the GPUs of all ranks on its node; NCCL connects only those that are visible
+    gpu: int | None = None  # its own GPU, as an index into the visible ones
     ranks_on_device: int = 1
-    # On a CPU. Made on the driver, so that it follows the user's OMP_NUM_THREADS and not the one that Ray sets.
+    # For a rank on a CPU. The driver reads it, so it is the user's OMP_NUM_THREADS and not the one that Ray sets.
     threads: int = field(
         default_factory=lambda: int(n) if (n := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
     )
 
 
-class WorkerHost:
+class RankProcess:
     def __init__(self) -> None:
         os.dup2(2, 1)  # what libraries print must not land among the driver's results
 
     def open_rendezvous(self, host: str) -> tuple[str, int]:
-        """On rank 0: where the ranks find each other. Left to itself, torch would listen on every interface."""
+        """On rank 0, open the store where the ranks meet. Left to itself, torch would listen on every interface."""
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
         self._store = _open_store(
@@ -56,26 +56,26 @@ class WorkerHost:
         return host, port
 
     def start(
-        self, config: WorkerConfig, rank: int, seats: list[Seat], rendezvous: tuple[str, int], secret: str
+        self, config: WorkerConfig, rank: int, placements: list[Placement], rendezvous: tuple[str, int], secret: str
     ) -> tuple[WorkerInfo, str]:
         """Load the model. Returns what the worker can hold, and the address of its step stream."""
-        seat = seats[rank]
-        if seat.gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
-        if seat.gpu is not None:
-            config = replace(config, device=f"cuda:{seat.gpu}")
-        shard, thread = Shard(rank, len(seats), seat.ranks_on_device), SerialThread("vattn-worker")
+        placement = placements[rank]
+        if placement.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+        if placement.gpu is not None:
+            config = replace(config, device=f"cuda:{placement.gpu}")
+        shard, thread = Shard(rank, len(placements), placement.ranks_on_device), SerialThread("vattn-worker")
 
         def load() -> Worker:
             device = open_device(config.device)
             if device.type == "cpu":
-                torch.set_num_threads(seat.threads or max(_cores() // seat.ranks_on_device, 1))
+                torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
             if shard.size > 1:
-                _join_group(shard, seat, device, rendezvous)
+                _join_group(shard, placement, device, rendezvous)
             return Worker(config, shard)
 
         worker = thread.submit(load).result()
-        self._server = StepServer(worker.launch, thread, seat.host, secret)
+        self._server = StepServer(worker.launch, thread, placement.host, secret)
         return worker.info, self._server.address
 
 
@@ -84,7 +84,7 @@ def _cores() -> int:
 
 
 def _open_store(host: str, port: int, **options: Any) -> TCPStore:
-    """Torch warns, from C++, of each address that has no name. Whatever else it writes is passed on."""
+    """Open the store without the warning that torch's C++ code prints for each address that has no host name."""
     with tempfile.TemporaryFile() as written, open(os.dup(2), "wb") as stderr:
         os.dup2(written.fileno(), 2)
         try:
@@ -95,14 +95,14 @@ def _open_store(host: str, port: int, **options: Any) -> TCPStore:
             stderr.writelines(line for line in written if b"hostname of the client socket" not in line)
 
 
-def _join_group(shard: Shard, seat: Seat, device: torch.device, rendezvous: tuple[str, int]) -> None:
-    interfaces = [name for name, all in psutil.net_if_addrs().items() if any(a.address == seat.host for a in all)]
+def _join_group(shard: Shard, placement: Placement, device: torch.device, rendezvous: tuple[str, int]) -> None:
+    interfaces = [name for name, all in psutil.net_if_addrs().items() if any(a.address == placement.host for a in all)]
     if interfaces:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
-    if seat.host == LOOPBACK:
+    if placement.host == LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if device.type == "cuda" and shard.ranks_on_device > 1:
-        # NCCL refuses two ranks on one GPU of one host, so each passes for a host of its own.
+        # NCCL refuses two ranks on one GPU of one host, so each claims to be on a host of its own.
         os.environ.update(NCCL_HOSTID=f"vattn-rank-{shard.rank}", NCCL_IB_DISABLE="1")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
@@ -113,20 +113,20 @@ def _join_group(shard: Shard, seat: Seat, device: torch.device, rendezvous: tupl
     )
 
 
-def portable(error: BaseException) -> Exception:
-    """What the driver shows of a rank's error."""
+def picklable_error(error: BaseException) -> Exception:
+    """A rank's error in a form that the driver can unpickle and show."""
     return error if isinstance(error, ConfigError) else RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _obey(driver: Connection) -> None:
+def _serve_driver(driver: Connection) -> None:
     """Answer the driver's calls, and end the moment that it is gone, even in the middle of one."""
-    host = WorkerHost()
+    rank = RankProcess()
 
     def answer(method: str, arguments: tuple[object, ...]) -> None:
         try:
-            driver.send(getattr(host, method)(*arguments))
+            driver.send(getattr(rank, method)(*arguments))
         except Exception as error:
-            shown = portable(error)
+            shown = picklable_error(error)
             shown.add_note(traceback.format_exc())
             driver.send(shown)
 
@@ -138,4 +138,4 @@ def _obey(driver: Connection) -> None:
 
 
 def main() -> None:
-    _obey(Connection(int(sys.argv[1])))
+    _serve_driver(Connection(int(sys.argv[1])))

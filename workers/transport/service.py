@@ -1,4 +1,4 @@
-"""Serves a worker to its driver: one gRPC stream, steps in and results out."""
+"""Serves a worker to its driver: one gRPC stream, commands in and results out."""
 
 import hmac
 import logging
@@ -11,7 +11,7 @@ import grpc
 
 from vattn.kvmem.serial import SerialThread
 from vattn.protos import worker_pb2_grpc
-from vattn.protos.worker_pb2 import Step, StepResult
+from vattn.protos.worker_pb2 import Command, Result
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-Outcome = Callable[[], StepResult] | None  # waits for a step that has been launched; None until its masks come
+Launched = Callable[[], Result] | None  # what `Worker.launch` returns: a function that waits for the result
 
 
 class StepServer:
     """It takes one stream, from the holder of the secret, and calls `launch` on `thread`."""
 
-    def __init__(self, launch: Callable[[Step], Outcome], thread: SerialThread, host: str, secret: str) -> None:
+    def __init__(self, launch: Callable[[Command], Launched], thread: SerialThread, host: str, secret: str) -> None:
         self._launch, self._thread, self._secret = launch, thread, secret
         self._failed = False
         self._claimed = threading.Lock()
@@ -45,18 +45,18 @@ class StepServer:
         self.address = f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
         self._server.start()
 
-    def Run(self, steps: Iterator[Step], context: grpc.ServicerContext) -> Iterator[StepResult]:
+    def Run(self, commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Result]:
         offered = dict(context.invocation_metadata()).get(SECRET_KEY, "")
         if not hmac.compare_digest(offered.encode(), self._secret.encode()):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "This worker takes steps from its own driver only.")
         if not self._claimed.acquire(blocking=False):
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "This worker has its driver.")
-        launched: queue.SimpleQueue[Future[Outcome] | None] = queue.SimpleQueue()
+        launched: queue.SimpleQueue[Future[Launched] | None] = queue.SimpleQueue()
 
         def read() -> None:  # so that the next step is queued on the device while this thread waits for the last
             try:
-                for step in steps:
-                    launched.put(self._thread.submit(self._launch_unless_failed, step))
+                for command in commands:
+                    launched.put(self._thread.submit(self._launch_unless_failed, command))
             except grpc.RpcError:
                 pass
             launched.put(None)
@@ -64,8 +64,8 @@ class StepServer:
         threading.Thread(target=read, name="vattn-steps", daemon=True).start()
         try:
             while future := launched.get():
-                if outcome := future.result():
-                    yield outcome()
+                if pending := future.result():
+                    yield pending()
         except Exception as error:
             log.exception("The worker has failed.")
             context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:2000])
@@ -73,12 +73,15 @@ class StepServer:
     def stop(self) -> None:
         self._server.stop(None).wait()
 
-    def _launch_unless_failed(self, step: Step) -> Outcome:
-        """The next step's collectives would meet the peers' last, and their crash would hide the cause."""
+    def _launch_unless_failed(self, command: Command) -> Launched:
+        """After a failed step, the next one's collectives would pair with the wrong ones of the other ranks.
+
+        Those ranks would then crash, and hide the cause.
+        """
         if self._failed:
             raise RuntimeError("An earlier step has failed.")
         try:
-            return self._launch(step)
+            return self._launch(command)
         except BaseException:
             self._failed = True
             raise

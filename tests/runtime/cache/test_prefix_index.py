@@ -6,10 +6,11 @@ from itertools import takewhile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn.runtime.cache.prefix_index import PrefixGroups, PrefixIndex
-from vattn.runtime.scheduling.request import SALT_BYTES
+from vattn.runtime.cache.keys import NAMESPACE_BYTES
+from vattn.runtime.cache.prefix_index import PrefixIndex
+from vattn.runtime.cache.shared_prefixes import SharedPrefixes
 
-SHORTEST = 2
+MIN_LENGTH = 2
 # A salt, then tokens. These differ in one byte or another, so the bytes' order is not the tokens'.
 SEQUENCES = st.builds(
     lambda salt, tokens: (salt, *tokens),
@@ -20,7 +21,7 @@ CHANGES = st.lists(st.tuples(st.integers(0, 7), SEQUENCES | SEQUENCES | st.none(
 
 
 def key(sequence):
-    return bytes([sequence[0]]) * SALT_BYTES + array("i", sequence[1:]).tobytes()
+    return bytes([sequence[0]]) * NAMESPACE_BYTES + array("i", sequence[1:]).tobytes()
 
 
 def alike(sequences):
@@ -38,7 +39,7 @@ def most_saved(sequences):
     at, length = alike(sequences), common(*sequences)
     branches = {sequence[at] for sequence in sequences if len(sequence) > at}
     apart = sum(most_saved([each for each in sequences if each[at : at + 1] == (branch,)]) for branch in branches)
-    return max(apart, length * (len(sequences) - 1) if length >= SHORTEST else 0)
+    return max(apart, length * (len(sequences) - 1) if length >= MIN_LENGTH else 0)
 
 
 @given(CHANGES, SEQUENCES.filter(lambda sequence: len(sequence) > 1), st.integers(0, 7))
@@ -61,17 +62,17 @@ def test_matches_are_exact_and_include_the_best(changes, wanted, kept):
 
 @given(CHANGES)
 def test_the_last_groups_reported_share_their_prefixes_and_save_the_most(changes):
-    index, running, groups = PrefixGroups(), {}, []
-    index.SHORTEST = SHORTEST
+    index, running, groups = SharedPrefixes(), {}, []
+    index.MIN_LENGTH = MIN_LENGTH
     for req_id, sequence in changes:
         index.remove(req_id)
         running.pop(req_id, None)
         if sequence:
             index.put(req_id, key(sequence))
             running[req_id] = sequence
-        groups = groups if (changed := index.changed()) is None else changed
+        groups = groups if (changed := index.groups_if_changed()) is None else changed
         members = [member for _, req_ids in groups for member in req_ids]
         assert len(members) == len(set(members))
-        assert all(SHORTEST <= length == common(*map(running.get, req_ids)) for length, req_ids in groups)
+        assert all(MIN_LENGTH <= length == common(*map(running.get, req_ids)) for length, req_ids in groups)
         assert sum(length * (len(req_ids) - 1) for length, req_ids in groups) == most_saved(list(running.values()))
-        assert index.changed() is None
+        assert index.groups_if_changed() is None

@@ -15,9 +15,9 @@ TOKEN_BYTES, PAGE = 512, 4096
 def test_the_systems_count_follows_the_live_tokens(tiny, monkeypatch):
     used, launch, counts = system_count("cpu"), Worker.launch, []
 
-    def counting(worker, step):
-        result = launch(worker, step)
-        counts.extend([used()] if step.req_ids else [])
+    def counting(worker, command):
+        result = launch(worker, command)
+        counts.extend([used()] if command.step.req_ids else [])
         return result
 
     monkeypatch.setattr(Worker, "launch", counting)

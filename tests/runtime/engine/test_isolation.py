@@ -28,7 +28,7 @@ class Spoiler:
 
         def note_batch(step):
             self._batch, order = advance(step)
-            self._admitted = [each.req_id for each in step.admitted if not each.computed]
+            self._admitted = [each.req_id for each in step.admitted if not each.num_computed_tokens]
             return self._batch, order
 
         patch.setattr(worker._requests, "advance", note_batch)
@@ -90,9 +90,9 @@ def test_outputs_do_not_depend_on_what_freed_memory_holds(tmp_path, device, monk
     context = 192 * scale
     settings = {"max_model_len": context, "max_num_seqs": 8, "max_num_batched_tokens": 48 * scale}
     pool = context * 3 * 2 * heads * head_dim * (4 if device == "cpu" else 2)
-    monkeypatch.delattr(Request, "start_privately")  # a second try could hide a NaN
+    monkeypatch.delattr(Request, "stop_sharing_cache")  # a second try could hide a NaN
     with LLM(model, device=device, page_size=page_size, kv_cache_memory=pool, **settings) as llm:
-        spoiler = Spoiler(llm._frontend.engine._group._worker, monkeypatch)
+        spoiler = Spoiler(llm._frontend.engine._executor._worker, monkeypatch)
         expected = scores(llm, scale)
         for byte in (NAN, MARKER):
             spoiler.byte, spoiler.seen, preemptions = byte, set(), llm.stats().preemptions

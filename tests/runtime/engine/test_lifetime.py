@@ -93,11 +93,11 @@ def test_a_closed_or_dropped_engine_leaves_nothing(tiny, dropped):
 def test_an_engine_that_is_collected_on_its_own_thread_still_closes(tiny, monkeypatch):
     before, launch = holdings(), Worker.launch
     owner = [LLM(tiny, device="cpu")]
-    worker = owner[0]._frontend.engine._group._worker
+    worker = owner[0]._frontend.engine._executor._worker
 
-    def drop_and_launch(step):
+    def drop_and_launch(command):
         owner.clear()
-        return launch(worker, step)
+        return launch(worker, command)
 
     monkeypatch.setattr(worker, "launch", drop_and_launch)  # its next heartbeat calls this
     wait_until(lambda: not owner and not holdings() - before)

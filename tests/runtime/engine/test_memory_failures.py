@@ -39,7 +39,7 @@ def test_no_request_is_lost_and_the_ledger_the_mappings_and_the_kernel_agree(tin
         engine, expected = llm._frontend.engine, run(llm)
 
         def agree():
-            ledger, mapper, last = engine._scheduler.ledger, engine._group._worker._mapper, saboteurs[-1]
+            ledger, mapper, last = engine._scheduler.ledger, engine._executor._worker._mapper, saboteurs[-1]
             shared_once = sum(last.handles.get(handle, 0) for handle in set(last.mappings.copy().values()))
             behind_slots = sum(slot.size for slot in ledger.slots)
             return (

@@ -52,5 +52,5 @@ def wait_until_vacant():
 
 
 def rank_process(llm, rank):
-    port = int(llm._frontend.engine._group.addresses[rank].split(":")[1])
+    port = int(llm._frontend.engine._executor.addresses[rank].split(":")[1])
     return next(process for process in rank_processes() if port in listeners(process))

@@ -57,7 +57,7 @@ class TestARandomLlama:
         if nodes - {ray.get_runtime_context().get_node_id()}:
             pytest.skip("Ray chose the other node")
         ranks = [listeners(each) for each in rank_processes()]
-        for address in llm._frontend.engine._group.addresses:
+        for address in llm._frontend.engine._executor.addresses:
             assert [ports.get(int(address.split(":")[1])) for ports in ranks].count("127.0.0.1") == 1
         for ports in ranks:  # the rendezvous and gloo too; an actor also has Ray's own port
             assert sum(ip != "127.0.0.1" for ip in ports.values()) <= (backend == "ray")
@@ -106,7 +106,7 @@ def test_smollm2_on_three_ranks_over_two_nodes_gives_the_single_workers_output(o
     with split(SMOLLM2, 3, max_model_len=2048) as llm:
         [group] = placement_groups()
         assert set(group["bundles_to_node_id"].values()) == {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        [(_, port)] = [each.split(":") for each in llm._frontend.engine._group.addresses if SECOND_NODE in each]
+        [(_, port)] = [each.split(":") for each in llm._frontend.engine._executor.addresses if SECOND_NODE in each]
         assert [listeners(each).get(int(port)) for each in rank_processes()].count(SECOND_NODE) == 1
         assert llm.stats().token_bytes * 3 == smollm2.stats().token_bytes
         assert token_ids(llm.generate(given, greedy(12))) == token_ids(smollm2.generate(given, greedy(12)))

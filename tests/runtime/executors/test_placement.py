@@ -78,10 +78,10 @@ def test_a_node_that_joins_ends_the_wait_and_a_managed_cluster_gets_the_long_one
     with ThreadPoolExecutor() as threads, contextlib.ExitStack() as cleanup:
         waiting = threads.submit(nodes_of, 3, 120)
         wait_until(placement_groups)
-        cleanup.callback(wait_until, lambda: ray_cluster.most_gpus() == 2)
+        cleanup.callback(wait_until, lambda: ray_cluster.max_gpus() == 2)
         cleanup.callback(on_ray.remove_node, on_ray.add_node(num_cpus=0, num_gpus=1))
         assert len(waiting.result()) == 2
-        assert ray_cluster.most_gpus() == math.inf
+        assert ray_cluster.max_gpus() == math.inf
         with pytest.raises(ConfigError, match=r"need 8 GPUs, but after 0\.25 s"):
             nodes_of(8, None)
 

@@ -11,7 +11,7 @@ from tests.runtime.executors.support import split
 from tests.support import greedy, reference_logprobs, save_random_llama, token_ids
 from tests.text_models import EOS, save_byte_level
 from vattn import LLM, InvalidRequestError, SamplingParams, StructuredOutputsParams
-from vattn.runtime.executors.base import LocalGroup
+from vattn.runtime.executors.local import LocalExecutor
 
 SMALL = {"max_model_len": 256, "max_num_seqs": 16, "kv_cache_memory": "64MiB"}
 PATTERN = r"[a-f]{20,40}-\d{3}é"
@@ -108,12 +108,12 @@ def test_the_model_may_have_fewer_or_more_tokens_than_its_tokenizer(tmp_path, vo
 
 
 def test_only_a_step_with_a_constrained_request_gets_a_second_message(llm, monkeypatch):
-    sent, send = [], LocalGroup.send
-    monkeypatch.setattr(LocalGroup, "send", lambda group, step: (sent.append(step), send(group, step)))
+    sent, send = [], LocalExecutor.send
+    monkeypatch.setattr(LocalExecutor, "send", lambda self, command: (sent.append(command), send(self, command)))
     llm.generate("go", greedy(5))
-    assert not any(step.masked or step.masks for step in sent)
+    assert not any(each.step.masked or each.masks.bits for each in sent)
     llm.generate("go", replace(held_to(regex="[0-9]+x{9}"), max_tokens=5))
-    assert [bool(step.masks) for step in sent if step.masked or step.masks] == [False, True] * 5
+    assert [each.WhichOneof("kind") for each in sent if each.step.masked or each.masks.bits] == ["step", "masks"] * 5
 
 
 def test_a_dead_end_fails_its_own_request_alone(llm):

@@ -58,8 +58,8 @@ class Sequence:
 
 
 class SimulatedWorker:
-    def __init__(self, geometry, decode_tile, device=None):
-        self.geometry, self.decode_tile = geometry, decode_tile
+    def __init__(self, geometry, decode_tile, device=None, draft_tokens=0):
+        self.geometry, self.decode_tile, self.draft_tokens = geometry, decode_tile, draft_tokens
         self.device = device or Device()
         self.pool = Pool(self.device, geometry.page_bytes)
         self.pages = {}  # by (group, reqId), then by start
@@ -96,7 +96,7 @@ class SimulatedWorker:
             tokens, sampling = memoryview(admission.token_ids).cast("i").tolist(), admission.sampling
             scored_from = sampling.prompt_logprobs_from if sampling.HasField("prompt_logprobs") else None
             self.sequences[admission.req_id] = Sequence(
-                tokens, admission.computed, labels[admission.req_id], scored_from, admission.prompt_length
+                tokens, admission.num_computed_tokens, labels[admission.req_id], scored_from, admission.prompt_length
             )
         if step.HasField("shared_prefixes"):
             self.groups = [(group.length, list(group.req_ids)) for group in step.shared_prefixes.groups]
@@ -123,9 +123,15 @@ class SimulatedWorker:
     def _compute(self, index, req_id, count, result):
         sequence = self.sequences[req_id]
         start, end = sequence.computed, sequence.computed + count
-        assert start < end <= len(sequence.tokens)
-        chain = digests(sequence.tokens[:end])
-        reach = round_up(end, self.decode_tile if count == 1 else self.geometry.tile)
+        length, drafts = len(sequence.tokens), max(end - len(sequence.tokens), 0)
+        assert count > drafts
+        assert drafts <= (self.draft_tokens if count - drafts == 1 else 0)
+        tokens = sequence.tokens[:end]
+        for _ in range(drafts):  # two in three are right
+            digest = digests(tokens)[-1]
+            tokens.append(next_token(digest + (digest // VOCABULARY % 3 == 0)))
+        chain = digests(tokens)
+        reach = round_up(end, self.decode_tile if count - drafts == 1 else self.geometry.tile)
         for group, layers in enumerate(self.geometry.groups):
             width, tile = layers.token_bytes, self.geometry.tile
             first = max(start - layers.window + 1, 0) // tile * tile * width if layers.window else 0
@@ -139,11 +145,11 @@ class SimulatedWorker:
             if positions:  # a token's rank is its position
                 zeros = [0] * len(positions)
                 result.logprobs.add(index=index, position=positions[0], ranks=positions, token_ids=zeros, values=zeros)
-        if end == len(sequence.tokens):
-            sequence.tokens.append(next_token(chain[-1]))
-            result.token_ids.append(sequence.tokens[-1])
-        else:
-            result.token_ids.append(-1)
+        while len(sequence.tokens) <= end and sequence.tokens == tokens[: len(sequence.tokens)]:
+            sequence.computed = len(sequence.tokens)  # the drafts up to here were right
+            sequence.tokens.append(next_token(chain[sequence.computed - 1]))
+        result.counts.append(len(sequence.tokens) - length)
+        result.token_ids.extend(sequence.tokens[length:])
 
     def _pieces(self, group, req_id, start, end):
         """(page, slice of it) for a range of a slot."""

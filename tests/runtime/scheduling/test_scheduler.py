@@ -10,7 +10,7 @@ from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
 from vattn.runtime.scheduling import queue as waiting
-from vattn.runtime.scheduling import token_budget as pacing
+from vattn.runtime.scheduling import token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Limits, Scheduler
 
@@ -18,18 +18,18 @@ GEOMETRY = Geometry((None,), plane_bytes=1, slots=8, max_tokens=256, page_bytes=
 
 
 class Rig:
-    def __init__(self, pool_tokens=1000, device=None):
+    def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True):
         ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
-        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY))
-        self.worker = SimulatedWorker(GEOMETRY, 1, device)
+        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY, draft_tokens=draft_tokens), True, by_max_tokens)
+        self.worker = SimulatedWorker(GEOMETRY, 1, device, draft_tokens)
 
     def add(self, prompt, output=1):
         request = Request(array("i", prompt), SamplingParams(), output, 0, frozenset())
         self.scheduler.add(request)
         return request
 
-    def step(self, shed=False):
-        scheduled = self.scheduler.schedule(shed=shed) or self.scheduler.schedule(shed=shed, force=True)
+    def step(self, shrink=False):
+        scheduled = self.scheduler.schedule(shrink=shrink) or self.scheduler.schedule(shrink=shrink, force=True)
         labels = {request.req_id: (None,) for request in scheduled.requests}
         self.scheduler.record(scheduled, self.worker.run(scheduled.step, labels))
         return scheduled
@@ -59,6 +59,12 @@ def test_a_requests_tokens_are_counted_by_the_time_that_its_reader_is_woken():
     assert counts == [1, 2, 3]
 
 
+def test_steps_that_yield_several_tokens_give_the_same_output_in_fewer_steps():
+    (plain, many), (drafted, few) = (Rig(draft_tokens=drafts).run([1, 2, 3], 60) for drafts in (0, 3))
+    assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, "length")
+    assert len(few) < len(many) * 2 // 3
+
+
 def test_decoding_never_waits_for_a_mapping():
     _, steps = Rig().run([1, 2, 3], 200)
     assert [each.plan.now for each in steps[1:]] == [[]] * 199
@@ -83,7 +89,7 @@ def test_two_engines_that_each_hold_half_of_what_they_need_both_finish():
     assert all(rig.scheduler.waiting and rig.worker.pool.size for rig in rigs)
     for _ in range(200):
         for rig in rigs:
-            rig.step(shed=True)  # memory is low
+            rig.step(shrink=True)  # memory is low
     assert [request.finish_reason for request in requests] == ["length", "length"]
 
 
@@ -106,37 +112,45 @@ def tokens_by_step(rig, requests):
 
 
 def test_a_batch_begins_with_its_longest_output_and_spreads_the_other_prompts_over_it(monkeypatch):
-    monkeypatch.setattr(pacing, "UNIT", 4)
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     steps = tokens_by_step(rig, batch_of(rig, [100, 100, 32], [5, 10, 60]))
     assert len(steps) == 60  # no more than the longest takes alone
     assert max(steps[1:]) == 8
 
 
+def test_with_scheduling_by_max_tokens_off_a_call_runs_in_its_own_order_at_the_full_budget(monkeypatch):
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
+    rig = Rig(by_max_tokens=False)
+    requests = batch_of(rig, [100, 100, 32], [5, 10, 60])
+    assert tokens_by_step(rig, requests)[:7] == [32] * 7
+    assert sorted(requests, key=lambda request: request.last_token_time) == requests
+
+
 @pytest.mark.parametrize(("outputs", "streaming"), [([60, 60, 60], False), ([60, 10, 5], True)])
 def test_prompts_do_not_wait_if_that_would_end_the_batch_later_or_someone_reads_along(monkeypatch, outputs, streaming):
-    monkeypatch.setattr(pacing, "UNIT", 4)
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     assert tokens_by_step(rig, batch_of(rig, [32, 100, 100], outputs, streaming))[:7] == [32] * 7
 
 
 def test_the_room_left_in_the_context_is_no_forecast_to_pace_prompts_by(monkeypatch):
-    monkeypatch.setattr(pacing, "UNIT", 4)
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     assert tokens_by_step(rig, batch_of(rig, [32, 150, 200], [224, 106, 56], open_ended=True))[:11] == [32] * 11
 
 
 def test_a_paced_prompt_is_mapped_one_of_its_own_steps_ahead(monkeypatch):
-    monkeypatch.setattr(pacing, "UNIT", 4)
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     paced, _ = batch_of(rig, [60, 32], [5, 100])  # too short for a large page
-    while paced.computed < 10:
+    while paced.num_computed_tokens < 10:
         rig.step()
-    assert 0 < rig.scheduler.ledger.slots[paced.req_id].capacity - paced.computed <= 8
+    assert 0 < rig.scheduler.ledger.slots[paced.req_id].capacity - paced.num_computed_tokens <= 8
 
 
 def test_another_call_does_not_wait_for_a_paced_batch(monkeypatch):
-    monkeypatch.setattr(pacing, "UNIT", 4)
+    monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     batch_of(rig, [200, 32], [5, 100])
     for _ in range(6):
@@ -147,14 +161,18 @@ def test_another_call_does_not_wait_for_a_paced_batch(monkeypatch):
 @pytest.fixture
 def streaming_rig(monkeypatch):
     """One request is being streamed."""
-    for name, tokens in {"UNIT": 4, "TILE": 2, "SMOOTH": 12}.items():
-        monkeypatch.setattr(pacing, name, tokens)
+    for name, tokens in {
+        "EFFICIENT_STEP_TOKENS": 4,
+        "MATMUL_TILE_ROWS": 2,
+        "MAX_STEP_TOKENS_WHILE_STREAMING": 12,
+    }.items():
+        monkeypatch.setattr(token_budget, name, tokens)
     rig = Rig()
     reader = rig.add([1] * 30, 100)
     reader.streaming = True
-    while not reader.computed:
+    while not reader.num_computed_tokens:
         rig.step()
-    assert reader.computed == 30  # its own prompt is not held up
+    assert reader.num_computed_tokens == 30  # its own prompt is not held up
     return rig
 
 
@@ -177,7 +195,7 @@ def test_a_batch_in_a_hurry_does_not_hold_up_a_stream(streaming_rig):
 def test_beside_a_stream_a_prompt_of_more_than_half_a_short_step_still_passes_a_long_one(streaming_rig):
     long, medium = random_prompts([250, 14])
     first = streaming_rig.add(long)
-    while not first.computed:
+    while not first.num_computed_tokens:
         streaming_rig.step()
     assert len(streaming_rig.run(medium)[1]) <= 2
     assert sizes_with_prompts(streaming_rig, 1) == [12]
@@ -186,12 +204,12 @@ def test_beside_a_stream_a_prompt_of_more_than_half_a_short_step_still_passes_a_
 def test_short_prompts_pass_long_ones_and_leave_them_half_of_each_step():
     rig = Rig()
     first, second = (rig.add(prompt) for prompt in random_prompts([250, 250]))
-    while not first.computed:
+    while not first.num_computed_tokens:
         rig.step()
     for token in range(12):  # until the rest of the first fits a step
-        before = first.computed
+        before = first.num_computed_tokens
         assert len(rig.run([token] * 16)[1]) == 1
-        assert (first.computed, second.computed) == (before + 16, 0)
+        assert (first.num_computed_tokens, second.num_computed_tokens) == (before + 16, 0)
     for token in range(20):
         rig.run([token + 20] * 16)
     assert second.finish_reason == "length"
@@ -200,7 +218,7 @@ def test_short_prompts_pass_long_ones_and_leave_them_half_of_each_step():
 def test_a_request_that_passed_a_long_prompt_decodes_at_every_step():
     rig = Rig()
     long = rig.add(random_prompts([250])[0])
-    while not long.computed:
+    while not long.num_computed_tokens:
         rig.step()
     assert len(rig.run([1, 2, 3], 5)[1]) == 5
     assert not long.finish_reason
@@ -217,7 +235,7 @@ def test_a_call_of_many_prompts_takes_turns_with_later_calls():
 def test_calls_of_many_long_prompts_do_not_hide_a_short_one(calls):
     rig = Rig()
     first, *_ = (batch_of(rig, [250] * 70, [1] * 70)[0] for _ in range(calls))
-    while not first.computed:
+    while not first.num_computed_tokens:
         rig.step()
     assert len(rig.run([1, 2, 3])[1]) == 1
 
@@ -237,7 +255,7 @@ def test_a_long_prompt_leaves_nothing_to_a_short_one_that_cannot_be_admitted(iso
     long = rig.add(random_prompts([250])[0])
     if isolated:
         rig.scheduler.isolate(long)
-    while not long.computed:
+    while not long.num_computed_tokens:
         rig.step()
     rig.add([5] * 10)
     assert rig.step().step.counts == [1] * len(decoding) + [32 - len(decoding)]

@@ -15,11 +15,11 @@ from tests.runtime.scheduling.simulated_worker import VOCABULARY, SimulatedWorke
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
-from vattn.runtime.scheduling import scheduler
-from vattn.runtime.scheduling import token_budget as pacing
+from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Limits, Scheduler
 
+STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
 MOSTLY = st.sampled_from([True, True, True, False])
 GEOMETRIES = st.builds(
     Geometry,
@@ -55,20 +55,40 @@ class Engine(RuleBasedStateMachine):
         budget=st.sampled_from([24, 6, 200]),
         decode_tiles=st.booleans(),
         blocks=st.sampled_from([0, 0, 3, 40]),
-        headroom=st.sampled_from([0, 0, scheduler.HEADROOM]),  # with none, preemption is common
+        headroom=st.sampled_from([0, 0, scheduler.HEADROOM_TOKENS]),  # with none, preemption is common
+        drafts=st.sampled_from([0, 0, 1, 4]),
     )
     def start(
-        self, geometry, pool_tokens, mapped_tokens, switches, caching, seqs, budget, decode_tiles, blocks, headroom
+        self,
+        geometry,
+        pool_tokens,
+        mapped_tokens,
+        switches,
+        caching,
+        seqs,
+        budget,
+        decode_tiles,
+        blocks,
+        headroom,
+        drafts,
     ):
         geometry = replace(geometry, step_tokens=budget)
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
         self.new_ledger = partial(Ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
         self.ledger = self.new_ledger()
-        limits = Limits(seqs, budget, VOCABULARY, geometry.tile if decode_tiles else 1, blocks, block_tokens=5)
+        limits = Limits(
+            seqs,
+            budget,
+            VOCABULARY,
+            geometry.tile if decode_tiles else 1,
+            blocks,
+            host_block_tokens=5,
+            draft_tokens=drafts,
+        )
         self.scheduler = Scheduler(self.ledger, limits, caching)
-        self.scheduler.slots.groups.SHORTEST = 3
-        self.worker = SimulatedWorker(geometry, limits.decode_tile)
-        self.headroom = mock.patch.object(scheduler, "HEADROOM", headroom)
+        self.scheduler.slots.shared_prefixes.MIN_LENGTH = 3
+        self.worker = SimulatedWorker(geometry, limits.decode_tile, draft_tokens=drafts)
+        self.headroom = mock.patch.object(scheduler, "HEADROOM_TOKENS", headroom)
         self.requests, self.in_flight, self.resets = [], deque(), 0
 
     @rule(
@@ -95,12 +115,12 @@ class Engine(RuleBasedStateMachine):
             self.requests.append(Request(prompt, params, max(output >> 2 * nth, 1), 0, frozenset()))
             self.requests[-1].streaming = streaming
         self.scheduler.add(*self.requests[-n:])
-        self.run(turns, shed=False)
+        self.run(turns, shrink=False)
 
-    @rule(turns=st.sampled_from([1, 2, 5, 25]), shed=MOSTLY.map(lambda keep: not keep))
-    def run(self, turns, shed):
+    @rule(turns=st.sampled_from([1, 2, 5, 25]), shrink=MOSTLY.map(lambda keep: not keep))
+    def run(self, turns, shrink):
         for _ in range(turns):
-            self.turn(shed)
+            self.turn(shrink)
 
     @precondition(lambda self: self.unfinished())
     @rule(which=st.integers(0, 20))
@@ -114,7 +134,7 @@ class Engine(RuleBasedStateMachine):
         requests = self.unfinished()
         self.scheduler.isolate(request := requests[which % len(requests)])
         for _ in range(turns):
-            self.turn(shed=False)
+            self.turn(shrink=False)
             assert set(self.scheduler.running) <= {request}
         self.scheduler.isolate(None)
 
@@ -125,7 +145,8 @@ class Engine(RuleBasedStateMachine):
         self.in_flight.clear()
         self.ledger = self.new_ledger()
         self.scheduler.start_over(self.ledger)
-        self.worker = SimulatedWorker(self.ledger.geometry, self.scheduler.limits.decode_tile)
+        limits = self.scheduler.limits
+        self.worker = SimulatedWorker(self.ledger.geometry, limits.decode_tile, draft_tokens=limits.draft_tokens)
         assert list(self.scheduler.waiting) == requests
 
     @precondition(lambda self: self.requests)
@@ -139,13 +160,13 @@ class Engine(RuleBasedStateMachine):
         self.worker.device.capacity = int(share * self.ledger.grant.ceiling)
 
     @precondition(lambda self: self.unfinished())
-    @rule(shed=st.booleans())
-    def finish_all(self, shed):
+    @rule(shrink=st.booleans())
+    def finish_all(self, shrink):
         """On a device with just enough for the longest of them."""
         geometry, requests = self.ledger.geometry, self.unfinished()
         longest = max(request.max_length for request in requests)
         self.worker.device.capacity = geometry.peak_bytes(round_up(longest, geometry.tile))
-        self.drain(shed)
+        self.drain(shrink)
 
     @invariant()
     def the_counts_agree(self):
@@ -162,39 +183,39 @@ class Engine(RuleBasedStateMachine):
         if self.ledger is None or sys.exception():
             return
         self.worker.device.capacity = self.ledger.grant.ceiling
-        self.drain(shed=False)
+        self.drain(shrink=False)
         for request in self.requests:
             tokens, length = list(request.tokens), request.prompt_length
             wanted = alone(tokens[:length], request.max_length, request.stop_ids)
             assert tokens == (wanted[: len(tokens)] if request.finish_reason == "abort" else wanted)
             if request.params.prompt_logprobs is not None and len(tokens) > length:
                 assert [rank for rank, _, _ in request.prompt_logprobs] == list(range(1, length))
-        self.run(4, shed=True)
+        self.run(4, shrink=True)
         assert (self.worker.device.used, self.worker.mappings, self.worker.sequences) == (0, 0, {})
-        assert self.scheduler.schedule(shed=True) is None
+        assert self.scheduler.schedule(shrink=True) is None
 
     def unfinished(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
-    def drain(self, shed):
+    def drain(self, shrink):
         progress, stuck = None, 0
         while self.unfinished():
-            self.turn(shed)
+            self.turn(shrink)
             before, progress = progress, sum(len(request.tokens) for request in self.requests)
             stuck = stuck + 1 if progress == before else 0
             assert stuck < 150, "no request gets any further"
 
-    def turn(self, shed):
+    def turn(self, shrink):
         """Once round the engine's loop. Waiting with nothing in flight ends in a poll."""
         for poll in (False, True):
-            while len(self.in_flight) < (1 if poll else 2) and self.send(shed, poll):
+            while len(self.in_flight) < (1 if poll else 2) and self.send(shrink, poll):
                 pass
         self.scheduler.record(*self.in_flight.popleft())
         self.the_counts_agree()
 
-    def send(self, shed, poll):
-        with self.headroom, mock.patch.multiple(pacing, UNIT=2, TILE=2, SMOOTH=6):
-            scheduled = self.scheduler.schedule(shed=shed, force=poll)
+    def send(self, shrink, poll):
+        with self.headroom, mock.patch.multiple(token_budget, **STEP_SIZES):
+            scheduled = self.scheduler.schedule(shrink=shrink, force=poll)
         if scheduled:
             limits = self.scheduler.limits
             assert sum(scheduled.step.counts) <= limits.max_num_batched_tokens

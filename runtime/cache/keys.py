@@ -1,0 +1,41 @@
+"""The key that the prefix cache knows a sequence by: a namespace, followed by the token ids as int32.
+
+The namespace is a digest of everything but the tokens that decides whether two sequences may share K and V. Today that
+is the cache salt. Keys in different namespaces have no common prefix.
+"""
+
+import hashlib
+import secrets
+
+import numpy as np
+
+NAMESPACE_BYTES = 16
+TOKEN_BYTES = 4
+
+
+def namespace(cache_salt: str | None) -> bytes:
+    return hashlib.blake2b((cache_salt or "").encode(), digest_size=NAMESPACE_BYTES).digest()
+
+
+def private_namespace() -> bytes:
+    """A namespace that no other request has."""
+    return secrets.token_bytes(NAMESPACE_BYTES)
+
+
+def key_bytes(tokens: int) -> int:
+    """The size of a key that has this many tokens."""
+    return NAMESPACE_BYTES + tokens * TOKEN_BYTES
+
+
+def key_tokens(key: bytes) -> int:
+    return (len(key) - NAMESPACE_BYTES) // TOKEN_BYTES
+
+
+def common_tokens(a: bytes, b: bytes) -> int:
+    """The length of two keys' common prefix."""
+    if a[: key_bytes(1)] != b[: key_bytes(1)]:
+        return 0
+    count = min(key_tokens(a), key_tokens(b))
+    differs = np.frombuffer(a, np.int32, count, NAMESPACE_BYTES) != np.frombuffer(b, np.int32, count, NAMESPACE_BYTES)
+    first = int(differs.argmax())
+    return first if differs[first] else count

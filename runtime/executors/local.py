@@ -1,0 +1,62 @@
+"""The executor for one worker in the driver's own process."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from vattn.kvmem.backend import MappingError
+from vattn.kvmem.serial import SerialThread
+from vattn.protos.worker_pb2 import Command, Result
+from vattn.runtime.executors.base import CHECK_SECONDS, WorkersLostError
+from vattn.workers.execution.worker import PendingResult, Worker
+from vattn.workers.shard import Shard
+from vattn.workers.spec.worker_config import WorkerConfig
+
+
+class LocalExecutor:
+    """The worker has a thread of its own, so that the engine reads one step's result while the next is launched.
+
+    It is replaced only after a failed memory call. Any other error may have left the process's device unusable.
+    """
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        self._launched: deque[Future[PendingResult | None]] = deque()
+        self._worker: Worker | None = None
+        self.start(lambda: None)
+
+    def start(self, check: Callable[[], None]) -> None:
+        self._thread = SerialThread("vattn-worker")
+        loading = self._thread.submit(Worker, self.config, Shard())
+        try:
+            while not wait([loading], CHECK_SECONDS).done:
+                check()
+            self._worker = loading.result()
+        except BaseException:  # after Ctrl-C the worker may still be loading
+            self._thread.submit(lambda: loading.result().close())
+            self._thread.stop(wait=False)
+            raise
+        self.info = self._worker.info
+
+    def send(self, command: Command) -> None:
+        assert self._worker
+        self._launched.append(self._thread.submit(self._worker.launch, command))
+
+    def receive(self) -> Result:
+        try:
+            while not (pending := self._launched.popleft().result()):
+                pass
+            return pending()
+        except MappingError as error:
+            problem = f"A memory call failed: {error}"
+        raise WorkersLostError(problem)  # outside the handler, whose traceback would keep the worker's tensors alive
+
+    def stop(self) -> None:
+        if self._worker:
+            self._launched.clear()
+            closed, self._worker = self._thread.submit(self._worker.close), None
+            self._thread.stop()
+            closed.result()
+
+    def close(self) -> None:
+        self.stop()
