@@ -160,10 +160,11 @@ def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
         source.write_bytes(data)
         target.unlink(missing_ok=True)
         with open_input(source) as lines:
-            with open_output(target, identity, entries := read_entries(lines)) as output:
+            with open_output(target, identity, read_entries(lines)) as output:
                 engine._job_id = output.job_id
                 with contextlib.closing(Progress(lines.count, 0)) as progress:
-                    runner.run(asyncio.wait_for(Dispatcher([engine], output, progress).run(entries), HANG_SECONDS))
+                    running = Dispatcher([engine], output, progress).run(output.unanswered())
+                    runner.run(asyncio.wait_for(running, HANG_SECONDS))
             with open_output(target, identity, entries := read_entries(lines)) as resumed:
                 assert (resumed.rows, next(entries, None)) == (lines.count, None)
         rows = [json.loads(row) for row in target.read_bytes().splitlines()]

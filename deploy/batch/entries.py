@@ -1,4 +1,4 @@
-"""What each line asks for. Whether its body is a valid request is for the API's own checks to say."""
+"""Parses each line of the input into an entry. The request in its body is checked later, by the API's own code."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from vattn.runtime.errors import EngineError, InvalidRequestError
 from vattn.runtime.sampling_params import brief
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-ENVELOPE = {"custom_id", "method", "url", "body"}
+ENVELOPE = {"custom_id", "method", "url", "body"}  # the fields around a request in OpenAI's batch format
 
 
 @dataclass
@@ -22,13 +22,14 @@ class Entry:
     line: int
     custom_id: str | int | None = None
     url: str = ""
-    body: str = ""  # as JSON, which takes the least memory and nests as deep as it likes
-    fault: str | None = None
-    code: str = "invalid_request"
+    body: str = ""  # JSON text, which takes less memory than objects, and can be pickled however deeply it nests
+    fault: str | None = None  # why the line is not a request
+    code: str = "invalid_request"  # the error code that goes with `fault`
 
 
 def read_entries(lines: Iterable[Line]) -> Generator[Entry, None, None]:
-    # A nameless database moves to a temporary file when it outgrows a few megabytes.
+    """Parse the lines, and give a fault to each one that repeats an earlier custom_id."""
+    # SQLite moves a database without a name to a temporary file when it outgrows a few megabytes.
     with contextlib.closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for entry in map(parse, lines):
@@ -39,6 +40,7 @@ def read_entries(lines: Iterable[Line]) -> Generator[Entry, None, None]:
 
 
 def _first_use(seen: sqlite3.Connection, entry: Entry) -> int:
+    """Record the entry's custom_id, and return the first line that has it."""
     key = json.dumps(str(entry.custom_id))
     try:
         if seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, entry.line)).rowcount:
@@ -53,7 +55,7 @@ def parse(line: Line) -> Entry:
     try:
         fields = _fields(line)
         entry.code = "invalid_request"
-        entry.custom_id = _custom_id(_whole(fields.pop("custom_id", None)), line.number)
+        entry.custom_id = _custom_id(_int_if_whole(fields.pop("custom_id", None)), line.number)
         if line.fault:
             raise InvalidRequestError(line.fault)
         entry.url, body = _request(fields)
@@ -87,6 +89,7 @@ def _custom_id(value: Any, line: int) -> str | int:
 
 
 def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the url and the body of a line, which is in OpenAI's batch format or is a bare body."""
     fields = _without_nulls(fields, ENVELOPE if fields.get("body") is None else fields.keys())
     url = None
     body: Any = fields
@@ -94,11 +97,13 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         method, url, body = fields.get("method"), fields.get("url"), fields.get("body")
         if not isinstance(body, dict):
             raise InvalidRequestError(f"body must be an object, not {brief(body)}.")
-        if strays := sorted(fields.keys() - ENVELOPE):
-            raise InvalidRequestError(f"{brief(strays[0])} cannot stand beside body; a request's fields go inside it.")
+        if misplaced := sorted(fields.keys() - ENVELOPE):
+            raise InvalidRequestError(
+                f"{brief(misplaced[0])} cannot stand beside body; a request's fields go inside it."
+            )
         if method is not None and str(method).upper() != "POST":
             raise InvalidRequestError(f"method must be POST, not {brief(method)}.")
-    body = {name: _whole(value) for name, value in _without_nulls(body, ("prompt", "messages")).items()}
+    body = {name: _int_if_whole(value) for name, value in _without_nulls(body, ("prompt", "messages")).items()}
     if url is None:
         if ("prompt" in body) == ("messages" in body):
             raise InvalidRequestError(f"It must have either prompt or messages; it has {brief(list(body))}.")
@@ -110,10 +115,10 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _without_nulls(fields: dict[str, Any], names: Container[str]) -> dict[str, Any]:
-    """A table that was saved as JSON has every column in every row, with null where it was empty."""
+    """Drop those of `names` that are null. A table that was saved as JSON has a null for each of its empty cells."""
     return {name: value for name, value in fields.items() if value is not None or name not in names}
 
 
-def _whole(value: Any) -> Any:
-    """In such a table, a column of whole numbers that has a gap is saved as 12.0."""
+def _int_if_whole(value: Any) -> Any:
+    """Turn 12.0 into 12. A table saves a column of whole numbers as floats if the column has an empty cell."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

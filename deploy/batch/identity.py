@@ -1,4 +1,7 @@
-"""Which job an output belongs to. A stored format: docs/batch.md defines it, and every later release must read it."""
+"""Records in OUTPUT.job which input, model and settings an output belongs to, so that only the same job resumes it.
+
+The file is a stored format: docs/batch.md defines it, and every later release must read it.
+"""
 
 import hashlib
 import json
@@ -11,29 +14,29 @@ from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.files import locate, read_text
 
 FORMAT, VERSION = "vattn-batch", 1
-SETTINGS = (  # they change answers
+SETTINGS = (  # the engine settings that change the answers
     *("tokenizer", "skip_tokenizer_init", "chat_template", "load_format"),
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
 )
-UNSTATED = {"quantization": None, "kv_cache_dtype": "auto"}  # what a state without these ran with
+IMPLIED_SETTINGS = {"quantization": None, "kv_cache_dtype": "auto"}  # for a file that does not list them
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
 class Identity(NamedTuple):
-    input: str  # the names are only for messages, so that files may move
+    input: str  # `input` and `model` are used only in messages, so that the files may move
     input_sha256: str
     model: str
     model_fingerprint: str
     settings: dict[str, Any]
 
     def difference(self, now: "Identity") -> str | None:
-        """What makes `now` another job than this one, if anything does."""
+        """Name the first thing that this job has and `now` does not, or return None if they are the same job."""
         if now.input_sha256 != self.input_sha256:
             return f"another input ({self.input}{', before it was changed' if now.input == self.input else ''})"
         if now.model_fingerprint != self.model_fingerprint:
             return f"another model ({self.model}, at {self.model_fingerprint})"
-        for name, value in (UNSTATED | self.settings).items():
-            if (UNSTATED | now.settings).get(name) != value:
+        for name, value in (IMPLIED_SETTINGS | self.settings).items():
+            if (IMPLIED_SETTINGS | now.settings).get(name) != value:
                 return f"another --{name.replace('_', '-')} ({json.dumps(value)[:80]})"
         return None
 
@@ -49,7 +52,7 @@ def _fingerprint(config: EngineConfig) -> str:
     folder = locate(config.model, config.revision, ["config.json"])
     if folder != Path(config.model).expanduser():
         return f"commit:{folder.name}"
-    digest = hashlib.sha256()  # of samples, since all the weights would take minutes
+    digest = hashlib.sha256()  # only samples are hashed, since reading all the weights would take minutes
     try:
         for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
             with path.open("rb") as file:
@@ -62,7 +65,7 @@ def _fingerprint(config: EngineConfig) -> str:
 
 
 def load_state(path: Path) -> tuple[str, Identity] | None:
-    """The job's id and identity. None if the file is missing, or empty, as a kill at the very start may leave it."""
+    """Return the job's id and identity, or None if the file is missing or empty, as after a kill at the very start."""
     if not path.exists() or not path.stat().st_size:
         return None
     try:
@@ -81,7 +84,7 @@ def load_state(path: Path) -> tuple[str, Identity] | None:
 
 
 def save_state(path: Path, job_id: str, identity: Identity) -> None:
-    """It is on the disk, whole, before the first row is."""
+    """Write the file and sync it, so that it is on the disk before the first row is."""
     state = {"format": FORMAT, "version": VERSION, "job_id": job_id, **identity._asdict()}
     try:
         with path.open("w") as file:

@@ -1,4 +1,4 @@
-"""Data parallelism: each engine in a Ray actor of its own. Only the job's process touches the files."""
+"""Data parallelism: runs each engine in a Ray actor of its own. Only the job's process touches the files."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,9 @@ from vattn.runtime.errors import ConfigError, EngineError, VattnError
 from vattn.runtime.executors import ray_cluster
 
 CLOSE_SECONDS = 30.0
-ENVIRONMENT = {  # of an engine and its workers
-    "OMP_WAIT_POLICY": "PASSIVE",  # engines on one CPU share its cores, and threads that spin would starve the others
-    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # it waits for its workers on a thread, which blocks no loop
+ENVIRONMENT = {  # of an engine's actor and its workers
+    "OMP_WAIT_POLICY": "PASSIVE",  # engines on one machine share its cores, so idle threads must not spin
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # the engine calls ray.get on its own thread, not on the event loop
 }
 
 
@@ -36,19 +36,21 @@ class EngineActor:
 
 
 class RemoteAnswerer:
+    """The job's side of an `EngineActor`."""
+
     def __init__(self, number: int) -> None:
         self.number, self.capacity = number, 0
-        # Only its workers take resources. The dispatcher limits the calls, so Ray need not.
+        # The actor reserves nothing, as its workers do that. The dispatcher limits the calls, so Ray need not.
         options = {"num_cpus": 0, "max_concurrency": 1_000_000, "scheduling_strategy": "SPREAD"}
         self.actor: Any = ray.remote(EngineActor).options(**options, runtime_env={"env_vars": ENVIRONMENT}).remote()
 
     async def answer(self, entry: Entry) -> Row:
-        with self.plain_errors():
+        with self.translate_ray_errors():
             row: Row = await self.actor.answer.remote(entry)
         return row
 
     @contextlib.contextmanager
-    def plain_errors(self) -> Iterator[None]:
+    def translate_ray_errors(self) -> Iterator[None]:
         try:
             yield
         except ray.exceptions.RayTaskError as error:
@@ -82,7 +84,7 @@ def engines_on_ray(
         starting = {engine.actor.start.remote(config, model_names, job_id): engine for engine in engines}
         while starting:
             (started,), _ = ray.wait(list(starting))
-            with (engine := starting.pop(started)).plain_errors():
+            with (engine := starting.pop(started)).translate_ray_errors():
                 engine.capacity = ray.get(started)
         try:
             yield engines
@@ -91,9 +93,10 @@ def engines_on_ray(
 
 
 def _check_gpus(config: EngineConfig, count: int) -> None:
-    needed, most = count * config.tensor_parallel_size // config.ranks_per_gpu, ray_cluster.max_gpus()
-    if config.device != "cpu" and most < needed and config.placement_timeout is None:
+    needed = count * config.tensor_parallel_size // config.ranks_per_gpu
+    available = ray_cluster.max_gpus()
+    if config.device != "cpu" and available < needed and config.placement_timeout is None:
         raise ConfigError(
-            f"{count} engines need {needed} GPUs, but the Ray cluster has {most:g}. Lower --data-parallel-size, or "
-            "set --placement-timeout to wait for nodes to join."
+            f"{count} engines need {needed} GPUs, but the Ray cluster has {available:g}. "
+            "Lower --data-parallel-size, or set --placement-timeout to wait for nodes to join."
         )

@@ -1,4 +1,4 @@
-"""A bar on a terminal, and a line now and then in a log."""
+"""Shows how many rows are saved: as a bar on a terminal, and else as a log line every few seconds."""
 
 import logging
 import time
@@ -17,7 +17,7 @@ class Progress:
         self._bar = tqdm(total=total, initial=done, unit="row", smoothing=0, disable=None)
 
     def add(self, tokens: int) -> None:
-        """One more row is answered."""
+        """Count one more saved row, which has so many generated tokens."""
         self._done += 1
         self._tokens += tokens
         self._bar.set_postfix_str(self._speed(), refresh=False)

@@ -1,5 +1,7 @@
-"""A row of the output, in OpenAI's batch format. It is a stored format too: a resumed job reads `id` and `error`."""
+"""The rows of the output, in OpenAI's batch format. It is a stored format too: a resumed job reads `id` and `error`."""
 
+import contextlib
+import json
 from typing import NamedTuple
 
 from vattn.deploy.batch.entries import Entry
@@ -8,32 +10,45 @@ from vattn.runtime.api.openai.errors import Json, error_json
 
 
 class Row(NamedTuple):
-    data: bytes  # with its newline
-    error: str | None = None
-    tokens: int = 0
+    line: int  # the line of the input that it answers
+    data: bytes  # as it is stored, with its newline
+    error: str | None = None  # the message, if it is an error row
+    tokens: int = 0  # the number of generated tokens
 
 
 def row_id(job_id: str, line: int | str) -> str:
     return f"batch_req_{job_id}_{line}"
 
 
-def opening(job_id: str) -> bytes:
-    """How each of a job's rows begins."""
-    return to_json({"id": row_id(job_id, "")}).removesuffix('"}').encode()
+def read_row(data: bytes, job_id: str) -> Row | None:
+    """Parse one line of a stored file. Return None unless it is a whole row of this job."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        row = json.loads(data)
+        line = int(row["id"].rpartition("_")[2])
+        if row["id"] == row_id(job_id, line) and data.endswith(b"\n"):
+            return Row(line, data, row["error"] and row["error"]["message"])
+    return None
+
+
+def could_start_row(data: bytes, job_id: str = "") -> bool:
+    """Whether `data` begins like a row of this job, or else of any job. A power cut may leave zeros for its end."""
+    data, start = data.rstrip(b"\0"), f'{{"id":"batch_req_{job_id}'.encode()
+    return data.startswith(start) or start.startswith(data)
 
 
 def answer_row(job_id: str, entry: Entry, body: Json) -> Row:
-    return Row(_encode(job_id, entry, 200, body, None), None, body["usage"]["completion_tokens"])
+    return Row(entry.line, _encode(job_id, entry, 200, body, None), None, body["usage"]["completion_tokens"])
 
 
 def error_row(job_id: str, entry: Entry, status: int, body: Json) -> Row:
-    """Some programs look at the status and some at `error`, so both tell of it."""
+    """Some programs look at the status code and some at `error`, so both report the failure."""
     message = f"Line {entry.line}: {body['error']['message']}"
     code = body["error"]["code"] or ("invalid_request" if status < 500 else "server_error")
-    return Row(_encode(job_id, entry, status, body, {"code": code, "message": message, "line": entry.line}), message)
+    error = {"code": code, "message": message, "line": entry.line}
+    return Row(entry.line, _encode(job_id, entry, status, body, error), message)
 
 
-def fault_row(job_id: str, entry: Entry) -> Row:
+def invalid_entry_row(job_id: str, entry: Entry) -> Row:
     return error_row(job_id, entry, 400, error_json(400, str(entry.fault), entry.code))
 
 

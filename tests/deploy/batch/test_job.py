@@ -122,17 +122,17 @@ def test_a_seeded_job_draws_the_same_after_a_resume_and_not_the_same_for_each_li
 
 @pytest.mark.parametrize(
     ("limit", "value", "settings", "most"),
-    [("WAITING_BYTES", 10_000, {"max_num_seqs": 2}, 12), ("RUNNING_BYTES", 1, {}, 1)],
+    [("MAX_PENDING_ROWS", 8, {"max_num_seqs": 2}, 12), ("MAX_RUNNING_BYTES", 1, {}, 1)],
 )
 def test_a_slow_line_does_not_let_the_rest_pile_up(tiny, tmp_path, monkeypatch, limit, value, settings, most):
-    unwritten, answer, append = [0], Answerer.answer, Output.append
+    unwritten, answer, append = [0], Answerer.answer, Output._append
 
     def counting(method, step):
         return lambda self, item: unwritten.append(unwritten[-1] + step) or method(self, item)
 
     monkeypatch.setattr(dispatch, limit, value)
     monkeypatch.setattr(Answerer, "answer", counting(answer, 1))
-    monkeypatch.setattr(Output, "append", counting(append, -1))
+    monkeypatch.setattr(Output, "_append", counting(append, -1))
     lines = [{"prompt": [1], "max_tokens": count, "ignore_eos": True} for count in [200] + [1] * 50]
     run(tiny, write_lines(tmp_path / "in", lines), tmp_path / "out", **settings)
     assert [len(tokens) for _, tokens in answers(tmp_path / "out")] == [200] + [1] * 50

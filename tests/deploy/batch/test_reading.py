@@ -13,7 +13,7 @@ from vattn import EngineError
 from vattn.deploy.batch import reading
 from vattn.deploy.batch.entries import CHAT, COMPLETIONS, parse, read_entries
 from vattn.deploy.batch.reading import Line, open_input
-from vattn.deploy.batch.rows import fault_row
+from vattn.deploy.batch.rows import invalid_entry_row
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -71,7 +71,7 @@ def test_utf16_that_was_cut_inside_a_character_loses_only_its_last_line(path):
 
 
 def test_a_line_past_the_limit_is_skipped_whole(path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_LINE", 15)
+    monkeypatch.setattr(reading, "MAX_LINE_LENGTH", 15)
     entries = entries_of(path, b'{"prompt": "a"}\n{"prompt": "ab"}\n' + b"x" * 3_000_000 + b'\n{"prompt": "c"}')
     too_long = "It is longer than 15 characters."
     assert [(entry.line, entry.fault) for entry in entries] == [(1, None), (2, too_long), (3, too_long), (4, None)]
@@ -83,7 +83,7 @@ def test_any_line_is_a_request_or_has_a_row_that_says_why_not(path, lines):
     assert json.loads(entries[-1].body) == {"prompt": "z"}
     for entry in entries:
         if entry.fault:
-            row = json.loads(fault_row("job", entry).data)
+            row = json.loads(invalid_entry_row("job", entry).data)
             assert (row["custom_id"], row["error"]["line"]) == (entry.custom_id, entry.line)
         else:
             assert entry.url in (CHAT, COMPLETIONS)

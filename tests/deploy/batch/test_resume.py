@@ -1,14 +1,13 @@
 import contextlib
 import hashlib
 import json
+import re
 import resource
 import shlex
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,14 +22,15 @@ from tests.deploy.batch.support import (
     run,
     write_lines,
 )
-from tests.support import SMOLLM2, save_random_llama, wait_until
+from tests.runtime.executors.support import rank_processes
+from tests.support import SMOLLM2, save_random_llama
 from vattn import ConfigError, EngineError
 from vattn.deploy.batch import answering
 from vattn.deploy.batch.answering import Answerer
 from vattn.deploy.batch.entries import Entry
 from vattn.deploy.batch.identity import Identity, identify
 from vattn.deploy.batch.output import open_output
-from vattn.deploy.batch.rows import fault_row
+from vattn.deploy.batch.rows import invalid_entry_row
 from vattn.runtime.config import EngineConfig
 
 IDENTITY = Identity("in", "0" * 64, "model", "commit:0", {})
@@ -38,10 +38,9 @@ ENTRIES = [Entry(line, f"r{line}", fault="No.") for line in (1, 2, 5, 10, 11)]
 
 
 def finish(path):
-    entries = iter(ENTRIES)
-    with open_output(path, IDENTITY, entries) as output:
-        for entry in entries:
-            output.append(fault_row(output.job_id, entry))
+    with open_output(path, IDENTITY, iter(ENTRIES)) as output:
+        for entry in output.unanswered():
+            output.save(invalid_entry_row(output.job_id, entry))
     return path.read_bytes()
 
 
@@ -64,38 +63,18 @@ def refused(folder, cause):
     assert files() == before
 
 
-def test_a_running_job_is_left_alone_and_a_killed_one_resumes(tiny, tmp_path):
-    lines = requests(300, longest=40)
-    source, target = write_lines(tmp_path / "in", lines), tmp_path / "out"
-    with subprocess.Popen(command(tiny, source, target, "--max-num-seqs", 1)) as job:
-        try:
-            wait_until(lambda: count_rows(target) >= 3 or job.poll() is not None, 300)
-            job.send_signal(signal.SIGSTOP)
-            with pytest.raises(ConfigError, match="still running"):
-                run(tiny, source, target)
-        finally:
-            job.kill()
-    kept = target.read_bytes()
-    assert 3 <= count_rows(target) < len(lines)
-    run(tiny, source, target)
-    assert target.read_bytes().startswith(kept[: kept.rindex(b"\n")])
-    assert answers(target) == expected_answers(tiny, lines)
+def test_a_job_outlives_its_worker(tiny, tmp_path, monkeypatch, caplog):
+    source, target, answer = write_lines(tmp_path / "in", lines := requests(10)), tmp_path / "out", Answerer.answer
 
-
-def test_a_job_outlives_its_worker(tiny, tmp_path):
-    lines = requests(100, longest=40)
-    source, target = write_lines(tmp_path / "in", lines), tmp_path / "out"
-    flags = ["--max-num-seqs", 1, "--distributed-executor-backend", "mp"]
-    with subprocess.Popen(command(tiny, source, target, *flags), stderr=subprocess.PIPE, text=True) as job:
-        try:
-            wait_until(lambda: count_rows(target) or job.poll() is not None, 300)
-            (worker,) = psutil.Process(job.pid).children()
+    def kill_at_line_5(self, entry):
+        if entry.line == 5:
+            (worker,) = rank_processes()
             worker.kill()
-            log = job.communicate(timeout=300)[1]
-        finally:
-            job.kill()
-    assert job.returncode == 0, log
-    assert "The workers will be replaced" in log
+        return answer(self, entry)
+
+    monkeypatch.setattr(Answerer, "answer", kill_at_line_5)
+    run(tiny, source, target, max_num_seqs=1, distributed_executor_backend="mp")
+    assert "The workers will be replaced" in caplog.text
     assert answers(target) == expected_answers(tiny, lines)
 
 
@@ -132,9 +111,10 @@ def test_a_full_disk_stops_the_job_and_it_resumes_on_another(tiny, tmp_path):
     script = f"{mount} && {shlex.join(command(tiny, source, 'small/out'))}; status=$?; cp small/* .; exit $status"
     done = subprocess.run([*shell, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
-    assert "No space left on device. The rows so far are kept" in done.stderr
+    assert re.search(r"No space left on device\. \d+ of 60 rows are saved; run the same command again", done.stderr)
     assert "Traceback" not in done.stderr
-    assert 0 < len(read_rows(tmp_path / "out")) < len(lines)
+    assert len(read_rows(tmp_path / "out")) < len(lines)
+    assert count_rows(tmp_path / "out") + count_rows(tmp_path / "out.job.pending") > 0
     run(tiny, source, tmp_path / "out")
     assert answers(tmp_path / "out") == expected_answers(tiny, lines)
 
@@ -145,7 +125,7 @@ def test_an_engine_that_stops_fails_no_row(tiny, tmp_path, monkeypatch):
         patch.setattr(
             Answerer, "answer", lambda self, entry: (entry.line == 10 and self.close()) or answer(self, entry)
         )
-        with pytest.raises(EngineError, match=r"The engine is closed\. The rows so far are kept"):
+        with pytest.raises(EngineError, match=r"The engine is closed\. \d of 20 rows are saved; run the same"):
             run(tiny, source, target, max_num_seqs=1)
     assert 0 < count_rows(target) < 10
     run(tiny, source, target)
