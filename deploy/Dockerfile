@@ -21,4 +21,7 @@ RUN useradd --create-home --uid 1000 vattn && install -d -o vattn -g vattn /home
 USER 1000
 WORKDIR /home/vattn
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# NVIDIA's container toolkit adds the driver to the linker's cache. GKE's nodes do not use the toolkit: they only mount
+# the driver at /usr/local/nvidia, and expect the image to look there, as NVIDIA's own images do.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENTRYPOINT ["vattn"]

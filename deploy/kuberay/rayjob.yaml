@@ -11,7 +11,7 @@ spec:
   backoffLimit: 3 # each retry gets a new cluster, and resumes from the output
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: "2.61.0" # the image's
+    rayVersion: "2.61.0" # the version of Ray in the image
     authOptions:
       mode: token
     headGroupSpec:
@@ -20,7 +20,7 @@ spec:
       template:
         spec:
           securityContext:
-            fsGroup: 1000 # the image's user may write the volume
+            fsGroup: 1000 # lets the image's user write to the volume
           containers:
             - name: ray-head
               image: registry.example.com/vattn:latest

@@ -1,4 +1,4 @@
-# HTTP on port 8000 and gRPC on 9000, from one to four replicas of two GPUs each. It needs KubeRay 1.6 or newer.
+# HTTP on port 8000 and gRPC on 9000, from one to four replicas of two GPUs each. It needs KubeRay 1.7 or newer.
 # Set the image, which deploy/Dockerfile builds, and make the API key first:
 #   kubectl create secret generic vattn --from-literal=api-key=KEY
 apiVersion: ray.io/v1
@@ -21,7 +21,7 @@ spec:
           min_replicas: 1
           max_replicas: 4
         deployments:
-          # One to a GPU pod, so that Ray adds a pod for each new replica.
+          # At most one replica runs on a GPU pod, so that Ray adds a pod for each new replica.
           - name: Engine
             max_replicas_per_node: 1
             ray_actor_options: { num_cpus: 2 }
@@ -33,9 +33,9 @@ spec:
     spec:
       ports:
         - { name: serve, port: 8000 }
-        - { name: grpc, port: 9000 }
+        - { name: serve-grpc, port: 9000, appProtocol: kubernetes.io/h2c }
   rayClusterConfig:
-    rayVersion: "2.61.0" # the image's
+    rayVersion: "2.61.0" # the version of Ray in the image
     authOptions:
       mode: token
     enableInTreeAutoscaling: true
@@ -47,6 +47,12 @@ spec:
           containers:
             - name: ray-head
               image: registry.example.com/vattn:latest
+              # KubeRay gives the service only those ports of this container that are named `serve` or `serve-*`.
+              ports:
+                - { name: gcs-server, containerPort: 6379 }
+                - { name: dashboard, containerPort: 8265 }
+                - { name: serve, containerPort: 8000 }
+                - { name: serve-grpc, containerPort: 9000 }
               env: &env
                 - name: VATTN_API_KEY
                   valueFrom:

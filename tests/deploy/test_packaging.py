@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.checkout import copy_source
+from tests.deploy.checkout import ROOT, copy_source
 from tests.support import SMOLLM2, save_random_llama
 
 FOR_PEOPLE = {"Dockerfile", ".md", ".yaml", ".json"}  # in deploy/; no code reads them
@@ -48,3 +48,10 @@ def test_the_installed_command_runs_outside_the_checkout(built, tmp_path):
     vattn, flags = built / "site/bin/vattn", ["--device", "cpu", "--tokenizer", SMOLLM2]
     assert run(vattn, "generate", model, "Hello", "--max-tokens", "8", *flags).strip()
     assert json.loads(run(vattn, "bench", model, "--workload", "single", *flags))["workload"] == "single"
+
+
+def test_the_image_finds_a_driver_that_is_only_mounted():
+    """GKE mounts it at /usr/local/nvidia, and leaves the linker's cache alone. An empty entry would mean "."."""
+    lines = (ROOT / "deploy/Dockerfile").read_text().splitlines()
+    env = dict(pair.split("=") for line in lines if line.startswith("ENV ") for pair in line.split()[1:])
+    assert env["LD_LIBRARY_PATH"].split(":") == ["/usr/local/nvidia/lib64"]

@@ -61,3 +61,13 @@ def test_the_kuberay_manifest_holds_a_config_that_fits_its_pods():
     settings, (container,) = read_settings(application.args), group["template"]["spec"]["containers"]
     assert container["resources"]["limits"]["nvidia.com/gpu"] == settings.engine["tensor_parallel_size"]
     assert group["maxReplicas"] == settings.max_replicas
+
+
+def test_the_kuberay_manifests_service_has_the_http_and_grpc_ports():
+    """KubeRay's `BuildServeService` takes the head's ports named `serve` or `serve-*`, and drops every other port."""
+    spec = yaml.safe_load((ROOT / "deploy/kuberay/rayservice.yaml").read_text())["spec"]
+    config = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"]))
+    (head,) = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
+    taken = {port["name"]: port["containerPort"] for port in head["ports"] if port["name"].split("-")[0] == "serve"}
+    assert taken == {"serve": config.http_options.port, "serve-grpc": config.grpc_options.port}
+    assert taken == {port["name"]: port["port"] for port in spec["serveService"]["spec"]["ports"]}
