@@ -10,6 +10,8 @@ from typing import Any
 from vattn.runtime import setting_values as parse
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.sampling_params import MAX_CHOICES
+from vattn.runtime.vllm_flags import FLAGS
+from vattn.runtime.vllm_settings import flag_spelling, translate
 
 
 def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
@@ -24,7 +26,7 @@ def _parse_settings(settings: Any) -> None:
         try:
             object.__setattr__(settings, setting.name, setting.metadata["parse"](value))
         except ValueError as expected:
-            flag = "MODEL" if setting.name == "model" else "--" + setting.name.replace("_", "-")
+            flag = "MODEL" if setting.name == "model" else flag_spelling(setting.name)
             raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
 
 
@@ -175,10 +177,11 @@ class EngineConfig:
 
     @classmethod
     def of(cls, model: Any, **settings: Any) -> "EngineConfig":
-        """Like the constructor, with a helpful error for a setting that does not exist."""
+        """Like the constructor, but it also takes vLLM's keywords, and suggests a name for a misspelt one."""
         names = [setting.name for setting in fields(cls)]
+        settings = translate(settings, names)
         for name in settings.keys() - names:
-            near = difflib.get_close_matches(name, names, 1)
+            near = difflib.get_close_matches(name, [*names, *FLAGS], 1)
             hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(names[1:])}."
             raise ConfigError(f"There is no setting {name!r}. {hint}")
         return cls(model, **settings)

@@ -8,6 +8,7 @@ from typing import Any
 from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.vllm_settings import translate
 
 OWN_ARGUMENTS = (
     "api_key",
@@ -18,6 +19,7 @@ OWN_ARGUMENTS = (
     "target_ongoing_requests",
 )
 LIMIT_ARGUMENTS = [each.name for each in fields(ServerLimits)]
+ENGINE_ARGUMENTS = [each.name for each in fields(EngineConfig)]
 # The default shutdown_timeout. It is long because the autoscaler stops replicas that are in use, and nothing waits for
 # them to end.
 SHUTDOWN_SECONDS = 300
@@ -41,13 +43,14 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     remaining = {name.replace("-", "_"): value for name, value in arguments.items()}
     if not remaining.get("model"):
         raise ConfigError("The argument model is required: serve run vattn.deploy.serve:build model=MODEL")
+    remaining = translate(remaining, [*OWN_ARGUMENTS, *LIMIT_ARGUMENTS, *ENGINE_ARGUMENTS])
     api_key = find_api_key(str(remaining.pop("api_key") or "") if "api_key" in remaining else None)
     names = remaining.pop("served_model_name", None) or remaining["model"]
     minimum, maximum = _take_replica_range(remaining)
     target = _take_count(remaining, "target_ongoing_requests", 1)
     remaining.setdefault("shutdown_timeout", SHUTDOWN_SECONDS)
     limits = ServerLimits(**{name: remaining.pop(name) for name in LIMIT_ARGUMENTS if name in remaining})
-    for name in remaining.keys() - {each.name for each in fields(EngineConfig)}:
+    for name in remaining.keys() - ENGINE_ARGUMENTS:
         if near := difflib.get_close_matches(name, [*OWN_ARGUMENTS, *LIMIT_ARGUMENTS], 1, 0.8):
             raise ConfigError(f"There is no argument {name!r}. Did you mean {near[0]}?")
 

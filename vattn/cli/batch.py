@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.cli.options import Model, with_engine_flags
+from vattn.cli.options import Model, spellings, with_engine_flags
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 
@@ -33,10 +33,15 @@ def batch(
         str, typer.Option("--output-file", "-o", metavar="FILE", help="Gets a row for each line, in the same order.")
     ],
     data_parallel_size: Annotated[
-        int, typer.Option(min=1, help="Engines that share the lines. More than one run as Ray actors.")
+        int,
+        typer.Option(
+            *spellings("data_parallel_size"),
+            min=1,
+            help="Engines that share the lines. More than one run as Ray actors.",
+        ),
     ] = 1,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="A name that the lines may give as their model, besides MODEL.")
+        list[str] | None, typer.Option(help="Names that the lines may give as their model, besides MODEL.")
     ] = None,
     *,
     settings: dict[str, Any],

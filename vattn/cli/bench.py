@@ -18,12 +18,13 @@ from vattn.cli.options import ApiKey, Label, Output, with_engine_flags
 from vattn.runtime.api.common.listening import find_api_key
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.vllm_settings import flag_spelling
 from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
 SERVER_ONLY = ("rate", "trace", "poisson", "duration", "max_ttft", "max_itl", "search", "vocab_size", "timeout")
-ENGINE_ONLY = ("more_files", "requests", "one_call", "temperature", "top_p", "runs")
+ENGINE_ONLY = ("requests", "one_call", "temperature", "top_p", "runs")
 MAX_REQUESTS_PER_RUN = 1_000_000  # All of a run's request bodies are built in memory before it starts.
 
 
@@ -89,8 +90,9 @@ def bench(
     """Time the engine on workloads, or a server under load. Prints a JSON line for each run."""
     for name in (*SERVER_ONLY, "api_key") if url is None else (*ENGINE_ONLY, *settings):
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
-            flag = "A second argument" if name == "more_files" else "--" + name.replace("_", "-")
-            raise ConfigError(f"{flag} {'needs' if url is None else 'does not go with'} --url.")
+            raise ConfigError(f"{flag_spelling(name)} {'needs' if url is None else 'does not go with'} --url.")
+    if more_files and url is not None:
+        raise ConfigError("A second argument does not go with --url.")
     if url is None:
         if model is None:
             raise ConfigError("Give a MODEL to time here, or the --url of a server.")

@@ -14,6 +14,7 @@ from vattn.cli.profile import profile
 from vattn.cli.serve import serve
 from vattn.cli.text import chat, generate
 from vattn.cli.top import top
+from vattn.cli.vllm_syntax import EngineCommand
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.version import __version__
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")},  # vLLM takes both spellings
 )
 for command in (generate, chat, serve, top, batch, bench, profile, plot):
-    app.command()(command)
+    app.command(cls=None if command in (top, plot) else EngineCommand)(command)
 
 
 @app.callback(invoke_without_command=True)

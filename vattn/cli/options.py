@@ -5,12 +5,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from vattn.runtime import setting_values as parse
 from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.vllm_flags import RENAMED, SHORT_SPELLINGS
+from vattn.runtime.vllm_settings import flag_spelling
 
 Command = Callable[..., None]
 Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.", show_default=False)]
@@ -20,21 +23,42 @@ Output = Annotated[
 ]
 ApiKey = Annotated[str | None, typer.Option(help="The server's key. By default, $VATTN_API_KEY or $VLLM_API_KEY.")]
 Label = Annotated[str | None, typer.Option(help="What plots call this result.")]
-Flag = tuple[str, Any, Any, str]  # name, type, default, help
 
-SAMPLING: list[Flag] = [
-    ("max_tokens", int | None, None, "The longest answer. By default, up to the context limit."),
-    ("temperature", float, 0.0, "0 always takes the likeliest token."),
-    ("top_p", float, 1.0, "Draw from the likeliest tokens that together have this probability."),
-    ("top_k", int, 0, "Draw from this many of the likeliest tokens; 0 for all."),
-    ("min_p", float, 0.0, "Leave out tokens that are less than this times as likely as the likeliest."),
-    ("presence_penalty", float, 0.0, "Above 0, discourages tokens that the answer already has."),
-    ("frequency_penalty", float, 0.0, "Above 0, discourages tokens by how often the answer has them."),
-    ("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
-    ("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
+
+class Flag(NamedTuple):
+    name: str
+    kind: Any  # the type that Typer converts its value to
+    default: Any
+    help: str
+    metavar: str | None = None
+
+
+SAMPLING = [
+    Flag("max_tokens", int | None, None, "The longest answer. By default, up to the context limit."),
+    Flag("temperature", float, 0.0, "0 always takes the likeliest token."),
+    Flag("top_p", float, 1.0, "Draw from the likeliest tokens that together have this probability."),
+    Flag("top_k", int, 0, "Draw from this many of the likeliest tokens; 0 for all."),
+    Flag("min_p", float, 0.0, "Leave out tokens that are less than this times as likely as the likeliest."),
+    Flag("presence_penalty", float, 0.0, "Above 0, discourages tokens that the answer already has."),
+    Flag("frequency_penalty", float, 0.0, "Above 0, discourages tokens by how often the answer has them."),
+    Flag("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
+    Flag("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
 ]
-SIZES = (int | str, int | str | None)
-SPELLINGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp")}
+PLAIN_TYPES = (bool, int, float, str, int | None, float | None, str | None)
+# Typer passes the values of these parsers on as text. The name is what --help shows in place of the value.
+TEXT_METAVARS = {
+    parse.size: "SIZE",
+    parse.size_in_gib: "SIZE",
+    parse.token_count: "TOKENS",
+    parse.context_length: "TOKENS",
+    parse.json_object: "JSON",
+}
+
+
+def spellings(name: str) -> list[str]:
+    """A setting's flag, and vLLM's other spellings of it."""
+    renamed = [flag_spelling(theirs) for theirs, ours in RENAMED.items() if ours == name]
+    return [flag_spelling(name), *renamed, *(short for short, long in SHORT_SPELLINGS.items() if long == name)]
 
 
 def _with_flags(
@@ -49,8 +73,9 @@ def _with_flags(
             command(**arguments, **{parameter: value})
 
         parameters = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
-        for name, kind, default, help in flags:
-            flag = typer.Option(*SPELLINGS.get(name, ()), help=help, rich_help_panel=panel)
+        for name, kind, default, help, metavar in flags:
+            names = () if kind is bool else spellings(name)  # Typer gives a switch its --no- form.
+            flag = typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
             option = Annotated[kind, flag]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
@@ -63,16 +88,13 @@ def _with_flags(
 
 
 def _flags_of(settings: type) -> list[Flag]:
-    with_units = {
-        "max_model_len",
-        "max_num_batched_tokens",
-        *(each.name for each in fields(settings) if each.type in SIZES),
-    }
-    return [
-        (each.name, str | None if each.name in with_units else each.type, each.default, each.metadata["help"])
-        for each in fields(settings)
-        if each.name != "model"
-    ]
+    flags = []
+    for setting in fields(settings):
+        if setting.name != "model":
+            metavar = TEXT_METAVARS.get(setting.metadata["parse"])
+            kind = setting.type if setting.type in PLAIN_TYPES and not metavar else str | None
+            flags.append(Flag(setting.name, kind, setting.default, setting.metadata["help"], metavar))
+    return flags
 
 
 def _checked(**settings: Any) -> dict[str, Any]:

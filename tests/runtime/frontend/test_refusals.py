@@ -95,7 +95,7 @@ def test_a_bad_setting_is_refused_with_its_flag(name, values):
 
 def test_an_unknown_setting_is_refused_with_the_nearest():
     with pytest.raises(ConfigError, match="Did you mean kv_cache_memory"):
-        LLM("model", kv_cache_memory_bytes=1)
+        LLM("model", kv_cache_memroy=1)
 
 
 def test_a_context_that_the_cache_cannot_hold_is_lowered_with_a_notice(tiny, caplog):

@@ -1,0 +1,191 @@
+"""Command lines and keywords that were written for vLLM."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from vattn import LLM, ConfigError
+from vattn.cli.main import app
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.vllm_flags import FLAGS, SHORT_SPELLINGS, TABLE, Arity, Support
+from vattn.runtime.vllm_settings import flag_spelling
+
+COMMANDS = typer.main.get_command(app).commands
+VLLM = [line.split() for line in Path(__file__).with_name("vllm_0_35_flags.txt").read_text().splitlines()[1:]]
+
+
+def parsed(line, command="serve"):
+    """The arguments that the command would get, without those that have their defaults."""
+    context = COMMANDS[command].make_context(command, shlex.split(line))
+    given = [name for name in context.params if context.get_parameter_source(name).name == "COMMANDLINE"]
+    return {name: list(value) if isinstance(value := context.params[name], tuple) else value for name in given}
+
+
+def example(flag):
+    return flag_spelling(flag.name) + {Arity.SWITCH: "", Arity.SEVERAL: " 7 8"}.get(flag.arity, " 7")
+
+
+def test_the_table_has_every_flag_of_vllm_once_with_its_values_and_spellings():
+    assert len(VLLM) == 338
+    assert len(TABLE) == len(FLAGS)
+    for arity, spelled, *others in VLLM:
+        name = spelled[2:].replace("-", "_")
+        assert (name, FLAGS[name].arity.name.lower()) == (name, arity)
+        for other in others:
+            assert other[2:].replace("-", "_") in FLAGS if other.startswith("--") else SHORT_SPELLINGS[other] == name
+
+
+def test_every_ignored_flag_is_taken_with_one_notice(caplog):
+    ignored = [flag for flag in TABLE if flag.support is Support.IGNORED]
+    assert parsed("m " + " ".join(map(example, ignored))) == {"model": "m"}
+    (notice,) = caplog.messages
+    assert set(re.findall(r"--[\w-]+", notice)) == {flag_spelling(flag.name) for flag in ignored}
+
+
+def test_every_refused_flag_is_refused_by_name_as_a_flag_and_as_a_keyword():
+    for flag in (flag for flag in TABLE if flag.support is Support.REFUSED):
+        with pytest.raises(ConfigError, match=f"Cannot use {flag_spelling(flag.name)}[ :].*{re.escape(flag.reason)}"):
+            parsed(f"m {example(flag)}")
+        with pytest.raises(ConfigError, match=f"Cannot use {flag.name}[=:]"):
+            LLM("/no/such/model", **{flag.name: 7})
+
+
+def test_values_that_ask_for_nothing_are_not_refused(caplog):
+    line = """m -pp 1 -dp=1 --cpu-offload-gb 0 --runner generate --task generate --enable-lora --no-enable-lora
+        --limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0 --speculative-config None --hf-token
+        --disable-log-requests --tokenizer-mode auto --allowed-local-media-path '' --disable-expert-parallel"""
+    assert parsed(line) == {"model": "m"}
+    assert len(caplog.messages) == 1
+    assert "--disable-log-requests" in caplog.text
+
+
+def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_secret(vattn):
+    status, _, err = vattn("serve", "/no/such/model", "-pp", 2, "--hf-token", "hf_secret", "-sc.method=mtp")
+    assert (status, err.count("Cannot use"), "hf_secret" in err, "no/such" in err) == (2, 3, False, False)
+    assert all(name in err for name in ("--pipeline-parallel-size 2", "--hf-token", "--speculative-config"))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--model m", {}),
+        ("--port 1 --model=m", {"port": 1}),
+        ("-- m", {}),
+        ("--served-model-name x m", {"served_model_name": ["x"]}),
+        ("--served-model-name=x m", {"served_model_name": ["x"]}),
+        ("--served-model-name m x m --port 1", {"served_model_name": ["m", "x"], "port": 1}),
+        ("--served-model-name x m --served-model-name y", {"served_model_name": ["x", "y"]}),
+        ("m --served_model_name x y.z -tp 2", {"served_model_name": ["x", "y.z"], "tensor_parallel_size": 2}),
+        ("--served-model-name x y --model m", {"served_model_name": ["x", "y"]}),
+        ("--cudagraph-capture-sizes 1 2 m", {}),
+        ("m --max_model_len -1 --seed 1 --seed 2", {"max_model_len": "-1", "seed": 2}),
+        ("m --tensor-parallel 4 -q fp8", {"tensor_parallel_size": 4, "quantization": "fp8"}),
+        ("m --disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("m --no_enable_prefix_caching --enable-prefix-caching", {"enable_prefix_caching": True}),
+        ("m --device-memory-utilization=0.5", {"gpu_memory_utilization": 0.5}),
+        ("m --kv-cache-memory-bytes 2g", {"kv_cache_memory": "2gB"}),
+        ("m -O3 -O 2 -O.mode=3 -cc.pass_config.fuse=true -cc.custom_ops+ -rms_norm --no-async-scheduling", {}),
+        ("m --attention-backend FLASH_ATTN --load-format fastsafetensors", {}),
+        ("m --attention-backend flash-attn", {"attention_backend": "flash-attn"}),
+        ("m --chat-template '--x {{ a.b }}=c'", {"chat_template": "--x {{ a.b }}=c"}),
+    ],
+)
+def test_vllms_spellings_and_the_released_ones(line, expected):
+    assert parsed(line) == {"model": "m"} | expected
+
+
+def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
+    assert parsed("--model m -ia.jsonl -o./b -dp 2 --block-size 16", "batch") == {
+        "model": "m",
+        "input_file": "a.jsonl",
+        "output_file": "./b",
+        "data_parallel_size": 2,
+    }
+    stops = {"model": "m", "prompt": "-", "stop": ["---", "b"], "chat": False}
+    assert parsed("m --stop --- - --stop b --raw", "generate") == stops
+    assert parsed("--api-key k m", "bench").items() >= {"model": "m", "api_key": "k"}.items()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("m --tensor-paralel-size 2", "--tensor-parallel-size"),
+        ("m --enable-auto-tool-choise", "No such option"),
+        ("m --max-num-seq 2", "No such option"),
+        ("m --no-block-size", "No such option"),
+        ("m --block-size --port 1", "--block-size needs a value"),
+        ("m --port", "--port needs a value"),
+        ("m --port x", "--port"),
+        ("m --dtype.a=1", "--dtype does not take a JSON object"),
+        ("m -cc 3 -cc.mode=1", "to be a JSON object"),
+        ("m other", "extra argument"),
+        ("--port 1", "Missing argument"),
+        ("--cudagraph-capture-sizes 1 2 --served-model-name x m", "Give it first, or with --model"),
+        ("m --quantization awq", "(--quantization) must be one of fp8"),
+        ("m --config /no/such.yaml", "Cannot read /no/such.yaml"),
+    ],
+)
+def test_a_mistake_stays_an_error(vattn, line, cause):
+    status, _, err = vattn("serve", *shlex.split(line))
+    assert status == 2
+    assert cause in " ".join(re.sub(r"\x1b\[[\d;]*m|│", "", err).split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_defaults_for_the_command_line(tmp_path, encoding):
+    text = """\
+# a comment
+model: m
+served-model-name: [1.10, no]
+revision: 0123
+tensor_parallel_size: 2
+no-enable-prefix-caching: true
+enforce-eager: false
+trust-remote-code: yes
+max-model-len: 32k
+tokenizer:
+enable-lora: false
+compilation-config:
+  pass_config: {fuse: true}
+"""
+    (file := tmp_path / "a.yaml").write_text(text, encoding, newline="\r\n")
+    from_file = {"model": "m", "served_model_name": ["1.10", "no"], "revision": "0123", "tensor_parallel_size": 2}
+    from_file |= {"enable_prefix_caching": False, "enforce_eager": False, "trust_remote_code": True}
+    from_file |= {"max_model_len": "32k"}
+    assert parsed(f"--config {file}") == from_file
+    changed = {"model": "n", "served_model_name": ["x"], "tensor_parallel_size": 4, "enable_prefix_caching": True}
+    assert parsed(f"n -tp 4 --config={file} --served-model-name x --enable-prefix-caching") == from_file | changed
+    assert parsed(f"--config {file} hello", "generate").items() >= {"model": "m", "prompt": "hello"}.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("max-model-length: 8", "has the key 'max-model-length'.*Did you mean max-model-len"),
+        ("port: 1\napi-key: secret: x", r"line 2, is not valid YAML: (?!.*secret)"),
+        ("- port", "a flag's name and its value"),
+        ("api-key:", "api-key in .* is empty"),
+        ("enforce-eager: maybe", "must be true or false"),
+        ("pipeline-parallel-size: 2", "Cannot use --pipeline-parallel-size 2"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        parsed(f"m --config {tmp_path}/a.yaml")
+
+
+def test_keywords_go_by_the_same_table(caplog):
+    keywords = {"swap_space": 4, "disable_log_stats": True, "pipeline_parallel_size": 1, "served_model_name": "x"}
+    keywords |= {"limit_mm_per_prompt": {"image": 0}, "speculative_config": None, "attention_backend": "FLASHINFER"}
+    config = EngineConfig.of("m", kv_cache_memory_bytes="2g", max_model_len=-1, **keywords)
+    assert config == EngineConfig("m", kv_cache_memory=2 * 10**9)
+    (notice,) = caplog.messages
+    assert all(name in notice for name in keywords)
+    with pytest.raises(ConfigError, match="port: it is a flag of `vattn serve` alone"):
+        EngineConfig.of("m", port=1)
+    with pytest.raises(ConfigError, match="Did you mean block_size"):
+        EngineConfig.of("m", block_sise=1)

@@ -1,0 +1,30 @@
+"""Reads the YAML file of --config."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vattn.runtime.errors import ConfigError
+from vattn.workers.spec.files import read_text
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    """The file's values by key. Each is None, a JSON object, or text or a list of texts as a command line has them.
+
+    Texts stay as they were written, since YAML would turn a served name of 1.10 into 1.1, and a key of 0123 into 83.
+    """
+    text = read_text(Path(path).expanduser())
+    try:
+        typed, as_written = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold an API key.
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(typed, dict):
+        raise ConfigError(f"{path} must have a flag's name and its value on each line, as in `port: 8000`.")
+    return {
+        str(key): value if value is None or isinstance(value, dict) else as_written.get(key, value)
+        for key, value in typed.items()
+    }
