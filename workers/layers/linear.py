@@ -1,103 +1,84 @@
-"""Norms, and linear layers with the steps after them that a kernel can fold in."""
+"""Linear layers, split over the ranks as in Megatron-LM: first by their outputs, and then by their inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.kernels.capabilities import is_hopper
-from vattn.workers.kernels.dispatch import kernels_for
-from vattn.workers.kernels.fp8 import Fp8Weight
+from vattn.workers.checkpoint.parameter import Parameter, Source, whole
+from vattn.workers.kernels.fp8 import Fp8Activations
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.deferred import Activations, Deferred
+from vattn.workers.layers.quant.matmul import Matmul
 from vattn.workers.shard import Shard
 
 
-@dataclass(frozen=True)
-class RmsNorm:
-    weight: Tensor
-    eps: float
+class Split(NamedTuple):
+    """The dimension of a matrix that the ranks divide."""
 
-    def __call__(self, x: Tensor, parts: Tensor | None = None) -> Tensor:
-        """`parts` are what `Linear.onto` left to add to x."""
-        return kernels_for(x.device).rms_norm(x, self.weight, self.eps, parts)
+    total: int
+    part: range  # this rank's
 
 
-class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, keep: bool = False) -> None:
-        """`weight` is [out, in]. Unless told to `keep` it, a CPU holds a rearranged copy in its place."""
-        # Torch gives float32 to its BLAS, which is two to three times slower than oneDNN on AMD processors.
-        self._one_dnn = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None) if self._one_dnn and not keep else weight
-        self._bias = bias
+class ColumnParallelLinear:
+    """One or more projections of the same input, as one matmul. Each rank computes a part of each one's outputs."""
 
-    def fed_by(self, norm: RmsNorm) -> RmsNorm:
-        """The norm, in a form that suits this layer, which alone reads its result."""
-        return norm
+    def __init__(self, context: LayerContext, inputs: int, outputs: Sequence[tuple[str, Split]], bias: bool) -> None:
+        """`outputs` gives each projection's name in the checkpoint, and its outputs."""
+        weights = [Source(f"{name}.weight", (total, inputs), part) for name, (total, part) in outputs]
+        biases = [Source(f"{name}.bias", (total,), part) for name, (total, part) in outputs]
+        self._matmul = context.quant.matmul(Parameter(weights), Parameter(biases) if bias else None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._one_dnn:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-            return y
-        return F.linear(x, self._weight, self._bias)
+    def __call__(self, x: Activations) -> Tensor:
+        return self._matmul(x)
 
-    def gated(self, x: Tensor) -> Tensor:
-        """The first half of self(x), through SiLU, times its second."""
-        return kernels_for(x.device).silu_mul(self(x))
-
-    def onto(self, residual: Tensor, x: Tensor, shard: Shard) -> Tensor | None:
-        """Add self(x), summed over the ranks, to `residual` in place; or return it in parts, for the next norm."""
-        if shard.size > 1 or self._one_dnn or self._bias is not None:
-            return shard.all_reduce(self(x))[None]
-        residual.addmm_(x, self._weight.T)
-        return None
+    def silu_gated(self, x: Activations) -> Deferred:
+        """The first half of the outputs, through SiLU, times the second half."""
+        return _SiluGated(self._matmul, x)
 
 
-def linear(weight: Tensor, bias: Tensor | None = None, keep: bool = False) -> Linear:
-    """The kind that is quickest for these weights, on their device."""
-    if _suits_hopper(weight, bias, weight.dtype):
-        from vattn.workers.layers.hopper import HopperLinear  # it builds on this module
+class RowParallelLinear:
+    """A projection whose inputs are split over the ranks. Its result is the sum of the ranks' products."""
 
-        return HopperLinear(weight)
-    return Linear(weight, bias, keep)
+    def __init__(self, context: LayerContext, name: str, inputs: Split, outputs: int, bias: bool) -> None:
+        weight = Parameter([Source(f"{name}.weight", (outputs, inputs.total), inputs.part, dim=1)])
+        adds_bias = bias and context.shard.rank == 0  # so that the sum over the ranks has it once
+        self._matmul = context.quant.matmul(weight, Parameter([whole(f"{name}.bias", outputs)]) if adds_bias else None)
+        self._shard = context.shard
 
-
-def split_outputs(weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool) -> Linear:
-    """Several projections of one input as one matmul. `parts` gives each one's outputs: all, and this rank's."""
-    sizes = [len(part) for _, part in parts.values()]
-
-    def joined(kind: str, *columns: int) -> Tensor:
-        whole = weights.empty((sum(sizes), *columns))
-        for rows, (name, (total, part)) in zip(whole.split(sizes), parts.items(), strict=True):
-            weights.fill(rows, f"{name}.{kind}", (total, *columns), part)
-        return whole
-
-    if matrix := weights.empty_fp8([f"{name}.weight" for name in parts], (sum(sizes), inputs)):
-        for rows, (name, (total, part)) in zip(matrix.split(sizes), parts.items(), strict=True):
-            weights.fill_fp8(rows, f"{name}.weight", (total, inputs), part)
-        return _in_fp8(matrix, joined("bias") if bias else None, weights.dtype)
-    return linear(joined("weight", inputs), joined("bias") if bias else None)
+    def __call__(self, x: Activations) -> Deferred:
+        return _SumOverRanks(self._matmul, x, self._shard)
 
 
-def split_inputs(weights: Weights, name: str, shape: tuple[int, int], part: range, bias: bool, shard: Shard) -> Linear:
-    """A projection of this rank's `part` of the inputs, for `Linear.onto`."""
-    once = weights.get(f"{name}.bias", shape[:1]) if bias and shard.rank == 0 else None
-    if matrix := weights.empty_fp8([f"{name}.weight"], (shape[0], len(part)), part.start):
-        weights.fill_fp8(matrix, f"{name}.weight", shape, part, dim=1)
-        return _in_fp8(matrix, once, weights.dtype)
-    return linear(weights.get(f"{name}.weight", shape, part, dim=1), once)
+@dataclass(slots=True)
+class _SiluGated(Deferred):
+    matmul: Matmul
+    x: Activations
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def compute(self) -> Tensor:
+        result = self.matmul.silu_gated(self.x, for_fp8=False)
+        assert isinstance(result, Tensor)
+        return result
+
+    def compute_for_fp8(self) -> Tensor | Fp8Activations:
+        return self.matmul.silu_gated(self.x, for_fp8=True)
 
 
-def _suits_hopper(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
-    whole = weight.shape[1] * weight.element_size() % 64 == 0
-    return is_hopper(weight.device) and bias is None and dtype.itemsize == 2 and whole and weight.numel() > 0
+@dataclass(slots=True)
+class _SumOverRanks(Deferred):
+    matmul: Matmul
+    x: Activations
+    shard: Shard
 
+    def __len__(self) -> int:
+        return len(self.x)
 
-def _in_fp8(matrix: Fp8Weight, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-    if not matrix.group_size and _suits_hopper(matrix.values, bias, dtype):
-        from vattn.workers.layers.hopper import HopperFp8Linear
+    def compute(self) -> Tensor:
+        return self.shard.all_reduce(self.matmul(self.x))
 
-        return HopperFp8Linear(matrix, dtype)
-    from vattn.workers.layers.quant.fp8 import Fp8Linear  # it builds on this module
-
-    return Fp8Linear(matrix, bias)
+    def add_to_residual(self, residual: Tensor) -> Tensor | None:
+        return self.matmul.add_to_residual(residual, self.x, self.shard)

@@ -1,40 +1,64 @@
-"""A model's two ends, split over the ranks by token."""
+"""The token embedding and the output head. Each rank holds their rows for a range of token ids."""
 
-import torch
+import logging
+
 import torch.nn.functional as F
+from torch import Tensor
 
-from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.layers.linear import linear
-from vattn.workers.shard import Shard
-from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.checkpoint.parameter import Parameter, Source
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.quant.unquantized import matmul_with
+
+log = logging.getLogger(__name__)
 
 
 class Vocabulary:
-    """The embedding and the output head, each rank holding the rows of some tokens."""
-
-    def __init__(self, config: ModelConfig, weights: Weights, shard: Shard, embedding: str, head: str) -> None:
+    def __init__(self, context: LayerContext, embedding: str, head: str) -> None:
+        """`embedding` and `head` are the two tensors' names in the checkpoint."""
+        config, shard = context.config, context.shard
         self._shard, self._size = shard, config.vocab_size
-        self._rows = -(-config.vocab_size // shard.size)
-        self._first = shard.rank * self._rows
-        part = range(config.vocab_size)[self._first : self._first + self._rows]
+        self._rows = -(-config.vocab_size // shard.size)  # the same on every rank, so the last ones may have padding
+        self._first_token = shard.rank * self._rows
+        part = range(config.vocab_size)[self._first_token : self._first_token + self._rows]
 
-        def load(name: str) -> torch.Tensor:
-            rows = weights.empty((self._rows, config.hidden_size))
-            rows[len(part) :] = 0
-            weights.fill(rows[: len(part)], name, (config.vocab_size, config.hidden_size), part)
-            return rows
+        def parameter(name: str) -> Parameter:
+            source = Source(name, (config.vocab_size, config.hidden_size), part)
+            return Parameter([source], padding=self._rows - len(part))
 
-        # A tied checkpoint may keep its one copy under either name.
-        only_head = config.tied_embeddings and weights.has(head) and not weights.has(embedding)
-        self.embedding = load(head if only_head else embedding)
-        self._head = linear(self.embedding if config.tied_embeddings else load(head), keep=config.tied_embeddings)
+        if tied := _tied_tensor(context, embedding, head):
+            self.embedding = context.quant.tensor(parameter(tied))
+            self._head = matmul_with(self.embedding)
+        else:
+            self.embedding = context.quant.tensor(parameter(embedding))
+            self._head = context.quant.unquantized_matmul(parameter(head))
 
-    def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+    def embed(self, token_ids: Tensor) -> Tensor:
         if self._shard.size == 1:
             return F.embedding(token_ids, self.embedding)
-        local = token_ids - self._first
+        local = token_ids - self._first_token
         clamped = local.clamp(0, self._rows - 1)
         return self._shard.all_reduce(F.embedding(clamped, self.embedding) * (clamped == local)[:, None])
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         return self._shard.join_columns(self._head(hidden))[:, : self._size]
+
+
+def _tied_tensor(context: LayerContext, embedding: str, head: str) -> str | None:
+    """The name of the tensor that serves as both the embedding and the head, or None if they are two.
+
+    As in transformers, a tied model may store its tensor under either name or both, and two that differ are not tied.
+    """
+    checkpoint = context.weights.checkpoint
+    if not context.config.tied_embeddings:
+        return None
+    if checkpoint is None or head not in checkpoint:
+        return embedding
+    if embedding not in checkpoint or checkpoint.are_copies(embedding, head):
+        return head
+    if context.shard.rank == 0:
+        log.warning(
+            "The config of %s has tie_word_embeddings, but its %s differs from its embedding. Both are used as stored.",
+            context.config.name,
+            head,
+        )
+    return None

@@ -1,1 +1,1 @@
-"""Model families, one file each, and what they share."""
+"""One file for each model family. general.py runs all other decoders, on transformers' own code."""

@@ -1,61 +1,57 @@
-"""The Llama architecture: Llama 2 and 3.x, Yi, SmolLM2, and with a sliding window Mistral."""
+"""The Llama architecture: Llama 2 and 3.x, Yi, SmolLM2, and Mistral, which adds a sliding window."""
 
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from vattn.workers.attention.step import StepAttention
-from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.layers.blocks import Layers, Mlp, Projections
-from vattn.workers.layers.experts import Experts
-from vattn.workers.layers.linear import RmsNorm
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.norm import RmsNorm
+from vattn.workers.layers.projections import OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
-from vattn.workers.shard import Shard
-from vattn.workers.spec.model_config import ModelConfig
 
 
 @dataclass
 class Block:
     attention_norm: RmsNorm
-    projections: Projections
+    qkv_proj: QkvProjection
+    o_proj: OutputProjection
     mlp_norm: RmsNorm
-    mlp: Mlp | Experts
-
-    def __post_init__(self) -> None:
-        self.attention_norm = self.projections.reader.fed_by(self.attention_norm)
-        if self.mlp.reader:
-            self.mlp_norm = self.mlp.reader.fed_by(self.mlp_norm)
+    mlp: GatedMlp | MixtureOfExperts
 
 
 class Llama:
-    """Its relatives override `load_projections` or `load_mlp`."""
+    """A related family overrides `build_projections` or `build_mlp`."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, shard: Shard) -> None:
-        layers, self.shard = Layers(config, weights, shard), shard
-        self.vocabulary = Vocabulary(config, weights, shard, "model.embed_tokens.weight", "lm_head.weight")
+    def __init__(self, context: LayerContext) -> None:
+        self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
         self.blocks = [
             Block(
-                layers.norm(f"model.layers.{layer}.input_layernorm"),
-                self.load_projections(layers, f"model.layers.{layer}.self_attn"),
-                layers.norm(f"model.layers.{layer}.post_attention_layernorm"),
-                self.load_mlp(layers, layer),
+                RmsNorm(context, f"model.layers.{layer}.input_layernorm"),
+                *self.build_projections(context, f"model.layers.{layer}.self_attn"),
+                RmsNorm(context, f"model.layers.{layer}.post_attention_layernorm"),
+                self.build_mlp(context, layer),
             )
-            for layer in range(config.layers)
+            for layer in range(context.config.layers)
         ]
-        self.norm = layers.norm("model.norm")
+        self.norm = RmsNorm(context, "model.norm")
 
-    def load_projections(self, layers: Layers, name: str) -> Projections:
-        return layers.projections(name, layers.config.attention_bias, layers.config.attention_bias)
+    def build_projections(self, context: LayerContext, name: str) -> tuple[QkvProjection, OutputProjection]:
+        bias = context.config.attention_bias
+        return QkvProjection(context, name, bias), OutputProjection(context, name, bias)
 
-    def load_mlp(self, layers: Layers, layer: int) -> Mlp | Experts:
-        return layers.mlp(f"model.layers.{layer}.mlp")
+    def build_mlp(self, context: LayerContext, layer: int) -> GatedMlp | MixtureOfExperts:
+        return GatedMlp(context, f"model.layers.{layer}.mlp")
 
-    def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor:
-        """[tokens] to [tokens, hidden_size], for those tokens that `attention` keeps."""
-        x, parts = self.vocabulary.embed(token_ids), None
+    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+        """[tokens] to [tokens, hidden_size]. The last layer drops the tokens whose logits are not wanted."""
+        x = Residual(self.vocabulary.embed(token_ids))
         for layer, block in enumerate(self.blocks):
-            attended = attention(layer, block.projections.qkv(block.attention_norm(x, parts)))
-            x = attention.kept(layer, x)
-            parts = block.projections.out.onto(x, attended, self.shard)
-            parts = block.mlp.onto(x, block.mlp_norm(x, parts), self.shard)
-        return self.norm(x, parts)
+            attended = attention(layer, block.qkv_proj(block.attention_norm(x)))
+            x.tensor = attention.kept(layer, x.tensor)
+            x += block.o_proj(attended)
+            x += block.mlp(block.mlp_norm(x))
+        return self.norm(x).compute()

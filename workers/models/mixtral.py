@@ -1,10 +1,10 @@
-"""Mixtral: Mistral with experts for its MLPs."""
+"""Mixtral: Mistral with a mixture of experts in place of each MLP."""
 
-from vattn.workers.layers.blocks import Layers
-from vattn.workers.layers.experts import Experts
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.models.llama import Llama
 
 
 class Mixtral(Llama):
-    def load_mlp(self, layers: Layers, layer: int) -> Experts:
-        return Experts(layers, f"model.layers.{layer}.block_sparse_moe", gate="w1", up="w3", down="w2")
+    def build_mlp(self, context: LayerContext, layer: int) -> MixtureOfExperts:
+        return MixtureOfExperts(context, f"model.layers.{layer}.block_sparse_moe", gate="w1", up="w3", down="w2")

@@ -1,15 +1,18 @@
-"""Qwen3: Llama with a norm over each head of Q and K. In Qwen3-MoE, most or all of the MLPs are experts."""
+"""Qwen3: Llama with a norm over each head of Q and K. In Qwen3-MoE, most or all MLPs are mixtures of experts."""
 
-from vattn.workers.layers.blocks import Layers, Mlp, Projections
-from vattn.workers.layers.experts import Experts
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, QkvProjection
 from vattn.workers.models.llama import Llama
 
 
 class Qwen3(Llama):
-    def load_projections(self, layers: Layers, name: str) -> Projections:
-        return layers.normed_projections(name)
+    def build_projections(self, context: LayerContext, name: str) -> tuple[QkvProjection, OutputProjection]:
+        bias = context.config.attention_bias
+        return NormedQkvProjection(context, name, bias), OutputProjection(context, name, bias)
 
-    def load_mlp(self, layers: Layers, layer: int) -> Mlp | Experts:
-        if layers.config.mixture and layer in layers.config.mixture.layers:
-            return Experts(layers, f"model.layers.{layer}.mlp", "gate_proj", "up_proj", "down_proj")
-        return super().load_mlp(layers, layer)
+    def build_mlp(self, context: LayerContext, layer: int) -> GatedMlp | MixtureOfExperts:
+        if context.config.moe and layer in context.config.moe.layers:
+            return MixtureOfExperts(context, f"model.layers.{layer}.mlp", "gate_proj", "up_proj", "down_proj")
+        return super().build_mlp(context, layer)

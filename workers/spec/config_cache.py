@@ -1,24 +1,38 @@
-"""Keeps a parsed model config in the cache folder, since importing transformers to parse it takes seconds."""
+"""Keeps a parsed config.json in the cache folder, since importing transformers to parse it takes seconds."""
 
 import contextlib
 import hashlib
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from vattn.csrc import cache_dir, keep
+from vattn.workers.spec.files import Json
+from vattn.workers.spec.model_shape import ModelShape, MoeShape
+from vattn.workers.spec.quantization import Quantization
 
 
-def remembered(inputs: object, parse: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """What `parse` returns, in JSON's types. It may depend only on `inputs`, transformers and this folder."""
-    digest = hashlib.sha256(json.dumps([inputs, version("transformers")]).encode())
+def cached_shape(raw: Json, parse: Callable[[], ModelShape]) -> ModelShape:
+    """What `parse` returns. That may depend only on `raw`, the version of transformers, and the code in this folder."""
+    digest = hashlib.sha256(json.dumps([raw, version("transformers")]).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     path = cache_dir() / f"config-{digest.hexdigest()[:32]}.json"
     with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(path.read_bytes()))
-    text = json.dumps(parse(), default=sorted)
-    keep(path, text.encode())
-    return dict(json.loads(text))
+        return _from_json(json.loads(path.read_bytes()))
+    shape = parse()
+    keep(path, json.dumps(asdict(shape), default=sorted).encode())
+    return shape
+
+
+def _from_json(fields: Json) -> ModelShape:
+    """JSON has no tuples, sets or classes, so they are put back."""
+    fields |= {name: tuple(fields[name]) for name in ("ropes", "windows")}
+    if quantization := fields["quantization"]:
+        block = quantization["block"]
+        fields["quantization"] = Quantization(quantization["format"], block and tuple(block))
+    if moe := fields["moe"]:
+        fields["moe"] = MoeShape(**moe | {"layers": frozenset(moe["layers"])})
+    return ModelShape(**fields)

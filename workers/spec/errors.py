@@ -1,4 +1,4 @@
-"""The root of vattn's errors, and the one that workers raise too."""
+"""The base class of vattn's errors, and the one error that both the driver and the workers raise."""
 
 
 class VattnError(Exception):
@@ -7,3 +7,8 @@ class VattnError(Exception):
 
 class ConfigError(VattnError, ValueError):
     """The model or a setting cannot work, so the engine did not start."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error, in a form to quote in a message."""
+    return " ".join(str(error).split()) or type(error).__name__

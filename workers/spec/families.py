@@ -1,16 +1,20 @@
 """Which code runs a model: a family's own file, or transformers' on the general path."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.errors import ConfigError, one_line
+from vattn.workers.spec.files import Json
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' layer types
 
 
 @dataclass(frozen=True)
 class Family:
-    model: str  # module:Class, in this package
+    model: str  # module:Class, in workers/models
     model_type: str  # transformers' name for its config
     activation: str = "silu"
 
@@ -27,34 +31,41 @@ FAMILIES = {
 }
 
 
-def refusal(name: str, problem: str) -> ConfigError:
+def unsupported_model(name: str, problem: str) -> ConfigError:
+    """The error for a model that neither a family nor the general path can run."""
     return ConfigError(
         f"{name} has {problem}; vattn runs {', '.join(FAMILIES)}, and more slowly the other decoders in transformers "
         "that use its attention interface for plain causal attention."
     )
 
 
-def identify(name: str, raw: dict[str, Any]) -> tuple[str, str]:
-    """The architecture, and transformers' name for its config."""
+def identify(name: str, raw: Json) -> tuple[str, str]:
+    """The model's architecture, and transformers' name for its config."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
     model_type, named = str(raw.get("model_type") or ""), raw.get("architectures") or []
     named = [str(each) for each in (named if isinstance(named, list) else [named])]
     if not (named or model_type):
-        raise refusal(name, "neither architectures nor a model_type in its config.json")
+        raise unsupported_model(name, "neither architectures nor a model_type in its config.json")
+    decoder = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "")
+    # A base model, such as LlamaModel, is its decoder without the head, which a tied model does not need.
+    is_base = modeling_auto.MODEL_MAPPING_NAMES.get(model_type) in named
+    is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    candidates = [decoder] if decoder and (not named or (is_base and not is_encoder)) else named
     for architecture, family in FAMILIES.items():
-        if architecture in named or (not named and family.model_type == model_type):
+        if architecture in candidates:
             return architecture, family.model_type
-
-    import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    decoder = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
-    if not (decoder and decoder in (named or [decoder]) and getattr(transformers, decoder).is_backend_compatible()):
-        raise refusal(name, f"the architecture {', '.join(named) or model_type}")
-    return decoder, model_type
+    try:
+        if decoder and decoder in candidates and getattr(transformers, decoder).is_backend_compatible():
+            return decoder, model_type
+    except (ImportError, AttributeError) as error:  # some models need libraries that are not installed
+        raise unsupported_model(name, f"code that transformers cannot import ({one_line(error)})") from error
+    raise unsupported_model(name, f"the architecture {', '.join(named) or model_type}")
 
 
-def layer_types_of(parsed: Any) -> list[str]:
-    if type(parsed).model_type == "llama":  # some of its configs carry a sliding_window that the model never used
-        return [FULL for _ in range(parsed.num_hidden_layers)]
-    alike = [FULL if getattr(parsed, "sliding_window", None) is None else SLIDING] * parsed.num_hidden_layers
-    return list(getattr(parsed, "layer_types", None) or alike)
+def layer_types_of(text: "PreTrainedConfig") -> list[str]:
+    if type(text).model_type == "llama":  # some of its configs carry a sliding_window that the model never used
+        return [FULL for _ in range(text.num_hidden_layers)]
+    all_alike = [FULL if getattr(text, "sliding_window", None) is None else SLIDING] * text.num_hidden_layers
+    return list(getattr(text, "layer_types", None) or all_alike)

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.errors import ConfigError, one_line
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+Json = dict[str, Any]  # a JSON object, not checked yet
 
 
 def locate(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -26,7 +28,7 @@ def locate(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return _download(model, revision, patterns)
     except Exception as error:  # the Hub's client raises its own errors and its HTTP library's
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         raise ConfigError(f"{model!r} is not a folder, and the Hugging Face Hub did not give it: {reason}") from error
 
 
@@ -34,8 +36,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Patient(tqdm):
-        """Files that are already there show no progress bar."""
+    class DelayedProgress(tqdm):
+        """It appears after a second, so files that are already downloaded show no progress bar."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
@@ -43,7 +45,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     skipped = ["*/*", "consolidated*"]  # other formats of the same weights
     return Path(
         snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=Patient
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=DelayedProgress
         )
     )
 
@@ -59,9 +61,9 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path} is not valid {error.encoding} at byte {error.start}; save it as UTF-8.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(read_text(path), object_hook=_special_float)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(data, dict):
@@ -69,17 +71,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
+def _special_float(data: Json) -> Json | float:
+    """JSON has no Infinity or NaN, so transformers saves them as {"__float__": "Infinity"} and the like."""
+    if data.keys() == {"__float__"} and data["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(data["__float__"])
+    return data
+
+
 @contextlib.contextmanager
 def in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """The folder as transformers can read it. It refuses a BOM in JSON, and would put a template's in each prompt."""
+    """The folder, or a copy in UTF-8 with no BOMs. transformers refuses one in JSON, and keeps one in a template."""
     texts = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and path.is_file()]
-    marked = [path for path in texts if _encoding(path) != "utf-8"]
-    if not marked:
+    to_convert = [path for path in texts if _encoding(path) != "utf-8"]
+    if not to_convert:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
         for path in folder.iterdir():
-            if path in marked:
+            if path in to_convert:
                 Path(copy, path.name).write_text(read_text(path), encoding="utf-8")
             else:
                 Path(copy, path.name).symlink_to(path.absolute())
@@ -95,7 +104,7 @@ def weight_files(model: str, revision: str | None) -> list[Path]:
     folder = locate(model, revision, [INDEX, "*.safetensors"])
     files = _shards(folder / INDEX) if (folder / INDEX).exists() else sorted(folder.glob("*.safetensors"))
     if (folder / SINGLE).exists() and not ((folder / INDEX).exists() and folder / SINGLE in files):
-        files = [folder / SINGLE]  # as in transformers, it goes before whatever an earlier save has left
+        files = [folder / SINGLE]  # as in transformers, this file wins over the shards of an earlier save
     if missing := [file.name for file in files if not file.exists()]:
         raise ConfigError(f"{model} lacks weights that its index names: {', '.join(missing)}.")
     if not files:

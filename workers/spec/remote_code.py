@@ -1,11 +1,14 @@
 """Models that transformers does not know, and that bring their own Python code. It runs only if the user says so."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.families import FAMILIES
-from vattn.workers.spec.files import SMALL_FILES, in_plain_utf8, locate
+from vattn.workers.spec.files import SMALL_FILES, Json, in_plain_utf8, locate
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def locate_code(name: str, revision: str | None, trusted: bool) -> Path:
@@ -13,8 +16,8 @@ def locate_code(name: str, revision: str | None, trusted: bool) -> Path:
     return locate(name, revision, [*SMALL_FILES, "*.py"] if trusted else SMALL_FILES)
 
 
-def own_architecture(name: str, raw: dict[str, Any], trusted: bool) -> str | None:
-    """The model's own class, if nothing else can run it. Many models keep code that transformers has since taken in."""
+def remote_architecture(name: str, raw: Json, trusted: bool) -> str | None:
+    """The model's own class, if nothing else can run it. Many models still ship code that transformers now has too."""
     classes, named = raw.get("auto_map"), raw.get("architectures")
     if not isinstance(classes, dict) or not (own := classes.get("AutoModelForCausalLM")):
         return None
@@ -30,7 +33,7 @@ def own_architecture(name: str, raw: dict[str, Any], trusted: bool) -> str | Non
     return architecture
 
 
-def own_config(name: str, revision: str | None) -> Any:
+def remote_config(name: str, revision: str | None) -> "PreTrainedConfig":
     from transformers import AutoConfig
 
     with in_plain_utf8(locate_code(name, revision, trusted=True)) as folder:

@@ -14,7 +14,8 @@ from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.kernels.hopper import compiler, decode, prefill, skinny_matmul, tiled_matmul
-from vattn.workers.layers.linear import RmsNorm, linear
+from vattn.workers.layers.norm import Normed
+from vattn.workers.layers.quant.unquantized import matmul_with
 from vattn.workers.shard import Shard
 from vattn.workers.transfer import upload
 
@@ -117,9 +118,9 @@ def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, 
     weight, scales = randn(4096, 14336, dtype=BF16) / 120, randn(4096, dtype=BF16)
     x, residual = randn(rows, 14336, dtype=BF16), randn(rows, 4096, dtype=BF16)
     want = residual + x.float() @ weight.float().T
-    parts = linear(weight).onto(residual, x, Shard())
-    assert (parts is not None) == split
-    assert_near(RmsNorm(scales, 0.1)(residual, parts), reference.rms_norm(want, scales, 0.1))
+    partial_sums = matmul_with(weight).add_to_residual(residual, x, Shard())
+    assert (partial_sums is not None) == split
+    assert_near(Normed(residual, scales, 0.1, partial_sums).compute(), reference.rms_norm(want, scales, 0.1))
     assert_near(residual, want)
 
 

@@ -1,5 +1,6 @@
-"""FP8 weights and the FP8 cache on a CPU, against transformers on the widened weights."""
+"""FP8 weights and the FP8 cache on a CPU, against transformers on the dequantised weights."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,15 @@ from tests.support import assert_greedy, greedy, random_prompts, reference_logpr
 from tests.text_models import change_json
 from vattn import LLM, ConfigError
 from vattn.workers.attention import widening
-from vattn.workers.checkpoint.weights import open_weights
+from vattn.workers.checkpoint.parameter import Parameter, Source
+from vattn.workers.checkpoint.reader import open_checkpoint
+from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels import fp8_reference
+from vattn.workers.layers.quant.fp8 import Fp8
 from vattn.workers.spec.model_config import read_model_config
 
 SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
-FEW = {"quantization": "fp8", "max_num_batched_tokens": 16}  # so no activation is narrowed
+FEW = {"quantization": "fp8", "max_num_batched_tokens": 16}  # so no activation is quantised
 SEVERAL_BLOCKS = {"hidden_size": 256, "intermediate_size": 320, "initializer_range": 0.05}
 CALM = {"initializer_range": 0.05}
 
@@ -49,11 +53,11 @@ def note_calls(monkeypatch, *names):
         ("qwen3_moe", "qwen", ("lm_head",)),
     ],
 )
-def test_a_published_format_gives_the_same_widened_or_kept(tmp_path, family, form, ignore, caplog, monkeypatch):
+def test_a_published_format_gives_the_same_dequantised_or_kept(tmp_path, family, form, ignore, caplog, monkeypatch):
     folders = save_fp8(save_family(tmp_path / "model", family, **SEVERAL_BLOCKS), form, ignore)
     calls = note_calls(monkeypatch, "matmul", "fused_moe")
     assert distances(*folders).max() < 1e-4
-    assert "are widened to float32, since cpu has no FP8" in caplog.text
+    assert "are dequantised to float32, since cpu has no FP8" in caplog.text
     assert not calls
     assert distances(*folders, **FEW).max() < 1e-4
     assert set(calls) == {"matmul", *["fused_moe"] * (family in ("mixtral", "qwen3_moe"))}
@@ -66,21 +70,26 @@ def test_two_ranks_cut_through_blocks(tmp_path):
 
 
 @pytest.mark.parametrize(("part", "group"), [(range(128, 320), 128), (range(160, 320), 32), (range(80, 160), None)])
-def test_a_part_that_begins_inside_a_block_gets_smaller_groups_or_is_widened(tmp_path, part, group):
+def test_a_part_that_begins_inside_a_block_gets_smaller_groups_or_is_dequantised(tmp_path, part, group):
     folder, wide = save_fp8(save_family(tmp_path / "model", "llama", **SEVERAL_BLOCKS), "qwen")
     name = "model.layers.0.mlp.down_proj.weight"
     want = load_file(f"{wide}/model.safetensors")[name][:, part]
-    with open_weights(read_model_config(folder), "auto", torch.float32, None, fp8=True) as weights:
-        assert torch.equal(weights.get(name, (256, 320), part, dim=1), want)
-        matrix = weights.empty_fp8([name], want.shape, part.start)
-        assert (matrix and matrix.group_size) == group
-        if matrix:
-            weights.fill_fp8(matrix, name, (256, 320), part, dim=1)
-            assert torch.equal(matrix.dequantize(), want)
+    config, parameter = read_model_config(folder), Parameter([Source(name, (256, 320), part, dim=1)])
+    with open_checkpoint(config) as checkpoint:
+        weights = Weights(checkpoint, torch.bfloat16, None)
+        method = Fp8(weights, config.quantization, keeps_fp8=True)
+        plain, weight = method.tensor(replace(parameter, dtype=torch.float32)), method.matmul(parameter, None)._weight
+        weights.load({})
+    assert torch.equal(plain, want)
+    if group:
+        assert weight.group_size == group
+        assert torch.equal(weight.dequantize(), want)
+    else:
+        assert torch.equal(weight, want.bfloat16())
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
-def test_quantising_at_load_stays_near_and_narrows_inside_the_norms(tmp_path, family, monkeypatch):
+def test_quantising_at_load_stays_near_and_the_norms_quantise_their_output(tmp_path, family, monkeypatch):
     folder = save_family(tmp_path / "model", family, **CALM)
     rounding = distances(save_fp8(folder, "channel")[1], folder).mean()  # of the weights alone
     calls = note_calls(monkeypatch, "rms_norm_quantize", "gated_matmul_quantize")
@@ -88,7 +97,7 @@ def test_quantising_at_load_stays_near_and_narrows_inside_the_norms(tmp_path, fa
     assert set(calls) == {"rms_norm_quantize", *["gated_matmul_quantize"] * (family != "gemma3_text")}
 
 
-def test_narrowed_rows_never_reach_an_ignored_layer(tmp_path):
+def test_quantised_activations_never_reach_an_ignored_layer(tmp_path):
     ignore = ("lm_head", "0.self_attn.v_proj", "0.mlp.down_proj", "1.mlp.up_proj")
     folders = save_fp8(save_family(tmp_path / "model", "llama", **CALM), "channel", ignore)
     rounding = distances(folders[1], str(tmp_path / "model")).mean()

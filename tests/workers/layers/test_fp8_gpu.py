@@ -51,7 +51,7 @@ def test_a_gpu_is_about_as_close_to_float32_as_the_emulation_is(tmp_path, family
     assert sizes.count(4) > 30
 
 
-def test_graphs_of_narrowed_rows_survive_sleep(tmp_path, monkeypatch):
+def test_graphs_of_quantised_activations_survive_sleep(tmp_path, monkeypatch):
     folder, prompts = save_family(tmp_path, "qwen2", **SHAPE), random_prompts([9] * 20)
     with LLM(folder, quantization="fp8", kv_cache_dtype="fp8", **ON_GPU | {"max_num_seqs": 24}) as llm:
         before = errors(folder, answers(llm, prompts))

@@ -83,6 +83,36 @@ def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, mod
         LLM(save_family(tmp_path, model_type, **changes), device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("gemma4", "layers that differ in head_dim"),
+        ("gemma4_text", "layers that differ in head_dim"),
+        ("glm4_moe_lite", "latent attention"),
+        ("qwen3_5_text", "the architecture qwen3_5_text"),
+        ("gpt_oss", "attention with sinks"),
+    ],
+)
+def test_a_large_model_is_refused_before_any_weights_are_made(tmp_path, model_type, cause, monkeypatch):
+    monkeypatch.setattr("vattn.workers.models.general.General._load", lambda *_: pytest.fail("weights were made"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tmp_path, device="cpu", load_format="dummy", max_model_len=64)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_act": "unknown"}, "transformers could not load .*unknown"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "cannot interpret .*sliding_window"),
+    ],
+)
+def test_an_error_in_another_decoders_code_or_config_becomes_a_message(tmp_path, changes, cause):
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "olmo2"} | changes))
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tmp_path, device="cpu", load_format="dummy")
+
+
 def test_another_decoder_with_missing_weights_is_refused(tmp_path):
     save_family(tmp_path, "olmo2")
     change_json(tmp_path / "config.json", num_hidden_layers=3)

@@ -1,14 +1,13 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from tests.families import FAMILIES
 from tests.support import TINY
 from vattn.workers.spec import model_config as config
-from vattn.workers.spec.model_config import read_model_config
+from vattn.workers.spec.model_config import ModelConfig, read_model_config
 
 BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
@@ -26,13 +25,13 @@ def folder_of(path, family="mistral", **changes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_remembered_config_equals_a_parsed_one(tmp_path, family, monkeypatch):
-    parsed, parse = [], config._parse
-    monkeypatch.setattr(config, "_parse", lambda *given: parsed.append(parse(*given)) or parsed[-1])
+def test_a_cached_config_equals_a_parsed_one(tmp_path, family, monkeypatch):
+    parsed, parse = [], config.parse_shape
+    monkeypatch.setattr(config, "parse_shape", lambda *given: parsed.append(parse(*given)) or parsed[-1])
     first, second = (folder_of(tmp_path / name, family, eos_token_id=2, **BLOCKS) for name in "ab")
     read_model_config(first)
     (only,) = parsed
-    assert read_model_config(second) == replace(only, name=second, eos_token_ids=frozenset([2]))
+    assert read_model_config(second) == ModelConfig(**vars(only), name=second, revision=None, eos_token_ids={2})
     assert len(parsed) == 1
 
 

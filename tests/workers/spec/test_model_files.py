@@ -1,5 +1,6 @@
 """What is read from a model's folder, and how a broken one is refused."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import save_random_llama
 from tests.text_models import change_json
 from vattn import LLM, ConfigError
-from vattn.workers.spec.files import INDEX, SINGLE, weight_files
+from vattn.workers.spec.files import INDEX, SINGLE, read_json, weight_files
 from vattn.workers.spec.model_config import read_model_config
 
 NORM = "model.norm.weight"
@@ -44,6 +45,10 @@ def rope(kind, **numbers):
         ({"head_dim": 15}, "head_dim"),
         ({"head_dim": 0}, "head_dim"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"rms_norm_eps": {"__float__": "Infinity"}}, "rms_norm_eps of inf, which must be a positive, finite"),
+        ({"max_position_embeddings": float("inf")}, "max_position_embeddings.*inf"),
+        (rope("default", rope_theta={"__float__": "NaN"}), "finite number for RoPE's rope_theta"),
+        ({"vocab_size": 10**12}, r"embed_tokens.weight has the shape \[256, 128\]"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"eos_token_id": "2"}, "eos_token_id"),
         (rope("dynamic", factor=2.0), "RoPE of type 'dynamic'"),
@@ -88,6 +93,20 @@ def test_eos_ids_come_from_both_files_if_they_are_in_the_vocabulary(folder):
 def test_linear_rope_stretches_the_context(folder):
     change_json(folder / "config.json", **rope("linear", factor=4.0))
     assert read_model_config(str(folder)).max_positions == 4 * 512
+
+
+@pytest.mark.parametrize("infinity", [float("inf"), {"__float__": "Infinity"}])
+def test_infinity_is_read_in_both_spellings(folder, infinity):
+    want = read_model_config(str(folder))
+    change_json(folder / "config.json", initializer_range=0.02, clip=infinity, unused=float("nan"))
+    change_json(folder / "generation_config.json", max_time=infinity)
+    assert read_model_config(str(folder)) == want
+    assert read_json(folder / "config.json")["clip"] == float("inf")
+    # This hybrid's own config has an infinity, which must not hide the true reason why it cannot run.
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "granitemoehybrid", "time_step_limit": [0.0, infinity]})
+    )
+    refused(folder, "has layers of type")
 
 
 def test_missing_weights_are_refused(folder):

@@ -1,0 +1,140 @@
+"""Which kernels a block launches on Hopper. Stand-ins in plain torch take the place of the CUDA kernels."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from tests.families import save_family
+from vattn.workers.execution.loader import load_model
+from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.quant import fp8, matmul, unquantized
+from vattn.workers.shard import Shard
+from vattn.workers.spec.model_config import read_model_config
+
+HIDDEN, INTERMEDIATE = 128, 256
+
+
+class Launches(TorchFunctionMode):
+    """Notes the names of the kernels that are called, but not of those that a kernel calls in turn."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.inside = [], False
+
+    def run(self, name, kernel, *arguments, **options):
+        if self.inside:
+            return kernel(*arguments, **options)
+        self.names.append(name)
+        self.inside = True
+        result = kernel(*arguments, **options)
+        self.inside = False
+        return result
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.linear or func is torch.Tensor.addmm_:
+            return self.run(func.__name__, func, *args)
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    launches = Launches()
+
+    class Skinny:
+        def __init__(self, dtype, weight, scales=None):
+            self.dtype, self.weight, self.scales = dtype, weight, scales
+
+        def multiply(self, x, gated):
+            result = x.float() @ self.weight.float().T * (1 if self.scales is None else self.scales)
+            return (reference.silu_mul(result) if gated else result).to(self.dtype)
+
+        def __call__(self, x, gated=False, residual=None):
+            normed = isinstance(x, tuple)
+            name = "norm+" * normed + "skinny" + "+silu" * gated + "+add" * (residual is not None)
+            result = launches.run(name, lambda: self.multiply(reference.rms_norm(*x) if normed else x, gated))
+            return result if residual is None else residual.add_(result)
+
+    class Tiled(Skinny):
+        def tiling_for(self, x, gated):
+            return len(x) == 256 and (gated or x.shape[1] == INTERMEDIATE)
+
+        def __call__(self, x, tiling, gated, scales=None):
+            x = x if scales is None else x.float() * scales
+            result = launches.run("tiled+silu" if gated else "split_k", self.multiply, x, gated)
+            return result if gated else torch.stack([result / 2] * 2)
+
+    for module in (unquantized, fp8):
+        monkeypatch.setattr(module, "SkinnyMatmul", Skinny)
+        monkeypatch.setattr(module, "TiledMatmul", Tiled)
+    monkeypatch.setattr(matmul, "is_hopper", lambda _: True)
+    for module, names in [
+        (reference, ["rms_norm", "silu_mul"]),
+        (fp8_reference, ["quantize", "rms_norm_quantize", "gated_matmul_quantize", "matmul"]),
+    ]:
+        for name in names:
+            kernel = getattr(module, name)
+            monkeypatch.setattr(module, name, lambda *a, n=name, f=kernel, **k: launches.run(n, f, *a, **k))
+    return launches
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    shape = {"intermediate_size": INTERMEDIATE, "num_hidden_layers": 1, "initializer_range": 0.05}
+    return read_model_config(save_family(tmp_path_factory.mktemp("llama"), "llama", **shape))
+
+
+class NoAttention:
+    def __call__(self, layer, qkv):
+        return qkv[:, :HIDDEN]
+
+    def kept(self, layer, x):
+        return x
+
+
+def load(config, dtype, quantization=None):
+    settings = {"device": "cpu", "load_format": "auto", "kv_cache_dtype": "auto"}
+    return load_model(SimpleNamespace(model=config, dtype=dtype, quantization=quantization, **settings), Shard(), None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantization", "rows", "kernels"),
+    [
+        ("bfloat16", None, 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
+        ("bfloat16", "fp8", 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
+        ("float16", None, 1, "rms_norm skinny skinny+add rms_norm skinny+silu skinny+add"),
+        ("bfloat16", None, 17, "rms_norm linear addmm_ rms_norm linear silu_mul addmm_"),
+        ("bfloat16", None, 256, "rms_norm linear addmm_ rms_norm tiled+silu split_k"),
+        (
+            "bfloat16",
+            "fp8",
+            17,
+            "rms_norm_quantize matmul quantize matmul rms_norm_quantize gated_matmul_quantize matmul",
+        ),
+        (
+            "bfloat16",
+            "fp8",
+            256,
+            "rms_norm_quantize matmul quantize matmul rms_norm_quantize tiled+silu quantize matmul",
+        ),
+    ],
+)
+def test_a_block_fuses_what_it_can_and_computes_the_same(config, launches, dtype, quantization, rows, kernels):
+    token_ids, model = torch.arange(rows), load(config, dtype, quantization)
+    want = load(config, "float32").forward(token_ids, NoAttention())
+    launches.names.clear()
+    with launches:
+        got = model.forward(token_ids, NoAttention())
+    assert launches.names == [*kernels.split(), "rms_norm"]
+    assert (got - want).norm() / want.norm() < (0.15 if quantization else 0.02)
+
+
+def test_partial_sums_that_no_norm_has_added_are_never_dropped(config):
+    (block,), x = load(config, "float16").blocks, Residual(torch.ones(2, HIDDEN, dtype=torch.float16))
+    block.o_proj._shard = SimpleNamespace(size=2, all_reduce=lambda y: y)
+    x += block.o_proj(x.tensor)
+    with pytest.raises(AssertionError, match="no norm has read"):
+        x += x.tensor

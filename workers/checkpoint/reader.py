@@ -1,0 +1,110 @@
+"""Reads parts of tensors from a checkpoint's safetensors files."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vattn.workers.checkpoint.parameter import Source
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.files import weight_files
+from vattn.workers.spec.model_config import ModelConfig
+
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+
+# Model files use the names of a plain `...ForCausalLM`. A base model is saved without their `model.` prefix, and a
+# multimodal one keeps its text model under `language_model`.
+BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=(embed_tokens|layers|norm)\.)")
+HEAD_PREFIX = re.compile(r"^language_model\.(?=lm_head\.)")
+
+
+def standard_name(stored_name: str) -> str:
+    return HEAD_PREFIX.sub("", BODY_PREFIX.sub("model.", stored_name))
+
+
+class _Entry(NamedTuple):
+    file: safe_open
+    stored_name: str
+
+
+class Checkpoint:
+    """The stored tensors, by their standard names. It notes which of them have been read."""
+
+    def __init__(self, files: Sequence[safe_open]) -> None:
+        entries = [_Entry(file, name) for file in files for name in file.keys()]  # noqa: SIM118 (it is no dict)
+        entries.sort(key=lambda entry: entry.stored_name == standard_name(entry.stored_name))
+        # Of two tensors with one standard name, that which is stored under it wins, and then that of the later file.
+        self._entries = {standard_name(entry.stored_name): entry for entry in entries}
+        self._unread = set(entries)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def dtype(self, name: str) -> str:
+        """As safetensors names it."""
+        file, stored_name = self._entry(name)
+        return str(file.get_slice(stored_name).get_dtype())
+
+    def check_shape(self, source: Source) -> None:
+        file, stored_name = self._entry(source.name)
+        if (shape := file.get_slice(stored_name).get_shape()) != list(source.shape):
+            raise ConfigError(f"{stored_name} has the shape {shape}, but config.json implies {list(source.shape)}.")
+
+    def read_part(self, source: Source) -> Tensor:
+        """This rank's part of a tensor, in host memory and in the stored dtype."""
+        file, stored_name = self._entry_to_read(source.name)
+        if not source.part:
+            return torch.empty(source.local_shape)
+        index = (slice(None),) * source.dim + (slice(source.part.start, source.part.stop),)
+        part: Tensor = file.get_slice(stored_name)[index]
+        return part
+
+    def read_scales(self, name: str) -> Tensor:
+        """A whole tensor of quantisation scales, in float32."""
+        scales = self._read_whole(name)
+        if not (scales.is_floating_point() and scales.numel() and (scales.float() >= 0).all()):
+            raise ConfigError(f"{name} must hold floating-point numbers that are not negative.")
+        return scales.float()
+
+    def are_copies(self, first: str, second: str) -> bool:
+        """Whether two unquantised tensors have the same values."""
+        if not (self.dtype(first) in FLOAT_DTYPES and self.dtype(second) in FLOAT_DTYPES):
+            return False
+        return torch.equal(self._read_whole(first), self._read_whole(second))
+
+    def unread_names(self) -> list[str]:
+        """The stored names of the tensors that nothing has read so far."""
+        return [entry.stored_name for entry in self._unread]
+
+    def _read_whole(self, name: str) -> Tensor:
+        file, stored_name = self._entry_to_read(name)
+        tensor: Tensor = file.get_tensor(stored_name)
+        return tensor
+
+    def _entry_to_read(self, name: str) -> _Entry:
+        self._unread.discard(entry := self._entry(name))
+        return entry
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise ConfigError(f"The checkpoint lacks the weight {name}.")
+        return self._entries[name]
+
+
+@contextlib.contextmanager
+def open_checkpoint(model: ModelConfig) -> Iterator[Checkpoint]:
+    with contextlib.ExitStack() as stack:
+        files = []
+        for path in weight_files(model.name, model.revision):
+            try:
+                files.append(stack.enter_context(safe_open(path, framework="pt")))
+            except (SafetensorError, OSError) as error:
+                raise ConfigError(f"Cannot read {path} ({error}); is it downloaded whole?") from error
+        yield Checkpoint(files)

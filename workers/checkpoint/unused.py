@@ -1,0 +1,33 @@
+"""Reports stored tensors that the model does not use, since they often mean that config.json describes another one."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+log = logging.getLogger(__name__)
+
+NAMES_SHOWN = 5
+HARMLESS = re.compile(
+    "|".join(
+        [
+            r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
+            r"^(model\.)?(vision_tower|multi_modal_projector)\.",  # text never passes through these
+            r"\.(input|output)_(scale|zero_point)$",  # activations get a scale for each token as they are quantised
+            r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
+            r"\.weight_zero_point$",  # zeros, since a config whose weights need them is refused
+        ]
+    )
+)
+
+
+def report_unused(model_name: str, stored_names: Iterable[str]) -> None:
+    names = sorted(name for name in stored_names if not HARMLESS.search(name))
+    if names:
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        log.warning(
+            "%s stores tensors that the model in its config.json does not use: %s%s. "
+            "They are ignored, so the output is wrong if the model was trained with them.",
+            model_name,
+            ", ".join(names[:NAMES_SHOWN]),
+            more,
+        )

@@ -1,0 +1,23 @@
+"""The gated MLP: down(activation(gate(x)) * up(x)). The ranks split its intermediate dimension."""
+
+from typing import Literal
+
+from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.deferred import Activations, Deferred
+from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+
+
+class GatedMlp:
+    def __init__(self, context: LayerContext, name: str, activation: Literal["silu", "gelu"] = "silu") -> None:
+        config = context.config
+        intermediate = Split(config.intermediate_size, context.shard.part(config.intermediate_size))
+        gate_and_up = [(f"{name}.gate_proj", intermediate), (f"{name}.up_proj", intermediate)]
+        self._gate_up = ColumnParallelLinear(context, config.hidden_size, gate_and_up, config.mlp_bias)
+        self._down = RowParallelLinear(context, f"{name}.down_proj", intermediate, config.hidden_size, config.mlp_bias)
+        self._activation, self._kernels = activation, kernels_for(context.weights.device)
+
+    def __call__(self, x: Activations) -> Deferred:
+        if self._activation == "silu":
+            return self._down(self._gate_up.silu_gated(x))
+        return self._down(self._kernels.gelu_mul(self._gate_up(x)))

@@ -1,0 +1,38 @@
+"""What a quantisation method gives the layers: the means to multiply by weights in its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.fp8 import Fp8Activations
+from vattn.workers.layers.deferred import Activations
+from vattn.workers.shard import Shard
+
+# Takes x, and the ids and weights of each token's experts. Returns this rank's share of their weighted sum.
+ExpertsMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Matmul(ABC):
+    """x @ weight.T + bias, on one rank. A subclass overrides the last two methods if it has fused kernels for them."""
+
+    @abstractmethod
+    def __call__(self, x: Activations) -> Tensor: ...
+
+    def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
+        """The first half of the outputs, through SiLU, times the second. It may be quantised only `for_fp8`."""
+        gate_up = self(x)
+        return kernels_for(gate_up.device).silu_mul(gate_up)
+
+    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
+        """Add the ranks' results to `residual` in place, or else return partial sums for the next norm to add."""
+        return shard.all_reduce(self(x))[None]
+
+
+def suits_hopper_kernels(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether our own matmul kernels can take this weight, with activations of `dtype`."""
+    aligned = weight.shape[1] * weight.element_size() % 64 == 0
+    return is_hopper(weight.device) and bias is None and dtype.itemsize == 2 and aligned and weight.numel() > 0

@@ -1,0 +1,170 @@
+"""Weights in the model's own dtype: bfloat16, float16 or float32."""
+
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.workers.checkpoint.parameter import Parameter, Source
+from vattn.workers.checkpoint.reader import FLOAT_DTYPES, Checkpoint
+from vattn.workers.checkpoint.weights import Weights
+from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.fp8 import Fp8Activations
+from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, SkinnyMatmul
+from vattn.workers.kernels.hopper.tiled_matmul import TiledMatmul
+from vattn.workers.layers.deferred import Activations, computed, computed_for_skinny_matmul
+from vattn.workers.layers.quant.matmul import ExpertsMatmul, Matmul, suits_hopper_kernels
+from vattn.workers.shard import Shard
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.quantization import SUPPORTED_FORMATS
+from vattn.workers.spec.worker_config import WorkerConfig
+
+
+class Unquantized:
+    """The method of an unquantised model, and the base of the others, since they all leave some weights unquantised.
+
+    `matmul`, `experts`, `unquantized_matmul` and `tensor` each allocate a parameter's memory and declare how to load
+    it. A format overrides the first two, and `read` to dequantise what it cannot keep as it is stored.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+
+    @classmethod
+    def for_model(cls, config: WorkerConfig, weights: Weights, shard: Shard) -> Self | None:
+        """None if the model is not for this method."""
+        return cls(weights)
+
+    def matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
+        """For a linear layer of attention or of an MLP."""
+        return self.unquantized_matmul(weight, bias)
+
+    def experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
+        fused_moe = kernels_for(self._weights.device).fused_moe
+        return functools.partial(fused_moe, gate_up=self.tensor(gate_up), down=self.tensor(down))
+
+    def unquantized_matmul(self, weight: Parameter, bias: Parameter | None = None) -> Matmul:
+        """For a linear layer that is never quantised, such as a router or the output head."""
+        if not _suits_one_dnn(self._weights.device, self._weights.dtype):
+            return matmul_with(self.tensor(weight), self.tensor(bias) if bias else None)
+
+        def load(sources: Sequence[Source]) -> None:
+            plain = self._weights.empty(weight.shape)
+            self._fill_all(plain, sources)
+            matmul.keep_reordered(plain)
+
+        self._check_shapes(weight)
+        self._weights.declare(weight, load)
+        matmul = OneDnnMatmul(torch.empty(0), self.tensor(bias) if bias else None)
+        return matmul
+
+    def tensor(self, parameter: Parameter) -> Tensor:
+        """For a parameter that is held as a plain tensor, such as a norm's weight, a bias or the embedding."""
+        self._check_shapes(parameter)
+        tensor = self._weights.empty(parameter.shape, parameter.dtype)
+        rows = tensor.flatten(0, 1) if parameter.experts else tensor
+        self._weights.declare(parameter, functools.partial(self._fill_all, rows))
+        return tensor
+
+    def read(self, checkpoint: Checkpoint, source: Source) -> Tensor:
+        """The values of this rank's part of a stored tensor, in any floating-point dtype and on any device."""
+        if (dtype := checkpoint.dtype(source.name)) not in FLOAT_DTYPES:
+            raise ConfigError(f"{source.name} is stored as {dtype}; {SUPPORTED_FORMATS}.")
+        return checkpoint.read_part(source)
+
+    def _check_shapes(self, parameter: Parameter) -> None:
+        """This comes before the allocation, so that a wrong config.json is not reported as a lack of memory."""
+        if checkpoint := self._weights.checkpoint:
+            for source in parameter.sources:
+                checkpoint.check_shape(source)
+
+    def _fill_all(self, out: Tensor, sources: Sequence[Source]) -> None:
+        start = 0
+        for source in sources:
+            self._fill(out[start : start + source.rows], source)
+            start += source.rows
+        out[start:] = 0  # the padding
+
+    def _fill(self, out: Tensor, source: Source) -> None:
+        if checkpoint := self._weights.checkpoint:
+            copies = out.view(source.copies, *source.local_shape)
+            copies[0].copy_(self.read(checkpoint, source))
+            copies[1:] = copies[0]
+            if source.offset:
+                out += source.offset
+        else:
+            self._weights.fill_dummy(out, source)
+        if source.factor != 1:
+            out *= source.factor
+
+
+def matmul_with(weight: Tensor, bias: Tensor | None = None) -> Matmul:
+    """The fastest matmul for a weight, [outputs, inputs], that stays where it is."""
+    if suits_hopper_kernels(weight, bias, weight.dtype):
+        return HopperMatmul(weight)
+    return OneDnnMatmul(weight, bias) if _suits_one_dnn(weight.device, weight.dtype) else TorchMatmul(weight, bias)
+
+
+class TorchMatmul(Matmul):
+    """On a GPU this is cuBLAS, whose warm-up watches for calls of `F.linear` and `addmm_`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def __call__(self, x: Activations) -> Tensor:
+        return F.linear(computed(x), self._weight, self._bias)
+
+    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
+        if shard.size > 1 or self._bias is not None:
+            return super().add_to_residual(residual, x, shard)
+        residual.addmm_(computed(x), self._weight.T)
+        return None
+
+
+class HopperMatmul(TorchMatmul):
+    """Runs our own kernels on the shapes where they are faster than cuBLAS, and leaves the rest to the base class."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight, None)
+        self._skinny, self._tiled = SkinnyMatmul(weight.dtype, weight), TiledMatmul(weight.dtype, weight)
+
+    def __call__(self, x: Activations) -> Tensor:
+        return self._skinny(computed_for_skinny_matmul(x)) if len(x) <= MAX_SKINNY_ROWS else super().__call__(x)
+
+    def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
+        if len(x) <= MAX_SKINNY_ROWS:
+            return self._skinny(computed_for_skinny_matmul(x), gated=True)
+        x = computed(x)
+        tiling = self._tiled.tiling_for(x, gated=True)
+        return self._tiled(x, tiling, gated=True) if tiling else super().silu_gated(x, for_fp8)
+
+    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
+        x = computed(x)
+        if shard.size == 1 and len(x) <= MAX_SKINNY_ROWS:
+            self._skinny(x, residual=residual)
+            return None
+        if shard.size == 1 and (tiling := self._tiled.tiling_for(x, gated=False)):
+            return self._tiled(x, tiling, gated=False)  # the partial sums of a split-K matmul
+        return super().add_to_residual(residual, x, shard)
+
+
+def _suits_one_dnn(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+class OneDnnMatmul(Matmul):
+    """For float32 on a CPU. Torch would use its BLAS, which is two to three times slower on AMD processors."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def keep_reordered(self, weight: Tensor) -> None:
+        """Take a copy of this weight, in the layout that oneDNN reads fastest."""
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+
+    def __call__(self, x: Activations) -> Tensor:
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(computed(x), self._weight, self._bias, "none", [], "")
+        return result

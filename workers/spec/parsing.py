@@ -1,0 +1,123 @@
+"""From config.json to a `ModelShape`, by way of transformers' config classes.
+
+They fill in each architecture's defaults, and read both spellings of the RoPE settings.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vattn.workers.spec import checks
+from vattn.workers.spec.errors import ConfigError, one_line
+from vattn.workers.spec.families import FAMILIES, SLIDING, identify, layer_types_of, unsupported_model
+from vattn.workers.spec.files import Json
+from vattn.workers.spec.model_shape import ModelShape, MoeShape
+from vattn.workers.spec.quantization import read_quantization
+from vattn.workers.spec.remote_code import remote_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def parse_shape(name: str, revision: str | None, path: Path, raw: Json, remote: str | None) -> ModelShape:
+    """`remote` is the model's own class, if it needs the code that came with it."""
+    from transformers import CONFIG_MAPPING
+
+    architecture, model_type = (remote, "") if remote else identify(name, raw)
+    quantization = read_quantization(name, raw)
+    try:
+        whole = remote_config(name, revision) if remote else CONFIG_MAPPING[model_type].from_dict(raw)
+    except Exception as error:  # its validation raises many kinds
+        title = remote or CONFIG_MAPPING[model_type].__name__.removesuffix("Config")
+        raise ConfigError(f"{path} is not a valid {title} config: {one_line(error)}") from error
+    try:
+        shape = _checked_shape(name, architecture, whole)
+    except ConfigError:
+        raise
+    except Exception as error:  # each architecture gives its config's fields types and meanings of its own
+        raise unsupported_model(name, f"a config that vattn cannot interpret ({one_line(error)})") from error
+    return replace(shape, quantization=quantization, remote_code=bool(remote))
+
+
+def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> ModelShape:
+    text = whole.get_text_config()
+    if architecture not in FAMILIES:
+        if problem := checks.config_problem(text) or checks.layer_problem(text):
+            raise unsupported_model(name, problem)
+        shape = _general_shape(architecture, whole)
+        if problem := checks.shape_problem(shape):
+            raise unsupported_model(name, problem)
+        return shape
+    if not (problem := checks.config_problem(text)):
+        shape = _family_shape(architecture, whole)
+        problem = checks.shape_problem(shape) or checks.layer_problem(text) or checks.family_problem(shape, text)
+    if problem:
+        raise ConfigError(f"{name} has {problem}.")
+    return replace(shape, max_positions=_scaled_max_positions(shape))
+
+
+def _common_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
+    text = whole.get_text_config()
+    head_dim, kv_heads = getattr(text, "head_dim", None), getattr(text, "num_key_value_heads", None)
+    return ModelShape(
+        architecture=architecture,
+        dtype=whole.dtype and str(whole.dtype).removeprefix("torch."),
+        vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
+        layers=text.num_hidden_layers,
+        heads=text.num_attention_heads,
+        kv_heads=text.num_attention_heads if kv_heads is None else kv_heads,
+        head_dim=text.hidden_size // max(text.num_attention_heads, 1) if head_dim is None else head_dim,
+        max_positions=text.max_position_embeddings,
+        ropes=({"rope_type": "none"},) * text.num_hidden_layers,  # on the general path, the model's code applies RoPE
+        windows=tuple(text.sliding_window if each == SLIDING else None for each in layer_types_of(text)),
+    )
+
+
+def _general_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
+    shape, rope = _common_shape(architecture, whole), getattr(whole.get_text_config(), "rope_parameters", None) or {}
+    shape = replace(shape, kv_heads=shape.kv_heads or shape.heads)
+    # Past the original context, transformers gives `longrope` other frequencies for every token in the step, and the
+    # keys that are already cached would not match them.
+    if rope.get("rope_type") == "longrope":
+        return replace(shape, max_positions=rope.get("original_max_position_embeddings", shape.max_positions))
+    return shape
+
+
+def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
+    shape, text = _common_shape(architecture, whole), whole.get_text_config()
+    ropes = text.rope_parameters  # either one set of settings, or one for each type of layer
+    return replace(
+        shape,
+        ropes=tuple(dict(ropes.get(each, ropes)) for each in layer_types_of(text)),
+        intermediate_size=text.intermediate_size,
+        norm_eps=text.rms_norm_eps,
+        attention_scalar=getattr(text, "query_pre_attn_scalar", shape.head_dim),
+        moe=_moe_shape(text),
+        tied_embeddings=text.tie_word_embeddings,
+        attention_bias=bool(getattr(text, "attention_bias", False)),
+        mlp_bias=bool(getattr(text, "mlp_bias", False)),
+    )
+
+
+def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
+    layers = frozenset(range(text.num_hidden_layers))
+    if type(text).model_type == "mixtral":
+        return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
+    if type(text).model_type == "qwen3_moe":
+        step = max(text.decoder_sparse_step, 1)
+        layers = frozenset(layer for layer in layers - set(text.mlp_only_layers) if (layer + 1) % step == 0)
+        return MoeShape(
+            text.num_experts, text.num_experts_per_tok, text.norm_topk_prob, text.moe_intermediate_size, layers
+        )
+    return None
+
+
+def _scaled_max_positions(shape: ModelShape) -> int:
+    """Many configs give the context from before RoPE scaling. Gemma's gives that after it."""
+    rope = shape.ropes[0]
+    if rope["rope_type"] == "yarn":
+        return max(shape.max_positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    if rope["rope_type"] == "linear" and not shape.architecture.startswith("Gemma"):
+        return int(shape.max_positions * max(rope["factor"], 1))
+    return shape.max_positions
