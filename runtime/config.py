@@ -67,6 +67,15 @@ class EngineConfig:
     chat_template: str | None = _setting(
         None, parse.text, "A Jinja chat template, or its file, if not the tokenizer's."
     )
+    default_chat_template_kwargs: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.json_object, "Variables for the chat template, as JSON. A request's own take precedence."
+    )
+    tool_call_parser: str | None = _setting(
+        None, parse.text, "The format of tool calls, such as hermes or qwen3_coder, if not the one that is detected."
+    )
+    reasoning_parser: str | None = _setting(
+        None, parse.text, "The format of reasoning, such as qwen3 or mistral, if not the one that is detected."
+    )
     trust_remote_code: bool = _setting(
         False, parse.switch, "Let a model or tokenizer run Python code that comes with it."
     )

@@ -22,6 +22,16 @@ class ToolCall:
 
 
 @dataclass
+class ToolCallDelta:
+    """A part of a tool call that is still being written. Only the HTTP server asks for these."""
+
+    index: int  # among the choice's tool calls
+    id: str | None = None  # The id and the name come once, in a tool call's first delta.
+    name: str | None = None
+    arguments: str = ""  # the next fragment of the JSON text
+
+
+@dataclass
 class CompletionOutput:
     index: int
     text: str = ""
@@ -31,7 +41,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or the one of stop_token_ids; None for an EOS token
     reasoning: str = ""  # In a chat, the reasoning and the tool calls are not part of `text`.
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # complete ones only
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:

@@ -35,6 +35,16 @@ class Chat:
     def tool_config(self) -> ToolConfig:
         return read_tool_config(self.tools, self.tool_choice, self.parallel_tool_calls)
 
+    def template_variables(self) -> dict[str, Any]:
+        """Return `chat_template_kwargs`, with the variables that `reasoning_effort` stands for."""
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise InvalidRequestError(f"chat_template_kwargs must be a dict, not {brief(self.chat_template_kwargs)}.")
+        if self.reasoning_effort is None:
+            return dict(self.chat_template_kwargs)
+        effort = checked_text("reasoning_effort", self.reasoning_effort)
+        # Most templates have no levels of effort, only this switch.
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none", **self.chat_template_kwargs}
+
     def checked_messages(self) -> list[dict[str, Any]]:
         """Return checked copies of the messages, each with its content as one string."""
         if not isinstance(self.messages, list | tuple) or not self.messages:

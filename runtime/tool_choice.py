@@ -9,7 +9,10 @@ from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_object
 
 TOOL_NAME_PATTERN = r"[A-Za-z0-9_.-]{1,128}"
-NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+KEYWORDS_THAT_ALLOW_OTHER_ARGUMENTS = {
+    *("additionalProperties", "patternProperties", "propertyNames", "minProperties"),
+    *("$ref", "allOf", "anyOf", "oneOf", "enum", "const"),
+}
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,14 @@ def _tool_name(where: str, tool: Mapping[str, Any]) -> str:
 
 
 def _arguments_schema(name: str, parameters: Any) -> dict[str, Any]:
-    if parameters is None or parameters == {}:
-        return NO_ARGUMENTS
+    """A tool takes only the arguments that it lists, unless its schema says otherwise.
+
+    JSON Schema's default allows any others, and a model that is forced to call a tool may then invent them forever.
+    """
+    parameters = {} if parameters is None else parameters
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise InvalidRequestError(f"The parameters of {name} must be the JSON schema of an object.")
-    return {"type": "object", **parameters}
+    listed, required = parameters.get("properties", {}), parameters.get("required", [])
+    lists_all = isinstance(listed, dict) and isinstance(required, list) and listed.keys() >= {*map(str, required)}
+    is_closed = lists_all and parameters.keys().isdisjoint(KEYWORDS_THAT_ALLOW_OTHER_ARGUMENTS)
+    return {"type": "object", **parameters} | ({"additionalProperties": False} if is_closed else {})

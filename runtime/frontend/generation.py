@@ -9,9 +9,9 @@ from vattn.runtime.engine.core import Engine
 from vattn.runtime.errors import EngineError
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
 from vattn.runtime.scheduling.request import Request, Scored
-from vattn.runtime.text.detokenizer import Detokenizer
+from vattn.runtime.text.chat.reply_spec import ReplySpec
+from vattn.runtime.text.output_parser import OutputParser
 from vattn.runtime.text.tokenizer import Tokenizer
-from vattn.runtime.text.tools.reply import Reply, ReplyParser
 
 
 class Generation:
@@ -23,20 +23,17 @@ class Generation:
         requests: list[Request],
         engine: Engine,
         tokenizer: Tokenizer | None,
-        reply: Reply | None,
+        reply: ReplySpec | None,
     ) -> None:
-        self.request_id, self.prompt, self.prompt_token_ids = (
-            empty_output.request_id,
-            empty_output.prompt,
-            empty_output.prompt_token_ids,
-        )
+        self.request_id, self.prompt = empty_output.request_id, empty_output.prompt
+        self.prompt_token_ids = empty_output.prompt_token_ids
         self.requests, self.params = requests, requests[0].params
         self._engine, self._tokenizer = engine, tokenizer if self.params.detokenize else None
         # For each unfinished choice, the position in its request's tokens up to which `read` has returned them.
         self._read_positions = {index: request.prompt_length for index, request in enumerate(requests)}
-        self._detokenizers: dict[int, Detokenizer] = {}
-        self._markers = reply.markers if reply else []
-        self._parsers = [ReplyParser(reply) for _ in requests] if reply else []
+        self._reply = reply
+        self._parsers: dict[int, OutputParser] = {}
+        self.streams_tool_calls = False  # Set it before the first `read`, to get `tool_call_deltas` in the pieces.
         self._started = False
 
     @property
@@ -97,13 +94,18 @@ class Generation:
         if not output.token_ids and not output.finish_reason:
             return None
         if self._tokenizer:
-            if index not in self._detokenizers:
-                self._detokenizers[index] = Detokenizer(
-                    self._tokenizer, self.prompt_token_ids, self.params, self._markers
+            if not (parser := self._parsers.get(index)):
+                parser = self._parsers[index] = OutputParser(
+                    self._tokenizer,
+                    self.prompt_token_ids,
+                    self.params,
+                    request.stop_ids,
+                    self._reply,
+                    self.streams_tool_calls,
                 )
-            self._detokenize(output, request, self._detokenizers[index])
-            if self._parsers:
-                self._parsers[index].split(output)
+            parser.parse(output)
+            if parser.stop_string:
+                self._engine.finish([request], "stop")
         self._read_positions[index] = end = start + len(output.token_ids)
         if self.params.logprobs is not None:
             scored = request.logprobs[start - request.prompt_length : end - request.prompt_length]
@@ -111,22 +113,6 @@ class Generation:
         if output.finish_reason:
             del self._read_positions[index]
         return output
-
-    def _detokenize(self, output: CompletionOutput, request: Request, detokenizer: Detokenizer) -> None:
-        """Set the output's text. At a stop string, also drop the later tokens and finish the request."""
-        texts = []
-        for count, token in enumerate(output.token_ids, 1):
-            if token in request.stop_ids and not self.params.include_stop_str_in_output:
-                break
-            texts.append(detokenizer.add(token))
-            if detokenizer.stop:
-                del output.token_ids[count:]
-                output.finish_reason, output.stop_reason = "stop", detokenizer.stop
-                self._engine.finish([request], "stop")
-                break
-        if output.finish_reason and not detokenizer.stop:
-            texts.append(detokenizer.flush())
-        output.text = "".join(texts)
 
     def _logprobs(self, scored: Scored) -> TokenLogprobs:
         own_rank, token_ids, values = scored

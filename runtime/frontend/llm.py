@@ -5,7 +5,7 @@ import functools
 import queue
 from collections.abc import Generator
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
@@ -17,6 +17,9 @@ from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Stats
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class BaseLLM:
@@ -36,6 +39,10 @@ class BaseLLM:
     @property
     def is_sleeping(self) -> bool:
         return self._frontend.engine.is_sleeping
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Return the model's transformers tokenizer. It is a copy, so changing it does not affect the engine."""
+        return self._frontend.need_tokenizer("get_tokenizer()").transformers_copy
 
     def stats(self) -> Stats:
         return self._frontend.engine.stats()

@@ -22,10 +22,10 @@ from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.text.grammar import Grammar, Grammars, part_for
+from vattn.runtime.text.chat.reply_spec import ReplySpec
+from vattn.runtime.text.grammar import Grammar, GrammarCompiler
+from vattn.runtime.text.request_grammar import compile_request_grammar
 from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
-from vattn.runtime.text.tools.reply import Reply
-from vattn.runtime.text.tools.rules import reply_parts
 from vattn.workers.spec.model_config import read_model_config
 
 
@@ -44,9 +44,9 @@ def _close_unreferenced(engine: Engine) -> None:
         engine.close()
 
 
-def _reserved_output_tokens(params: SamplingParams) -> int:
+def _reserved_output_tokens(params: SamplingParams, max_tokens_is_a_cap: bool) -> int:
     """The number of tokens of the context that the prompt must leave free for the output."""
-    return params.max_tokens or max(params.min_tokens, 1)
+    return params.max_tokens if params.max_tokens and not max_tokens_is_a_cap else max(params.min_tokens, 1)
 
 
 class Frontend:
@@ -59,7 +59,7 @@ class Frontend:
         self.tokenizer = load_tokenizer(config)
         tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
-        self._grammars = self.tokenizer and Grammars(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        self._compiler = self.tokenizer and GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
         self.engine = Engine(config, start_executor(config, self.model))
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
@@ -78,7 +78,7 @@ class Frontend:
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         """Return the prompt's text and token ids. A chat gets only the special tokens that its template writes."""
         text, tokenizer = self._text_of(prompt), self.need_tokenizer("Text")
-        return tokenizer.plain(text), tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        return tokenizer.unescape(text), tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         tokenizer = self.need_tokenizer("Detokenizing")
@@ -129,19 +129,24 @@ class Frontend:
         reserve_tokens: Callable[[int], None] | None,
     ) -> Generation:
         params = checked.params
+        is_chat, limit = isinstance(prompt, Chat), self.engine.max_model_len
         if truncate_to == -1:
-            truncate_to = max(self.engine.max_model_len - _reserved_output_tokens(params), 1)
+            # In a chat, a max_tokens that would fill the context means no more than "do not cut the reply".
+            is_only_a_cap = is_chat and (params.max_tokens or 0) >= limit
+            truncate_to = max(limit - _reserved_output_tokens(params, is_only_a_cap), 1)
         text, token_ids = None, prompt
         if isinstance(token_ids, str | Chat):
             text = self._text_of(token_ids)
-            token_ids = self._encode_prompt(text, add_special_tokens and not isinstance(prompt, Chat), truncate_to)
-            text = self.need_tokenizer("Text").plain(text)
+            token_ids = self._encode_prompt(text, add_special_tokens and not is_chat, truncate_to)
+            text = self.need_tokenizer("Text").unescape(text)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
-        reply = self.need_tokenizer("Text").reply_to(prompt, text) if text and isinstance(prompt, Chat) else None
+        reply = None
+        if text and isinstance(prompt, Chat):
+            reply = self.need_tokenizer("Text").chat_template.reply_spec(prompt, text)
         if truncate_to:
             text, token_ids = None, token_ids[-truncate_to:]
-        max_tokens = self._max_tokens(len(token_ids), params)
+        max_tokens = self._max_tokens(len(token_ids), params, is_chat)
         tokens = checked_ids("The prompt", token_ids, self.model.vocab_size)
         if reserve_tokens:
             reserve_tokens(len(tokens) * params.n)
@@ -158,7 +163,7 @@ class Frontend:
         return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 
     def _text_of(self, prompt: str | Chat) -> str:
-        return self.need_tokenizer("Text").render(prompt) if isinstance(prompt, Chat) else prompt
+        return self.need_tokenizer("Text").chat_template.render(prompt) if isinstance(prompt, Chat) else prompt
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, truncate_to: int | None) -> list[int]:
         """Tokenize a prompt. Of a huge one, tokenize only enough to refuse it, or to get its last tokens."""
@@ -167,40 +172,38 @@ class Frontend:
         if end and not (truncate_to and truncate_to < limit):
             raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has far more, in "
-                f"{len(tokenizer.plain(text))} characters. Shorten the prompt, or raise --max-model-len."
+                f"{len(tokenizer.unescape(text))} characters. Shorten the prompt, or raise --max-model-len."
             )
         return tokenizer.encode(end or text, add_special_tokens)
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        limit, wanted = self.engine.max_model_len, _reserved_output_tokens(params)
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, is_chat: bool) -> int:
+        """In a chat, max_tokens is a cap. Editors and agents send a large one whatever the context is."""
+        limit, wanted = self.engine.max_model_len, _reserved_output_tokens(params, max_tokens_is_a_cap=is_chat)
         if prompt_length >= limit:
             raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
                 f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
             )
         if prompt_length + wanted > limit:
+            setting = "max_tokens" if params.max_tokens and not is_chat else "min_tokens"
             raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
-                f"output may have {wanted}. Shorten the prompt, lower max_tokens, or raise --max-model-len."
+                f"output may have {wanted}. Shorten the prompt, lower {setting}, or raise --max-model-len."
             )
-        return params.max_tokens or limit - prompt_length
+        return min(params.max_tokens or limit, limit - prompt_length)
 
-    def _grammar(self, params: SamplingParams, reply: Reply | None) -> Grammar | None:
-        if reply and reply.format and not params.detokenize:
+    def _grammar(self, params: SamplingParams, reply: ReplySpec | None) -> Grammar | None:
+        if reply and reply.tool_format and not params.detokenize:
             raise InvalidRequestError("Tools need detokenize=True.")
-        if not (params.structured_outputs or (reply and (reply.offer.required or reply.offer.strict))):
+        if not (params.structured_outputs or (reply and (reply.tools.required or reply.tools.strict))):
             return None
         tokenizer = self.need_tokenizer("Structured output")
-        assert self._grammars
+        assert self._compiler
         if params.ignore_eos or params.min_tokens:
             raise InvalidRequestError(
                 "A constraint decides where the output ends. Leave out ignore_eos and min_tokens."
             )
-        answer = part_for(params.structured_outputs) if params.structured_outputs else None
-        if reply:
-            return self._grammars.compile(**reply_parts(reply, answer, tokenizer.added_tokens))
-        assert answer
-        return self._grammars.compile(answer)
+        return compile_request_grammar(self._compiler, params.structured_outputs, reply, tokenizer.added_tokens)
 
     def _check_params(self, params: SamplingParams) -> None:
         checked_ids("logit_bias", list(params.logit_bias or ()), self.model.vocab_size)

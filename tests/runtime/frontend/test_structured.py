@@ -143,7 +143,7 @@ def test_a_dropped_stream_leaves_the_engine_working(llm):
         ({"json": {"const": "\ud800"}}, "not valid JSON"),
         ({"json": [1]}, "must be a JSON object"),
         ({"json": {"type": "text"}}, "cannot be enforced.*text"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "array", "contains": {"const": 1}}}, "contains"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"json": {"description": "x" * 2**20}}, "the most is 1048576"),

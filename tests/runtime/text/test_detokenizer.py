@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.text_models import BOS, EOS, save_byte_level, save_sentencepiece_style
-from vattn import SamplingParams
-from vattn.runtime.text.detokenizer import Detokenizer
+from vattn import CompletionOutput, SamplingParams
+from vattn.runtime.text.output_parser import OutputParser
 from vattn.runtime.text.tokenizer import Tokenizer
 
 texts = st.text("ab \né語😀", max_size=12)
@@ -22,12 +22,16 @@ def tokenizer(request, tmp_path_factory):
 
 def stream(tokenizer, prompt, output, **params):
     """The pieces, and the stop string if one ended them."""
-    detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**params)), []
-    for token in output:
-        pieces.append(detokenizer.add(token))
-        if detokenizer.stop:
-            return pieces, detokenizer.stop
-    return [*pieces, detokenizer.flush()], None
+    parser, pieces = OutputParser(tokenizer, prompt, SamplingParams(**params)), []
+    for piece in [
+        *(CompletionOutput(0, token_ids=[token]) for token in output),
+        CompletionOutput(0, finish_reason="length"),
+    ]:
+        parser.parse(piece)
+        pieces.append(piece.text)
+        if piece.finish_reason:
+            break
+    return pieces, piece.stop_reason
 
 
 @given(texts, texts, st.integers(0, 8))
@@ -87,3 +91,21 @@ def test_the_text_ends_at_the_first_stop_string_completed_after_min_tokens(token
     assert stop == max((each for each in stops if kept.endswith(each)), key=len)
     assert "".join(pieces) == (kept if include else kept.removesuffix(stop))
     assert characters(len(pieces) - 1) < ends[0] <= characters(len(pieces))
+
+
+@pytest.mark.parametrize(
+    ("params", "text", "stop"),
+    [
+        ({"stop": "</s>"}, " a", "</s>"),
+        ({"stop": "</s>", "include_stop_str_in_output": True}, " a</s>", "</s>"),
+        ({"stop": "</s>", "skip_special_tokens": False}, " a", "</s>"),
+        ({"stop": "</s>", "min_tokens": 2}, " a a", "</s>"),
+        ({"stop": "a</s> "}, " ", "a</s> "),
+        ({"stop": "a</s>b"}, " a a", None),
+        ({"stop": "a a"}, " ", "a a"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(tokenizer, params, text, stop):
+    word = tokenizer.encode("b a")[-1]
+    pieces, found = stream(tokenizer, tokenizer.encode("b"), [word, EOS, word, EOS], **params)
+    assert ("".join(pieces), found) == (text, stop)

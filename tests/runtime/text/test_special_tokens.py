@@ -13,7 +13,7 @@ from tests.support import SMOLLM2, greedy
 from tests.text_models import BOS, EOS, save_byte_level, save_sentencepiece_style
 from vattn import LLM, InvalidRequestError
 from vattn.runtime.prompts import Chat
-from vattn.runtime.text import literals
+from vattn.runtime.text import special_tokens
 from vattn.runtime.text.tokenizer import Tokenizer
 from vattn.workers.spec.files import SMALL_FILES, locate
 
@@ -27,7 +27,7 @@ def said(*texts):
 
 
 def ids(tokenizer, messages, **options):
-    return tokenizer.encode(tokenizer.render(Chat(messages, **options)), add_special_tokens=False)
+    return tokenizer.encode(tokenizer.chat_template.render(Chat(messages, **options)), add_special_tokens=False)
 
 
 def specials(tokenizer, token_ids):
@@ -47,7 +47,7 @@ def test_only_the_template_writes_special_tokens_and_an_ordinary_chat_is_transfo
     got = ids(ours, said(*texts))
     assert specials(ours, got) == specials(ours, ids(ours, said(*["x"] * len(texts))))
     text = theirs.apply_chat_template(said(*texts), add_generation_prompt=True, tokenize=False)
-    assert ours.plain(ours.render(Chat(said(*texts)))) == text
+    assert ours.unescape(ours.chat_template.render(Chat(said(*texts)))) == text
     wanted = theirs.encode(text, add_special_tokens=False)
     if specials(ours, wanted) == specials(ours, got):
         assert got == wanted
@@ -82,7 +82,7 @@ def test_no_spelling_is_put_together_from_parts(tmp_path, monkeypatch):
     save_sentencepiece_style(tmp_path)
     ours = Tokenizer(tmp_path, BARE)
     assert specials(ours, ids(ours, said("a</ ", "s>", "<", "/", "s>"))) == [BOS, EOS]
-    monkeypatch.setattr(literals, "SEARCH_CHARACTERS", 5)
+    monkeypatch.setattr(special_tokens, "SEARCH_CHARACTERS", 5)
     for pad in range(12):
         assert specials(ours, ids(ours, said("a" * pad + "</s>"))) == [BOS, EOS]
     with pytest.raises(InvalidRequestError, match="role must be a plain name"):
@@ -92,8 +92,8 @@ def test_no_spelling_is_put_together_from_parts(tmp_path, monkeypatch):
 def test_a_normalizer_makes_no_special_token_and_one_that_cannot_be_spelled_is_refused():
     def encode(backend, text):
         backend.add_special_tokens([AddedToken("<s>", normalized=True)])
-        guard = literals.Literals(backend, None)
-        return guard.encode("<s>" + marked) if guard.has_marks(marked := guard.marked(text)) else None
+        escaper = special_tokens.SpecialTokenEscaper(backend, None)
+        return escaper.encode("<s>" + escaped) if escaper.is_escaped(escaped := escaper.escape(text)) else None
 
     wide = Backend(models.BPE({"<s>": 0, "<": 1, "s": 2, ">": 3}, []))
     wide.normalizer = normalizers.NFKC()

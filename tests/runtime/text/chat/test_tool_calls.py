@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from tests.runtime.api.grpc.serving import serve
+from tests.runtime.text.chat.templates import DEEPSEEK_MARKERS, OWN
 from tests.support import greedy, save_random_llama
 from tests.text_models import TEMPLATE, save_byte_level
 from vattn import LLM, Chat, Client, InvalidRequestError, SamplingParams
@@ -21,18 +22,24 @@ def template(call):
     )
 
 
-HERMES = template("<tool_call>{{ f | tojson }}</tool_call>")
+HERMES = template("<tool_call>\n{{ f | tojson }}\n</tool_call>")
 THINKS = HERMES + "{{ {'no': '<think></think>', 'yes': '<think>'}.get(think, '') }}"
 FAMILIES = {  # a template, the markers that are special tokens, and how a forced call begins
     "hermes": (HERMES, [], '<tool_call>\n{"name": "'),
     "qwen": (HERMES, ["<tool_call>", "</tool_call>"], '<tool_call>\n{"name": "'),
-    "mistral": (template("[TOOL_CALLS] [{{ f | tojson }}]"), ["[TOOL_CALLS]"], '[TOOL_CALLS][{"name": "'),
+    "mistral": (
+        template("{{ '[TOOL_CALLS] [' if loop.first }}{{ f | tojson }}{{ ']' if loop.last else ', ' }}"),
+        ["[TOOL_CALLS]"],
+        '[TOOL_CALLS] [{"name": "',
+    ),
     "mistral-args": (
         template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
         ["[TOOL_CALLS]", "[ARGS]"],
         "[TOOL_CALLS]",
     ),
     "llama": (template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'), [], '{"name": "'),
+    "qwen-xml": (OWN["qwen3_coder"], ["<tool_call>", "</tool_call>"], "<tool_call>\n<function="),
+    "deepseek": (OWN["deepseek_v3"], DEEPSEEK_MARKERS, DEEPSEEK_MARKERS[0]),
     "none": (TEMPLATE, [], '<tool_call>\n{"name": "'),
 }
 DICE = {
@@ -86,11 +93,11 @@ def test_a_forced_call_is_made_in_the_templates_format_and_its_result_goes_back(
         (call,) = named.tool_calls
         result = {"role": "tool", "tool_call_id": call.id, "content": "four"}
         prompt = llm.chat([*ASK, named.message, result], greedy(1), tools=TOOLS)[0].prompt
-        assert re.search(f'"rest".*Play.*roll.*{re.escape(call.arguments)}.*four', prompt, re.DOTALL)
+        assert re.search(f'"rest".*Play.*roll.*sides.*{json.loads(call.arguments)["sides"]}.*four', prompt, re.DOTALL)
 
 
 @pytest.mark.parametrize("think", ["yes", "maybe", "no"])
-def test_a_constraint_begins_after_the_thought(llm, think):
+def test_a_constraint_begins_after_the_reasoning(llm, think):
     params = replace(WILD, temperature=1, logit_bias={llm.ids("<think>"): 100, llm.ids("</think>"): 5})
     options = {"chat_template_kwargs": {"think": think}}
     answers = llm.chat(ASK, replace(params, structured_outputs={"grammar": 'start: "a" | "b"'}), **options)[0].outputs
@@ -100,7 +107,7 @@ def test_a_constraint_begins_after_the_thought(llm, think):
     assert any(output.reasoning for output in answers + called) == (think != "no")
 
 
-def test_a_thought_ends_at_its_marker_also_when_that_is_plain_text(tmp_path):
+def test_the_reasoning_ends_at_its_marker_also_when_that_is_plain_text(tmp_path):
     with engine(tmp_path, THINKS) as llm:
         chat = Chat(ASK, chat_template_kwargs={"think": "yes"})
         grammar = llm._frontend.prepare(chat, SamplingParams(structured_outputs={"choice": ["a"]})).requests[0].grammar
@@ -163,7 +170,10 @@ def function(**fields):
         ({"tools": TOOLS, "tool_choice": function()}, "not among the tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "sampling_params": SamplingParams(detokenize=False)}, "need detokenize"),
-        ({"messages": [{"role": "assistant", "tool_calls": [function(arguments="{")]}]}, "arguments is not valid JSON"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [function(arguments=5)]}]},
+            "arguments must be a JSON object",
+        ),
         ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "must be an object with a function"),
     ],
 )
@@ -173,7 +183,87 @@ def test_bad_tools_are_refused(llm, options, message):
 
 
 def test_an_unknown_format_is_refused_and_plain_chat_still_works(tmp_path):
-    with engine(tmp_path, template("<tool_call><function={{ f.name }}></tool_call>")) as llm:
+    with engine(tmp_path, template("[{{ f.name }}()]")) as llm:
         with pytest.raises(InvalidRequestError, match="unknown format"):
             llm.chat(ASK, tools=TOOLS)
         assert json.dumps(TOOLS) not in llm.chat(ASK, greedy(1), tools=TOOLS, tool_choice="none")[0].prompt
+
+
+@pytest.mark.parametrize("parameters", [{"type": "object", "properties": {}}, {"type": "object"}, {"required": []}])
+def test_a_forced_tool_that_lists_no_arguments_gets_none(llm, parameters):
+    tool, options = function(parameters=parameters), {"chat_template_kwargs": {"think": "no"}}
+    outputs = llm.chat(ASK, WILD, tools=[tool], tool_choice=tool, **options)[0].outputs
+    assert {(*calls_of(output), output.finish_reason) for output in outputs} == {(("f", "{}"), "tool_calls")}
+
+
+PERSON = {
+    "properties": {"name": {"enum": ["Ada", "Alan"]}, "age": {"const": 36}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+    "type": "object",
+}
+
+
+def continued(llm, prefilled, params, **options):
+    messages = [*ASK, {"role": "assistant", "content": prefilled}]
+    return llm.chat(messages, params, continue_final_message=True, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "begun"),
+    [
+        ("", "{"),
+        ("", '{"name": "Ad'),
+        ("", '{"name":"Ada",'),
+        ("", '{\n  "name": '),
+        ("", '{"name": "Ada", "age": 36}'),
+        ("<think>Hm.</think>\n\n", '{"name'),
+        ("```json\n", "{"),
+        ("Here it is: ", ""),
+    ],
+)
+def test_a_schema_continues_the_json_that_was_prefilled(llm, before, begun):
+    params = replace(WILD, n=2, structured_outputs={"json": PERSON})
+    for output in continued(llm, before + begun, params).outputs:
+        assert json.loads(begun + output.text) in [{"name": "Ada", "age": 36}, {"name": "Alan", "age": 36}]
+
+
+def test_a_regex_continues_what_was_prefilled_and_json_that_cannot_fit_is_refused(llm):
+    params = replace(WILD, n=1, structured_outputs={"regex": r"\d{3}-\d{4}"})
+    assert re.fullmatch(r"\d{4}", continued(llm, "555-", params).outputs[0].text)
+    with pytest.raises(InvalidRequestError, match="cannot be continued into JSON that fits"):
+        continued(llm, '{"colour": ', replace(params, structured_outputs={"json": PERSON}))
+
+
+def test_a_prefilled_tool_call_is_finished_and_reported_whole(llm):
+    begun = '<tool_call>\n{"name": "roll", "arguments": {"sides": 2'
+    options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    (output,) = continued(llm, begun, replace(WILD, n=1), **options).outputs
+    assert (output.text, calls_of(output)) == ("", [("roll", '{"sides": 20}')])
+
+
+def test_prefilled_reasoning_goes_on_as_reasoning(llm):
+    bias = {llm.ids("</think>"): 4}
+    params = replace(WILD, n=2, temperature=1, logit_bias=bias, structured_outputs={"choice": ["yes"]})
+    result = continued(llm, "<think>Let me", params)
+    assert result.prompt.endswith("<assistant><think>Let me")
+    assert llm.ids("<think>") in result.prompt_token_ids
+    assert [output.text for output in result.outputs] == ["yes", "yes"]
+    assert any(output.reasoning for output in result.outputs)
+
+
+def test_max_tokens_is_a_cap_in_a_chat_and_must_fit_after_a_prompt(llm):
+    long = [{"role": "user", "content": "x" * 2010}]
+    (result,) = llm.chat(long, greedy(32000))
+    assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == 2048
+    with pytest.raises(InvalidRequestError, match="lower max_tokens"):
+        llm.generate("x", greedy(32000))
+    with pytest.raises(InvalidRequestError, match="lower min_tokens"):
+        llm.chat(long, SamplingParams(max_tokens=32000, min_tokens=100))
+
+
+def test_the_callers_tokenizer_is_the_models_and_using_it_does_not_affect_the_engine(llm):
+    tokenizer, text = llm.get_tokenizer(), "one two three"
+    token_ids = tokenizer.encode(text)
+    assert len(tokenizer.encode(text, truncation=True, max_length=3)) == 3
+    assert llm.generate(text, greedy(1))[0].prompt_token_ids == token_ids

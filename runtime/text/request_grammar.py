@@ -1,0 +1,42 @@
+"""Chooses the grammar for a request, from its constraint, its tools and any answer that its prompt has begun."""
+
+import re
+from collections.abc import Mapping
+
+from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.sampling_params import StructuredOutputsParams, brief
+from vattn.runtime.text.chat.reply_grammar import reply_subgrammars
+from vattn.runtime.text.chat.reply_spec import ReplySpec
+from vattn.runtime.text.grammar import FIXED_SPACING, LOOSE_SPACING, Grammar, GrammarCompiler, constraint_subgrammar
+
+
+def compile_request_grammar(
+    compiler: GrammarCompiler,
+    constraint: StructuredOutputsParams | None,
+    reply: ReplySpec | None,
+    added_tokens: Mapping[str, int],
+) -> Grammar:
+    """Either there is a constraint, or the reply's tool calls must match their schemas."""
+
+    def compile_with(spacing: Mapping[str, object]) -> Grammar:
+        answer = constraint_subgrammar(constraint, spacing) if constraint else None
+        if reply and (reply.reasoning or reply.tool_format):
+            return compiler.compile(**reply_subgrammars(reply, answer, added_tokens))
+        assert answer
+        return compiler.compile(answer)
+
+    grammar = compile_with(FIXED_SPACING)
+    if not (reply and (prefilled := reply.prefilled_answer)):
+        return grammar
+    if continued := compiler.advanced(grammar, prefilled):
+        return continued
+    if constraint and (constraint.json or constraint.json_object) and (start := re.search(r"[{\[]", prefilled)):
+        begun = prefilled[start.start() :]
+        if continued := compiler.advanced(grammar, begun) or compiler.advanced(compile_with(LOOSE_SPACING), begun):
+            return continued
+        if begun == prefilled:
+            raise InvalidRequestError(
+                f"The last message, {brief(prefilled)}, cannot be continued into JSON that fits the schema. "
+                "Properties must come in the schema's order."
+            )
+    return grammar  # The prefilled text only introduces the answer, as in "Here is the JSON:".
