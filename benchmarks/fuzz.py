@@ -92,14 +92,14 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
         schema = schemathesis.openapi.from_dict(session.get(f"{url}/openapi.json").json())
         schema.config.max_stream_events = 10**6  # read each stream to its end
         operations = [each.ok() for each in schema.get_all_operations()]
-        reading = {each.path: each for each in operations if each.path in fuzz_cases.BODIES}
-        valid = {path: each.as_strategy(generation_mode=GenerationMode.POSITIVE) for path, each in reading.items()}
-        invalid = [each.as_strategy(generation_mode=GenerationMode.NEGATIVE) for each in reading.values()]
+        with_body = {each.path: each for each in operations if each.path in fuzz_cases.BODIES}
+        valid = {path: each.as_strategy(generation_mode=GenerationMode.POSITIVE) for path, each in with_body.items()}
+        invalid = [each.as_strategy(generation_mode=GenerationMode.NEGATIVE) for each in with_body.values()]
 
         @st.composite
-        def tamed(draw: st.DrawFn) -> Any:
-            """One of schemathesis's fields at most, in a body that would run."""
-            path = draw(st.sampled_from([*reading, *[*reading][:2] * 4]))
+        def nearly_valid(draw: st.DrawFn) -> Any:
+            """A body that would run, with at most one field drawn by schemathesis or spoiled."""
+            path = draw(st.sampled_from([*with_body, *[*with_body][:2] * 4]))
             body = draw(fuzz_cases.BODIES[path])
             if path.startswith("/v1") and draw(st.booleans()):
                 body |= {"stream": True, "stream_options": {"include_usage": draw(st.booleans())}}
@@ -107,9 +107,9 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
                 body |= dict([draw(st.sampled_from([*draw(valid[path]).body.items()]))])
             elif change == 3:
                 body = draw(fuzz_cases.spoiled(body))
-            return reading[path].Case(body=json.dumps(body).encode(), media_type="application/json")
+            return with_body[path].Case(body=json.dumps(body).encode(), media_type="application/json")
 
-        others = st.sampled_from([each.Case() for each in operations if each.path not in reading])
+        others = st.sampled_from([each.Case() for each in operations if each.path not in with_body])
         from_schema = fuzz_cases.mostly(st.one_of(*valid.values(), *invalid), others)
 
         def send(case: Any, tally: Tally) -> None:
@@ -129,7 +129,7 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
             tally["generated"] += response.status_code == 200 and case.path.endswith("/completions")
             tally["from the schema alone"] += bool(case.meta)
 
-        return _run(fuzz_cases.mostly(tamed(), from_schema, 2), send, count, seed)
+        return _run(fuzz_cases.mostly(nearly_valid(), from_schema, 2), send, count, seed)
 
 
 def fuzz_grpc(address: str, count: int, seed: int) -> Tally:
@@ -139,10 +139,10 @@ def fuzz_grpc(address: str, count: int, seed: int) -> Tally:
             name, data = case
             call = channel.unary_stream(f"/vattn.v1.Inference/{name}")(data, timeout=HANG_SECONDS)
             with contextlib.suppress(grpc.RpcError):
-                replies = list(call)
+                responses = list(call)
             assert call.code() in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT), (call.code(), call.details())
             if name.startswith("Generate") and call.code() == grpc.StatusCode.OK:
-                results = [result for each in replies for result in pb.GenerateResponse.FromString(each).results]
+                results = [result for each in responses for result in pb.GenerateResponse.FromString(each).results]
                 assert sum(result.finished for result in results) == len(pb.GenerateRequest.FromString(data).prompts)
                 tally["generated"] += 1
             tally[call.code().name] += 1
@@ -178,7 +178,7 @@ def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
 
 @contextlib.contextmanager
 def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
-    """The HTTP and gRPC addresses of a server, which must end cleanly and log nothing between start and stop."""
+    """The HTTP and gRPC addresses of a server, which must exit cleanly and log nothing but unknown fields."""
     command = [sys.executable, "-m", "vattn", "serve", model, "--device", "cpu", "--port", "0", "--grpc-port", "0"]
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
@@ -186,7 +186,8 @@ def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.1)
             yield found[1], found[2]
-            assert not log.read_text()[found.end() :]
+            lines = log.read_text()[found.end() :].splitlines()
+            assert all("Ignoring the unknown request field" in line for line in lines), lines
             server.terminate()
             assert server.wait(HANG_SECONDS) == 0
         except BaseException:

@@ -14,10 +14,12 @@ VOCABULARY = 259
 
 
 def mostly(good: Strategy, odd: Strategy, one_in: int = 12) -> Strategy:
+    """Draws from `odd` once in `one_in` times, and otherwise from `good`."""
     return st.sampled_from([good] * (one_in - 1) + [odd]).flatmap(lambda each: each)
 
 
 def some_of(fields: dict[str, Strategy], most: int) -> Strategy:
+    """Dicts with up to `most` of the fields."""
     pairs = st.one_of(st.tuples(st.just(name), values) for name, values in fields.items())
     return st.lists(pairs, max_size=most).map(dict)
 
@@ -109,6 +111,7 @@ SAMPLING = {
     "stop_token_ids": tokens,
     "prompt_logprobs": st.integers(0, 20),
     "cache_salt": text,
+    "priority": st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1),
     "structured_outputs": constraint,
 } | dict.fromkeys(["ignore_eos", "include_stop_str_in_output", "skip_special_tokens"], st.booleans())
 length = st.fixed_dictionaries({"max_tokens": st.integers(1, 6)})
@@ -118,30 +121,34 @@ parameters = st.builds(lambda each: {"type": "object", "properties": {"x": each}
 function = st.fixed_dictionaries({"name": st.just("f")}, optional={"parameters": parameters, "strict": st.booleans()})
 tool = st.fixed_dictionaries({"type": st.just("function"), "function": function})
 choice = st.sampled_from(["auto", "none", "required", {"type": "function", "function": {"name": "f"}}])
-offer = mostly(st.just({}), st.fixed_dictionaries({"tools": st.tuples(tool).map(list), "tool_choice": choice}), 3)
+tool_fields = mostly(st.just({}), st.fixed_dictionaries({"tools": st.tuples(tool).map(list), "tool_choice": choice}), 3)
 arguments = st.dictionaries(text, text, max_size=1).map(json.dumps)
 calls = st.builds(lambda each: {"tool_calls": [{"function": {"name": "f", "arguments": each}}]}, arguments)
 extra = mostly(st.just({}), calls | st.dictionaries(st.sampled_from(["tool_calls", "reasoning"]), any_json), 4)
-said = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant", "tool"]), "content": text})
+plain_message = st.fixed_dictionaries(
+    {"role": st.sampled_from(["system", "user", "assistant", "tool"]), "content": text}
+)
 
 _BOTH = dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], st.booleans())
 _BOTH["truncate_prompt_tokens"] = st.integers(-1, 9)
+_BOTH |= {"store": st.booleans(), "verbosity": text, "an_unknown_field": any_json}
 _prompt = st.fixed_dictionaries({"prompt": text | tokens | st.lists(text | tokens, min_size=1, max_size=3)})
-_messages = st.fixed_dictionaries({"messages": st.lists(merged(said, extra), min_size=1, max_size=3)})
+_messages = st.fixed_dictionaries({"messages": st.lists(merged(plain_message, extra), min_size=1, max_size=3)})
 _CHAT = dict.fromkeys(["logprobs", "continue_final_message", "parallel_tool_calls"], st.booleans())
+_CHAT["reasoning_effort"] = st.sampled_from(["none", "low", "high"]) | text
 BODIES = {
     "/v1/completions": merged(
         _prompt, sampling, some_of(_BOTH | {"echo": st.booleans(), "logprobs": st.integers(0, 20)}, 3)
     ),
-    "/v1/chat/completions": merged(_messages, sampling, offer, some_of(_BOTH | _CHAT, 2)),
-    "/tokenize": st.fixed_dictionaries({"prompt": text}) | merged(_messages, offer),
+    "/v1/chat/completions": merged(_messages, sampling, tool_fields, some_of(_BOTH | _CHAT, 2)),
+    "/tokenize": st.fixed_dictionaries({"prompt": text}) | merged(_messages, tool_fields),
     "/detokenize": st.fixed_dictionaries({"tokens": tokens}),
 }
 
 
 @st.composite
 def spoiled(draw: st.DrawFn, value: Any) -> Any:
-    """With one part, at any depth, replaced."""
+    """A copy of the value in which one part, at any depth, is replaced by any JSON."""
     if not value or not isinstance(value, dict | list) or draw(st.integers(0, 4)) == 4:
         return draw(any_json)
     copy, key = value.copy(), draw(st.sampled_from([*value] if isinstance(value, dict) else range(len(value))))
@@ -161,6 +168,7 @@ def any_message(kind: Descriptor) -> Strategy:
             return any_message(field.message_type)
         return {
             field.CPPTYPE_INT32: st.integers(-1, 3) | st.integers(-(2**31), 2**31 - 1),
+            field.CPPTYPE_INT64: st.integers(-(2**63), 2**63 - 1),
             field.CPPTYPE_UINT64: st.integers(0, 2**64 - 1),
             field.CPPTYPE_DOUBLE: st.floats(),
             field.CPPTYPE_BOOL: st.booleans(),
@@ -175,11 +183,13 @@ def any_message(kind: Descriptor) -> Strategy:
     return some_of({field.name: values(field) for field in kind.fields}, 4) if kind.fields else st.just({})
 
 
-_message = merged(said, st.fixed_dictionaries({"extra_json": _json_text(extra)}))
-_offer = st.fixed_dictionaries(
+_message = merged(plain_message, st.fixed_dictionaries({"extra_json": _json_text(extra)}))
+_tool_fields = st.fixed_dictionaries(
     {"tools_json": _json_text(st.tuples(tool).map(list)), "tool_choice_json": _json_text(choice)}
 )
-_chat = merged(st.fixed_dictionaries({"messages": st.lists(_message, min_size=1, max_size=2)}), st.just({}) | _offer)
+_chat = merged(
+    st.fixed_dictionaries({"messages": st.lists(_message, min_size=1, max_size=2)}), st.just({}) | _tool_fields
+)
 _input = st.one_of(
     st.fixed_dictionaries(each)
     for each in ({"text": text}, {"token_ids": st.fixed_dictionaries({"ids": tokens})}, {"chat": _chat})

@@ -35,6 +35,7 @@ class ServerLimits:
     """Limits on what a server accepts from its clients. They do not apply to a program's own calls to an engine."""
 
     max_body_size: int | str = _setting("32MiB", parse.size, "The largest HTTP body or gRPC request.")
+    max_response_size: int | str = _setting("512MiB", parse.size, "The largest response, estimated from its tokens.")
     max_json_depth: int = _setting(128, parse.number(int, 4, 512), "The deepest nesting of JSON.")
     max_prompts: int = _setting(16384, parse.count, "The most prompts in a call.")
     max_n: int = _setting(1024, parse.number(int, 1, MAX_CHOICES), "The most choices for a prompt.")

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import read_json_text
 
-GREEDY_BELOW = 1e-5
-MAX_CHOICES = 16384  # each is a request, made before any runs
+GREEDY_BELOW = 1e-5  # A temperature below this samples greedily.
+MAX_CHOICES = 16384  # Each choice is a request, and all are made before any runs.
 
 
 class Bounds(NamedTuple):
+    """The values that a numeric field accepts."""
+
     kind: type  # int or float
     low: float
     high: float = 2**31 - 1
@@ -27,9 +29,14 @@ class Bounds(NamedTuple):
         number = int(value) if fits and kind is int else value  # numpy's integers do not compare with large ones
         if fits and low <= number <= high and (low_allowed or number != low):
             return kind(number)
-        reals = f"from {low:g} to {high:g}" if low_allowed else f"above {low:g} and at most {high:g}"
-        wanted = f"whole number from {low} to {high}" if kind is int else f"number {reals}"
-        raise InvalidRequestError(f"{name} must be a {wanted}, not {brief(value)}.")
+        raise InvalidRequestError(f"{name} must be {self.description}, not {brief(value)}.")
+
+    @property
+    def description(self) -> str:
+        kind, low, high, low_allowed = self
+        if kind is int:
+            return f"a whole number from {low} to {high}"
+        return f"a number from {low:g} to {high:g}" if low_allowed else f"a number above {low:g} and at most {high:g}"
 
 
 COUNT, BIAS = Bounds(int, 0), Bounds(float, -100, 100)
@@ -64,7 +71,7 @@ class StructuredOutputsParams:
     json_object: bool = False
 
     def __post_init__(self) -> None:
-        """Afterwards `json` is text, and `choice` a list."""
+        """Checks the fields. Afterwards `json` is text, and `choice` is a list."""
         if not isinstance(self.json_object, bool):
             raise InvalidRequestError(f"json_object must be true or false, not {brief(self.json_object)}.")
         given = [name for name in CONSTRAINTS[:-1] if getattr(self, name) is not None]
@@ -109,10 +116,10 @@ class SamplingParams:
     skip_special_tokens: bool = True
     cache_salt: str | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    priority: int = 0  # a request with a lower number is admitted first
+    priority: int = 0  # A request with a lower number is admitted first.
 
     def __post_init__(self) -> None:
-        """Checks all that needs no model. Afterwards `stop` and `stop_token_ids` are lists."""
+        """Checks everything that does not depend on the model. Afterwards `stop` and `stop_token_ids` are lists."""
         for name, bounds in NUMBERS.items():
             if (value := getattr(self, name)) is not None or name not in OPTIONAL_NUMBERS:
                 setattr(self, name, bounds.check(name, value))
@@ -140,7 +147,7 @@ class SamplingParams:
                 for token, bias in self.logit_bias.items()
             }
         if self.structured_outputs is not None:
-            self.structured_outputs = _constraint(self.structured_outputs)
+            self.structured_outputs = _checked_structured_outputs(self.structured_outputs)
 
     @property
     def greedy(self) -> bool:
@@ -148,7 +155,7 @@ class SamplingParams:
 
 
 class _Brief(reprlib.Repr):
-    """It looks at the start of a value only. `repr` of a huge one would keep every other thread waiting."""
+    """Looks only at the start of a value, because `repr` of a huge one would hold the GIL for seconds."""
 
     def repr_str(self, x: str, level: int) -> str:
         return repr(x[:60])
@@ -164,7 +171,7 @@ class _Brief(reprlib.Repr):
 
 
 def brief(value: object) -> str:
-    """A value as an error message shows it."""
+    """A short ASCII form of a value, for an error message."""
     text = _Brief().repr(value).encode("ascii", "backslashreplace").decode()
     return text if len(text) <= 60 else text[:57] + "..."
 
@@ -191,8 +198,8 @@ def checked_object(what: str, value: object) -> dict[str, Any]:
     return copy
 
 
-def _constraint(value: Any) -> StructuredOutputsParams:
-    """A checked copy, also from a dict of its fields."""
+def _checked_structured_outputs(value: Any) -> StructuredOutputsParams:
+    """A checked copy of a StructuredOutputsParams, or one made from a dict of its fields."""
     given = vars(value) if isinstance(value, StructuredOutputsParams) else value
     if not isinstance(given, Mapping):
         raise InvalidRequestError(f"structured_outputs must be an object, not {brief(value)}.")

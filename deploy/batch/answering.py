@@ -2,18 +2,22 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 
 from vattn.deploy.batch.entries import Entry
 from vattn.deploy.batch.rows import Row, answer_row, error_row
-from vattn.runtime.api.openai.api import prepare_call
-from vattn.runtime.api.openai.body import parse_json
-from vattn.runtime.api.openai.errors import Json, error_body
+from vattn.runtime.api.calls.adapter import CallContext
+from vattn.runtime.api.calls.call import Call
+from vattn.runtime.api.calls.json_parts import Json
+from vattn.runtime.api.calls.response import Response
+from vattn.runtime.api.calls.validation import parse_json
+from vattn.runtime.api.openai.errors import error_body
+from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import EngineError, InvalidRequestError, VattnError
 from vattn.runtime.frontend.processor import Frontend
-from vattn.runtime.frontend.streaming import collect_outputs
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +58,13 @@ class Answerer:
         if seed is not None and body.get("seed") is None:
             # The engine's own series of seeds would start over at each resume, and be the same in every engine.
             body["seed"] = int.from_bytes(hashlib.sha256(f"{seed} {entry.line}".encode()).digest()[:8])
-        call = prepare_call(self._frontend, entry.url, body, self._model_names)
-        if call.stream:
+        context = CallContext(self._frontend, self._model_names[0])
+        request, writer = CALL_ROUTES[entry.url].read(body, self._model_names).adapt(context)
+        if request.stream:
             raise InvalidRequestError("A batch job does not stream. Leave stream out.")
-        response = call.response(await collect_outputs(self._frontend, call.generations))
-        if call.faults:  # One failed choice makes the whole row an error.
-            raise call.faults[0]
-        return response
+        response = Response(Call(self._frontend, request), writer)
+        async for _ in response.run():
+            pass
+        if response.faults:  # One failed choice makes the whole row an error.
+            raise response.faults[0]
+        return dict(json.loads("".join(response.end())))

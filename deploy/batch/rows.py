@@ -5,8 +5,8 @@ import json
 from typing import NamedTuple
 
 from vattn.deploy.batch.entries import Entry
-from vattn.runtime.api.openai.call import to_json
-from vattn.runtime.api.openai.errors import Json, error_json
+from vattn.runtime.api.calls.json_parts import Json, to_json
+from vattn.runtime.api.openai.errors import error_json
 
 
 class Row(NamedTuple):

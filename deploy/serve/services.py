@@ -7,10 +7,10 @@ from typing import Any
 from vattn.deploy.serve.prefixes import SaltedPrompt
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.requests import read_prompt
-from vattn.runtime.api.openai.api import CALLS
-from vattn.runtime.api.openai.body import parse_json
+from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.prompts import Chat, normalize_prompt
 from vattn.runtime.sampling_params import checked_text
@@ -35,9 +35,9 @@ class RemoteHttp:
             return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
 
         call = self._replicas.stream(
-            "http.answer", path, body, request_id, prompt=first_prompt if path in CALLS else None
+            "http.answer", path, body, request_id, prompt=first_prompt if path in CALL_ROUTES else None
         )
-        with self._gate.enter() if path in CALLS else contextlib.nullcontext():
+        with self._gate.enter() if path in CALL_ROUTES else contextlib.nullcontext():
             async with contextlib.aclosing(call) as stream:
                 async for items in stream:
                     yield "".join(items)

@@ -1,1 +1,1 @@
-"""The network's ways in: OpenAI's API over HTTP, and gRPC."""
+"""The servers. `http` and `grpc` are transports, `openai` is a protocol, and `calls` is what they all run."""

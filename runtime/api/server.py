@@ -1,4 +1,7 @@
-"""HTTP and gRPC for one engine. They share a loop on a thread of its own, so that they answer while the model loads."""
+"""The server of `vattn serve`: HTTP and gRPC for one engine.
+
+They share an event loop on a thread of its own, so that they answer health checks while the model loads.
+"""
 
 import asyncio
 import contextlib
@@ -27,14 +30,14 @@ from vattn.runtime.frontend.processor import Frontend
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 2  # for the errors of the requests that did not finish in time
-KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that it is they who close it
+FINAL_ERRORS_SECONDS = 2  # At exit, the time to send errors to the calls that did not finish.
+KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection, so that they close it first.
 POLL_SECONDS = 0.1
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def _stop_loading(*_: object) -> None:
-    """It raises nothing: an import can swallow an exception, or be left holding its lock. The workers end with us."""
+    """Exit without raising, since an import can swallow an exception or keep its lock. The workers exit with us."""
     try:
         log.info("Stopped while loading.")
     finally:
@@ -42,7 +45,7 @@ def _stop_loading(*_: object) -> None:
 
 
 class Server:
-    """Making one takes the ports and checks the key and the certificate, which needs no engine yet."""
+    """The constructor takes the ports and checks the key and the certificate, before there is an engine."""
 
     def __init__(
         self, host: str, port: int, grpc_port: int, api_key: str | None, keyfile: Path | None, certfile: Path | None
@@ -55,12 +58,12 @@ class Server:
         self._port, self._grpc_port = (each.getsockname()[1] for each in (self._http_socket, self._grpc_socket))
         self._listening: Future[None] = Future()
         self._ended: Future[None] = Future()
-        self._deadline: float | None = None  # for running requests, once a signal has come
+        self._deadline: float | None = None  # When running requests must have finished, once a signal has come.
 
     def run(self, load: Callable[[], Frontend], model_names: Sequence[str], limits: ServerLimits) -> None:
         """Load the model, and serve until a signal comes. Raises EngineError if the engine fails first."""
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is less than a batch
+        max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # The usual 1,024 is too few connections.
         gate, name = Gate(limits), model_names[0]
         for each in STOP_SIGNALS:
             signal.signal(each, _stop_loading)
@@ -72,10 +75,10 @@ class Server:
             if not serving.done():
                 log.info("Loading %s. Ports %d and %d answer health checks.", name, self._port, self._grpc_port)
                 frontend = stack.enter_context(contextlib.closing(load()))
-                self._watch(frontend, gate, serving, name)
+                self._serve_until_stopped(frontend, gate, serving, name)
         serving.result()
 
-    def _watch(self, frontend: Frontend, gate: Gate, serving: Future[None], model_name: str) -> None:
+    def _serve_until_stopped(self, frontend: Frontend, gate: Gate, serving: Future[None], model_name: str) -> None:
         def stop(*_: object) -> None:
             if self._deadline is not None:  # a second signal does not wait for the running requests
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -113,7 +116,7 @@ class Server:
         serving = asyncio.create_task(http.serve([self._http_socket]))
         self._listening.set_result(None)
         await asyncio.wait([serving, asyncio.wrap_future(self._ended)], return_when=asyncio.FIRST_COMPLETED)
-        http.config.timeout_graceful_shutdown = left = math.ceil(max(self._seconds_left(), LAST_WORDS_SECONDS))
+        http.config.timeout_graceful_shutdown = left = math.ceil(max(self._seconds_left(), FINAL_ERRORS_SECONDS))
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(left))
 

@@ -3,7 +3,7 @@
 This runs on the thread that reads the output, not on the engine's, so detokenizing never delays a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.errors import EngineError
@@ -41,16 +41,22 @@ class Generation:
         """Whether `read` has returned the last piece."""
         return not self._read_positions
 
-    @property
-    def num_unread_items(self) -> int:
-        """About how many tokens and log-probabilities the next `read` would have to process."""
-        params, tokens = self.params, 0
-        for index, start in self._read_positions.items():
-            tokens += len(self.requests[index].tokens) - start
-        work = tokens if params.logprobs is None else tokens * (params.logprobs + 2)
+    def unread_groups(self, max_items: int) -> list[tuple[list[int], int]]:
+        """Split the unfinished choices into groups to `read`, each with its number of tokens and log-probabilities.
+
+        A group ends with the choice that takes it past `max_items`.
+        """
+        params, groups, choices, items = self.params, [], list[int](), 0
         if not self._started and params.prompt_logprobs is not None:
-            work += len(self.prompt_token_ids) * (params.prompt_logprobs + 2)
-        return work
+            items = len(self.prompt_token_ids) * (params.prompt_logprobs + 2)
+        items_per_token = 1 if params.logprobs is None else params.logprobs + 2
+        for index, start in self._read_positions.items():
+            if choices and items > max_items:
+                groups.append((choices, items))
+                choices, items = [], 0
+            choices.append(index)
+            items += (len(self.requests[index].tokens) - start) * items_per_token
+        return [*groups, (choices, items)]
 
     def empty_output(self) -> RequestOutput:
         """Return an output with no choices yet, to which the pieces can be added."""
@@ -67,18 +73,22 @@ class Generation:
     def abort(self) -> None:
         self._engine.finish(self.requests)
 
-    def read(self) -> RequestOutput | None:
-        """Return the next piece, which holds all output since the last `read`, or None if there is none."""
+    def read(self, choices: Sequence[int] | None = None) -> RequestOutput | None:
+        """Return all output since the last `read`, of the given choices or of all, or None if there is none."""
         first = self.requests[0]
         if not self._started and len(first.tokens) == first.prompt_length and not first.finish_reason:
             return None  # The first piece carries the prompt's log-probabilities, which the first choice computes.
         piece = self.empty_output()
-        piece.outputs = [output for index in list(self._read_positions) if (output := self._read_choice(index))]
+        piece.outputs = [output for index in choices or [*self._read_positions] if (output := self._read_choice(index))]
+        if not piece.outputs:
+            return None
         piece.num_cached_tokens, piece.finished = first.cached_tokens or 0, self.finished
         if not self._started and self.params.prompt_logprobs is not None:
             piece.prompt_logprobs = [None, *map(self._logprobs, first.prompt_logprobs)]
         self._started = True
-        return piece if piece.outputs else None
+        if first.finish_reason:  # The engine no longer needs them, and a large call lives on long after this prompt.
+            first.prompt_logprobs = []
+        return piece
 
     def _read_choice(self, index: int) -> CompletionOutput | None:
         request, start = self.requests[index], self._read_positions[index]
@@ -112,6 +122,7 @@ class Generation:
             output.logprobs = [*map(self._logprobs, scored)]
         if output.finish_reason:
             del self._read_positions[index]
+            request.logprobs = []  # They take kilobytes a token.
         return output
 
     def _logprobs(self, scored: Scored) -> TokenLogprobs:

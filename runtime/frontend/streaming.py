@@ -6,14 +6,23 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import TypeVar, TypeVarTuple
 
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.thread_offload import run_in_thread
 
 # Detokenizing or serializing this many tokens and log-probabilities takes a few milliseconds. More work than that
 # moves to a thread, because on the loop it would delay every other stream.
 MAX_ITEMS_ON_LOOP = 2048
+# A thread cannot be cancelled, and what it reads takes about 200 bytes an item. So many choices are read in groups.
+MAX_ITEMS_PER_READ = 32768
+ITEMS_PER_CHOICE = 8  # A piece of a choice takes as long as this many items, even if it is empty.
+ITEM_BYTES = 32
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 class _LoopNotifier:
@@ -40,12 +49,19 @@ class _LoopNotifier:
 _notifiers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopNotifier] = weakref.WeakKeyDictionary()
 
 
-def is_large(piece: RequestOutput) -> bool:
-    """Whether serializing the piece takes long enough that it should happen off the loop's thread."""
-    work = sum(len(each or ()) for each in piece.prompt_logprobs) if piece.prompt_logprobs else 0
+def count_items(piece: RequestOutput) -> int:
+    """The tokens and log-probabilities in a piece, as a measure of the time that it takes to serialize."""
+    items = sum(len(each or ()) for each in piece.prompt_logprobs) if piece.prompt_logprobs else 0
     for output in piece.outputs:
-        work += len(output.token_ids) + (sum(map(len, output.logprobs)) if output.logprobs else 0)
-    return work > MAX_ITEMS_ON_LOOP
+        items += ITEMS_PER_CHOICE + len(output.token_ids) + (sum(map(len, output.logprobs)) if output.logprobs else 0)
+    return items
+
+
+async def run_output_work(items: int, work: Callable[[*Args], T], *args: *Args) -> T:
+    """Run work on that many tokens and log-probabilities: on a thread if they are many, and otherwise at once."""
+    if items <= MAX_ITEMS_ON_LOOP:
+        return work(*args)
+    return await run_in_thread("output", items * ITEM_BYTES, lambda: work(*args))
 
 
 async def stream_outputs(
@@ -77,13 +93,11 @@ async def stream_outputs(
             for index in list(ready):
                 del ready[index]
                 generation = generations[index]
-                if (unread_items := generation.num_unread_items) > MAX_ITEMS_ON_LOOP:
-                    piece = await asyncio.to_thread(generation.read)
-                else:
-                    piece, work = generation.read(), work + unread_items
-                if piece:
-                    unfinished -= piece.finished
-                    yield index, piece
+                for choices, items in generation.unread_groups(MAX_ITEMS_PER_READ):
+                    if piece := await run_output_work(items, generation.read, choices):
+                        work += items + ITEMS_PER_CHOICE * len(piece.outputs)
+                        unfinished -= piece.finished
+                        yield index, piece
                 if work > MAX_ITEMS_ON_LOOP:  # Many small pieces add up, so let the other tasks run.
                     work = 0
                     await asyncio.sleep(0)

@@ -17,13 +17,13 @@ VALUES = st.recursive(
 def test_a_long_text_reads_like_a_short_one(value, encoding, many):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_text, "LONG_CHARACTERS", 0)
-        patch.setattr(json_text, "MANY", many)
+        patch.setattr(json_text, "MANY_LISTS_AND_STRINGS", many)
         assert repr(json_text.read_json_text(json.dumps(value, ensure_ascii=False).encode(encoding))) == repr(value)
 
 
 @pytest.mark.parametrize("part", [[], {}, 0.5])
 def test_a_text_of_very_many_parts_is_refused_and_one_that_only_quotes_them_is_not(part, monkeypatch):
-    monkeypatch.setattr(json_text, "MOST_PARTS", 100)
+    monkeypatch.setattr(json_text, "MAX_VALUES", 100)
     text = json.dumps([part] * 300_000)
     with pytest.raises(ValueError, match="over 100 lists"):
         json_text.read_json_text(text)

@@ -1,4 +1,4 @@
-"""A server's engine for an asyncio program."""
+"""The asyncio client of a server's gRPC service."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any, Self
 import grpc
 
 from vattn.client.connection import BaseClient
-from vattn.client.exchange import Exchange, tokenize_request
+from vattn.client.generate_call import GenerateCall, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.grpc.requests import write_ids
@@ -27,36 +27,36 @@ class AsyncClient(BaseClient, AsyncChatMixin):
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
         if not (pairs := normalize_prompts(prompts, sampling_params)):
             return []
-        exchange = Exchange(pairs, streaming=False)
-        async for _ in self._follow(exchange):
+        generate_call = GenerateCall(pairs, streaming=False)
+        async for _ in self._stream_pieces(generate_call):
             pass
-        return exchange.results
+        return generate_call.results
 
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        exchange = Exchange([normalize_prompt(prompt, sampling_params)], streaming=True)
-        async with contextlib.aclosing(self._follow(exchange)) as pieces:
+        generate_call = GenerateCall([normalize_prompt(prompt, sampling_params)], streaming=True)
+        async with contextlib.aclosing(self._stream_pieces(generate_call)) as pieces:
             async for piece in pieces:
                 yield piece
 
     async def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
-        return list((await self._ask("Tokenize", tokenize_request(prompt, add_special_tokens))).token_ids)
+        return list((await self._call_unary("Tokenize", tokenize_request(prompt, add_special_tokens))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=write_ids("tokens", token_ids).ids)
-        return str((await self._ask("Detokenize", request)).text)
+        return str((await self._call_unary("Detokenize", request)).text)
 
     async def model_info(self) -> pb.ModelInfo:
-        info: pb.ModelInfo = await self._ask("GetModelInfo", pb.GetModelInfoRequest())
+        info: pb.ModelInfo = await self._call_unary("GetModelInfo", pb.GetModelInfoRequest())
         return info
 
     async def memory_info(self) -> pb.MemoryInfo:
-        info: pb.MemoryInfo = await self._ask("GetMemoryInfo", pb.GetMemoryInfoRequest())
+        info: pb.MemoryInfo = await self._call_unary("GetMemoryInfo", pb.GetMemoryInfoRequest())
         return info
 
     async def reset_prefix_cache(self) -> None:
-        await self._ask("ResetPrefixCache", pb.ResetPrefixCacheRequest())
+        await self._call_unary("ResetPrefixCache", pb.ResetPrefixCacheRequest())
 
     async def close(self) -> None:
         self._closed = True
@@ -70,42 +70,42 @@ class AsyncClient(BaseClient, AsyncChatMixin):
         await self.close()
 
     @contextlib.contextmanager
-    def _calling(self, method: str, request: Any, deadline: float) -> Iterator[Any]:
+    def _open_call(self, method: str, request: Any, deadline: float) -> Iterator[Any]:
         options = self._call_options(deadline)
         if self._loop is not asyncio.get_running_loop():
             self._loop, self._channel = asyncio.get_running_loop(), self._connect(grpc.aio)
             self._stub = InferenceStub(self._channel)
-        call = getattr(self._stub, method)(request, **options)
+        rpc = getattr(self._stub, method)(request, **options)
         try:
-            yield call
+            yield rpc
         except asyncio.CancelledError:  # closing the channel raises it too, in tasks that no one has cancelled
             if (task := asyncio.current_task()) and not task.cancelling():
                 self._check_open()
             raise
         finally:
-            call.cancel()
+            rpc.cancel()
 
-    async def _ask(self, method: str, request: Any) -> Any:
+    async def _call_unary(self, method: str, request: Any) -> Any:
         deadline = self._deadline()
         for retried in itertools.count():
             try:
-                with self._calling(method, request, deadline) as call:
-                    return await call
+                with self._open_call(method, request, deadline) as rpc:
+                    return await rpc
             except grpc.RpcError as failure:
                 await asyncio.sleep(self._pause_or_raise(failure, request, retried, deadline))
 
-    async def _follow(self, exchange: Exchange) -> AsyncGenerator[RequestOutput, None]:
-        """Once the server has accepted the prompts, nothing is tried again, or it would run twice."""
+    async def _stream_pieces(self, generate_call: GenerateCall) -> AsyncGenerator[RequestOutput, None]:
+        """Once the server has accepted the prompts, there is no retry, which would run them twice."""
         deadline = self._deadline()
         for retried in itertools.count():
             try:
-                with self._calling("GenerateStream", exchange.request, deadline) as call:
-                    while (response := await call.read()) is not grpc.aio.EOF:
-                        for piece in exchange.read(response):
+                with self._open_call("GenerateStream", generate_call.request, deadline) as rpc:
+                    while (response := await rpc.read()) is not grpc.aio.EOF:
+                        for piece in generate_call.read(response):
                             yield piece
-                exchange.end()
+                generate_call.end()
                 return
             except grpc.RpcError as failure:
-                if exchange.results:
-                    raise self._error(failure, exchange.request) from None
-                await asyncio.sleep(self._pause_or_raise(failure, exchange.request, retried, deadline))
+                if generate_call.results:
+                    raise self._error(failure, generate_call.request) from None
+                await asyncio.sleep(self._pause_or_raise(failure, generate_call.request, retried, deadline))

@@ -1,4 +1,4 @@
-"""A server's engine for a Python program."""
+"""The blocking client of a server's gRPC service."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import grpc
 from tqdm.auto import tqdm
 
 from vattn.client.connection import BaseClient
-from vattn.client.exchange import Exchange, tokenize_request
+from vattn.client.generate_call import GenerateCall, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.grpc.requests import write_ids
@@ -32,36 +32,38 @@ class Client(BaseClient, ChatMixin):
         """One result for each prompt, in order. If any prompt is refused, none runs."""
         if not (pairs := normalize_prompts(prompts, sampling_params)):
             return []
-        exchange = Exchange(pairs, streaming=False)
+        generate_call = GenerateCall(pairs, streaming=False)
         bar = tqdm(total=len(pairs), unit="prompt", disable=None if use_tqdm else True)
-        with bar, contextlib.closing(self._start(exchange)) as pieces:
+        with bar, contextlib.closing(self._start(generate_call)) as pieces:
             for piece in pieces:
                 bar.update(piece.finished)
-        return exchange.results
+        return generate_call.results
 
     def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
-        return self._start(Exchange([normalize_prompt(prompt, sampling_params)], streaming=True))
+        return self._start(GenerateCall([normalize_prompt(prompt, sampling_params)], streaming=True))
 
     def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text or a conversation."""
-        return list(self._ask("Tokenize", tokenize_request(prompt, add_special_tokens)).token_ids)
+        return list(self._call_unary("Tokenize", tokenize_request(prompt, add_special_tokens)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return str(self._ask("Detokenize", pb.DetokenizeRequest(token_ids=write_ids("tokens", token_ids).ids)).text)
+        return str(
+            self._call_unary("Detokenize", pb.DetokenizeRequest(token_ids=write_ids("tokens", token_ids).ids)).text
+        )
 
     def model_info(self) -> pb.ModelInfo:
-        info: pb.ModelInfo = self._ask("GetModelInfo", pb.GetModelInfoRequest())
+        info: pb.ModelInfo = self._call_unary("GetModelInfo", pb.GetModelInfoRequest())
         return info
 
     def memory_info(self) -> pb.MemoryInfo:
-        info: pb.MemoryInfo = self._ask("GetMemoryInfo", pb.GetMemoryInfoRequest())
+        info: pb.MemoryInfo = self._call_unary("GetMemoryInfo", pb.GetMemoryInfoRequest())
         return info
 
     def reset_prefix_cache(self) -> None:
-        self._ask("ResetPrefixCache", pb.ResetPrefixCacheRequest())
+        self._call_unary("ResetPrefixCache", pb.ResetPrefixCacheRequest())
 
     def close(self) -> None:
         """Calls that are still running are aborted, and raise EngineError."""
@@ -88,7 +90,7 @@ class Client(BaseClient, ChatMixin):
             self._check_open()
             raise
 
-    def _ask(self, method: str, request: Any) -> Any:
+    def _call_unary(self, method: str, request: Any) -> Any:
         deadline = self._deadline()
         for retried in itertools.count():
             try:
@@ -96,28 +98,28 @@ class Client(BaseClient, ChatMixin):
             except grpc.RpcError as failure:
                 time.sleep(self._pause_or_raise(failure, request, retried, deadline))
 
-    def _start(self, exchange: Exchange) -> Generator[RequestOutput, None, None]:
+    def _start(self, generate_call: GenerateCall) -> Generator[RequestOutput, None, None]:
         """Returns once the server has accepted the prompts."""
-        pieces = self._follow(exchange)
+        pieces = self._stream_pieces(generate_call)
         next(pieces)
         return pieces
 
-    def _follow(self, exchange: Exchange) -> Generator[Any, None, None]:
-        """First yields None, on acceptance. From then on nothing is tried again, or it would run twice."""
+    def _stream_pieces(self, generate_call: GenerateCall) -> Generator[Any, None, None]:
+        """First yields None, when the server accepts the prompts. A retry after that would run them twice."""
         deadline = self._deadline()
         for retried in itertools.count():
-            call = None
+            rpc = None
             try:
-                call = self._send("GenerateStream", exchange.request, deadline)
-                for response in call:
-                    first = not exchange.results
-                    pieces = exchange.read(response)
+                rpc = self._send("GenerateStream", generate_call.request, deadline)
+                for response in rpc:
+                    first = not generate_call.results
+                    pieces = generate_call.read(response)
                     yield from [None] if first else pieces
-                return exchange.end()
+                return generate_call.end()
             except grpc.RpcError as failure:
-                if exchange.results:
-                    raise self._error(failure, exchange.request) from None
-                time.sleep(self._pause_or_raise(failure, exchange.request, retried, deadline))
+                if generate_call.results:
+                    raise self._error(failure, generate_call.request) from None
+                time.sleep(self._pause_or_raise(failure, generate_call.request, retried, deadline))
             finally:
-                if call is not None:
-                    call.cancel()
+                if rpc is not None:
+                    rpc.cancel()

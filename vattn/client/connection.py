@@ -79,7 +79,7 @@ class BaseClient:
         return error_of(failure.code(), failure.details() or "", self._address, request.ByteSize())
 
     def _pause_or_raise(self, failure: grpc.RpcError, request: Message, retried: int, deadline: float) -> float:
-        """The seconds until the next try. Only for a call that has had no reply, and so has started nothing."""
+        """Return the seconds until the next try. The call must have had no response, so that nothing has started."""
         error = self._error(failure, request)
         pause = min(FIRST_PAUSE_SECONDS * 2.0 ** min(retried, 10), LONGEST_PAUSE_SECONDS) * _jitter.uniform(0.8, 1.2)
         if not isinstance(error, UnavailableError) or retried >= self._retries or time.monotonic() + pause > deadline:

@@ -1,1 +1,1 @@
-"""What HTTP and gRPC share: the API key, the limits on a call, and the server's state."""
+"""What HTTP and gRPC share: the API key, the limits on a call, the queue, and how errors are reported."""

@@ -4,7 +4,7 @@ import hmac
 
 
 def authorized(header: str | None, api_key: str | None) -> bool:
-    """Whether an Authorization header bears the key. With no key, every call is."""
+    """Whether an Authorization header carries the key. A server with no key authorizes every call."""
     if api_key is None:
         return True
     scheme, _, token = (header or "").partition(" ")

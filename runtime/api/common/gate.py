@@ -1,4 +1,4 @@
-"""A server's state. It counts the requests that were taken on, and turns more away while it cannot take them."""
+"""Admits calls to a server. It refuses them while the model loads, the queue is full or the server is stopping."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,24 +9,24 @@ from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.scheduling.request import Request
 
-Claim = Callable[[Sequence[Generation]], None]
+CountRequests = Callable[[Sequence[Generation]], None]
 
 
 class Gate:
-    """For one asyncio loop, on which HTTP and gRPC share it. `batch` requests can run at once; the others wait."""
+    """HTTP and gRPC share one, on one asyncio loop. `max_running` requests can run at once, and the others wait."""
 
-    def __init__(self, limits: ServerLimits, batch: int = 0) -> None:
+    def __init__(self, limits: ServerLimits, max_running: int = 0) -> None:
         self.limits = limits
         self.loaded: Frontend | None = None
         self.draining = False
-        self.calls = 0  # that are open
-        self._room = batch + limits.max_waiting_requests
-        self._several: dict[object, list[Request]] = {}  # of the calls that have more than one request
-        self._further = 0  # their requests, beyond one for each call
+        self.calls = 0  # The calls that are in progress.
+        self._capacity = max_running + limits.max_waiting_requests
+        self._multi_request_calls: dict[object, list[Request]] = {}
+        self._extra_requests = 0  # The requests of those calls, apart from the one that each call counts as.
 
     def open(self, frontend: Frontend) -> "Gate":
-        """The model is loaded. Any thread may say so."""
-        self._room = frontend.engine.limits.max_num_seqs + self.limits.max_waiting_requests
+        """Start to admit calls, now that the model is loaded. Any thread may call this."""
+        self._capacity = frontend.engine.limits.max_num_seqs + self.limits.max_waiting_requests
         self.loaded = frontend
         return self
 
@@ -43,47 +43,51 @@ class Gate:
 
     def check_ready(self) -> None:
         """Raise if a load balancer should send requests elsewhere. A recovering engine would only make them wait."""
-        self._check_open()
+        self._check_not_draining()
         self.check_live()
         if self.frontend.engine.recovering:
             raise UnavailableError("The engine is replacing its workers.")
 
     @contextlib.contextmanager
-    def enter(self) -> Iterator[Claim]:
-        """A call counts as one request until it claims its generations. While there is any room, all of them get in."""
-        self._check_open()
-        self._check_room(own=0)
+    def enter(self) -> Iterator[CountRequests]:
+        """Admit a call for the length of the block.
+
+        It counts as one request until its generations are passed to the function that this yields. If the queue has
+        any room then, all of them get in, so a call that is larger than the queue can still run.
+        """
+        self._check_not_draining()
+        self._check_capacity(other_calls=self.calls)
         call = object()
 
-        def claim(generations: Sequence[Generation]) -> None:
+        def count_requests(generations: Sequence[Generation]) -> None:
             if len(requests := [request for each in generations for request in each.requests]) > 1:
-                self._check_room(own=1)  # other large calls may have entered beside it
-                self._hold(call, requests)
+                self._check_capacity(other_calls=self.calls - 1)  # Other large calls may have entered meanwhile.
+                self._set_requests(call, requests)
 
         self.calls += 1
         try:
-            yield claim
+            yield count_requests
         finally:
             self.calls -= 1
-            self._hold(call, [])
+            self._set_requests(call, [])
 
-    def _check_open(self) -> None:
+    def _check_not_draining(self) -> None:
         if self.draining:
             raise UnavailableError("The server is stopping.")
 
-    def _hold(self, call: object, requests: list[Request]) -> None:
-        if held := self._several.pop(call, None):
-            self._further -= len(held) - 1
+    def _set_requests(self, call: object, requests: list[Request]) -> None:
+        if counted := self._multi_request_calls.pop(call, None):
+            self._extra_requests -= len(counted) - 1
         if len(requests) > 1:
-            self._several[call] = requests
-            self._further += len(requests) - 1
+            self._multi_request_calls[call] = requests
+            self._extra_requests += len(requests) - 1
 
-    def _check_room(self, own: int) -> None:
-        others = self.calls - own
-        if others < self._room <= others + self._further:  # only now is it worth finding out which have finished
-            for call, requests in list(self._several.items()):
-                self._hold(call, [request for request in requests if not request.finish_reason])
-        if others + self._further >= self._room:
+    def _check_capacity(self, other_calls: int) -> None:
+        # Finding the requests that have finished takes time, so it is done only when it could change the answer.
+        if other_calls < self._capacity <= other_calls + self._extra_requests:
+            for call, requests in list(self._multi_request_calls.items()):
+                self._set_requests(call, [request for request in requests if not request.finish_reason])
+        if other_calls + self._extra_requests >= self._capacity:
             raise OverloadedError(
                 f"The server's queue of {self.limits.max_waiting_requests} requests is full. "
                 "Try again later, or raise --max-waiting-requests."

@@ -1,4 +1,4 @@
-"""Checks of where and how a server is to listen, made before the model's slow load."""
+"""Sets up a server's ports, API key and TLS. A mistake in them is found before the model's slow load."""
 
 import os
 import socket
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from vattn.runtime.errors import ConfigError
 
-KEY_VARIABLES = ("VATTN_API_KEY", "VLLM_API_KEY")  # a server that had a key under vLLM must not come up open
+KEY_VARIABLES = ("VATTN_API_KEY", "VLLM_API_KEY")  # A server that had a key under vLLM must not start without one.
 
 
 def find_api_key(given: str | None) -> str | None:
-    """The key that was given, or else the environment's, checked."""
+    """Check and return the key that was given, or else the one in the environment."""
     name = next((name for name in KEY_VARIABLES if name in os.environ), None)
     if given is None and name:
         check_api_key(os.environ[name], f"The API key in ${name}")
@@ -27,7 +27,7 @@ def check_api_key(api_key: str | None, what: str = "The API key") -> None:
 
 
 def read_tls(keyfile: Path | None, certfile: Path | None) -> tuple[bytes, bytes] | None:
-    """The key and the certificate chain."""
+    """Return the private key and the certificate chain, or None if TLS is off."""
     if keyfile is None and certfile is None:
         return None
     if keyfile is None or certfile is None:
@@ -45,7 +45,7 @@ def read_tls(keyfile: Path | None, certfile: Path | None) -> tuple[bytes, bytes]
 
 
 def hold_port(host: str, port: int, flag: str) -> socket.socket:
-    """It listens at once, since two servers can both bind a port on which neither listens yet."""
+    """Bind the port and listen at once, because two servers can both bind a port on which neither listens yet."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -54,5 +54,5 @@ def hold_port(host: str, port: int, flag: str) -> socket.socket:
 
 
 def drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
-    """The kernel ends a connection whose peer has taken no byte for so long, also after its reply is complete."""
+    """Make the kernel close a connection whose client reads nothing for `seconds`, even after the response's end."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(round(seconds * 1000), 1))

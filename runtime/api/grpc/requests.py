@@ -1,4 +1,4 @@
-"""Prompts and sampling parameters to messages and back. The client imports this too, so it must load no torch."""
+"""Converts prompts and sampling parameters to messages and back. The client imports this, so it must not load torch."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from vattn.runtime.json_text import read_json_text
 from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 
-UNSET = SamplingParams(max_tokens=None)  # what a message with no fields means
+UNSET = SamplingParams(max_tokens=None)  # What a message with no fields means.
 
 
 def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
@@ -39,7 +39,7 @@ def read_prompt(message: pb.Prompt) -> Prompt:
 
 
 def write_ids(what: str, token_ids: Sequence[int]) -> pb.TokenIds:
-    """The server checks them against its vocabulary."""
+    """Checks only that the ids fit in a message. The server checks them against its vocabulary."""
     with contextlib.suppress(TypeError, OverflowError):
         if bool not in set(map(type, token_ids)):
             return pb.TokenIds(ids=array("i", token_ids).tolist())
@@ -83,11 +83,11 @@ def read_chat(message: pb.Chat) -> Chat:
 
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:
-    """Only what differs from UNSET, so that an older server takes every request that uses nothing new."""
-    checked = replace(params)  # the caller may have changed it since it was made
+    """Writes only what differs from UNSET, so that an older server accepts every request that uses nothing new."""
+    checked = replace(params)  # This checks it again: the caller may have changed it since it was made.
     values = {name: value for name, unset in vars(UNSET).items() if (value := getattr(checked, name)) != unset}
     if checked.seed is not None:
-        values["seed"] = checked.seed % 2**64  # as the engine takes it
+        values["seed"] = checked.seed % 2**64  # The engine does the same with a negative seed.
     if checked.structured_outputs:
         values["structured_outputs"] = vars(checked.structured_outputs)
     return pb.SamplingParams(**values)

@@ -1,24 +1,24 @@
-"""Outputs to messages and back. The client imports this too, so it must load no torch."""
+"""Converts outputs to messages and back. The client imports this too, so it must load no torch."""
 
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs, ToolCall
 
 
-def write_blank(message: pb.RequestOutput, index: int, result: RequestOutput) -> None:
-    """The part that a stream sends once."""
+def write_prompt_fields(message: pb.RequestOutput, index: int, result: RequestOutput) -> None:
+    """Write the fields that describe the prompt. A stream sends them once, in its first message."""
     message.prompt_index, message.request_id = index, result.request_id
     message.prompt_token_ids.extend(result.prompt_token_ids)
     if result.prompt is not None:
         message.prompt = result.prompt
 
 
-def read_blank(message: pb.RequestOutput) -> RequestOutput:
+def read_prompt_fields(message: pb.RequestOutput) -> RequestOutput:
     prompt = message.prompt if message.HasField("prompt") else None
     return RequestOutput(message.request_id, prompt, message.prompt_token_ids[:])
 
 
 def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> None:
-    """This runs for every streamed token, so it touches only the fields that have something to say."""
+    """This runs for every streamed token, so it skips the fields that keep their defaults."""
     if index:
         message.prompt_index = index
     for output in piece.outputs:
@@ -27,8 +27,8 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
             choice.logprobs.extend(map(_write_logprobs, output.logprobs))
         if output.reasoning:
             choice.reasoning = output.reasoning
-        for call in output.tool_calls:
-            choice.tool_calls.add(**vars(call))
+        for tool_call in output.tool_calls:
+            choice.tool_calls.add(**vars(tool_call))
         if output.finish_reason:
             choice.finish_reason = output.finish_reason
             if isinstance(output.stop_reason, str):
@@ -43,14 +43,14 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
         message.finished = True
 
 
-def read_piece(message: pb.RequestOutput, blank: RequestOutput, with_logprobs: bool) -> RequestOutput:
-    piece = RequestOutput(blank.request_id, blank.prompt, blank.prompt_token_ids)
+def read_piece(message: pb.RequestOutput, empty_output: RequestOutput, with_logprobs: bool) -> RequestOutput:
+    piece = RequestOutput(empty_output.request_id, empty_output.prompt, empty_output.prompt_token_ids)
     piece.num_cached_tokens, piece.finished = message.num_cached_tokens, message.finished
     if message.prompt_logprobs:
         piece.prompt_logprobs = [_read_logprobs(each) or None for each in message.prompt_logprobs]
     for choice in message.outputs:
         output = CompletionOutput(choice.index, choice.text, choice.token_ids[:], reasoning=choice.reasoning)
-        output.tool_calls = [ToolCall(call.id, call.name, call.arguments) for call in choice.tool_calls]
+        output.tool_calls = [ToolCall(each.id, each.name, each.arguments) for each in choice.tool_calls]
         if with_logprobs:
             output.logprobs = [*map(_read_logprobs, choice.logprobs)]
         if choice.finish_reason:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import operator
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -21,11 +22,11 @@ from vattn.runtime.errors import AuthenticationError, ConfigError, UnavailableEr
 
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
 SERVICE_NAME = SERVICE.full_name
-LIVENESS = "liveness"  # a name for health checks alone
+LIVENESS = "liveness"  # A service name that only health checks know.
 HEALTH_POLL_SECONDS = 0.2
 OPTIONS = {
-    "grpc.so_reuseport": 0,  # or a second server would share the port, and get half of the calls
-    "grpc.keepalive_time_ms": 60_000,  # finds a client that has vanished, so that its requests are freed
+    "grpc.so_reuseport": 0,  # Otherwise a second server would share the port, and get half of the calls.
+    "grpc.keepalive_time_ms": 60_000,  # Detects a client that has vanished, so that its requests are aborted.
     # By default, gRPC cancels calls at random once 1,000 are waiting for the loop to take them.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
@@ -33,18 +34,18 @@ OPTIONS = {
 
 
 class _Health(health.aio.HealthServicer):
-    """Serving whenever a request would run. LIVENESS is serving until the engine has failed for good."""
+    """Reports SERVING whenever a request would run. For LIVENESS it does so until the engine has failed for good."""
 
     def __init__(self, gate: Gate) -> None:
         super().__init__()
         self._gate = gate
-        self._told: dict[str, bool] = {}
+        self._published: dict[str, bool] = {}
 
     async def Check(self, request: Any, context: Any) -> Any:
         await self.refresh()
         return await super().Check(request, context)
 
-    async def tell_watchers(self) -> None:
+    async def keep_refreshing(self) -> None:
         while True:
             await asyncio.sleep(HEALTH_POLL_SECONDS)
             await self.refresh()
@@ -57,13 +58,13 @@ class _Health(health.aio.HealthServicer):
             self._gate.check_ready()
             ready = not self._gate.frontend.engine.is_sleeping
         for name, good in ((health.OVERALL_HEALTH, ready), (SERVICE_NAME, ready), (LIVENESS, live)):
-            if good != self._told.get(name):
-                self._told[name] = good
+            if good != self._published.get(name):
+                self._published[name] = good
                 await self.set(name, status.SERVING if good else status.NOT_SERVING)
 
 
-class _Guard(grpc.aio.ServerInterceptor):
-    """Asks every service but health for the key, before a request is parsed."""
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Requires the API key for every service but health, before a request is parsed."""
 
     def __init__(self, api_key: str) -> None:
         self._api_key = api_key
@@ -83,7 +84,7 @@ class _Guard(grpc.aio.ServerInterceptor):
 
 
 def _handler(servicer: Servicer) -> Any:
-    """Unlike the generated one, it lets the servicer refuse bytes that are no message. gRPC would report UNKNOWN."""
+    """Unlike the generated handler, it passes a parse error to the servicer. gRPC would report it as UNKNOWN."""
 
     def parse(kind: Any, data: bytes) -> Any:
         try:
@@ -91,12 +92,12 @@ def _handler(servicer: Servicer) -> Any:
         except DecodeError as error:
             return error
 
-    handlers = {}
+    handlers, serialize = {}, operator.methodcaller("SerializeToString")
     for method in SERVICE.methods:
-        request, reply = (getattr(inference_pb2, each.name) for each in (method.input_type, method.output_type))
+        request = getattr(inference_pb2, method.input_type.name)
         make = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         answer = getattr(servicer, method.name)
-        handlers[method.name] = make(answer, functools.partial(parse, request), reply.SerializeToString)
+        handlers[method.name] = make(answer, functools.partial(parse, request), serialize)
     return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
 
 
@@ -104,11 +105,11 @@ class GrpcServer:
     def __init__(self, server: grpc.aio.Server, port: int, health: _Health) -> None:
         self.port = port
         self._server, self._health = server, health
-        self._telling = asyncio.create_task(health.tell_watchers())
+        self._refreshing = asyncio.create_task(health.keep_refreshing())
 
     async def stop(self, grace: float | None) -> None:
         """Take no new calls, and cancel those that are still running after `grace` seconds."""
-        self._telling.cancel()
+        self._refreshing.cancel()
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace)
 
@@ -125,7 +126,9 @@ async def start_grpc(
     """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
     transport_limit = min(max(int(gate.limits.max_body_size), MIN_TRANSPORT_LIMIT), 2**31 - 1)
     options = OPTIONS | {"grpc.max_receive_message_length": transport_limit}
-    server = grpc.aio.server(interceptors=[] if api_key is None else [_Guard(api_key)], options=[*options.items()])
+    server = grpc.aio.server(
+        interceptors=[] if api_key is None else [_KeyInterceptor(api_key)], options=[*options.items()]
+    )
     service = InferenceService(model_names, gate)
     checks = _Health(gate)
     await checks.refresh()
@@ -135,7 +138,7 @@ async def start_grpc(
 
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
-        # gRPC gives no reason when it cannot bind, and is content with one of a name's addresses.
+        # gRPC gives no reason when it cannot bind, and succeeds if it binds any one of a name's addresses.
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except (OSError, OverflowError) as error:
         raise ConfigError(f"gRPC cannot listen on {address}: {error}. See --host and --grpc-port.") from None

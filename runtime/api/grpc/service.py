@@ -1,4 +1,7 @@
-"""The public gRPC service, apart from any transport: messages in, messages or vattn's errors out."""
+"""What the gRPC methods do. Each takes a message, and returns messages or raises one of vattn's errors.
+
+Under Ray Serve it runs in another process than the `Servicer`.
+"""
 
 import asyncio
 import contextlib
@@ -6,28 +9,27 @@ import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.calls.call import Call
+from vattn.runtime.api.calls.request import CallRequest
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.limits import (
-    check_chat,
-    check_choices,
+    check_chat_nesting,
     check_label,
-    check_lists,
+    check_list_lengths,
     check_params,
     check_prompt_count,
-    token_budget,
 )
-from vattn.runtime.api.common.thread_offload import apart
 from vattn.runtime.api.grpc.requests import read_chat, read_params, read_prompt
-from vattn.runtime.api.grpc.results import write_blank, write_piece
+from vattn.runtime.api.grpc.results import write_piece, write_prompt_fields
+from vattn.runtime.api.grpc.whole_response import SerializedMessage, WholeResponse
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
-from vattn.runtime.frontend.streaming import collect_outputs, is_large, stream_outputs
+from vattn.runtime.frontend.streaming import count_items, run_output_work
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.thread_offload import run_in_thread, run_in_thread_if_large
 from vattn.runtime.version import __version__
-
-LARGE_PROMPT_TOKENS = 2**16
 
 
 class InferenceService:
@@ -35,32 +37,27 @@ class InferenceService:
 
     def __init__(self, model_names: Sequence[str], gate: Gate) -> None:
         self._model_names, self._gate = list(model_names), gate
-        self._open: set[Generation] = set()
+        self._abortable: set[Generation] = set()
 
-    async def generate(self, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        async with self._accepting(request) as generations:
-            results = await collect_outputs(self._gate.frontend, generations)
-
-        def respond() -> pb.GenerateResponse:
-            response = _accepted(generations)
-            for index, result in enumerate(results):
-                write_piece(response.results[index], index, result)
-            return response
-
-        return await asyncio.to_thread(respond)
+    async def generate(self, request: pb.GenerateRequest) -> SerializedMessage:
+        """Returns a GenerateResponse."""
+        async with self._admitted(request, stream=False) as call, contextlib.aclosing(call.outputs()) as pieces:
+            response = WholeResponse(call.generations)
+            async for index, piece in pieces:
+                await run_output_work(count_items(piece), response.add, index, piece)
+        return await run_in_thread_if_large("output", response.num_bytes, response.finish)
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        async with self._accepting(request) as generations:
-            large = sum(len(generation.prompt_token_ids) for generation in generations) > LARGE_PROMPT_TOKENS
-            yield await asyncio.to_thread(_accepted, generations) if large else _accepted(generations)
-            following = stream_outputs(self._gate.frontend, generations, not request.whole_outputs)
-            async with contextlib.aclosing(following) as pieces:
+        async with self._admitted(request, stream=True) as call:
+            prompt_tokens = sum(len(generation.prompt_token_ids) for generation in call.generations)
+            yield await run_output_work(prompt_tokens, _acceptance_message, call.generations)
+            async with contextlib.aclosing(call.outputs()) as pieces:
                 async for index, piece in pieces:
-                    yield await asyncio.to_thread(_sent, index, piece) if is_large(piece) else _sent(index, piece)
+                    yield await run_output_work(count_items(piece), _piece_message, index, piece)
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         ids = set(request.request_ids)
-        found = [each for each in self._open if each.request_id in ids and not each.finished]
+        found = [each for each in self._abortable if each.request_id in ids and not each.finished]
         for generation in found:
             generation.abort()
         return pb.AbortResponse(aborted=len(found))
@@ -69,15 +66,17 @@ class InferenceService:
         def tokenize() -> pb.TokenizeResponse:
             prompt = read_chat(request.chat) if request.HasField("chat") else request.text
             if isinstance(prompt, Chat):
-                check_chat(self._gate.limits, prompt)
+                check_chat_nesting(self._gate.limits, prompt)
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             text, token_ids = self._gate.frontend.tokenize(prompt, special)
             return pb.TokenizeResponse(token_ids=token_ids, text=text)
 
-        return await apart(request.ByteSize(), tokenize)
+        return await run_in_thread("tokenize", request.ByteSize(), tokenize)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        text = await apart(request.ByteSize(), lambda: self._gate.frontend.detokenize(request.token_ids[:]))
+        text = await run_in_thread(
+            "tokenize", request.ByteSize(), lambda: self._gate.frontend.detokenize(request.token_ids[:])
+        )
         return pb.DetokenizeResponse(text=text)
 
     async def get_model_info(self, request: pb.GetModelInfoRequest) -> pb.ModelInfo:
@@ -106,51 +105,51 @@ class InferenceService:
         except EngineError as error:
             raise UnavailableError(str(error)) from None
 
-    def _prepare(self, request: pb.GenerateRequest) -> list[Generation]:
+    def _read_request(self, request: pb.GenerateRequest, stream: bool) -> CallRequest:
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
-        limits = self._gate.limits
-        check_prompt_count(limits, len(request.prompts))
-        shared = functools.cache(lambda: self._params(request.sampling_params))
-        pairs = for_each_prompt(self._read, [(prompt, shared) for prompt in request.prompts])
-        check_choices(limits, sum(params.n for _, params in pairs))
-        labels = [prompt.request_id for prompt in request.prompts]
-        return self._gate.frontend.prepare_all(pairs, request_ids=labels, reserve_tokens=token_budget(limits))
+        check_prompt_count(self._gate.limits, len(request.prompts))  # Before any time is spent on them.
+        shared = functools.cache(lambda: self._read_params(request.sampling_params))
+        prompts = for_each_prompt(self._read_prompt, [(prompt, shared) for prompt in request.prompts])
+        request_ids = [prompt.request_id for prompt in request.prompts]
+        return CallRequest(prompts, stream, whole_choices=request.whole_outputs, request_ids=request_ids)
 
-    def _read(self, message: pb.Prompt, shared: Callable[[], SamplingParams]) -> tuple[Prompt, SamplingParams]:
-        params = self._params(message.sampling_params) if message.HasField("sampling_params") else shared()
+    def _read_prompt(self, message: pb.Prompt, shared: Callable[[], SamplingParams]) -> tuple[Prompt, SamplingParams]:
+        params = self._read_params(message.sampling_params) if message.HasField("sampling_params") else shared()
         check_label("request_id", message.request_id)
         if isinstance(prompt := read_prompt(message), Chat):
-            check_chat(self._gate.limits, prompt)
+            check_chat_nesting(self._gate.limits, prompt)
         return prompt, params
 
-    def _params(self, message: pb.SamplingParams) -> SamplingParams:
-        check_lists(self._gate.limits, functools.partial(getattr, message))
+    def _read_params(self, message: pb.SamplingParams) -> SamplingParams:
+        check_list_lengths(self._gate.limits, functools.partial(getattr, message))
         check_params(self._gate.limits, params := read_params(message))
         return params
 
     @contextlib.asynccontextmanager
-    async def _accepting(self, request: pb.GenerateRequest) -> AsyncIterator[list[Generation]]:
-        """Within the block the prompts have their places in the queue, and `abort` finds them."""
+    async def _admitted(self, request: pb.GenerateRequest, stream: bool) -> AsyncIterator[Call]:
+        """Within the block the prompts have their places in the queue, and `abort` can find them."""
         self._check_ready()
-        with self._gate.enter() as claim:
-            generations = await apart(request.ByteSize(), lambda: self._prepare(request))
-            claim(generations)
-            self._open.update(generations)
+        with self._gate.enter() as count_requests:
+            size = request.ByteSize()
+            wanted = await run_in_thread_if_large("parse", size, lambda: self._read_request(request, stream))
+            call = await Call.prepare(self._gate.frontend, wanted, self._gate.limits, size)
+            count_requests(call.generations)
+            self._abortable.update(call.generations)
             try:
-                yield generations
+                yield call
             finally:
-                self._open.difference_update(generations)
+                self._abortable.difference_update(call.generations)
 
 
-def _accepted(generations: Sequence[Generation]) -> pb.GenerateResponse:
+def _acceptance_message(generations: Sequence[Generation]) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     for index, generation in enumerate(generations):
-        write_blank(response.results.add(), index, generation.empty_output())
+        write_prompt_fields(response.results.add(), index, generation.empty_output())
     return response
 
 
-def _sent(index: int, piece: RequestOutput) -> pb.GenerateResponse:
+def _piece_message(index: int, piece: RequestOutput) -> pb.GenerateResponse:
     response = pb.GenerateResponse()
     write_piece(response.results.add(), index, piece)
     return response

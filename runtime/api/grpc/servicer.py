@@ -1,4 +1,4 @@
-"""The service's methods as gRPC calls them, for grpc.aio and for Ray Serve's proxy alike."""
+"""The gRPC methods, for grpc.aio and Ray Serve's proxy alike. They check the key and turn errors into statuses."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,11 @@ from google.protobuf.message import DecodeError, Message
 
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.auth import authorized
-from vattn.runtime.api.common.limits import check_size
+from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.status import status_of
-from vattn.runtime.api.grpc.write_order import Turns
+from vattn.runtime.api.grpc.whole_response import SerializedMessage
+from vattn.runtime.api.grpc.write_order import WriteQueue
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
 
@@ -30,10 +31,11 @@ class Servicer:
 
     def __init__(self, service: InferenceService, api_key: str | None, limits: ServerLimits) -> None:
         self._service, self._api_key, self._limits = service, api_key, limits
-        self._turns = Turns()
-        self._dropping: set[asyncio.Task[None]] = set()
+        self._write_queue = WriteQueue()
+        self._failing: set[asyncio.Task[None]] = set()  # The loop keeps only weak references to tasks.
+        self._resetting = asyncio.Lock()  # A reset holds a thread until the engine has done it.
 
-    async def Generate(self, request: pb.GenerateRequest, grpc_context: Any) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, grpc_context: Any) -> SerializedMessage:
         return await self._answer(self._service.generate, request, grpc_context)
 
     async def GenerateStream(
@@ -42,12 +44,12 @@ class Servicer:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task
         try:
-            self._admit(request, grpc_context)
+            self._check_request(request, grpc_context)
             async with contextlib.aclosing(self._service.generate_stream(request)) as responses:
                 async for response in responses:
-                    await self._turns.wait()
-                    # gRPC comes back for the next one once the client has room for this one.
-                    stalled = loop.call_later(self._limits.send_timeout, self._drop, task, grpc_context)
+                    await self._write_queue.wait()
+                    # gRPC asks for the next message only when the client has room for this one.
+                    stalled = loop.call_later(self._limits.send_timeout, self._drop_stalled, task, grpc_context)
                     try:
                         yield response
                     finally:
@@ -73,32 +75,33 @@ class Servicer:
     async def ResetPrefixCache(
         self, request: pb.ResetPrefixCacheRequest, grpc_context: Any
     ) -> pb.ResetPrefixCacheResponse:
-        return await self._answer(self._service.reset_prefix_cache, request, grpc_context)
+        async with self._resetting:
+            return await self._answer(self._service.reset_prefix_cache, request, grpc_context)
 
     async def _answer(self, method: Callable[[In], Awaitable[Out]], request: In, context: Any) -> Out:
         try:
-            self._admit(request, context)
+            self._check_request(request, context)
             return await method(request)
         except Exception as error:
             await fail(context, error)
 
-    def _drop(self, stream: "asyncio.Task[Any]", context: Any) -> None:
-        """The requests are freed now. The status waits behind what the client has yet to read."""
+    def _drop_stalled(self, stream: "asyncio.Task[Any]", context: Any) -> None:
+        """Abort the stream's requests now. The client gets the status only after the messages that it has not read."""
 
-        async def tell() -> None:
-            with contextlib.suppress(Exception):  # it raises also when it succeeds
+        async def send_status() -> None:
+            with contextlib.suppress(Exception):  # `fail` always raises.
                 await fail(context, DeadlineExceededError("The stream was not read in time. See --send-timeout."))
 
-        self._dropping.add(telling := asyncio.create_task(tell()))
-        telling.add_done_callback(self._dropping.discard)
+        self._failing.add(failing := asyncio.create_task(send_status()))
+        failing.add_done_callback(self._failing.discard)
         stream.cancel()
 
-    def _admit(self, request: Message | DecodeError, context: Any) -> None:
+    def _check_request(self, request: Message | DecodeError, context: Any) -> None:
         check_key(context.invocation_metadata(), self._api_key)
         if isinstance(request, DecodeError):
             raise InvalidRequestError(f"The request is not a valid message. {request}")
         size = request.ByteSize()
-        check_size(self._limits, size)  # Serve's proxy has only a limit of its own
+        check_body_size(self._limits, size)  # gRPC's own limit may be higher, as under Serve.
         request.DiscardUnknownFields()
         if request.ByteSize() != size:
             raise InvalidRequestError("The request has a field that this server does not know. Is the client newer?")

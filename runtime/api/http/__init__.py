@@ -1,1 +1,1 @@
-"""The HTTP server: its routes, its metrics and how replies are sent."""
+"""The HTTP server: its routes, its metrics, and how responses are sent."""

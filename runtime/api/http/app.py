@@ -1,5 +1,6 @@
 """The HTTP routes. docs/http.md describes each."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -8,23 +9,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from vattn.runtime.api.common.auth import authorized
-from vattn.runtime.api.common.limits import check_size
+from vattn.runtime.api.common.error_reports import ErrorReport, report_of
+from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.http import metrics
 from vattn.runtime.api.http.openapi import describe
-from vattn.runtime.api.http.responses import Reply
-from vattn.runtime.api.http.service import TEXT_ROUTES, HttpService
-from vattn.runtime.api.openai.api import CALLS
-from vattn.runtime.api.openai.errors import error_body, error_json
+from vattn.runtime.api.http.sending import PiecewiseResponse
+from vattn.runtime.api.http.service import HttpService
+from vattn.runtime.api.routes import ROUTES, error_format
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
 from vattn.runtime.sampling_params import brief
 from vattn.runtime.version import __version__
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-HEADERS = {  # by status
+HEADERS_BY_STATUS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
-    500: {"x-should-retry": "false"},  # OpenAI's clients would send a request that kills the workers twice more
+    500: {"x-should-retry": "false"},  # Or OpenAI's clients would resend a request that kills the workers.
 }
 
 
@@ -34,12 +35,12 @@ def build_app(service: HttpService, model_name: str, api_key: str | None, limits
             raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
     app = FastAPI(title="vattn", version=__version__, openapi_url=None)
-    for kind in (VattnError, HTTPException, ClientDisconnect, Exception):  # the last is also logged
-        app.add_exception_handler(kind, _report)
+    for kind in (VattnError, HTTPException, ClientDisconnect, Exception):  # Starlette also logs the last kind.
+        app.add_exception_handler(kind, _error_response)
     guarded = APIRouter(dependencies=[Depends(check_key)])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
-    @app.api_route("/ping", methods=["GET", "POST"])  # what SageMaker asks for
+    @app.api_route("/ping", methods=["GET", "POST"])  # SageMaker's health check.
     async def health() -> Response:
         await service.check_health()
         return Response()
@@ -70,50 +71,61 @@ def build_app(service: HttpService, model_name: str, api_key: str | None, limits
     async def is_sleeping() -> Response:
         return JSONResponse({"is_sleeping": await service.is_sleeping()})
 
-    guarded.add_api_route("/v1/models", _answering(service, "/v1/models", limits))
-    for path in (*CALLS, *TEXT_ROUTES):
-        guarded.add_api_route(path, _answering(service, path, limits), methods=["POST"])
-    for command in (service.reset_prefix_cache, service.sleep, service.wake_up):
-        guarded.add_api_route(f"/{command.__name__}", _commanding(command), methods=["POST"])
+    guarded.add_api_route("/v1/models", _answer_endpoint(service, "/v1/models", limits))
+    for path in ROUTES:
+        guarded.add_api_route(path, _answer_endpoint(service, path, limits), methods=["POST"])
+    resetting, changing_sleep = asyncio.Lock(), asyncio.Lock()
+    commands = (
+        (service.reset_prefix_cache, resetting),
+        (service.sleep, changing_sleep),
+        (service.wake_up, changing_sleep),
+    )
+    for command, lock in commands:
+        guarded.add_api_route(f"/{command.__name__}", _command_endpoint(command, lock), methods=["POST"])
     app.include_router(guarded)
     return app
 
 
-def _answering(service: HttpService, path: str, limits: ServerLimits) -> Endpoint:
+def _answer_endpoint(service: HttpService, path: str, limits: ServerLimits) -> Endpoint:
     async def answer(request: Request) -> Response:
-        return Reply(service.answer(path, await _read_body(request, limits), request.headers.get("x-request-id")))
+        body = await _read_body(request, limits)
+        return PiecewiseResponse(service.answer(path, body, request.headers.get("x-request-id")), error_format(path))
 
     return answer
 
 
 async def _read_body(request: Request, limits: ServerLimits) -> bytes:
     if (announced := request.headers.get("content-length", "")).isdecimal():
-        check_size(limits, int(announced))
+        check_body_size(limits, int(announced))
     body = bytearray()
     async for chunk in request.stream():
-        check_size(limits, len(body) + len(chunk))
+        check_body_size(limits, len(body) + len(chunk))
         body += chunk
     return bytes(body)
 
 
-def _commanding(command: Callable[[], Awaitable[None]]) -> Endpoint:
+def _command_endpoint(command: Callable[[], Awaitable[None]], lock: asyncio.Lock) -> Endpoint:
+    """A command holds a thread while it waits for the engine, as /sleep can for minutes. So they run one at a time."""
+
     async def run(request: Request) -> Response:
         for option in request.query_params.multi_items():
-            if option != ("level", "1"):  # vLLM's name for the one kind of sleep that there is here
+            if option != ("level", "1"):  # vLLM's name for the only kind of sleep that vattn has.
                 raise InvalidRequestError(f"The option {brief('='.join(option))} is not supported.")
-        await command()
+        async with lock:
+            await command()
         return Response()
 
     return run
 
 
-async def _report(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
-        status, headers = error.status_code, error.headers
-        body = error_json(status, f"{error.detail}: {request.method} {brief(request.scope['path'])}.")
+        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}."
+        report, headers = ErrorReport(error.status_code, message), error.headers
     elif isinstance(error, ClientDisconnect):
-        status, body = 400, error_json(400, "The connection ended before the body did.")
+        report = ErrorReport(400, "The connection ended before the body did.")
     else:
-        status, body = error_body(error)
-    return JSONResponse(body, status, HEADERS.get(status, headers))
+        report = report_of(error)
+    body = error_format(getattr(request.scope.get("route"), "path", "")).body(report)
+    return JSONResponse(body, report.status, HEADERS_BY_STATUS.get(report.status, headers))

@@ -1,4 +1,4 @@
-"""An engine's statistics for Prometheus. After the prefix, what vLLM also measures has vLLM's name."""
+"""The engines' statistics for Prometheus. A metric that vLLM also has keeps vLLM's name, after our prefix."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,7 @@ GAUGES: dict[str, tuple[Number, str]] = {
     ),
     "kv_cache_reserved_bytes": (lambda s: s.reserved_bytes, "Addresses reserved for one worker's cache."),
     "kv_cache_ceiling_bytes": (lambda s: s.ceiling_bytes, "The most memory that one worker's cache may take."),
-    "kv_cache_pool_bytes": (lambda s: s.pool_bytes, "Physical memory that it holds, mapped or in hand."),
+    "kv_cache_pool_bytes": (lambda s: s.pool_bytes, "Physical memory that it holds, mapped or not yet mapped."),
     "kv_cache_mapped_bytes": (lambda s: s.mapped_bytes, "Mapped for running requests and cached prefixes."),
     "kv_cache_running_bytes": (lambda s: s.running_bytes, "Mapped for running requests."),
     "kv_cache_live_bytes": (lambda s: s.live_bytes, "Filled by running requests' tokens."),
@@ -36,7 +36,7 @@ COUNTERS: dict[str, tuple[Number, str]] = {
     "generation_tokens": (lambda s: s.generation_tokens, "Tokens generated."),
     "prefix_cache_queries": (lambda s: s.prompt_tokens, "Prompt tokens that the prefix cache might have had."),
     "prefix_cache_hits": (lambda s: s.cached_tokens, "Prompt tokens that the prefix cache had."),
-    "num_preemptions": (lambda s: s.preemptions, "Requests put back in the queue for want of memory."),
+    "num_preemptions": (lambda s: s.preemptions, "Requests put back in the queue because memory ran out."),
     "worker_restarts": (lambda s: s.restarts, "Times that new workers took over from lost ones."),
     "steps": (lambda s: s.steps, "Steps run."),
     "mapping_stalls": (lambda s: s.stalled_steps, "Steps that waited for their pages."),

@@ -6,24 +6,29 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
 
+from vattn.runtime.api.calls.adapter import CallContext, ResponseWriter
+from vattn.runtime.api.calls.call import Call
+from vattn.runtime.api.calls.json_parts import to_json
+from vattn.runtime.api.calls.request import CallRequest
+from vattn.runtime.api.calls.response import Response
+from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.limits import check_nesting
-from vattn.runtime.api.common.thread_offload import apart
 from vattn.runtime.api.http.status import status_of
-from vattn.runtime.api.openai import api as openai_api
-from vattn.runtime.api.openai.body import parse_json
-from vattn.runtime.api.openai.call import Call, to_json
-from vattn.runtime.frontend.streaming import collect_outputs, is_large, stream_outputs
+from vattn.runtime.api.openai.models import model_list
+from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
 from vattn.runtime.scheduling.stats import Stats
-
-TEXT_ROUTES = {"/tokenize": openai_api.tokenize, "/detokenize": openai_api.detokenize}
+from vattn.runtime.thread_offload import run_in_thread, run_in_thread_if_large
 
 
 class HttpService(Protocol):
-    """One engine, or all the replicas of a deployment."""
+    """What the routes need from one engine, or from all the replicas of a deployment."""
 
     def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
-        """One JSON document, or server-sent events. A refusal is raised before either. Closing it aborts the work."""
+        """The response in pieces: a JSON object if the first begins with "{", and otherwise server-sent events.
+
+        A refusal is raised before the first piece. Closing the generator aborts the work.
+        """
 
     async def check_health(self) -> None:
         """Raises EngineError if requests should go elsewhere for now."""
@@ -32,10 +37,10 @@ class HttpService(Protocol):
         """Raises EngineError if only a restart would help."""
 
     async def stats(self) -> dict[str, Stats]:
-        """By the name of the engine."""
+        """Each engine's statistics, by the engine's name."""
 
     async def status(self) -> dict[str, Any]:
-        """By the name of the engine."""
+        """What GET /status says of each engine, by the engine's name."""
 
     async def reset_prefix_cache(self) -> None: ...
 
@@ -54,26 +59,21 @@ class LocalService:
         self._started = int(time.time())
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
-        frontend, names = self._gate.frontend, self._model_names
+        frontend = self._gate.frontend
         if path == "/v1/models":
-            yield to_json(openai_api.model_list(frontend, names, self._started))
-        elif path in TEXT_ROUTES:
-            yield await apart(len(body), lambda: to_json(TEXT_ROUTES[path](frontend, self._parse(body), names)))
+            yield to_json(model_list(frontend, self._model_names, self._started))
+        elif path in QUERY_ROUTES:
+            yield await run_in_thread("tokenize", len(body), lambda: self._answer_query(path, body))
         else:
-            with self._gate.enter() as claim:
-                call = await apart(len(body), lambda: self._prepare(path, body, request_id))
-                claim(call.generations)
-                if call.stream:
-                    async with contextlib.aclosing(stream_outputs(frontend, call.generations)) as pieces:
-                        async for nth, piece in pieces:
-                            events = call.events
-                            yield await asyncio.to_thread(events, nth, piece) if is_large(piece) else events(nth, piece)
-                    last = call.last_events()
-                else:
-                    results = await collect_outputs(frontend, call.generations)
-                    last = await asyncio.to_thread(lambda: to_json(call.response(results)))
-            call.check_answered()
-            yield last
+            with self._gate.enter() as count_requests:
+                call, writer = await self._prepare(path, body, request_id)
+                count_requests(call.generations)
+                response = Response(call, writer)
+                async with contextlib.aclosing(response.run()) as pieces:
+                    async for piece in pieces:
+                        yield piece
+            for piece in response.end():  # A client that has its whole response finds its place in the queue free.
+                yield piece
 
     async def check_health(self) -> None:
         self._gate.check_ready()
@@ -99,9 +99,18 @@ class LocalService:
     async def is_sleeping(self) -> bool:
         return self._gate.frontend.engine.is_sleeping
 
-    def _prepare(self, path: str, body: bytes, request_id: str | None) -> Call:
-        value, limits = self._parse(body), self._gate.limits
-        return openai_api.prepare_call(self._gate.frontend, path, value, self._model_names, request_id, limits)
+    async def _prepare(self, path: str, body: bytes, request_id: str | None) -> tuple[Call, ResponseWriter]:
+        frontend, limits = self._gate.frontend, self._gate.limits
+
+        def read() -> tuple[CallRequest, ResponseWriter]:
+            context = CallContext(frontend, self._model_names[0], request_id, limits)
+            return CALL_ROUTES[path].read(self._parse(body), self._model_names).adapt(context)
+
+        request, writer = await run_in_thread_if_large("parse", len(body), read)
+        return await Call.prepare(frontend, request, limits, len(body)), writer
+
+    def _answer_query(self, path: str, body: bytes) -> str:
+        return to_json(QUERY_ROUTES[path].read(self._parse(body), self._model_names).answer(self._gate.frontend))
 
     def _parse(self, body: bytes) -> Any:
         value = parse_json(body)

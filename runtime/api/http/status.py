@@ -1,4 +1,4 @@
-"""GET /status, which `vattn top` reads. It holds counts alone, and is worked out only when it is asked for."""
+"""GET /status, which `vattn top` reads. It has only counts, no text, and is computed only on request."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,1 +1,1 @@
-"""OpenAI's protocol, apart from any transport."""
+"""The adapter for OpenAI's completions and chat completions, with vLLM's extensions to them."""

@@ -1,77 +1,74 @@
-"""Log-probabilities in the shapes that OpenAI's and vLLM's replies give them."""
+"""Log-probabilities in the shapes that OpenAI's and vLLM's responses give them."""
 
-import re
 from collections.abc import Sequence
 
-from vattn.runtime.api.openai.errors import Json
+from vattn.runtime.api.calls.json_parts import Json, JsonParts, encode_items, json_array, json_object
+from vattn.runtime.api.openai.token_bytes import token_bytes
 from vattn.runtime.outputs import Logprob, TokenLogprobs
 from vattn.runtime.text.tokenizer import Tokenizer
 
-LEAST = -9999.0  # what OpenAI sends for minus infinity, which JSON cannot hold
-
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + nth): byte for nth, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
-}
+MIN_LOGPROB = -9999.0  # What OpenAI sends for minus infinity, which JSON cannot hold.
 
 
-def _finite(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > LEAST else LEAST
+def prompt_logprobs_json(positions: Sequence[TokenLogprobs | None]) -> JsonParts:
+    """vLLM's `prompt_logprobs`: for each position, an object whose keys are token ids."""
 
-
-def by_token_id(scored: Sequence[TokenLogprobs | None]) -> list[Json | None]:
-    """vLLM's `prompt_logprobs`."""
-
-    def plain(entry: Logprob) -> Json:
+    def describe(entry: Logprob) -> Json:
         return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
 
-    return [{str(token): plain(entry) for token, entry in each.items()} if each else None for each in scored]
+    items = ({str(token): describe(entry) for token, entry in each.items()} if each else None for each in positions)
+    return json_array([encode_items(items)])
 
 
 class LogprobWriter:
-    """Shows the `top` likeliest tokens at each position: as text or, with no tokenizer, as "token_id:N"."""
+    """Shows the `top` likeliest tokens at each position. With no tokenizer, it names a token "token_id:N"."""
 
     def __init__(self, top: int, tokenizer: Tokenizer | None) -> None:
         self._top, self._tokenizer = top, tokenizer
 
-    def for_completion(self, token_ids: Sequence[int], scored: Sequence[TokenLogprobs | None], offset: int) -> Json:
-        """`offset` is the length of the tokens that came before these."""
-        written: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, entries in zip(token_ids, scored, strict=True):
-            top: dict[str, float] = {}
-            for other, entry in sorted((entries or {}).items(), key=lambda item: item[1].rank):
-                if other == token or entry.rank <= self._top:
-                    top.setdefault(self._name(other, entry), _finite(entry))  # of two that read alike, the likelier
-            written["tokens"].append(self._name(token, entries[token] if entries else None))
-            written["token_logprobs"].append(_finite(entries[token]) if entries else None)
-            written["top_logprobs"].append(top or None)
-            written["text_offset"].append(offset)
-            offset += len(written["tokens"][-1])
-        return written
+    def for_completion(
+        self, token_ids: Sequence[int], positions: Sequence[TokenLogprobs | None], offsets: Sequence[int]
+    ) -> dict[str, JsonParts]:
+        """The items of each of the four arrays, so that a prompt's and an output's can be joined."""
+        pairs = list(zip(token_ids, positions, strict=True))
+        return {
+            "tokens": encode_items(self._name(token, entries[token] if entries else None) for token, entries in pairs),
+            "token_logprobs": encode_items(_finite(entries[token]) if entries else None for token, entries in pairs),
+            "top_logprobs": encode_items(
+                self._by_name(token, entries) if entries else None for token, entries in pairs
+            ),
+            "text_offset": encode_items(offsets),
+        }
 
-    def for_chat(self, token_ids: Sequence[int], scored: Sequence[TokenLogprobs]) -> Json:
-        content = []
-        for token, entries in zip(token_ids, scored, strict=True):
-            top = sorted(entries.items(), key=lambda item: item[1].rank)[: self._top]
-            content.append(self._item(token, entries[token]) | {"top_logprobs": [self._item(*each) for each in top]})
-        return {"content": content}
+    def for_chat(self, token_ids: Sequence[int], positions: Sequence[TokenLogprobs]) -> JsonParts:
+        def describe(token: int, entries: TokenLogprobs) -> Json:
+            top = [self._with_bytes(*each) for each in _by_rank(entries)[: self._top]]
+            return self._with_bytes(token, entries[token]) | {"top_logprobs": top}
+
+        items = (describe(*pair) for pair in zip(token_ids, positions, strict=True))
+        return json_object({"content": json_array([encode_items(items)])})
+
+    def _by_name(self, chosen: int, entries: TokenLogprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, entry in _by_rank(entries):
+            if token == chosen or entry.rank <= self._top:
+                top.setdefault(self._name(token, entry), _finite(entry))  # Of two with one name, the likelier stays.
+        return top
 
     def _name(self, token: int, entry: Logprob | None) -> str:
         if self._tokenizer is None:
             return f"token_id:{token}"
         return (entry and entry.decoded_token) or self._tokenizer.token_text(token)
 
-    def _item(self, token: int, entry: Logprob) -> Json:
+    def _with_bytes(self, token: int, entry: Logprob) -> Json:
         name = self._name(token, entry)
-        return {"token": name, "logprob": _finite(entry), "bytes": self._bytes(token, name)}
+        data = token_bytes(self._tokenizer, token, name) if self._tokenizer else name.encode()
+        return {"token": name, "logprob": _finite(entry), "bytes": list(data)}
 
-    def _bytes(self, token: int, name: str) -> list[int]:
-        """A token that holds part of a character reads as U+FFFD. Its spelling in the vocabulary has the bytes."""
-        if self._tokenizer and "\ufffd" in name:
-            spelling = self._tokenizer.backend.id_to_token(token)
-            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
-                return [int(fallback[1], 16)]
-            if all(character in _BYTE_OF for character in spelling):
-                return [_BYTE_OF[character] for character in spelling]
-        return list(name.encode())
+
+def _by_rank(entries: TokenLogprobs) -> list[tuple[int, Logprob]]:
+    return sorted(entries.items(), key=lambda item: item[1].rank)
+
+
+def _finite(entry: Logprob) -> float:
+    return entry.logprob if entry.logprob > MIN_LOGPROB else MIN_LOGPROB

@@ -8,7 +8,7 @@ from vattn import CompletionOutput, Logprob, RequestOutput, SamplingParams, Tool
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.auth import authorized
 from vattn.runtime.api.grpc.requests import read_params, read_prompt, write_prompt
-from vattn.runtime.api.grpc.results import read_blank, read_piece, write_blank, write_piece
+from vattn.runtime.api.grpc.results import read_piece, read_prompt_fields, write_piece, write_prompt_fields
 from vattn.runtime.prompts import Chat
 
 counts, texts = st.integers(0, 2**31 - 1), st.text(max_size=5)
@@ -88,10 +88,10 @@ def test_a_result_arrives_as_it_was_sent(data, with_logprobs):
     prompt_scores = st.none() | scores.map(lambda rest: [None, *rest])
     parts = (texts, st.none() | texts, ids, st.lists(choice, max_size=2), prompt_scores, counts, st.booleans())
     result, message = data.draw(st.builds(RequestOutput, *parts)), pb.RequestOutput()
-    write_blank(message, 3, result)
+    write_prompt_fields(message, 3, result)
     write_piece(message, 3, result)
     message = sent(message)
-    assert repr(read_piece(message, read_blank(message), with_logprobs)) == repr(result)
+    assert repr(read_piece(message, read_prompt_fields(message), with_logprobs)) == repr(result)
 
 
 @pytest.mark.parametrize("header", ["Bearer key", "bearer key", "BEARER  key"])

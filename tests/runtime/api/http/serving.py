@@ -53,6 +53,7 @@ class Site:
     port: int
     key: str | None = KEY
     root: str = ""
+    gate: Gate | None = None  # Of a server in this process.
 
     @property
     def url(self):
@@ -125,7 +126,7 @@ def in_thread(llm, names=("first", "second"), **limits):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Site(listener.getsockname()[1])
+            yield Site(listener.getsockname()[1], gate=gate)
         finally:
             server.should_exit = True
             thread.join()

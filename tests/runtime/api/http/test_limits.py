@@ -87,8 +87,10 @@ def test_large_requests_leave_threads_for_small_ones(site, llm, monkeypatch):
 
 
 def test_a_large_backlog_is_not_read_on_the_loop(site, llm, monkeypatch):
-    loops, piece = set(), llm._frontend.tokenizer.piece
-    monkeypatch.setattr(llm._frontend.tokenizer, "piece", lambda t: loops.add(asyncio._get_running_loop()) or piece(t))
+    loops, text = set(), llm._frontend.tokenizer.token_text
+    monkeypatch.setattr(
+        llm._frontend.tokenizer, "token_text", lambda t: loops.add(asyncio._get_running_loop()) or text(t)
+    )
     site.ok(COMPLETIONS, {"prompt": [5] * 200, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True})
     assert loops == {None}
 

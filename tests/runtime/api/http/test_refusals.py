@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.api.http.serving import ENDLESS, HELLO, events, in_thread, strict_json
 from tests.support import SMOLLM2, wait_until
 from vattn import LLM
-from vattn.runtime.api.openai.api import request_schemas
-from vattn.runtime.api.openai.body import UNSUPPORTED
+from vattn.runtime.api.openai.fields import UNSUPPORTED
+from vattn.runtime.api.routes import ROUTES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {
@@ -34,7 +34,6 @@ GOOD = {
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         (b"[]", "must be a JSON object"),
         (rb'{"prompt": "\ud800"}', "lone surrogate"),
-        (rb'{"prompt": "Hi", "\ud800": 1}', r"'\ud800' is not supported"),
         (rb'{"prompt": "Hi", "request_id": "\ud800"}', "lone surrogate"),
     ],
 )
@@ -60,8 +59,17 @@ def test_broken_json_is_refused(site, data, cause):
         (COMPLETIONS, {"logprobs": 21}, "--max-logprobs"),
         (COMPLETIONS, {"best_of": 3}, "best_of is not supported"),
         (COMPLETIONS, {"suffix": "end"}, "suffix is not supported"),
-        (COMPLETIONS, {"temprature": 0}, "Did you mean temperature?"),
-        (COMPLETIONS, {"stream_options": {"include_usag": True}}, "Did you mean include_usage?"),
+        (COMPLETIONS, {"max_completion_tokens": 2}, "max_completion_tokens is not supported"),
+        (COMPLETIONS, {"temperature": "1"}, "temperature must be a number from 0 to 1e+06, not '1'."),
+        (COMPLETIONS, {"priority": 0.5}, "priority must be a whole number"),
+        (COMPLETIONS, {"echo": 1}, "echo must be true or false, not 1."),
+        (COMPLETIONS, {"cache_salt": [1]}, "cache_salt must be text, not [1]."),
+        (COMPLETIONS, {"stream_options": []}, "stream_options must be a JSON object, not []."),
+        (COMPLETIONS, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false"),
+        (CHAT, {"messages": None}, "messages is required."),
+        (CHAT, {"chat_template_kwargs": []}, "chat_template_kwargs must be a JSON object, not []."),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "schema is not supported"),
+        (CHAT, {"web_search_options": {}}, "web_search_options is not supported"),
         (CHAT, {"messages": []}, "at least one message"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0] must be"),
@@ -71,7 +79,7 @@ def test_broken_json_is_refused(site, data, cause):
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "be enforced"),
         (CHAT, {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "not both"),
         (CHAT, {"structured_outputs": {"json": {"title": "x" * 2**20}}}, "the most is 1048576"),
-        (CHAT, {"guided_regex": "a+"}, "'guided_regex' is not supported"),
+        (CHAT, {"guided_regex": "a+"}, "guided_regex is not supported"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
     ],
@@ -83,14 +91,12 @@ def test_a_refusal_names_its_cause_before_any_stream(site, path, change, cause, 
 def test_fields_that_ask_for_nothing_are_accepted(site):
     harmless = {name: values[0] if values else None for name, values in UNSUPPORTED.items()}
     for path in (COMPLETIONS, CHAT):
-        site.ok(path, GOOD[path] | harmless | {"user": "me", "seed": None, "unheard_of": None})
+        site.ok(path, harmless | GOOD[path] | {"user": "me", "seed": None, "unheard_of": None})
 
 
-SCHEMAS = request_schemas()
+SCHEMAS = {path: route.body.model_json_schema() for path, route in ROUTES.items()}
 VALIDATORS = {path: jsonschema.Draft202012Validator(schema) for path, schema in SCHEMAS.items()}
-FIELDS = sorted(
-    {name for each in SCHEMAS.values() for form in each.get("anyOf", [each]) for name in form["properties"]}
-)
+FIELDS = sorted({name for schema in SCHEMAS.values() for name in schema["properties"]})
 words = st.sampled_from(["", "1", "user", "text", "role", "content", "type", "\ud800", "é"])
 numbers = st.sampled_from([-1, 0, 1, 2, 0.5, 2**31, 10**400, -1e308])
 values = st.recursive(
@@ -103,6 +109,7 @@ values = st.recursive(
 @settings(max_examples=max(settings().max_examples, 400))
 @given(st.sampled_from(list(GOOD)), st.dictionaries(st.sampled_from(FIELDS), values, min_size=1, max_size=2))
 def test_any_json_gets_an_answer_or_a_refusal(site, path, change):
+    assume(change.get("max_tokens", 1) is not None)  # That would generate a whole context.
     status, data = site.send(path, GOOD[path] | change)
     assert status in (200, 400, 404), data
     assert status != 200 or VALIDATORS[path].is_valid(GOOD[path] | change)
@@ -174,14 +181,23 @@ def test_an_engine_that_stops_says_so_in_streams_replies_and_health(wordy_model)
 
 
 def test_the_schema_has_every_route_and_the_fields_that_are_read(site):
-    paths = site.ok("/openapi.json")["paths"]
+    document = site.ok("/openapi.json")
+    paths = document["paths"]
     assert {*GOOD, "/health/live", "/status", "/sleep"} <= paths.keys()
     assert ("security" in paths["/health"]["get"], "security" in paths["/metrics"]["get"]) == (False, True)
     for path, body in GOOD.items():
         schema = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
-        jsonschema.validate(body, schema)
-        for form in schema.get("anyOf", [schema]):
-            site.ok(path, form["examples"][0])
+        jsonschema.validate(body, schema | {"components": document["components"]})
+        for example in SCHEMAS[path]["examples"]:
+            site.ok(path, example)
     top_p = SCHEMAS[CHAT]["properties"]["top_p"]["anyOf"][0]
-    assert top_p == {"type": "number", "exclusiveMinimum": 0, "maximum": 1, "default": 1}
+    assert top_p == {"title": "Top P", "type": "number", "exclusiveMinimum": 0, "maximum": 1, "default": 1}
     assert not VALIDATORS[CHAT].is_valid(GOOD[CHAT] | {"prompt": "Hi"})
+
+
+def test_an_errors_code_comes_from_its_cause_and_not_from_its_words(site):
+    def code(change):
+        return strict_json(site.send(COMPLETIONS, GOOD[COMPLETIONS] | change)[1])["error"]["code"]
+
+    assert code({"prompt": ["Hi", [5] * 32768]}) == "context_length_exceeded"
+    assert code({"temperature": "maximum context length"}) is None

@@ -1,19 +1,19 @@
-"""The messages of one call to generate, apart from how they travel."""
+"""Writes the request of one `generate` or `stream` call and reads its responses, for both clients."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.grpc.requests import write_chat, write_prompt
-from vattn.runtime.api.grpc.results import read_blank, read_piece
+from vattn.runtime.api.grpc.results import read_piece, read_prompt_fields
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams, checked_text
 
 
-class Exchange:
-    """Send `request` to GenerateStream, `read` each reply, then `end`."""
+class GenerateCall:
+    """Send `request` to GenerateStream, `read` each response, then `end`."""
 
     def __init__(self, prompts: Sequence[tuple[Prompt, SamplingParams]], streaming: bool) -> None:
         self.request = pb.GenerateRequest(prompts=for_each_prompt(write_prompt, prompts), whole_outputs=not streaming)
@@ -22,9 +22,9 @@ class Exchange:
         self._streaming, self._unfinished = streaming, len(prompts)
 
     def read(self, response: pb.GenerateResponse) -> list[RequestOutput]:
-        """The pieces in a reply. The first reply has none."""
+        """The pieces in a response. The first response has none."""
         if not self.results:
-            self.results = [read_blank(result) for result in response.results]
+            self.results = [read_prompt_fields(result) for result in response.results]
             return []
         pieces = []
         for message in response.results:

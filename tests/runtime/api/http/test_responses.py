@@ -1,5 +1,6 @@
 """What well-formed requests get back."""
 
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,11 +13,15 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.runtime.api.http.serving import HELLO, in_thread
 from tests.support import greedy
 from vattn import LLM, Logprob, SamplingParams, __version__
-from vattn.runtime.api.openai.logprobs import LogprobWriter, by_token_id
+from vattn.runtime.api.openai.logprobs import LogprobWriter, prompt_logprobs_json
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 texts = st.text("ab é🙂\n\u2028", min_size=1, max_size=8)
 id_lists = st.lists(st.integers(0, 49151), min_size=1, max_size=5)
+
+
+def parsed(parts):
+    return json.loads("".join(parts))
 
 
 def joined(chunks):
@@ -162,7 +167,7 @@ def test_tokenize_applies_the_chat_template(site, llm):
 def test_the_bytes_of_tokens_that_split_a_character_add_up_to_it(llm):
     tokenizer, text = llm._frontend.tokenizer, "a 🦜 ᚠ\u00ad\u00a0\u0800"
     ids = tokenizer.encode(text)
-    content = LogprobWriter(0, tokenizer).for_chat(ids, [{token: Logprob(-1, 1)} for token in ids])["content"]
+    content = parsed(LogprobWriter(0, tokenizer).for_chat(ids, [{token: Logprob(-1, 1)} for token in ids]))["content"]
     assert any("\ufffd" in each["token"] for each in content)
     assert bytes(byte for each in content for byte in each["bytes"]) == text.encode()
 
@@ -170,9 +175,10 @@ def test_the_bytes_of_tokens_that_split_a_character_add_up_to_it(llm):
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
 def test_a_logprob_that_json_cannot_hold_becomes_openais_least(value):
     scored, writer = [{7: Logprob(value, 1)}], LogprobWriter(1, None)
-    assert writer.for_completion([7], scored, 0)["top_logprobs"] == [{"token_id:7": -9999}]
-    assert writer.for_completion([7], scored, 0)["token_logprobs"] == [-9999]
-    assert writer.for_chat([7], scored)["content"][0]["logprob"] == by_token_id(scored)[0]["7"]["logprob"] == -9999
+    assert parsed(writer.for_completion([7], scored, [0])["top_logprobs"]) == {"token_id:7": -9999}
+    assert parsed(writer.for_completion([7], scored, [0])["token_logprobs"]) == -9999
+    assert parsed(writer.for_chat([7], scored))["content"][0]["logprob"] == -9999
+    assert parsed(prompt_logprobs_json(scored))[0]["7"]["logprob"] == -9999
 
 
 def test_a_model_with_no_tokenizer_answers_in_token_ids(tiny):
@@ -186,3 +192,19 @@ def test_a_model_with_no_tokenizer_answers_in_token_ids(tiny):
 
 def test_the_version_is_the_packages(site):
     assert site.ok("/version") == {"version": __version__}
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_text_offsets_count_a_split_emoji_once(site, as_ids):
+    body = {"prompt": "a🦜 b", "echo": True, "logprobs": 0, "max_tokens": 1, "return_tokens_as_token_ids": as_ids}
+    (choice,) = site.ok(COMPLETIONS, body)["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 2, 4]
+
+
+def test_what_agents_send_is_accepted_and_priority_reaches_the_engine(site, llm, monkeypatch):
+    engine, submitted = llm._frontend.engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda requests: submitted.extend(requests) or submit(requests))
+    extras = {"reasoning_effort": "low", "store": True, "verbosity": "low", "priority": -5, "unheard_of": 1}
+    site.ok(CHAT, {"messages": HELLO, "max_tokens": 1, **extras})
+    assert [request.params.priority for request in submitted] == [-5]

@@ -1,13 +1,13 @@
 import asyncio
 
-from vattn.runtime.api.grpc.write_order import Turns
+from vattn.runtime.api.grpc.write_order import WriteQueue
 
 
 def test_waiters_go_in_order_with_other_work_between_and_a_cancelled_one_is_passed():
     async def run():
-        turns, order = Turns(), []
+        queue, order = WriteQueue(), []
         for _ in range(2):  # it starts again after it has run dry
-            waiters = [turns.wait() for _ in range(4)]
+            waiters = [queue.wait() for _ in range(4)]
             waiters.pop(1).cancel()
             for name, waiter in zip("abc", waiters, strict=True):
                 waiter.add_done_callback(lambda _, name=name: order.append(name))

@@ -1,0 +1,21 @@
+"""The routes that take a JSON body. A new protocol is a folder beside `openai`, and a line here for each route."""
+
+from vattn.runtime.api.calls.adapter import CallBody, ErrorFormat, QueryBody, Route
+from vattn.runtime.api.openai import chat, completions, errors, tokenize
+
+# These generate. Each body becomes a call to the engine, and takes a place in the server's queue.
+CALL_ROUTES: dict[str, Route[CallBody]] = {
+    "/v1/completions": completions.ROUTE,
+    "/v1/chat/completions": chat.ROUTE,
+}
+# These are answered without the engine.
+QUERY_ROUTES: dict[str, Route[QueryBody]] = {
+    "/tokenize": tokenize.TOKENIZE_ROUTE,
+    "/detokenize": tokenize.DETOKENIZE_ROUTE,
+}
+ROUTES: dict[str, Route[CallBody | QueryBody]] = {**CALL_ROUTES, **QUERY_ROUTES}
+
+
+def error_format(path: str) -> ErrorFormat:
+    """How a route reports errors. The routes that belong to no protocol, and unknown paths, do so as OpenAI's."""
+    return ROUTES[path].errors if path in ROUTES else errors.ERROR_FORMAT
