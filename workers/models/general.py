@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from vattn.workers.spec.files import in_plain_utf8
 from vattn.workers.spec.remote_code import locate_code
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # takes a layer, and Q, K and V as [tokens, heads, head_dim]
-Options = dict[str, Any]  # the keyword arguments that a model gives its attention function
+Options = dict[str, object]  # the keyword arguments that a model gives its attention function
 PROBE_TOKENS = 6  # in each of the two sequences that a model is tried on
 
 
@@ -107,7 +107,8 @@ class General:
             raise unsupported_model(config.name, "attention with sinks or capped scores")
         if options.get("sliding_window") != config.windows[layer]:
             raise unsupported_model(config.name, "a sliding window that its config and its attention do not agree on")
-        scale = (options.get("scaling") or config.head_dim**-0.5) * config.head_dim**0.5
+        # Our attention always scales its scores by 1 / sqrt(head_dim). Scaling Q makes up for a model's own scale.
+        scale = (cast(float | None, options.get("scaling")) or config.head_dim**-0.5) * config.head_dim**0.5
         return attend(layer, q if abs(scale - 1) < 1e-6 else q * scale, k, v)
 
     def _check_without_weights(self, folder: Path) -> None:

@@ -39,7 +39,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     class DelayedProgress(tqdm):
         """It appears after a second, so files that are already downloaded show no progress bar."""
 
-        def __init__(self, *arguments: Any, **options: Any) -> None:
+        def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
     skipped = ["*/*", "consolidated*"]  # other formats of the same weights
