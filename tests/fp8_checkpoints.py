@@ -1,4 +1,4 @@
-"""Writes a small model in the published FP8 formats, and beside it the same weights widened."""
+"""Writes a small model in the published FP8 formats, and beside it the same weights dequantised."""
 
 import shutil
 from pathlib import Path
@@ -43,7 +43,7 @@ def quantise(weight, block):
 
 
 def save_fp8(source, form, ignore=("lm_head",), more=None):
-    """Returns the folders of the FP8 checkpoint, which also has the tensors in `more`, and of its wide twin."""
+    """Returns the folders of the FP8 checkpoint, which also has the tensors in `more`, and of its dequantised twin."""
     config, scale_name, block = FORMATS[form]
     stored, wide = dict(more or {}), {}
     torch.manual_seed(0)

@@ -26,7 +26,6 @@ UNSUPPORTED = {  # settings that must be absent or off, and what they stand for
     "final_logit_softcapping": "capped logits",
     "use_bidirectional_attention": "attention that is not causal",
     "dual_chunk_attention_config": "dual chunk attention",
-    "kv_lora_rank": "latent attention",
 }
 
 
@@ -34,9 +33,12 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def config_problem(text: "PreTrainedConfig") -> str | None:
+def config_problem(text: "PreTrainedConfig", general: bool) -> str | None:
     """What would keep a `ModelShape` from being read at all."""
-    if varying := getattr(text, "per_layer_attributes", None):
+    varying = set(getattr(text, "per_layer_attributes", None) or ())
+    if general:  # the model's own code sees to the other settings
+        varying &= {*SIZES, "head_dim", "num_key_value_heads", "sliding_window"}
+    if varying:
         return f"layers that differ in {', '.join(sorted(varying))}"
     if lacking := [key for key in SIZES if not isinstance(getattr(text, key, None), int)]:
         return f"no {', '.join(lacking)} in its config"
@@ -63,7 +65,14 @@ def layer_problem(text: "PreTrainedConfig") -> str | None:
     if SLIDING in layer_types and not (isinstance(text.sliding_window, int) and text.sliding_window > 0):
         return f"sliding layers with a sliding_window of {text.sliding_window}, which must be a positive integer"
     if used := [f"{meaning} ({key})" for key, meaning in UNSUPPORTED.items() if getattr(text, key, None)]:
-        return f"{' and '.join(used)}, which is not supported"
+        return f"{' and '.join(used)}, which vattn does not support"
+    return None
+
+
+def general_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
+    """What the general path would find too, but only after the weights were downloaded."""
+    if getattr(text, "kv_lora_rank", None) and getattr(text, "v_head_dim", shape.head_dim) != shape.head_dim:
+        return "latent attention (kv_lora_rank)"
     return None
 
 

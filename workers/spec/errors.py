@@ -11,4 +11,6 @@ class ConfigError(VattnError, ValueError):
 
 def one_line(error: BaseException) -> str:
     """A library's error, in a form to quote in a message."""
+    if isinstance(error, KeyError):  # its text is only the key
+        return f"it does not know the name {error}"
     return " ".join(str(error).split()) or type(error).__name__

@@ -42,13 +42,13 @@ def parse_shape(name: str, revision: str | None, path: Path, raw: Json, remote: 
 def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     text = whole.get_text_config()
     if architecture not in FAMILIES:
-        if problem := checks.config_problem(text) or checks.layer_problem(text):
+        if problem := checks.config_problem(text, general=True) or checks.layer_problem(text):
             raise unsupported_model(name, problem)
         shape = _general_shape(architecture, whole)
-        if problem := checks.shape_problem(shape):
+        if problem := checks.shape_problem(shape) or checks.general_problem(shape, text):
             raise unsupported_model(name, problem)
         return shape
-    if not (problem := checks.config_problem(text)):
+    if not (problem := checks.config_problem(text, general=False)):
         shape = _family_shape(architecture, whole)
         problem = checks.shape_problem(shape) or checks.layer_problem(text) or checks.family_problem(shape, text)
     if problem:

@@ -103,7 +103,7 @@ def test_a_large_model_is_refused_before_any_weights_are_made(tmp_path, model_ty
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"hidden_act": "unknown"}, "transformers could not load .*unknown"),
+        ({"hidden_act": "unknown"}, "transformers could not load .*does not know the name 'unknown'"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "cannot interpret .*sliding_window"),
     ],
 )
@@ -111,6 +111,15 @@ def test_an_error_in_another_decoders_code_or_config_becomes_a_message(tmp_path,
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "olmo2"} | changes))
     with pytest.raises(ConfigError, match=cause):
         LLM(tmp_path, device="cpu", load_format="dummy")
+
+
+def test_layers_may_differ_only_in_what_the_models_own_code_reads(tmp_path):
+    varying = TINY | {"per_layer_config": {"1": {"intermediate_size": 64}}}
+    (tmp_path / "config.json").write_text(json.dumps(varying | {"model_type": "olmo2"}))
+    assert read_model_config(str(tmp_path)).layers == 2
+    (tmp_path / "config.json").write_text(json.dumps(varying | {"model_type": "llama"}))
+    with pytest.raises(ConfigError, match="layers that differ in intermediate_size"):
+        read_model_config(str(tmp_path))
 
 
 def test_another_decoder_with_missing_weights_is_refused(tmp_path):
