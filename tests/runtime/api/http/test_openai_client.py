@@ -94,7 +94,7 @@ def test_a_stop_string_ends_the_text(client):
 
 def test_errors_have_the_clients_types(client, ports):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 1024") as refused:
-        client.chat.completions.create(messages=QUESTION, max_tokens=5000, stream=True, **GREEDY)
+        client.chat.completions.create(messages=QUESTION * 200, stream=True, **GREEDY)
     assert refused.value.code == "context_length_exceeded"
     with pytest.raises(openai.NotFoundError, match="'gpt-4' does not exist"):
         client.completions.create(model="gpt-4", prompt=PROMPT)
