@@ -1,11 +1,13 @@
-// Hopper's instructions that the kernels share. NVRTC compiles them, so no CUDA header is needed.
-// Addresses in shared memory are plain integers.
+// Wrappers for the Hopper instructions that the kernels share. NVRTC compiles them, so they use no CUDA header.
+// Addresses in shared memory are plain 32-bit integers.
 //
-// Every launcher defines HALF, the activations' type as PTX names it ("bf16" or "f16"), and FP8, which is 1 if the
-// weights or the cache are in e4m3. A kernel may define FACTOR, if its 16-bit matmuls take the other type.
+// Every launcher defines two macros:
+//   DTYPE  the activations' type as PTX names it: "bf16" or "f16"
+//   FP8    1 if the weights or the cache are in e4m3, and otherwise 0
+// A kernel may define MMA_DTYPE before it includes this file, if its 16-bit MMAs use another type than DTYPE.
 
-#ifndef FACTOR
-#define FACTOR HALF
+#ifndef MMA_DTYPE
+#define MMA_DTYPE DTYPE
 #endif
 
 using u32 = unsigned;
@@ -13,53 +15,62 @@ using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
 
-// The shared memory that the launch gave. Its alignment suits the 128-byte swizzle.
+// The address of the block's dynamic shared memory. It is aligned for the 128-byte swizzle.
 INLINE u32 shared_memory() {
   extern __shared__ __align__(1024) char memory[];
   return __cvta_generic_to_shared(memory);
 }
 
-// See workers/kernels/chain.py.
-INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-INLINE void wait_for_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Programmatic dependent launch. workers/kernels/triton_ops/pdl.py explains it.
+INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// A ring of buffers between the thread that fills them and the warps that empty them. n counts the loads so far.
+// The mbarriers of a ring of SIZE stages, between a producer that fills them and consumers that read them, as in
+// CUTLASS's PipelineTmaAsync. `n` counts the loads since the kernel began, which gives both the stage and its phase.
 template <int SIZE>
-struct Ring {
+struct Pipeline {
   u32 barriers;
 
-  INLINE u32 full(u32 n) const { return barriers + n % SIZE * 16; }
-  INLINE u32 empty(u32 n) const { return full(n) + 8; }
+  INLINE u32 full_barrier(u32 n) const { return barriers + n % SIZE * 16; }
+  INLINE u32 empty_barrier(u32 n) const { return full_barrier(n) + 8; }
 
-  INLINE void open(int readers, int writers = 1) const {
+  // The arguments are the numbers of arrivals that make a stage empty, and that make it full.
+  INLINE void init(int consumers, int producers = 1) const {
     for (int n = 0; n < SIZE; ++n) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full(n)), "r"(writers));
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty(n)), "r"(readers));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full_barrier(n)), "r"(producers));
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(empty_barrier(n)), "r"(consumers));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  INLINE void await_empty(u32 n) const { await(empty(n), n / SIZE % 2 ^ 1); }
-  INLINE void await_full(u32 n) const { await(full(n), n / SIZE % 2); }
+  INLINE void producer_acquire(u32 n) const { wait(empty_barrier(n), n / SIZE % 2 ^ 1); }
+  INLINE void consumer_wait(u32 n) const { wait(full_barrier(n), n / SIZE % 2); }
 
-  INLINE void expect(u32 n, u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full(n)), "r"(bytes) : "memory");
+  // The stage will be full once TMA has written this many bytes.
+  INLINE void producer_expect(u32 n, u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(full_barrier(n)), "r"(bytes) : "memory");
   }
 
-  INLINE void fill(u32 n) const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full(n)) : "memory"); }
-  INLINE void release(u32 n) const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(n)) : "memory"); }
+  // For a producer that has written the stage itself, without TMA.
+  INLINE void producer_commit(u32 n) const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(full_barrier(n)) : "memory");
+  }
 
-  // The same, in the ring of the cluster's block of that rank.
-  INLINE void release(u32 n, u32 rank) const {
+  INLINE void consumer_release(u32 n) const {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty_barrier(n)) : "memory");
+  }
+
+  // Releases the stage in the block that has this rank in the cluster.
+  INLINE void consumer_release(u32 n, u32 rank) const {
     asm volatile(
         "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
         :
-        : "r"(empty(n)), "r"(rank)
+        : "r"(empty_barrier(n)), "r"(rank)
         : "memory");
   }
 
  private:
-  static INLINE void await(u32 barrier, u32 phase) {
+  static INLINE void wait(u32 barrier, u32 phase) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
                  :
                  : "r"(barrier), "r"(phase)
@@ -67,129 +78,134 @@ struct Ring {
   }
 };
 
-// Hints for L2. What is read only once streams a few percent faster if it goes first.
-#define POLICY(name, kind)                                              \
-  INLINE u64 name() {                                                   \
-    u64 policy;                                                         \
-    asm("createpolicy.fractional.L2::" kind ".b64 %0;" : "=l"(policy)); \
-    return policy;                                                      \
+// L2 cache policies. Data that is read only once streams a few percent faster with evict_first.
+#define POLICY(name)                                                     \
+  INLINE u64 name() {                                                    \
+    u64 policy;                                                          \
+    asm("createpolicy.fractional.L2::" #name ".b64 %0;" : "=l"(policy)); \
+    return policy;                                                       \
   }
-POLICY(read_once, "evict_first")
-POLICY(read_again, "evict_normal")
+POLICY(evict_first)
+POLICY(evict_normal)
 
+// CUtensorMap. workers/kernels/hopper/operands.py makes them.
 struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// The map's box, from that column and row on. Rows beyond the tensor come as zeros, but slowly.
-#define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define BOX_OPERANDS "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+#define TMA_2D "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TMA_OPERANDS "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
 
-INLINE void copy(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
-  asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::BOX_OPERANDS : "memory");
+// Copies the box at that column and row to shared memory. Rows beyond the tensor come as zeros, but slowly.
+INLINE void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+  asm volatile(TMA_2D ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::TMA_OPERANDS : "memory");
 }
 
-// To the same place in both blocks of a cluster of two.
-INLINE void copy_to_pair(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
-  asm volatile(COPY_BOX ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %6, %5;"
+// Copies the box to the same address in both blocks of a cluster of two.
+INLINE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+  asm volatile(TMA_2D ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %6, %5;"
                :
-               : BOX_OPERANDS, "h"((unsigned short)3)
+               : TMA_OPERANDS, "h"((unsigned short)3)
                : "memory");
 }
 
-INLINE void sync_pair() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-// In a block of three warpgroups, the one that loads gives most of its registers to the two that multiply.
-INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
+// In a block of three warpgroups, the producer gives most of its registers to the two consumers.
+INLINE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+INLINE void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
-// How wgmma finds an operand: rows of 128 bytes, swizzled, with 1,024 bytes from one group of eight to the next.
-// A transposed one goes on with its next 64 columns `panel` bytes further.
-INLINE u64 operand(u32 address, u32 panel = 16) {
-  return (address & 0x3ffff) >> 4 | u64(panel >> 4) << 16 | 64ull << 32 | 1ull << 62;
+// wgmma's descriptor of an operand in shared memory: swizzled rows of 128 bytes, with 1,024 bytes from one group of
+// eight rows to the next. A transposed operand has its next 64 columns `panel_bytes` further on.
+INLINE u64 smem_descriptor(u32 address, u32 panel_bytes = 16) {
+  return (address & 0x3ffff) >> 4 | u64(panel_bytes >> 4) << 16 | 64ull << 32 | 1ull << 62;
 }
 
-// The compiler moves no use of these across it.
+// Keeps the compiler from moving any use of these registers across this point.
 template <int SIZE>
-INLINE void pin(float (&values)[SIZE]) {
+INLINE void fence_operand(float (&values)[SIZE]) {
 #pragma unroll
   for (int i = 0; i < SIZE; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// All but the last RUNNING that were committed.
-template <int RUNNING>
-INLINE void await_wgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+// Waits for all the committed groups but the last PENDING.
+template <int PENDING>
+INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-template <int RUNNING, int SIZE>
-INLINE void await_wgmmas(float (&results)[SIZE]) {
-  await_wgmmas<RUNNING>();
-  pin(results);
+template <int PENDING, int SIZE>
+INLINE void wgmma_wait(float (&results)[SIZE]) {
+  wgmma_wait<PENDING>();
+  fence_operand(results);
 }
 
-// 16 columns of a row, of which four threads hold two in each half. Neighbours swap, so that each writes four in a row.
-INLINE void write_strip(unsigned short* strip, u32 left, u32 right, bool wanted = true) {
+// Stores a *strip*: 16 columns of one row of an accumulator. Each of four threads holds two of the first eight columns
+// in `left` and two of the last eight in `right`. Neighbours swap, so that each thread stores four adjacent columns.
+INLINE void store_strip(unsigned short* strip, u32 left, u32 right, bool in_bounds = true) {
   const bool odd = threadIdx.x % 2;
   const u32 got = __shfl_xor_sync(~0u, odd ? left : right, 1);
-  if (wanted)
+  if (in_bounds)
     *reinterpret_cast<uint2*>(strip + odd * 8 + (threadIdx.x & 2) * 2) = odd ? uint2{got, right} : uint2{left, got};
 }
 
-INLINE float exp_2(float x) {
+INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// [16, 8] += [16, 16] @ [16, 8], across a warp.
-INLINE void multiply(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." FACTOR "." FACTOR
+// One warp's [16, 8] += [16, 16] @ [16, 8].
+INLINE void mma(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." MMA_DTYPE "." MMA_DTYPE
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-INLINE float gated(float gate, float up) {
-  float sigmoid = 1 + exp_2(gate * -1.442695041f);
+INLINE float silu_mul(float gate, float up) {
+  float sigmoid = 1 + fast_exp2(gate * -1.442695041f);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
   return gate * sigmoid * up;
 }
 
-INLINE u32 narrow(float low, float high) {
+// Rounds two floats to DTYPE, in one register.
+INLINE u32 pack(float low, float high) {
   u32 pair;
-  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn." DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-INLINE u32 factors(float low, float high) {
+// Rounds two floats to MMA_DTYPE, in one register. It saturates.
+INLINE u32 pack_for_mma(float low, float high) {
   u32 pair;
-  asm("cvt.rn.satfinite." FACTOR "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn.satfinite." MMA_DTYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-// Two of the four FP8 numbers, as factors.
-INLINE u32 unpack(u32 four, int half) {
+// Converts the low or the high half of four FP8 numbers to two of MMA_DTYPE.
+INLINE u32 upcast_fp8(u32 four, int half) {
   u32 pair;
-  if (FACTOR[0] == 'f') {
+  if (MMA_DTYPE[0] == 'f') {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(four >> 16 * half)));
-  } else {  // there is no instruction: move the bits into place, and make up for the exponent's bias
+  } else {  // No instruction gives bfloat16. Move the bits into place, and multiply by 2^120 for the exponent's bias.
     pair = __byte_perm(four, 0, half ? 0x3424 : 0x1404);
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair & 0x80008000 | pair >> 4 & 0x07f007f0), "r"(0x7b807b80));
   }
   return pair;
 }
 
-INLINE float2 widen(u32 pair) {
-  // Given cvt from bfloat16, the compiler keeps each half of a pair in a register of its own.
-  if (HALF[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  float2 wide;
+// The inverse of `pack`.
+INLINE float2 unpack(u32 pair) {
+  // bfloat16 uses shifts, because with cvt the compiler keeps each half of a pair in a register of its own.
+  if (DTYPE[0] == 'b') return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  float2 floats;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(wide.x), "=f"(wide.y)
+      : "=f"(floats.x), "=f"(floats.y)
       : "r"(pair));
-  return wide;
+  return floats;
 }

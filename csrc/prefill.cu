@@ -1,320 +1,333 @@
-// Causal attention for spans of many queries on Hopper, in FlashAttention's manner. It takes `Spans`' tensors, and
-// workers/attention/hopper.py launches it.
+// Causal attention for spans of many queries on Hopper, in the manner of FlashAttention-3. A span is one request's
+// queries in this step. workers/kernels/hopper/prefill.py launches it.
 //
-// Long prompts run at the GPU's power limit, so it is built to move little. A pair of blocks takes 256 of a KV head's
-// queries, and each loads half of every tile of K and V for both. The queries stay in registers.
+// Long prompts run at the GPU's power limit, so the kernel is built to move little data. A cluster of two blocks takes
+// 256 of a KV head's queries, and each block multicasts half of every tile of K and V. The queries stay in registers.
 //
-// With an FP8 cache the queries are narrowed too, each row by a scale of its own. wgmma cannot transpose FP8, so three
-// more warps widen V.
+// With an FP8 cache the queries are quantised too, each row with a scale of its own. wgmma cannot transpose FP8, so
+// three more warps convert V to float16.
 //
-// The next kernel may start only once this one's inputs are ready, so decode.cu can run beside it with no wait of its
-// own. If `spare` says so, a third of the pairs leave their multiprocessors to it from the start.
+// This kernel lets the next one start only after its own inputs are ready, so decode.cu can run beside it without
+// waiting. If `reserve_sms` says so, a third of the clusters exit at once and leave their SMs to decode.cu.
 //
-// Defined by the launcher: HEADS, KV_HEADS, DIM, STAGES, SCALE, PIECE, and the wgmmas SCORE and WEIGH.
+// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), COPY_TOKENS, and two wgmmas:
+// WGMMA_QK into `scores`, and WGMMA_PV into `acc`.
 
 #if FP8
-#define FACTOR "f16"  // which the chip widens FP8 to
+#define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
 #endif
 #include "hopper.cuh"
 
-constexpr int TILE = 128, GROUP = HEADS / KV_HEADS;
+constexpr int TILE = 128, GROUP = HEADS / KV_HEADS;  // tokens in a stage, and query heads for each KV head
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
-constexpr int PANEL_BYTES = TILE * 128;  // a panel has 128 bytes of each token
-constexpr int TILE_BYTES = TILE * HEAD_BYTES, WIDE_BYTES = TILE * DIM * 2;
-constexpr int STAGE_BYTES = 2 * TILE_BYTES + (FP8 ? WIDE_BYTES : 0);
-constexpr int IN_L2 = (16 << 20) / (2 * KV_HEADS * HEAD_BYTES);  // tokens, with all their heads
+constexpr int PANEL_BYTES = TILE * 128;  // a tile is laid out in panels, each with 128 bytes of every token
+constexpr int TILE_BYTES = TILE * HEAD_BYTES, UPCAST_TILE_BYTES = TILE * DIM * 2;
+constexpr int STAGE_BYTES = 2 * TILE_BYTES + (FP8 ? UPCAST_TILE_BYTES : 0);
+constexpr int L2_TOKENS = (16 << 20) / (2 * KV_HEADS * HEAD_BYTES);  // tokens that stay in L2 with all their heads
 
-// A stage has a tile's K, its V, and perhaps that widened. Each has its own barriers.
+// A stage has a buffer for a tile's K, one for its V as the cache stores it, and in FP8 a third for V in float16.
+// Each buffer has a pipeline of its own.
 struct Stages {
   u32 memory;
 
-  INLINE u32 at(u32 n, int part) const { return memory + n % STAGES * STAGE_BYTES + part * TILE_BYTES; }
-  INLINE Ring<STAGES> ring(int part) const { return {memory + STAGES * (STAGE_BYTES + 16 * part)}; }
+  INLINE u32 address(u32 n, int buffer) const { return memory + n % STAGES * STAGE_BYTES + buffer * TILE_BYTES; }
+  INLINE Pipeline<STAGES> pipeline(int buffer) const { return {memory + STAGES * (STAGE_BYTES + 16 * buffer)}; }
 };
 constexpr int K = 0, STORED_V = 1, V = FP8 ? 2 : 1;
 
-struct Job {
-  int query_start, queries, key_start, length;  // the span's
-  int kv_head, first_row;                       // a span has a row for each query of each head in the group
-  int first_tile, end_tile;
+// 256 rows of one span and one KV head. A row is one query head of one token, as with FlashAttention's pack_gqa.
+struct WorkTile {
+  int query_start, queries, key_start, length;  // of the span
+  int kv_head, first_row;
+  int first_tile, end_tile;  // the tiles of K and V that the rows attend to
 
   INLINE int position(int row) const { return length - queries + min(row / GROUP, queries - 1); }
 };
 
-// A pair's jobs. A span's longest come first, and every other round goes backwards, which evens out the pairs' loads.
-struct Jobs {
+// Hands a cluster its work. Within a span the longest work comes first, and every other wave goes through the clusters
+// backwards, which evens out their loads.
+struct TileScheduler {
   const int *query_starts, *key_starts, *lengths;
-  int spans, window, pairs;
-  int round = 0, span = 0, before = 0;
+  int spans, window, clusters;
+  int wave = 0, span = 0, span_first_index = 0;
 
-  INLINE bool next(Job& job) {
-    const int pair = blockIdx.x / 2;
-    const int index = round * pairs + (round % 2 ? pairs - 1 - pair : pair);
-    for (++round; span < spans; ++span) {
-      job.query_start = query_starts[span], job.queries = query_starts[span + 1] - job.query_start;
-      const int blocks = (job.queries * GROUP + 255) / 256, nth = index - before;
-      if (nth >= blocks * KV_HEADS) {
-        before += blocks * KV_HEADS;
+  INLINE bool next(WorkTile& work) {
+    const int cluster = blockIdx.x / 2;
+    const int index = wave * clusters + (wave % 2 ? clusters - 1 - cluster : cluster);
+    for (++wave; span < spans; ++span) {
+      work.query_start = query_starts[span], work.queries = query_starts[span + 1] - work.query_start;
+      const int m_blocks = (work.queries * GROUP + 255) / 256, in_span = index - span_first_index;
+      if (in_span >= m_blocks * KV_HEADS) {
+        span_first_index += m_blocks * KV_HEADS;
         continue;
       }
-      job.key_start = key_starts[span], job.length = lengths[span];
-      // Head by head, a long context is read once. But then the pairs' loads even out only if jobs differ little.
-      const bool by_head = job.length > max(IN_L2, 4 * job.queries);
-      job.kv_head = by_head ? nth / blocks : nth % KV_HEADS;
-      job.first_row = (blocks - 1 - (by_head ? nth % blocks : nth / KV_HEADS)) * 256;
-      job.first_tile = max(job.position(job.first_row) - window + 1, 0) / TILE;
-      job.end_tile = job.position(job.first_row + 255) / TILE + 1;
+      work.key_start = key_starts[span], work.length = lengths[span];
+      // Taken head by head, a context that is too long for L2 is read from memory only once. But the work is then not
+      // sorted by length, so the clusters' loads even out only if its lengths differ little.
+      const bool by_head = work.length > max(L2_TOKENS, 4 * work.queries);
+      work.kv_head = by_head ? in_span / m_blocks : in_span % KV_HEADS;
+      work.first_row = (m_blocks - 1 - (by_head ? in_span % m_blocks : in_span / KV_HEADS)) * 256;
+      work.first_tile = max(work.position(work.first_row) - window + 1, 0) / TILE;
+      work.end_tile = work.position(work.first_row + 255) / TILE + 1;
       return true;
     }
     return false;
   }
 };
 
-// A tile comes in pieces of PIECE tokens, which the two blocks take turns at. Those past the span may be unmapped.
-INLINE void feed(const TensorMap& keys, const TensorMap& values, Jobs jobs, Stages stages) {
-  Job job;
-  for (u32 n = 0; jobs.next(job);)
+// A tile is loaded in copies of COPY_TOKENS tokens, and the two blocks take turns at them. Copies that lie wholly past
+// the span's end are left out, because that memory may be unmapped.
+INLINE void producer(const TensorMap& keys, const TensorMap& values, TileScheduler scheduler, Stages stages) {
+  WorkTile work;
+  for (u32 n = 0; scheduler.next(work);)
 #pragma unroll 1
-    for (int tile = job.first_tile; tile < job.end_tile; ++tile, ++n) {
-      const int tokens = min((job.length + PIECE - 1) / PIECE * PIECE - tile * TILE, TILE);
-      for (int part = K; part <= STORED_V; ++part) {
-        stages.ring(part).await_empty(n);
-        stages.ring(part).expect(n, tokens * HEAD_BYTES);
+    for (int tile = work.first_tile; tile < work.end_tile; ++tile, ++n) {
+      const int tokens = min((work.length + COPY_TOKENS - 1) / COPY_TOKENS * COPY_TOKENS - tile * TILE, TILE);
+      for (int buffer = K; buffer <= STORED_V; ++buffer) {
+        stages.pipeline(buffer).producer_acquire(n);
+        stages.pipeline(buffer).producer_expect(n, tokens * HEAD_BYTES);
 #pragma unroll 1
-        for (int first = blockIdx.x % 2 * PIECE; first < tokens; first += 2 * PIECE)
-          for (int at = 0; at < HEAD_BYTES; at += 128)
-            copy_to_pair(stages.at(n, part) + at * TILE + first * 128, part == K ? keys : values,
-                         job.kv_head * HEAD_BYTES + at, job.key_start + tile * TILE + first, stages.ring(part).full(n),
-                         read_again());
+        for (int first = blockIdx.x % 2 * COPY_TOKENS; first < tokens; first += 2 * COPY_TOKENS)
+          for (int byte = 0; byte < HEAD_BYTES; byte += 128)
+            tma_load_multicast(stages.address(n, buffer) + byte * TILE + first * 128, buffer == K ? keys : values,
+                               work.kv_head * HEAD_BYTES + byte, work.key_start + tile * TILE + first,
+                               stages.pipeline(buffer).full_barrier(n), evict_normal());
       }
     }
 }
 
-// Both tiles are swizzled: a token's pieces of 16 bytes change places by its number.
-INLINE void widen_values(Jobs jobs, Stages stages) {
-  const int lane = threadIdx.x % 32, eighth = lane % 16;  // eight dimensions
-  Job job;
-  for (u32 n = 0; jobs.next(job);)
-    for (int tile = job.first_tile; tile < job.end_tile; ++tile, ++n) {
-      stages.ring(STORED_V).await_full(n), stages.ring(V).await_empty(n);
-      const u32 from = stages.at(n, STORED_V) + eighth % 2 * 8, to = stages.at(n, V) + eighth / 8 * PANEL_BYTES;
+// Converts each tile of V from FP8 to float16. Both buffers are swizzled: the index of each 16 bytes of a token is
+// XORed with token % 8.
+INLINE void upcast_values(TileScheduler scheduler, Stages stages) {
+  const int lane = threadIdx.x % 32, chunk = lane % 16;  // a chunk is eight dimensions
+  WorkTile work;
+  for (u32 n = 0; scheduler.next(work);)
+    for (int tile = work.first_tile; tile < work.end_tile; ++tile, ++n) {
+      stages.pipeline(STORED_V).consumer_wait(n), stages.pipeline(V).producer_acquire(n);
+      const u32 from = stages.address(n, STORED_V) + chunk % 2 * 8, to = stages.address(n, V) + chunk / 8 * PANEL_BYTES;
 #pragma unroll 1
       for (int first = (threadIdx.x / 32 - 9) * 16 + lane / 16; first < TILE; first += 48) {
-        uint2 narrow[8];
+        uint2 fp8[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const u32 token = first + 2 * i, at = from + token * 128 + (eighth / 2 ^ token % 8) * 16;
-          asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(narrow[i].x), "=r"(narrow[i].y) : "r"(at) : "memory");
+          const u32 token = first + 2 * i, address = from + token * 128 + (chunk / 2 ^ token % 8) * 16;
+          asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(fp8[i].x), "=r"(fp8[i].y) : "r"(address) : "memory");
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const u32 token = first + 2 * i, at = to + token * 128 + (eighth % 8 ^ token % 8) * 16;
+          const u32 token = first + 2 * i, address = to + token * 128 + (chunk % 8 ^ token % 8) * 16;
           asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                        :
-                       : "r"(at), "r"(unpack(narrow[i].x, 0)), "r"(unpack(narrow[i].x, 1)), "r"(unpack(narrow[i].y, 0)),
-                         "r"(unpack(narrow[i].y, 1))
+                       : "r"(address), "r"(upcast_fp8(fp8[i].x, 0)), "r"(upcast_fp8(fp8[i].x, 1)),
+                         "r"(upcast_fp8(fp8[i].y, 0)), "r"(upcast_fp8(fp8[i].y, 1))
                        : "memory");
         }
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
       __syncwarp();
-      if (lane < 2) stages.ring(STORED_V).release(n, lane);
-      if (lane == 0) stages.ring(V).fill(n);
+      if (lane < 2) stages.pipeline(STORED_V).consumer_release(n, lane);
+      if (lane == 0) stages.pipeline(V).producer_commit(n);
     }
 }
 
-// One of the thread's two rows, into every other register of wgmma's operand. Returns its scale.
-INLINE float read_query(const u32* q, u32* held) {
+// Loads one of the thread's two rows of Q into every other register of wgmma's A operand. Returns the row's scale,
+// which is 1 unless the row is quantised.
+INLINE float load_query(const u32* q, u32* fragment) {
   q += threadIdx.x % 4 * (FP8 ? 2 : 1);
   if (!FP8) {
 #pragma unroll
-    for (int i = 0; i < DIM / 8; ++i) held[2 * i] = __ldcg(q + 4 * i);
+    for (int i = 0; i < DIM / 8; ++i) fragment[2 * i] = __ldcg(q + 4 * i);
     return 1;
   }
-  float2 wide[DIM / 8];
-  float most = 1e-20f;
+  float2 x[DIM / 8];
+  float amax = 1e-20f;
 #pragma unroll
   for (int i = 0; i < DIM / 8; ++i) {
-    wide[i] = widen(__ldcg(q + i / 2 * 8 + i % 2));
-    most = fmaxf(most, fmaxf(fabsf(wide[i].x), fabsf(wide[i].y)));
+    x[i] = unpack(__ldcg(q + i / 2 * 8 + i % 2));
+    amax = fmaxf(amax, fmaxf(fabsf(x[i].x), fabsf(x[i].y)));
   }
-  for (int apart = 1; apart < 4; apart *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, apart));
-  const float gain = __fdividef(448, most);
+  for (int offset = 1; offset < 4; offset *= 2) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, offset));
+  const float to_fp8 = __fdividef(448, amax);
 #pragma unroll
   for (int i = 0; i < DIM / 8; i += 2)
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
         "mov.b32 %0, {low, high}; }"
-        : "=r"(held[i])
-        : "f"(wide[i].x * gain), "f"(wide[i].y * gain), "f"(wide[i + 1].x * gain), "f"(wide[i + 1].y * gain));
-  return most * (1.f / 448);
+        : "=r"(fragment[i])
+        : "f"(x[i].x * to_fp8), "f"(x[i].y * to_fp8), "f"(x[i + 1].x * to_fp8), "f"(x[i + 1].y * to_fp8));
+  return amax * (1.f / 448);
 }
 
-// A thread has two rows, 8 apart, and two columns in every eight.
+// Online softmax with conditional rescaling. A thread has two rows, 8 apart, and two columns in every eight.
 //
-// A row's weights are relative to `top`, the greatest score that it had when it last looked. It looks again only when
-// they grow large, which spares most tiles the search and the rescaling. Below LARGE, they fit float16.
+// A row's P is relative to `row_max`, its greatest score at the time of the last rescale. It is rescaled again only
+// when P grows past RESCALE_THRESHOLD, so most tiles need neither a maximum nor a rescale. Below that, P fits float16.
 struct Softmax {
-  static constexpr float LARGE = 1 << 14;
+  static constexpr float RESCALE_THRESHOLD = 1 << 14;
 
   int positions[2], window;
   float scales[2];
-  float top[2] = {-1e30f, -1e30f}, total[2] = {};
+  float row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
 
-  INLINE void mask(float (&scores)[TILE / 2], int first) const {
+  // The distance is unsigned, so one comparison masks both the future and what lies before the window.
+  INLINE void mask(float (&scores)[TILE / 2], int first_token) const {
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) {
-      const u32 behind = positions[i / 2 % 2] - first - threadIdx.x % 4 * 2 - (i / 4 * 8 + i % 2);
-      if (behind >= u32(window)) scores[i] = __int_as_float(0xff800000);
+      const u32 distance = positions[i / 2 % 2] - first_token - threadIdx.x % 4 * 2 - (i / 4 * 8 + i % 2);
+      if (distance >= u32(window)) scores[i] = __int_as_float(0xff800000);
     }
   }
 
-  INLINE void rescale(const float (&scores)[TILE / 2], float (&sum)[DIM / 2]) {
+  INLINE void rescale(const float (&scores)[TILE / 2], float (&acc)[DIM / 2]) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      float most = top[j];
+      float new_max = row_max[j];
 #pragma unroll
-      for (int i = 2 * j; i < TILE / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
-      for (int apart = 1; apart < 4; apart *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, apart));
-      const float fade = exp_2((top[j] - most) * scales[j]);
-      top[j] = most, total[j] *= fade;
+      for (int i = 2 * j; i < TILE / 2; i += 4) new_max = fmaxf(new_max, fmaxf(scores[i], scores[i + 1]));
+      for (int offset = 1; offset < 4; offset *= 2) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, offset));
+      const float factor = fast_exp2((row_max[j] - new_max) * scales[j]);
+      row_max[j] = new_max, row_sum[j] *= factor;
 #pragma unroll
-      for (int i = 2 * j; i < DIM / 2; i += 4) sum[i] *= fade, sum[i + 1] *= fade;
+      for (int i = 2 * j; i < DIM / 2; i += 4) acc[i] *= factor, acc[i + 1] *= factor;
     }
   }
 
-  // Returns what they add to the thread's two totals.
-  INLINE float2 weigh(const float (&scores)[TILE / 2], u32 (&weights)[TILE / 4]) const {
-    float added[2];
+  // Computes P from the scores. Returns its sums over the thread's columns, for each of the two rows.
+  INLINE float2 exponentiate(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4]) const {
+    float sums[2];
 #pragma unroll
     for (int i = 0; i < TILE / 4; ++i) {
-      const float scale = scales[i % 2], shift = -top[i % 2] * scale;
-      const float left = exp_2(fmaf(scores[2 * i], scale, shift)), right = exp_2(fmaf(scores[2 * i + 1], scale, shift));
-      added[i % 2] = i < 2 ? left + right : added[i % 2] + (left + right);
-      weights[i] = factors(left, right);
+      const float scale = scales[i % 2], shift = -row_max[i % 2] * scale;
+      const float left = fast_exp2(fmaf(scores[2 * i], scale, shift));
+      const float right = fast_exp2(fmaf(scores[2 * i + 1], scale, shift));
+      sums[i % 2] = i < 2 ? left + right : sums[i % 2] + (left + right);
+      p[i] = pack_for_mma(left, right);
     }
-    return {added[0], added[1]};
+    return {sums[0], sums[1]};
   }
 
-  INLINE void add(const float (&scores)[TILE / 2], u32 (&weights)[TILE / 4], float (&sum)[DIM / 2], bool first) {
-    float2 added;
-    if (!first) added = weigh(scores, weights);
-    if (first || __any_sync(~0u, added.x + added.y > LARGE)) {
-      rescale(scores, sum);
-      added = weigh(scores, weights);
+  INLINE void update(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4], float (&acc)[DIM / 2], bool is_first) {
+    float2 sums;
+    if (!is_first) sums = exponentiate(scores, p);
+    if (is_first || __any_sync(~0u, sums.x + sums.y > RESCALE_THRESHOLD)) {
+      rescale(scores, acc);
+      sums = exponentiate(scores, p);
     }
-    total[0] += added.x, total[1] += added.y;
+    row_sum[0] += sums.x, row_sum[1] += sums.y;
   }
 };
 
-// What lies past the last token may be NaN, which a weight of 0 would not cancel.
-INLINE void clear_from(int token, u32 stage, int warpgroup) {
-  for (int at = token * 128 + threadIdx.x % 128 * 16; at < PANEL_BYTES; at += 128 * 16)
+// Zeroes a tile of V from that token on. What lies past a span's end may be NaN, which a P of 0 would not cancel.
+INLINE void zero_tail(int token, u32 tile, int warpgroup) {
+  for (int byte = token * 128 + threadIdx.x % 128 * 16; byte < PANEL_BYTES; byte += 128 * 16)
     for (int panel = 0; panel < DIM / 64; ++panel)
-      asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(stage + panel * PANEL_BYTES + at) : "memory");
+      asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(tile + panel * PANEL_BYTES + byte) : "memory");
   asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(3 + warpgroup) : "memory");
 }
 
-// The warpgroups take turns at the tensor cores, so that one's softmax hides behind the other's matmuls.
-INLINE void await_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+// Ping-pong scheduling: the warpgroups take turns at the tensor cores, so one's softmax overlaps the other's matmuls.
+INLINE void wait_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
 INLINE void end_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
-INLINE void attend(const Job& job, int window, const u32* q, unsigned short* out, Stages stages, u32& n) {
+INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned short* out, Stages stages, u32& n) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
-  const int first_row = job.first_row + blockIdx.x % 2 * 128 + 16 * warp, row = first_row + lane / 4;
-  const auto offset = [&](int row) {
-    return ((long long)(job.query_start + min(row / GROUP, job.queries - 1)) * HEADS + job.kv_head * GROUP +
+  const int first_row = work.first_row + blockIdx.x % 2 * 128 + 16 * warp, row = first_row + lane / 4;
+  const auto row_offset = [&](int row) {  // in Q and in the output
+    return ((long long)(work.query_start + min(row / GROUP, work.queries - 1)) * HEADS + work.kv_head * GROUP +
             row % GROUP) *
            DIM;
   };
-  u32 queries[HEAD_BYTES / 8], weights[TILE / 4];
-  float scores[TILE / 2], sum[DIM / 2] = {};
-  Softmax softmax{{job.position(row), job.position(row + 8)}, window};
+  u32 queries[HEAD_BYTES / 8], p[TILE / 4];
+  float scores[TILE / 2], acc[DIM / 2] = {};
+  Softmax softmax{{work.position(row), work.position(row + 8)}, window};
 #pragma unroll
-  for (int j = 0; j < 2; ++j) softmax.scales[j] = SCALE * read_query(q + offset(row + 8 * j) / 2, queries + j);
+  for (int j = 0; j < 2; ++j) softmax.scales[j] = SCALE * load_query(q + row_offset(row + 8 * j) / 2, queries + j);
 
-  const int earliest = job.position(first_row), latest = job.position(first_row + 15);
-  const auto release = [&](u32 n, int part) {
-    if (part > STORED_V && lane == 0) stages.ring(part).release(n);
-    if (part <= STORED_V && lane < 2) stages.ring(part).release(n, lane);
+  const int min_position = work.position(first_row), max_position = work.position(first_row + 15);  // of this warp
+  const auto release = [&](u32 n, int buffer) {  // a buffer that is multicast is released in both blocks
+    if (buffer > STORED_V && lane == 0) stages.pipeline(buffer).consumer_release(n);
+    if (buffer <= STORED_V && lane < 2) stages.pipeline(buffer).consumer_release(n, lane);
   };
-  const auto score = [&](u32 n) {
+  const auto gemm_qk = [&](u32 n) {
 #pragma unroll
     for (int i = 0; i < HEAD_BYTES / 32; ++i)
-      SCORE(queries + 4 * i, operand(stages.at(n, K)) + i / 4 * PANEL_BYTES / 16 + i % 4 * 2, int(i > 0));
+      WGMMA_QK(queries + 4 * i, smem_descriptor(stages.address(n, K)) + i / 4 * PANEL_BYTES / 16 + i % 4 * 2,
+               int(i > 0));
   };
-  const auto weigh = [&](u32 n) {
+  const auto gemm_pv = [&](u32 n) {
 #pragma unroll
-    for (int i = 0; i < TILE / 16; ++i) WEIGH(weights + 4 * i, operand(stages.at(n, V), PANEL_BYTES) + i * 128, 1);
+    for (int i = 0; i < TILE / 16; ++i)
+      WGMMA_PV(p + 4 * i, smem_descriptor(stages.address(n, V), PANEL_BYTES) + i * 128, 1);
   };
-  const auto await_next = [&](int tile) {  // what the turn after this tile's needs
-    stages.ring(V).await_full(n);
-    if (tile + 1 < job.end_tile) stages.ring(K).await_full(n + 1);
+  const auto wait_for_next_turn_inputs = [&](int tile) {  // this tile's V, and the next tile's K
+    stages.pipeline(V).consumer_wait(n);
+    if (tile + 1 < work.end_tile) stages.pipeline(K).consumer_wait(n + 1);
   };
-  const auto soften = [&](int tile, bool first) {
-    if (tile * TILE + TILE - 1 > earliest || latest - tile * TILE >= window) softmax.mask(scores, tile * TILE);
-    softmax.add(scores, weights, sum, first);
+  const auto softmax_step = [&](int tile, bool is_first) {
+    if (tile * TILE + TILE - 1 > min_position || max_position - tile * TILE >= window)
+      softmax.mask(scores, tile * TILE);
+    softmax.update(scores, p, acc, is_first);
   };
 
-  stages.ring(K).await_full(n);
-  begin_wgmmas(), score(n), commit_wgmmas();
-  await_wgmmas<0>(scores);
+  stages.pipeline(K).consumer_wait(n);
+  wgmma_fence(), gemm_qk(n), wgmma_commit();
+  wgmma_wait<0>(scores);
   release(n, K);
-  soften(job.first_tile, true);
-  await_next(job.first_tile);
-  for (int tile = job.first_tile + 1; tile < job.end_tile; ++tile) {
+  softmax_step(work.first_tile, true);
+  wait_for_next_turn_inputs(work.first_tile);
+  for (int tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
     ++n;
-    await_turn(warpgroup);
-    begin_wgmmas(), score(n), weigh(n - 1), commit_wgmmas();
+    wait_turn(warpgroup);
+    wgmma_fence(), gemm_qk(n), gemm_pv(n - 1), wgmma_commit();
     end_turn(warpgroup);
-    await_next(tile);  // here, where the warp is idle anyway
-    await_wgmmas<0>(scores), pin(sum);
+    wait_for_next_turn_inputs(tile);  // this costs nothing here, as the warp must wait for its wgmmas anyway
+    wgmma_wait<0>(scores), fence_operand(acc);
     release(n, K), release(n - 1, V);
-    soften(tile, false);
+    softmax_step(tile, false);
   }
-  if (job.end_tile * TILE > job.length) clear_from(job.length % TILE, stages.at(n, V), warpgroup);
-  begin_wgmmas(), weigh(n), commit_wgmmas();
-  await_wgmmas<0>(sum);
+  if (work.end_tile * TILE > work.length) zero_tail(work.length % TILE, stages.address(n, V), warpgroup);
+  wgmma_fence(), gemm_pv(n), wgmma_commit();
+  wgmma_wait<0>(acc);
   release(n++, V);
 
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    float total = softmax.total[j];
-    for (int apart = 1; apart < 4; apart *= 2) total += __shfl_xor_sync(~0u, total, apart);
-    const float share = __fdividef(1, total);
-    const auto pair = [&](int i) { return narrow(sum[i] * share, sum[i + 1] * share); };
+    float row_sum = softmax.row_sum[j];
+    for (int offset = 1; offset < 4; offset *= 2) row_sum += __shfl_xor_sync(~0u, row_sum, offset);
+    const float inverse_sum = __fdividef(1, row_sum);
+    const auto pair = [&](int i) { return pack(acc[i] * inverse_sum, acc[i + 1] * inverse_sum); };
 #pragma unroll
     for (int i = 0; i < DIM / 16; ++i)
-      write_strip(out + offset(row + 8 * j) + 16 * i, pair(8 * i + 2 * j), pair(8 * i + 2 * j + 4),
-                  row + 8 * j < job.queries * GROUP);
+      store_strip(out + row_offset(row + 8 * j) + 16 * i, pair(8 * i + 2 * j), pair(8 * i + 2 * j + 4),
+                  row + 8 * j < work.queries * GROUP);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* q,
-            unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths, const int* spare,
-            int spans, int window) {
-  const int pairs = gridDim.x / 2 - (spare && *spare ? gridDim.x / 6 : 0);
-  if (blockIdx.x / 2 >= pairs) return;
+            unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths,
+            const int* reserve_sms, int spans, int window) {
+  const int clusters = gridDim.x / 2 - (reserve_sms && *reserve_sms ? gridDim.x / 6 : 0);
+  if (blockIdx.x / 2 >= clusters) return;
   const Stages stages{shared_memory()};
-  Jobs jobs{query_starts, key_starts, lengths, spans, window, pairs};
-  if (threadIdx.x == 0) {  // with the warps that read each, in both blocks unless it is widened
-    stages.ring(K).open(16), stages.ring(STORED_V).open(FP8 ? 6 : 16);
-    if (FP8) stages.ring(V).open(8, 3);
+  TileScheduler scheduler{query_starts, key_starts, lengths, spans, window, clusters};
+  if (threadIdx.x == 0) {  // the counts are of warps: those of both blocks for a buffer that is multicast
+    stages.pipeline(K).init(16), stages.pipeline(STORED_V).init(FP8 ? 6 : 16);
+    if (FP8) stages.pipeline(V).init(8, 3);
   }
-  sync_pair();
-  wait_for_earlier();
-  let_next_start();
+  cluster_sync();
+  pdl_wait();
+  pdl_launch_dependents();
   if (threadIdx.x >= 256) {
-    give_registers();
-    if (threadIdx.x == 256) feed(keys, values, jobs, stages);
-    if (FP8 && threadIdx.x >= 288) widen_values(jobs, stages);
+    warpgroup_reg_dealloc();
+    if (threadIdx.x == 256) producer(keys, values, scheduler, stages);
+    if (FP8 && threadIdx.x >= 288) upcast_values(scheduler, stages);
     __syncwarp();
-    sync_pair();
+    cluster_sync();
   } else {
-    take_registers();
-    if (threadIdx.x >= 128) end_turn(1);
-    Job job;
-    for (u32 n = 0; jobs.next(job);) attend(job, window, q, out, stages, n);
-    sync_pair();  // the other block may yet release a stage of this one
+    warpgroup_reg_alloc();
+    if (threadIdx.x >= 128) end_turn(1);  // warpgroup 0 has the first turn
+    WorkTile work;
+    for (u32 n = 0; scheduler.next(work);) consumer(work, window, q, out, stages, n);
+    cluster_sync();  // this block must not exit while the other may still arrive on its barriers
   }
 }

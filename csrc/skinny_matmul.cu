@@ -1,164 +1,183 @@
-// out = x @ weights.T for up to ROWS rows, which takes as long as reading the weights does. At that size every launch
-// shows, so the norm before it, and the activation or the residual after it, are folded in.
-// workers/kernels/hopper/thin.py launches it.
+// out = x @ weights.T for up to MAX_ROWS rows of x. workers/kernels/hopper/skinny_matmul.py launches it.
 //
-// A block takes 16 rows of the weights at a time, in pieces of PIECE bytes. One thread copies, and WARPS multiply.
+// Such a matmul takes as long as reading the weights does, and is so short that every launch shows. So the RMSNorm
+// before it, and the activation or the residual after it, are fused in.
 //
-// Defined by the launcher: ROWS, PIECE, WARPS and STAGES.
+// A block takes a tile of 16 rows of the weights at a time, and a pipeline stage holds K_BYTES of each of them. In a
+// gated matmul, the tile has 8 rows of gate and their 8 rows of up. One producer thread copies, and the consumer warps
+// split each stage's columns between them. The weights are the MMAs' A operand, and x is B.
+//
+// The launcher defines MAX_ROWS, K_BYTES, CONSUMER_WARPS and STAGES.
 
 #include "hopper.cuh"
 
-constexpr int WIDER = FP8 ? 2 : 1;  // x is than the weights
-constexpr int X = 16 * PIECE, NORM = X + ROWS * WIDER * PIECE, STAGE_BYTES = NORM + WIDER * PIECE;  // where in a stage
-constexpr int GROUPS = (ROWS + 7) / 8;
+constexpr int X_RATIO = FP8 ? 2 : 1;  // bytes of x for each byte of the weights
+// A stage has the weights, then x, then the norm's weight.
+constexpr int X_OFFSET = 16 * K_BYTES, NORM_OFFSET = X_OFFSET + MAX_ROWS * X_RATIO * K_BYTES;
+constexpr int STAGE_BYTES = NORM_OFFSET + X_RATIO * K_BYTES;
+constexpr int ROW_GROUPS = (MAX_ROWS + 7) / 8;  // one MMA takes 8 rows of x
 
-struct Task {
-  const float* scales;  // for each row of FP8 weights
-  unsigned short* out;
-  int rows, width, row_bytes, normed, gated, add;
+struct Params {
+  const float* scales;  // one for each row of FP8 weights
+  unsigned short* out;  // [rows, width]
+  int rows, width, weight_row_bytes, apply_norm, gated, add_to_out;
   float eps;
 
-  INLINE int steps() const { return (row_bytes + PIECE - 1) / PIECE; }
-  INLINE int columns() const { return gated ? 8 : 16; }  // of the result, in a tile
-  INLINE int tiles() const { return ((width + columns() - 1) / columns() - blockIdx.x + gridDim.x - 1) / gridDim.x; }
-  INLINE int first_column(int tile) const { return (blockIdx.x + tile * gridDim.x) * columns(); }
+  INLINE int k_steps() const { return (weight_row_bytes + K_BYTES - 1) / K_BYTES; }
+  INLINE int tile_n() const { return gated ? 8 : 16; }  // columns of the output in a tile
+
+  // These two count only this block's tiles.
+  INLINE int tiles() const { return ((width + tile_n() - 1) / tile_n() - blockIdx.x + gridDim.x - 1) / gridDim.x; }
+  INLINE int first_column(int tile) const { return (blockIdx.x + tile * gridDim.x) * tile_n(); }
 };
 
-// The maps count in words of 8 bytes. A box is a piece of 8 rows of the weights, or of all rows of the others.
-// What it has beyond the last column is zero.
-INLINE void feed(const TensorMap& x, const TensorMap& weights, const TensorMap& norm, const Task& task, u32 stages,
-                 Ring<STAGES> ring) {
-  const int steps = task.steps(), loads = task.tiles() * steps;
-  const auto stage = [&](int n) { return stages + n % STAGES * STAGE_BYTES; };
+// The maps count columns in words of 8 bytes. A box has one stage's columns of 8 rows of the weights, of all rows of x,
+// or of the norm's weight. TMA fills what lies beyond the last column with zeros.
+INLINE void producer(const TensorMap& x, const TensorMap& weights, const TensorMap& norm, const Params& params,
+                     u32 smem, Pipeline<STAGES> pipeline) {
+  const int k_steps = params.k_steps(), loads = params.tiles() * k_steps;
+  const auto stage = [&](int n) { return smem + n % STAGES * STAGE_BYTES; };
   const auto load_weights = [&](int n) {
-    const int step = n % steps, first = task.first_column(n / steps);
-    ring.await_empty(n);
-    ring.expect(n, X + (task.rows + task.normed) * WIDER * PIECE);
-    copy(stage(n), weights, step * PIECE / 8, first, ring.full(n), read_once());
-    copy(stage(n) + X / 2, weights, step * PIECE / 8, first + (task.gated ? task.width : 8), ring.full(n), read_once());
+    const int step = n % k_steps, first = params.first_column(n / k_steps);
+    pipeline.producer_acquire(n);
+    pipeline.producer_expect(n, X_OFFSET + (params.rows + params.apply_norm) * X_RATIO * K_BYTES);
+    tma_load(stage(n), weights, step * K_BYTES / 8, first, pipeline.full_barrier(n), evict_first());
+    tma_load(stage(n) + X_OFFSET / 2, weights, step * K_BYTES / 8, first + (params.gated ? params.width : 8),
+             pipeline.full_barrier(n), evict_first());
   };
 
+  // No kernel writes the weights, so they can be loading while the kernel before this one ends.
   for (int n = 0; n < min(STAGES, loads); ++n) load_weights(n);
-  prefetch(x), prefetch(norm);
-  wait_for_earlier();
+  prefetch_map(x), prefetch_map(norm);
+  pdl_wait();
   for (int n = 0; n < loads; ++n) {
-    const int step = n % steps;
+    const int step = n % k_steps;
     if (n >= STAGES) load_weights(n);
-    copy(stage(n) + X, x, WIDER * step * PIECE / 8, 0, ring.full(n), read_again());
-    if (task.normed) copy(stage(n) + NORM, norm, WIDER * step * PIECE / 8, 0, ring.full(n), read_again());
+    tma_load(stage(n) + X_OFFSET, x, X_RATIO * step * K_BYTES / 8, 0, pipeline.full_barrier(n), evict_normal());
+    if (params.apply_norm)
+      tma_load(stage(n) + NORM_OFFSET, norm, X_RATIO * step * K_BYTES / 8, 0, pipeline.full_barrier(n), evict_normal());
   }
 }
 
-INLINE void read(u32 (&four)[4], u32 address) {
+INLINE void load_shared(u32 (&four)[4], u32 address) {
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
                : "r"(address)
                : "memory");
 }
 
-// A thread takes its inputs in a row. That is not the order that mma has in mind, but it is the same for both operands.
-template <bool NORMED, bool SQUARING>
-INLINE void accumulate(const Task& task, u32 stage, int at, float (&sum)[GROUPS][2][4], float (&squares)[GROUPS]) {
+// A thread loads adjacent elements along K. That is not mma's fragment layout, but both operands are permuted alike, so
+// the product is the same. Of the norm, only the weight is applied here; the epilogue divides by the RMS.
+template <bool NORM, bool SUM_SQUARES>
+INLINE void accumulate(const Params& params, u32 stage, int k, float (&acc)[ROW_GROUPS][2][4],
+                       float (&squares)[ROW_GROUPS]) {
   const int row = threadIdx.x % 32 / 4;
-  u32 weights[2][4], scales[4], x[4];
-  read(weights[0], stage + row * PIECE + at), read(weights[1], stage + (row + 8) * PIECE + at);
+  u32 weights[2][4], norm_weight[4], x[4];
+  load_shared(weights[0], stage + row * K_BYTES + k), load_shared(weights[1], stage + (row + 8) * K_BYTES + k);
 #pragma unroll
-  for (int part = 0; part < WIDER; ++part) {
+  for (int half = 0; half < X_RATIO; ++half) {
     u32 a[2][4];
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      a[i / 4][i % 4] = FP8 ? unpack(weights[i % 2][2 * part + i / 4], i / 2 % 2) : weights[i % 2][i / 2];
-    if (NORMED) read(scales, stage + NORM + WIDER * at + 16 * part);
+      a[i / 4][i % 4] = FP8 ? upcast_fp8(weights[i % 2][2 * half + i / 4], i / 2 % 2) : weights[i % 2][i / 2];
+    if (NORM) load_shared(norm_weight, stage + NORM_OFFSET + X_RATIO * k + 16 * half);
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) {
-      read(x, stage + X + WIDER * (min(8 * group + row, task.rows - 1) * PIECE + at) + 16 * part);
+    for (int group = 0; group < ROW_GROUPS; ++group) {
+      load_shared(x, stage + X_OFFSET + X_RATIO * (min(8 * group + row, params.rows - 1) * K_BYTES + k) + 16 * half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (SQUARING) squares[group] += widen(x[i]).x * widen(x[i]).x + widen(x[i]).y * widen(x[i]).y;
-        if (NORMED) asm("mul.rn." HALF "x2 %0, %0, %1;" : "+r"(x[i]) : "r"(scales[i]));
+        if (SUM_SQUARES) squares[group] += unpack(x[i]).x * unpack(x[i]).x + unpack(x[i]).y * unpack(x[i]).y;
+        if (NORM) asm("mul.rn." DTYPE "x2 %0, %0, %1;" : "+r"(x[i]) : "r"(norm_weight[i]));
       }
-      multiply(sum[group][0], a[0], x[0], x[1]), multiply(sum[group][1], a[1], x[2], x[3]);
+      mma(acc[group][0], a[0], x[0], x[1]), mma(acc[group][1], a[1], x[2], x[3]);
     }
   }
 }
 
-// There is no branch within a stage, so that all its reads can be under way at once.
-template <bool NORMED, bool SQUARING>
-INLINE void multiply_tile(const Task& task, u32 stages, Ring<STAGES> ring, u32& n, float (&sum)[GROUPS][2][4],
-                          float (&squares)[GROUPS]) {
-  const int first = threadIdx.x / 32 * 64 + threadIdx.x % 4 * 16;
-  for (int step = 0; step < task.steps(); ++step, ++n) {
-    ring.await_full(n);
+// The options are template arguments so that a stage has no branch, and all its loads can be in flight at once.
+template <bool NORM, bool SUM_SQUARES>
+INLINE void mainloop(const Params& params, u32 smem, Pipeline<STAGES> pipeline, u32& n, float (&acc)[ROW_GROUPS][2][4],
+                     float (&squares)[ROW_GROUPS]) {
+  const int thread_k = threadIdx.x / 32 * 64 + threadIdx.x % 4 * 16;  // in bytes of the weights, as k is
+  for (int step = 0; step < params.k_steps(); ++step, ++n) {
+    pipeline.consumer_wait(n);
 #pragma unroll
-    for (int at = 0; at < PIECE; at += 64 * WARPS)
-      accumulate<NORMED, SQUARING>(task, stages + n % STAGES * STAGE_BYTES, first + at, sum, squares);
+    for (int k = 0; k < K_BYTES; k += 64 * CONSUMER_WARPS)
+      accumulate<NORM, SUM_SQUARES>(params, smem + n % STAGES * STAGE_BYTES, thread_k + k, acc, squares);
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ring.release(n);
+    if (threadIdx.x % 32 == 0) pipeline.consumer_release(n);
   }
 }
 
-// A thread's sums are for the weights' rows lane / 4 and 8 further, and for x's rows 2 * (lane % 4) and the next.
-INLINE void consume(const Task& task, u32 stages, Ring<STAGES> ring) {
-  __shared__ float sums[2][WARPS][GROUPS * 4][32], all_squares[WARPS][GROUPS * 8];
+// A thread's accumulators are for the tile's rows lane / 4 and lane / 4 + 8 of the weights, and for the rows
+// 2 * (lane % 4) and the next of each group of x. The warps take turns to add up everyone's and run the epilogue.
+INLINE void consumer(const Params& params, u32 smem, Pipeline<STAGES> pipeline) {
+  __shared__ float warp_sums[2][CONSUMER_WARPS][ROW_GROUPS * 4][32], warp_squares[CONSUMER_WARPS][ROW_GROUPS * 8];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  wait_for_earlier();
+  pdl_wait();
   u32 n = 0;
-  for (int tile = 0; tile < task.tiles(); ++tile) {
-    const bool finishing = warp == tile % WARPS, squaring = task.normed && tile == 0;
+  for (int tile = 0; tile < params.tiles(); ++tile) {
+    const bool runs_epilogue = warp == tile % CONSUMER_WARPS, sum_squares = params.apply_norm && tile == 0;
     const auto row = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
-    const auto column = [&](int i) { return task.first_column(tile) + lane / 4 + (i & 2) * 4; };
-    const auto written = [&](int i) { return row(i) < task.rows && column(i) < task.width && !(task.gated && i & 2); };
-    unsigned short before[GROUPS * 4] = {};
+    const auto column = [&](int i) { return params.first_column(tile) + lane / 4 + (i & 2) * 4; };
+    const auto is_stored = [&](int i) {
+      return row(i) < params.rows && column(i) < params.width && !(params.gated && i & 2);
+    };
+    unsigned short residual[ROW_GROUPS * 4] = {};
 #pragma unroll
-    for (int i = 0; i < GROUPS * 4; ++i)
-      if (task.add && finishing && written(i)) before[i] = __ldcg(task.out + row(i) * task.width + column(i));
+    for (int i = 0; i < ROW_GROUPS * 4; ++i)
+      if (params.add_to_out && runs_epilogue && is_stored(i))
+        residual[i] = __ldcg(params.out + row(i) * params.width + column(i));
     float scales[2] = {1, 1};
-    if (FP8 && finishing) {
-      const int last = task.width - 1, upper = min(column(0), last);
-      scales[0] = task.scales[upper], scales[1] = task.scales[task.gated ? task.width + upper : min(column(2), last)];
+    if (FP8 && runs_epilogue) {
+      const int last = params.width - 1, upper = min(column(0), last);
+      scales[0] = params.scales[upper];
+      scales[1] = params.scales[params.gated ? params.width + upper : min(column(2), last)];
     }
 
-    float sum[GROUPS][2][4] = {}, squares[GROUPS] = {};
-    if (squaring) multiply_tile<true, true>(task, stages, ring, n, sum, squares);
-    else if (task.normed) multiply_tile<true, false>(task, stages, ring, n, sum, squares);
-    else multiply_tile<false, false>(task, stages, ring, n, sum, squares);
+    float acc[ROW_GROUPS][2][4] = {}, squares[ROW_GROUPS] = {};
+    if (sum_squares) mainloop<true, true>(params, smem, pipeline, n, acc, squares);
+    else if (params.apply_norm) mainloop<true, false>(params, smem, pipeline, n, acc, squares);
+    else mainloop<false, false>(params, smem, pipeline, n, acc, squares);
 
 #pragma unroll
-    for (int i = 0; i < GROUPS * 4; ++i) sums[tile % 2][warp][i][lane] = sum[i / 4][0][i % 4] + sum[i / 4][1][i % 4];
+    for (int i = 0; i < ROW_GROUPS * 4; ++i)
+      warp_sums[tile % 2][warp][i][lane] = acc[i / 4][0][i % 4] + acc[i / 4][1][i % 4];
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group)
-      if (squaring) {
-        for (int apart = 1; apart < 4; apart *= 2) squares[group] += __shfl_xor_sync(~0u, squares[group], apart);
-        if (lane % 4 == 0) all_squares[warp][8 * group + lane / 4] = squares[group];
+    for (int group = 0; group < ROW_GROUPS; ++group)
+      if (sum_squares) {
+        for (int offset = 1; offset < 4; offset *= 2) squares[group] += __shfl_xor_sync(~0u, squares[group], offset);
+        if (lane % 4 == 0) warp_squares[warp][8 * group + lane / 4] = squares[group];
       }
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
-    if (!finishing) continue;
+    asm volatile("bar.sync 1, %0;" ::"n"(32 * CONSUMER_WARPS) : "memory");
+    if (!runs_epilogue) continue;
 
-    const auto whole = [&](int i) {
+    const auto reduced = [&](int i) {
       float total = 0, square = 0;
-      for (int each = 0; each < WARPS; ++each)
-        total += sums[tile % 2][each][i][lane], square += all_squares[each][row(i)];
-      return total * scales[i / 2 % 2] * (task.normed ? rsqrtf(square / (WIDER * task.row_bytes / 2) + task.eps) : 1);
+      for (int each = 0; each < CONSUMER_WARPS; ++each)
+        total += warp_sums[tile % 2][each][i][lane], square += warp_squares[each][row(i)];
+      return total * scales[i / 2 % 2] *
+             (params.apply_norm ? rsqrtf(square / (X_RATIO * params.weight_row_bytes / 2) + params.eps) : 1);
     };
 #pragma unroll
-    for (int i = 0; i < GROUPS * 4; ++i)
-      if (written(i)) {
-        const float result = task.gated ? gated(whole(i), whole(i | 2)) : whole(i) + widen(before[i]).x;
-        task.out[row(i) * task.width + column(i)] = narrow(result, 0);
+    for (int i = 0; i < ROW_GROUPS * 4; ++i)
+      if (is_stored(i)) {
+        const float result = params.gated ? silu_mul(reduced(i), reduced(i | 2)) : reduced(i) + unpack(residual[i]).x;
+        params.out[row(i) * params.width + column(i)] = pack(result, 0);
       }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, 1)
+extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
     skinny_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
-                const __grid_constant__ TensorMap norm, const float* scales, unsigned short* out, int rows, int width,
-                int row_bytes, int normed, int gated, int add, float eps) {
-  let_next_start();
-  const Task task{scales, out, rows, width, row_bytes, normed, gated, add, eps};
-  const u32 stages = shared_memory();
-  const Ring<STAGES> ring{stages + STAGES * STAGE_BYTES};
-  if (threadIdx.x == 0) ring.open(WARPS);
+                  const __grid_constant__ TensorMap norm, const float* scales, unsigned short* out, int rows, int width,
+                  int weight_row_bytes, int apply_norm, int gated, int add_to_out, float eps) {
+  pdl_launch_dependents();
+  const Params params{scales, out, rows, width, weight_row_bytes, apply_norm, gated, add_to_out, eps};
+  const u32 smem = shared_memory();
+  const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
+  if (threadIdx.x == 0) pipeline.init(CONSUMER_WARPS);
   __syncthreads();
-  if (threadIdx.x < 32 * WARPS) consume(task, stages, ring);
-  else if (threadIdx.x == 32 * WARPS) feed(x, weights, norm, task, stages, ring);
+  if (threadIdx.x < 32 * CONSUMER_WARPS) consumer(params, smem, pipeline);
+  else if (threadIdx.x == 32 * CONSUMER_WARPS) producer(x, weights, norm, params, smem, pipeline);
 }

@@ -1,204 +1,214 @@
-// x @ weights.T on Hopper, for 128 rows or more. workers/kernels/hopper/wide.py launches it. The result has two halves,
-// each `width` wide, and is written in one of two ways:
+// x @ weights.T on Hopper, for 128 rows of x or more. workers/kernels/hopper/tiled_matmul.py launches it.
+//
+// The product has two halves, each `width` columns wide. It is written in one of two ways:
 // - Gated: silu(first half) * second half.
-// - In parts: where it has too few tiles for the GPU, each part is the product of one slice of the inputs.
+// - Split-K, where there are too few tiles to fill the GPU: one partial sum for each slice of K.
 //
-// A block makes tiles of 128 rows by COLUMNS of each half: one thread loads, and two warpgroups multiply 64 rows each.
-// Blocks go in pairs that need one operand in common; each loads half of it for both, or L2 could not keep up.
-// A tile that would reach past an edge moves back over its neighbour, since copies from beyond a tensor are slow.
+// The kernel is persistent and warp-specialised. A tile has 128 rows and TILE_N columns of each half. One producer
+// thread loads, and two consumer warpgroups multiply 64 rows each. The two blocks of a cluster take tiles that have one
+// operand in common, and each multicasts half of it; without that, L2 could not keep up. A tile that would reach past
+// an edge is moved back to overlap its neighbour, because TMA is slow beyond a tensor's bounds.
 //
-// Defined by the launcher: COLUMNS, STAGES, and MULTIPLY(a, b, accumulate), a wgmma into `sum`.
+// The launcher defines TILE_N, STAGES, and WGMMA(a, b, accumulate), a wgmma into `acc`.
 
 #include "hopper.cuh"
 
-constexpr int STEP = 128;  // bytes of each row in a stage
-constexpr int BAND = 16;   // tiles of rows that stay in L2 while the weights pass
-constexpr int X_BYTES = 128 * STEP, STAGE_BYTES = X_BYTES + 2 * COLUMNS * STEP;
+constexpr int K_BYTES = 128;  // of each row, in a stage
+constexpr int GROUP_M = 16;   // rows of tiles whose x stays in L2 while the weights stream past
+constexpr int X_BYTES = 128 * K_BYTES, STAGE_BYTES = X_BYTES + 2 * TILE_N * K_BYTES;
 
-struct Job {
-  int row, column, part, first_step, end_step;
+struct WorkTile {
+  int row, column, split, first_step, end_step;  // a step is K_BYTES along K
 };
 
-// The jobs of each pair of blocks, in turn.
-struct Jobs {
-  int rows, width, steps, parts, down, across;
-  bool same_weights;  // or else the pair has the same rows
+// Numbers the work in pairs of tiles, one tile for each block of a cluster.
+struct TileScheduler {
+  int rows, width, k_steps, split_k, pairs_m, pairs_n;
+  bool same_weights;  // otherwise a pair's tiles have the same rows of x
 
-  INLINE Jobs(int rows, int width, int steps, int parts) : rows(rows), width(width), steps(steps), parts(parts) {
-    down = (rows + 127) / 128, across = (width + COLUMNS - 1) / COLUMNS;
-    same_weights = down % 2 == 0;
-    if (same_weights) down /= 2;
-    else across = (across + 1) / 2;
+  INLINE TileScheduler(int rows, int width, int k_steps, int split_k)
+      : rows(rows), width(width), k_steps(k_steps), split_k(split_k) {
+    pairs_m = (rows + 127) / 128, pairs_n = (width + TILE_N - 1) / TILE_N;
+    same_weights = pairs_m % 2 == 0;
+    if (same_weights) pairs_m /= 2;
+    else pairs_n = (pairs_n + 1) / 2;
   }
 
-  INLINE int size() const { return down * across * parts; }
+  INLINE int size() const { return pairs_m * pairs_n * split_k; }
 
-  // This block's half of it.
-  INLINE Job operator[](int index) const {
-    const int band = same_weights ? BAND / 2 : BAND, rank = blockIdx.x % 2, tile = index / parts, part = index % parts;
-    const int top = tile / (band * across) * band, height = min(band, down - top), rest = tile - top * across;
-    int row = top + rest % height, column = rest / height;
-    if (same_weights) row = 2 * row + rank;
-    else column = 2 * column + rank;
-    return {min(row * 128, rows - 128), min(column * COLUMNS, width - COLUMNS), part, part * steps / parts,
-            (part + 1) * steps / parts};
+  // This block's tile of the pair with that index.
+  INLINE WorkTile operator[](int index) const {
+    const int group_m = same_weights ? GROUP_M / 2 : GROUP_M, rank = blockIdx.x % 2;
+    const int pair = index / split_k, split = index % split_k;
+    const int first_m = pair / (group_m * pairs_n) * group_m, height = min(group_m, pairs_m - first_m);
+    const int in_group = pair - first_m * pairs_n;
+    int m = first_m + in_group % height, n = in_group / height;
+    if (same_weights) m = 2 * m + rank;
+    else n = 2 * n + rank;
+    return {min(m * 128, rows - 128), min(n * TILE_N, width - TILE_N), split, split * k_steps / split_k,
+            (split + 1) * k_steps / split_k};
   }
 };
 
-// One operand's two halves, which begin at the rows `first` and `first + apart`.
-INLINE void load(const TensorMap& map, int step, int first, int apart, u32 to, int half_bytes, u32 barrier, bool common,
-                 u64 policy) {
-  const int mine = blockIdx.x % 2;
-  if (common) return copy_to_pair(to + mine * half_bytes, map, step * STEP, first + mine * apart, barrier, policy);
+// Loads an operand's two halves, which begin at the rows `first` and `first + distance`. If both blocks of the cluster
+// need the operand, each loads one half for both.
+INLINE void load_operand(const TensorMap& map, int step, int first, int distance, u32 to, int half_bytes, u32 barrier,
+                         bool multicast, u64 policy) {
+  const int rank = blockIdx.x % 2;
+  if (multicast)
+    return tma_load_multicast(to + rank * half_bytes, map, step * K_BYTES, first + rank * distance, barrier, policy);
   for (int half = 0; half < 2; ++half)
-    copy(to + half * half_bytes, map, step * STEP, first + half * apart, barrier, policy);
+    tma_load(to + half * half_bytes, map, step * K_BYTES, first + half * distance, barrier, policy);
 }
 
-INLINE void feed(const TensorMap& x, const TensorMap& weights, const Jobs& jobs, u32 stages, Ring<STAGES> ring) {
-  const u64 usual = read_again(), policy = jobs.down == 1 ? read_once() : usual;
+INLINE void producer(const TensorMap& x, const TensorMap& weights, const TileScheduler& scheduler, u32 smem,
+                     Pipeline<STAGES> pipeline) {
+  const u64 x_policy = evict_normal(), weight_policy = scheduler.pairs_m == 1 ? evict_first() : x_policy;
   const auto load_weights = [&](int column, int step, u32 n) {
-    ring.await_empty(n);
-    ring.expect(n, STAGE_BYTES);
-    const u32 to = stages + n % STAGES * STAGE_BYTES + X_BYTES;
-    load(weights, step, column, jobs.width, to, COLUMNS * STEP, ring.full(n), jobs.same_weights, policy);
+    pipeline.producer_acquire(n);
+    pipeline.producer_expect(n, STAGE_BYTES);
+    const u32 to = smem + n % STAGES * STAGE_BYTES + X_BYTES;
+    load_operand(weights, step, column, scheduler.width, to, TILE_N * K_BYTES, pipeline.full_barrier(n),
+                 scheduler.same_weights, weight_policy);
   };
 
-  // The weights depend on no earlier kernel, so they can be on their way while that one ends.
-  const Job opening = jobs[blockIdx.x / 2];
-  const int early = min(STAGES, opening.end_step - opening.first_step);
-  for (int n = 0; n < early; ++n) load_weights(opening.column, opening.first_step + n, n);
-  prefetch(x);
-  wait_for_earlier();
+  // No kernel writes the weights, so they can be loading while the kernel before this one ends.
+  const WorkTile first_tile = scheduler[blockIdx.x / 2];
+  const int prefetched = min(STAGES, first_tile.end_step - first_tile.first_step);
+  for (int n = 0; n < prefetched; ++n) load_weights(first_tile.column, first_tile.first_step + n, n);
+  prefetch_map(x);
+  pdl_wait();
 
   u32 n = 0;
-  for (int index = blockIdx.x / 2; index < jobs.size(); index += gridDim.x / 2) {
-    const Job job = jobs[index];
-    for (int step = job.first_step; step < job.end_step; ++step, ++n) {
-      if (n >= early) load_weights(job.column, step, n);
-      load(x, step, job.row, 64, stages + n % STAGES * STAGE_BYTES, X_BYTES / 2, ring.full(n), !jobs.same_weights,
-           usual);
+  for (int index = blockIdx.x / 2; index < scheduler.size(); index += gridDim.x / 2) {
+    const WorkTile tile = scheduler[index];
+    for (int step = tile.first_step; step < tile.end_step; ++step, ++n) {
+      if (n >= prefetched) load_weights(tile.column, step, n);
+      load_operand(x, step, tile.row, 64, smem + n % STAGES * STAGE_BYTES, X_BYTES / 2, pipeline.full_barrier(n),
+                   !scheduler.same_weights, x_policy);
     }
   }
 }
 
-// A thread's share of a finished tile: two columns in every eight, for two rows that are 8 apart. It is written in
-// strips, each of which is 16 columns of the upper or of the lower row. It has 16 bits before the activation, as after
-// cuBLAS, since the registers hold no more.
-struct Result {
-  static constexpr int STRIPS = COLUMNS / 8;
+// A thread's share of a finished tile: two columns in every eight, of two rows that are 8 apart. It is stored in
+// strips, each of which is 16 columns of the upper or the lower row. It is rounded to 16 bits before the activation, as
+// it would be after cuBLAS, because the registers have no room for more.
+struct Epilogue {
+  static constexpr int STRIPS = TILE_N / 8;
 
   uint2 halves[STRIPS][2];
-  unsigned short* corner;
+  unsigned short* origin;  // the tile's first column, in the thread's upper row of the output
 
-  INLINE void take(const float (&sum)[COLUMNS]) {
+  INLINE void take(const float (&acc)[TILE_N]) {
 #pragma unroll
     for (int i = 0; i < 2 * STRIPS; ++i) {
-      const int at = i / 2 * 8 + i % 2 * 2;
-      halves[i % STRIPS][i / STRIPS] = {narrow(sum[at], sum[at + 1]), narrow(sum[at + 4], sum[at + 5])};
+      const int j = i / 2 * 8 + i % 2 * 2;
+      halves[i % STRIPS][i / STRIPS] = {pack(acc[j], acc[j + 1]), pack(acc[j + 4], acc[j + 5])};
     }
   }
 
-  INLINE void write(int strip, int column, int stride, uint2 values) const {
-    write_strip(corner + column + strip % 2 * 8 * stride + strip / 2 * 16, values.x, values.y);
+  INLINE void store(int strip, int column, int stride, uint2 values) const {
+    store_strip(origin + column + strip % 2 * 8 * stride + strip / 2 * 16, values.x, values.y);
   }
 
-  INLINE void write_gated(int strip, int width) const {
-    const auto two = [](u32 gates, u32 ups) {
-      return narrow(gated(widen(gates).x, widen(ups).x), gated(widen(gates).y, widen(ups).y));
+  INLINE void store_gated(int strip, int width) const {
+    const auto activate = [](u32 gates, u32 ups) {
+      return pack(silu_mul(unpack(gates).x, unpack(ups).x), silu_mul(unpack(gates).y, unpack(ups).y));
     };
     const uint2 gates = halves[strip][0], ups = halves[strip][1];
-    write(strip, 0, width, {two(gates.x, ups.x), two(gates.y, ups.y)});
+    store(strip, 0, width, {activate(gates.x, ups.x), activate(gates.y, ups.y)});
   }
 
-  INLINE void write_halves(int strip, int width) const {
-    write(strip, 0, 2 * width, halves[strip][0]), write(strip, width, 2 * width, halves[strip][1]);
+  INLINE void store_halves(int strip, int width) const {
+    store(strip, 0, 2 * width, halves[strip][0]), store(strip, width, 2 * width, halves[strip][1]);
   }
 };
 
-// FP8 operands have a scale for each row.
+// In FP8, each row of x and each row of the weights has a scale.
 struct Scales {
   const float *x, *weights;
 
-  INLINE void apply(float (&sum)[COLUMNS], int row, int column, int width) const {
+  INLINE void apply(float (&acc)[TILE_N], int row, int column, int width) const {
     row += threadIdx.x % 32 / 4, column += threadIdx.x % 4 * 2;
     const float upper = __ldcg(x + row), lower = __ldcg(x + row + 8);
 #pragma unroll
-    for (int i = 0; i < COLUMNS; i += 4) {
+    for (int i = 0; i < TILE_N; i += 4) {
       const float2 two =
-          __ldg(reinterpret_cast<const float2*>(weights + column + 2 * i % COLUMNS + 2 * i / COLUMNS * width));
-      sum[i] *= upper * two.x, sum[i + 1] *= upper * two.y, sum[i + 2] *= lower * two.x, sum[i + 3] *= lower * two.y;
+          __ldg(reinterpret_cast<const float2*>(weights + column + 2 * i % TILE_N + 2 * i / TILE_N * width));
+      acc[i] *= upper * two.x, acc[i + 1] *= upper * two.y, acc[i + 2] *= lower * two.x, acc[i + 3] *= lower * two.y;
     }
   }
 };
 
-// The tensor cores would stand idle through a tile's activation and its writes. So a gated tile waits in registers, and
-// each of the next tile's first steps writes a strip of it.
-INLINE void consume(const Jobs& jobs, Scales scales, bool gate, unsigned short* out, u32 stages, Ring<STAGES> ring) {
+// The tensor cores would be idle during a tile's activation and its stores. So a gated tile's epilogue overlaps the
+// next tile's mainloop: the tile waits in registers, and each of the next one's first steps stores one strip of it.
+INLINE void consumer(const TileScheduler& scheduler, Scales scales, bool gated, unsigned short* out, u32 smem,
+                     Pipeline<STAGES> pipeline) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  wait_for_earlier();
-  Result result;
+  pdl_wait();
+  Epilogue epilogue;
   u32 n = 0;
-  for (int index = blockIdx.x / 2, waiting = 0; index < jobs.size(); index += gridDim.x / 2) {
-    const Job job = jobs[index];
-    float sum[COLUMNS];
-    const auto advance = [&](int step) {
-      const u32 stage = stages + n % STAGES * STAGE_BYTES;
-      const u64 a = operand(stage + warp / 4 * (X_BYTES / 2)), b = operand(stage + X_BYTES);
-      ring.await_full(n);
-      begin_wgmmas();
+  for (int index = blockIdx.x / 2, pending_strips = 0; index < scheduler.size(); index += gridDim.x / 2) {
+    const WorkTile tile = scheduler[index];
+    float acc[TILE_N];
+    const auto mma_step = [&](int step) {
+      const u32 stage = smem + n % STAGES * STAGE_BYTES;
+      const u64 a = smem_descriptor(stage + warp / 4 * (X_BYTES / 2)), b = smem_descriptor(stage + X_BYTES);
+      pipeline.consumer_wait(n);
+      wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < STEP / 32; ++i) MULTIPLY(a + 2 * i, b + 2 * i, int(i > 0 || step > 0));
-      commit_wgmmas();
-      await_wgmmas<1>();
-      if (step > 0 && lane < 2) ring.release(n - 1, lane);
+      for (int i = 0; i < K_BYTES / 32; ++i) WGMMA(a + 2 * i, b + 2 * i, int(i > 0 || step > 0));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > 0 && lane < 2) pipeline.consumer_release(n - 1, lane);
       ++n;
     };
-    if (waiting) {
+    if (pending_strips) {
 #pragma unroll
-      for (int step = 0; step < Result::STRIPS; ++step) {
-        if (step < jobs.steps) advance(step);
-        result.write_gated(step, jobs.width);
+      for (int step = 0; step < Epilogue::STRIPS; ++step) {
+        if (step < scheduler.k_steps) mma_step(step);
+        epilogue.store_gated(step, scheduler.width);
       }
     }
-    for (int step = waiting; step < job.end_step - job.first_step; ++step) advance(step);
-    await_wgmmas<0>(sum);
-    if (lane < 2) ring.release(n - 1, lane);
-    if (FP8) scales.apply(sum, job.row + 16 * warp, job.column, jobs.width);
-    const long long row = job.part * jobs.rows + job.row + 16 * warp + lane / 4;
-    result.take(sum), result.corner = out + row * (gate ? 1 : 2) * jobs.width + job.column;
-    if (gate) {
-      waiting = Result::STRIPS;
+    for (int step = pending_strips; step < tile.end_step - tile.first_step; ++step) mma_step(step);
+    wgmma_wait<0>(acc);
+    if (lane < 2) pipeline.consumer_release(n - 1, lane);
+    if (FP8) scales.apply(acc, tile.row + 16 * warp, tile.column, scheduler.width);
+    const long long row = tile.split * scheduler.rows + tile.row + 16 * warp + lane / 4;
+    epilogue.take(acc), epilogue.origin = out + row * (gated ? 1 : 2) * scheduler.width + tile.column;
+    if (gated) {
+      pending_strips = Epilogue::STRIPS;
     } else {
 #pragma unroll
-      for (int strip = 0; strip < Result::STRIPS; ++strip) result.write_halves(strip, jobs.width);
+      for (int strip = 0; strip < Epilogue::STRIPS; ++strip) epilogue.store_halves(strip, scheduler.width);
     }
   }
-  if (gate) {
+  if (gated) {
 #pragma unroll
-    for (int strip = 0; strip < Result::STRIPS; ++strip) result.write_gated(strip, jobs.width);
+    for (int strip = 0; strip < Epilogue::STRIPS; ++strip) epilogue.store_gated(strip, scheduler.width);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     tiled_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights, unsigned short* out,
-                const float* x_scales, const float* weight_scales, int rows, int width, int steps, int parts,
-                int gate) {
-  let_next_start();
-  const u32 stages = shared_memory();
-  const Ring<STAGES> ring{stages + STAGES * STAGE_BYTES};
-  const Jobs jobs(rows, width, steps, parts);
-  if (threadIdx.x == 0) ring.open(16);
-  if (threadIdx.x == 256) prefetch(weights);
-  sync_pair();
+                 const float* x_scales, const float* weight_scales, int rows, int width, int k_steps, int split_k,
+                 int gated) {
+  pdl_launch_dependents();
+  const u32 smem = shared_memory();
+  const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
+  const TileScheduler scheduler(rows, width, k_steps, split_k);
+  if (threadIdx.x == 0) pipeline.init(16);  // the consumer warps of both blocks
+  if (threadIdx.x == 256) prefetch_map(weights);
+  cluster_sync();
   if (threadIdx.x >= 256) {
-    give_registers();
-    if (threadIdx.x == 256) feed(x, weights, jobs, stages, ring);
+    warpgroup_reg_dealloc();
+    if (threadIdx.x == 256) producer(x, weights, scheduler, smem, pipeline);
     __syncwarp();
-    sync_pair();
+    cluster_sync();
   } else {
-    take_registers();
-    consume(jobs, {x_scales, weight_scales}, gate, out, stages, ring);
+    warpgroup_reg_alloc();
+    consumer(scheduler, {x_scales, weight_scales}, gated, out, smem, pipeline);
     __syncwarp();
-    sync_pair();  // the other block may yet release a stage of this one
+    cluster_sync();  // this block must not exit while the other may still arrive on its barriers
   }
 }

@@ -1,4 +1,4 @@
-"""The kernels' interfaces, and the choice of their implementation for a device. A CPU never loads Triton."""
+"""The kernels' interfaces, and the choice of their implementation for a device. Only a GPU's loads Triton."""
 
 import functools
 from typing import Protocol
@@ -11,6 +11,8 @@ from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
 
 
 class Kernels(Protocol):
+    """`reference` documents each function."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor: ...
 
     def qk_norm(self, qkv: Tensor, scales: Tensor, eps: float) -> Tensor: ...
@@ -35,6 +37,8 @@ class Kernels(Protocol):
 
 
 class Fp8Kernels(Protocol):
+    """`fp8_reference` documents each function."""
+
     def quantize(self, x: Tensor) -> Fp8Activations: ...
 
     def rms_norm_quantize(self, x: Tensor, weight: Tensor, eps: float) -> Fp8Activations: ...

@@ -1,4 +1,4 @@
-"""The kernels of `fp8_reference`, on a GPU."""
+"""The kernels of `fp8_reference`, for a GPU. They use Triton, and cuBLAS for the matmuls that it supports."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,20 @@ from torch import Tensor
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
 from vattn.workers.kernels.triton_ops.fp8_cache import dequantize_cache
-from vattn.workers.kernels.triton_ops.fp8_matmul import tiles_for, triton_matmul
+from vattn.workers.kernels.triton_ops.fp8_matmul import triton_matmul
 from vattn.workers.kernels.triton_ops.fp8_quantize import quantize, rms_norm_quantize, silu_mul_quantize
 from vattn.workers.kernels.triton_ops.moe import fused_moe
 
 __all__ = ["dequantize_cache", "fused_moe", "gated_matmul_quantize", "matmul", "quantize", "rms_norm_quantize"]
 
 
-def _suits_cublas(weight: Fp8Weight) -> bool:
-    """Only on Hopper does it take a scale for each row and each channel."""
+def _cublas_supports(weight: Fp8Weight) -> bool:
+    """cuBLAS takes a scale for each row and each output channel only on Hopper, and no scales for groups."""
     outputs, inputs = weight.values.shape
     return not (weight.group_size or outputs % 16 or inputs % 16) and is_hopper(weight.values.device)
 
 
-def _cublas(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None) -> Tensor:
+def _cublas_matmul(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None) -> Tensor:
     return torch._scaled_mm(x.values, weight.values.T, x.scales, weight.scales, bias, None, x.dtype, True)
 
 
@@ -30,13 +30,13 @@ def matmul(
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if isinstance(x, Fp8Activations) and not gated and _suits_cublas(weight):
-        result = _cublas(x, weight, bias)
+    if isinstance(x, Fp8Activations) and not gated and _cublas_supports(weight):
+        result = _cublas_matmul(x, weight, bias)
         return result if residual is None else residual.add_(result)
-    return triton_matmul(x, weight, bias, gated, residual, tiles_for(x))
+    return triton_matmul(x, weight, bias, gated, residual)
 
 
 def gated_matmul_quantize(x: Fp8Activations, weight: Fp8Weight, bias: Tensor | None) -> Fp8Activations:
-    if _suits_cublas(weight):
-        return silu_mul_quantize(_cublas(x, weight, bias))
+    if _cublas_supports(weight):
+        return silu_mul_quantize(_cublas_matmul(x, weight, bias))
     return quantize(matmul(x, weight, bias, gated=True))

@@ -1,4 +1,4 @@
-"""What each FP8 kernel computes, in plain torch."""
+"""What each FP8 kernel computes, in plain torch. A CPU runs these functions, and the tests hold the GPU's to them."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, MIN_AM
 
 
 def quantize(x: Tensor, dtype: torch.dtype | None = None) -> Fp8Activations:
-    """Each row's largest magnitude becomes the largest that FP8 has."""
+    """Scales each row so that its largest magnitude becomes FP8_MAX."""
     scales = x.abs().amax(-1, keepdim=True).float().clamp(min=MIN_AMAX) / FP8_MAX
     return Fp8Activations((x / scales).to(FP8), scales, dtype or x.dtype)
 
@@ -29,26 +29,26 @@ def matmul(
     gated: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """x @ weight.T + bias, perhaps put through `silu_mul`, or added `residual` a tensor."""
-    wide = x.values.float() * x.scales if isinstance(x, Fp8Activations) else x.float()
-    result = F.linear(wide, weight.dequantize(), None if bias is None else bias.float())
+    """x @ weight.T + bias, put through `silu_mul` if `gated`, and added in place to `residual` if that is given."""
+    inputs = x.values.float() * x.scales if isinstance(x, Fp8Activations) else x.float()
+    result = F.linear(inputs, weight.dequantize(), None if bias is None else bias.float())
     if gated:
         result = reference.silu_mul(result)
     return result.to(x.dtype) if residual is None else residual.copy_(residual + result)
 
 
 def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Fp8Weight, down: Fp8Weight) -> Tensor:
-    """The rows are narrowed if the average expert has more than a few."""
-    many, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
+    """The activations are quantised if the average expert has more than MAX_UNQUANTIZED_ROWS tokens."""
+    w8a8, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
-        tokens, nth = torch.where(topk_ids == expert)
-        inner = matmul(quantize(x[tokens]) if many else x[tokens], gate_up[expert], None, gated=True)
-        out[tokens] += matmul(quantize(inner) if many else inner, down[expert], None) * topk_weights[tokens, nth, None]
+        tokens, rank = torch.where(topk_ids == expert)
+        inner = matmul(quantize(x[tokens]) if w8a8 else x[tokens], gate_up[expert], None, gated=True)
+        out[tokens] += matmul(quantize(inner) if w8a8 else inner, down[expert], None) * topk_weights[tokens, rank, None]
     return out.to(x.dtype)
 
 
 def dequantize_cache(keys: Tensor, values: Tensor, sources: Tensor, out_keys: Tensor, out_values: Tensor) -> None:
-    """Slot i of the results begins with the tokens that sources[i] names: a reqId, the first, and how many."""
+    """Copies tokens to the start of each slot of the outputs. sources[slot] is (reqId, first token, count)."""
     for slot, (req_id, first, count) in enumerate(sources.tolist()):
         out_keys[slot, :count] = keys[req_id, first : first + count]
         out_values[slot, :count] = values[req_id, first : first + count]

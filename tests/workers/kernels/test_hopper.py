@@ -1,4 +1,4 @@
-"""The CUDA kernels: that they compile, anywhere; and on Hopper, against plain torch. Decoding is in test_kernels."""
+"""The CUDA kernels compile anywhere, and on Hopper they agree with plain torch. Decoding is in test_kernels.py."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.workers.kernels.test_kernels import exact_attention, filled_cache, spans_of
+from tests.workers.kernels.support import exact_attention, filled_cache, spans_of
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.step import Attention, StepAttention
 from vattn.workers.kernels import reference
@@ -48,15 +48,15 @@ def stored_as(matrix, dtype):
 
 def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(skinny_matmul, "ROWS", skinny_matmul.ROWS[-1:])
-    monkeypatch.setattr(tiled_matmul, "COLUMNS", tiled_matmul.COLUMNS[-1:])
+    monkeypatch.setattr(skinny_matmul, "ROW_LIMITS", skinny_matmul.ROW_LIMITS[-1:])
+    monkeypatch.setattr(tiled_matmul, "TILE_N_CHOICES", tiled_matmul.TILE_N_CHOICES[-1:])
 
     def build():
         kernels = []
         for types in ((F16, F16), (BF16, FP8)):
             kernels += [
-                *skinny_matmul.kernels.__wrapped__(*types).values(),
-                *tiled_matmul.kernels.__wrapped__(*types).values(),
+                *skinny_matmul._kernels.__wrapped__(*types).values(),
+                *tiled_matmul._kernels.__wrapped__(*types).values(),
             ]
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
@@ -71,7 +71,7 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
 def test_a_kernel_that_does_not_compile_says_why(tmp_path, monkeypatch):
     monkeypatch.setenv("VATTN_CACHE_DIR", str(tmp_path))
     with pytest.raises(RuntimeError, match='identifier "HEADS" is undefined'):
-        compiler.compile_kernel("decode", compiler.types(F16, F16))
+        compiler.compile_kernel("decode", compiler.dtype_macros(F16, F16))
 
 
 @pytest.mark.gpu
@@ -79,7 +79,7 @@ def test_a_kernel_that_does_not_compile_says_why(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"), [(1, 9000, 4096), (2, 6, 64), (5, 74, 576), (8, 2200, 14336), (11, 20002, 2112)]
 )
-def test_skinny_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outputs, inputs):
+def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored, rows, outputs, inputs):
     x = randn(rows, inputs, dtype=dtype)
     weight, scales, exact = stored_as(randn(outputs, inputs, dtype=torch.float32) / inputs**0.5, stored)
     matmul, plain = skinny_matmul.SkinnyMatmul(dtype, weight, scales), x.float() @ exact.T
@@ -97,18 +97,18 @@ def test_skinny_matmuls_with_what_they_fold_in(randn, dtype, stored, rows, outpu
 
 @pytest.mark.gpu
 @TYPES
-@pytest.mark.parametrize("columns", tiled_matmul.COLUMNS)
-def test_tiled_matmuls_gated_and_in_parts_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, columns):
+@pytest.mark.parametrize("tile_n", tiled_matmul.TILE_N_CHOICES)
+def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, tile_n):
     shapes = [(128, 128, 16), (129, 1540, 576), (300, 7000, 1008), (2307, 900, 256), (4500, 3000, 80)]
     for rows, width, inputs in *shapes, (1100, 5004, 2064):  # the last has more steps than a tile has strips
         x, x_scales, exact_x = stored_as(randn(rows, inputs, dtype=dtype), stored)
         weight, scales, exact = stored_as(randn(2 * width, inputs, dtype=dtype) / inputs**0.5, stored)
         matmul, plain = tiled_matmul.TiledMatmul(dtype, weight, scales), exact_x @ exact.T
         assert_near(
-            matmul(x, tiled_matmul.tiling(rows, width, 66, columns, 1), True, x_scales), reference.silu_mul(plain)
+            matmul(x, tiled_matmul.make_tiling(rows, width, 66, tile_n, 1), True, x_scales), reference.silu_mul(plain)
         )
-        for parts in tiled_matmul.PARTS if inputs > 512 else (1,):
-            got = matmul(x, tiled_matmul.tiling(rows, width, 66, columns, parts), False, x_scales)
+        for split_k in tiled_matmul.SPLIT_K_CHOICES if inputs > 512 else (1,):
+            got = matmul(x, tiled_matmul.make_tiling(rows, width, 66, tile_n, split_k), False, x_scales)
             assert_near(got.float().sum(0), plain)
 
 
@@ -141,7 +141,7 @@ def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads
     cache, req_ids = filled_cache(lengths, kv_heads, dim, stored, layout, tile=prefill.COPY_TOKENS)
     with cache:
         q, keys, values = 2 * randn(sum(counts) + 3, heads, dim, dtype=dtype), cache.keys[1], cache.values[1]
-        q = stored_as(q, stored)[2].to(dtype)  # which narrows to the same again, with no ties to go either way
+        q = stored_as(q, stored)[2].to(dtype)  # the kernel quantises this to the same values, with no ties
         spans = spans_of(req_ids, counts, lengths, keys.shape[1])
         padded = spans_of([*req_ids, 0, 0], [*counts, 0, 0], [*lengths, 0, 0], keys.shape[1])
         for window in (None, 100, 300):
@@ -179,7 +179,7 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
         tables["spare"][:] = spare
         tables["req_ids"] = np.repeat(req_ids, counts)
         tables["positions"] = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)])
-        rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it turns nothing
+        rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it rotates nothing
         late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(gpu.rope_and_cache(*given)))
         fixed = Attention([keys], [values], [rope], [None], late, HopperPrefill(), {None: decode})
         step = StepAttention(fixed, {None: spans}, upload(tables, keys.device))
@@ -190,7 +190,7 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
         with torch.cuda.graph(graph):
             got = gpu.rms_norm(step(0, qkv), ones, 1)
         for _ in range(3):
-            heads = stored_as(randn(len(qkv), 48, 128, dtype=BF16), stored)[2]  # which narrow to the same again
+            heads = stored_as(randn(len(qkv), 48, 128, dtype=BF16), stored)[2]  # FP8 holds these exactly
             qkv.copy_(heads.flatten(1))
             graph.replay()
             want = exact_attention(heads[:, :32], keys, values, spans_of(req_ids, counts, lengths, keys.shape[1]))
@@ -214,13 +214,13 @@ def test_prefill_follows_scores_that_keep_rising_or_falling(randn, dtype, slope)
     ("rows", "inputs", "want"),
     [(128, 14336, (64, 4)), (256, 14336, (128, 4)), (127, 14336, None), (512, 14336, None), (256, 4096, None)],
 )
-def test_only_long_matmuls_of_a_few_tiles_run_in_parts(rows, inputs, want):
-    best = tiled_matmul._best(rows, 2048, 66, inputs // 64, False)
-    assert (best and (best.columns, best.split_k)) == want
+def test_only_long_matmuls_of_a_few_tiles_use_split_k(rows, inputs, want):
+    best = tiled_matmul._best_tiling(rows, 2048, 66, inputs // 64, False)
+    assert (best and (best.tile_n, best.split_k)) == want
 
 
 @pytest.mark.parametrize(
     ("rows", "own"), [(100, False), (200, True), (288, False), (320, True), (448, True), (1024, True)]
 )
-def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_wanted(rows, own):
-    assert (tiled_matmul._best(rows, 14336, 66, 64, True) is not None) == own
+def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_used(rows, own):
+    assert (tiled_matmul._best_tiling(rows, 14336, 66, 64, True) is not None) == own

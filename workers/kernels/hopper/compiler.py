@@ -18,34 +18,37 @@ from vattn.csrc import cache_dir, keep
 from vattn.workers.kernels.capabilities import is_hopper
 
 HEADER = "hopper.cuh"
-MOST_STAGES, BARRIER_BYTES = 12, 48  # a stage may have three pairs of barriers
-PTX = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
+MAX_STAGES = 12
+BARRIER_BYTES = 48  # for each stage, which may be in up to three pipelines, with two mbarriers in each
+MAX_SHARED_BYTES = 226 << 10
+PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
-_compilers = ThreadPoolExecutor(os.cpu_count(), "vattn-nvrtc")
+_compile_pool = ThreadPoolExecutor(os.cpu_count(), "vattn-nvrtc")
 
 
 @functools.cache
-def processors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def types(activations: torch.dtype, stored: torch.dtype) -> dict[str, object]:
-    """The header's constants, given the type of the weights or the cache."""
-    return {"HALF": f'"{PTX[activations]}"', "FP8": int(stored.itemsize == 1)}
+def dtype_macros(dtype: torch.dtype, stored: torch.dtype) -> dict[str, object]:
+    """The macros that hopper.cuh needs. `dtype` is the activations', and `stored` is the weights' or the cache's."""
+    return {"DTYPE": f'"{PTX_TYPES[dtype]}"', "FP8": int(stored.itemsize == 1)}
 
 
 def checked(call: Any, *arguments: Any) -> Any:
+    """Calls a function of cuda-python, which returns a status before its results, and raises if it failed."""
     status, *values = call(*arguments)
     if int(status):
         raise RuntimeError(f"CUDA error: {call.__name__} failed with {status.name}")
     return values[0] if len(values) == 1 else values
 
 
-def compile_kernel(name: str, constants: dict[str, object]) -> bytes:
-    """The machine code of csrc/`name`.cu, which is kept in the cache folder."""
+def compile_kernel(name: str, macros: dict[str, object]) -> bytes:
+    """The cubin of csrc/`name`.cu with these macros defined. It is kept in the cache folder."""
     source, header = (files("vattn.csrc").joinpath(file).read_bytes() for file in (f"{name}.cu", HEADER))
-    macros = "".join(f"#define {macro} {value}\n" for macro, value in constants.items())
-    source = f"{macros}#line 1\n".encode() + source
+    defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
+    source = f"{defines}#line 1\n".encode() + source
     version = checked(nvrtc.nvrtcVersion)
     path = cache_dir() / f"{name}-{hashlib.sha256(source + header + bytes(version)).hexdigest()[:16]}.cubin"
     with contextlib.suppress(OSError):
@@ -68,19 +71,19 @@ def compile_kernel(name: str, constants: dict[str, object]) -> bytes:
 
 
 class Kernel:
-    """It compiles in the background. Its launches are chained, as kernels/chain.py explains."""
+    """A CUDA kernel. It compiles in the background, and is always launched with PDL (see triton_ops/pdl.py)."""
 
     def __init__(
-        self, name: str, threads: int, stage_bytes: int, constants: dict[str, object], room: int = 226 << 10
+        self, name: str, threads: int, stage_bytes: int, macros: dict[str, object], shared_bytes: int = MAX_SHARED_BYTES
     ) -> None:
-        """It gets as many STAGES as fit in `room` bytes of shared memory."""
-        stages = min(room // stage_bytes, MOST_STAGES)
+        """The macro STAGES is defined as the number of pipeline stages that fit in `shared_bytes` of shared memory."""
+        stages = min(shared_bytes // stage_bytes, MAX_STAGES)
         self._name, self._threads, self._shared_bytes = name, threads, stages * (stage_bytes + BARRIER_BYTES)
         self._function: Any = None
-        self._code = _compilers.submit(compile_kernel, name, constants | {"STAGES": stages})
+        self._code = _compile_pool.submit(compile_kernel, name, macros | {"STAGES": stages})
 
     def load(self) -> Any:
-        """The first time, this waits for the compiler and for the device to go idle."""
+        """Returns the CUfunction. The first call waits for the compiler, and for the device to go idle."""
         if self._function is None:
             code = self._code.result()
             try:
@@ -96,14 +99,14 @@ class Kernel:
         return self._function
 
     def __call__(self, blocks: int, *arguments: Tensor | float | bytes | None) -> None:
-        """A tensor is passed as its address, a number in 32 bits, and bytes as they are."""
-        values = [_value(each) for each in arguments]
+        """Launches the kernel. A tensor is passed as its address, a number in 32 bits, and bytes as they are."""
+        values = [_to_ctypes(each) for each in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        config = _launch(blocks, self._threads, self._shared_bytes, torch.cuda.current_stream().cuda_stream)
+        config = _launch_config(blocks, self._threads, self._shared_bytes, torch.cuda.current_stream().cuda_stream)
         checked(cu.cuLaunchKernelEx, config, self.load(), ctypes.addressof(pointers), 0)
 
 
-def _value(argument: Tensor | float | bytes | None) -> Any:
+def _to_ctypes(argument: Tensor | float | bytes | None) -> Any:
     if isinstance(argument, int):
         return ctypes.c_int32(argument)
     if isinstance(argument, float):
@@ -114,13 +117,13 @@ def _value(argument: Tensor | float | bytes | None) -> Any:
 
 
 @functools.lru_cache(4096)
-def _launch(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    chained = cu.CUlaunchAttribute()
-    chained.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    chained.value.programmaticStreamSerializationAllowed = 1
+def _launch_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    pdl = cu.CUlaunchAttribute()
+    pdl.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
-    config.attrs, config.numAttrs = [chained], 1
+    config.attrs, config.numAttrs = [pdl], 1
     return config

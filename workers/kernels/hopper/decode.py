@@ -1,4 +1,4 @@
-"""Decode attention over a request's own tokens, by csrc/decode.cu."""
+"""Launches csrc/decode.cu, which does the work of Triton's `split_kv_kernel` faster on Hopper."""
 
 import functools
 from enum import IntEnum
@@ -6,14 +6,14 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.compiler import PTX, Kernel, types
-from vattn.workers.kernels.hopper.operands import SWIZZLED, token_map
+from vattn.workers.kernels.hopper.compiler import PTX_TYPES, Kernel, dtype_macros
+from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, token_map
 
 TILE = 16  # tokens
 
 
 class Waits(IntEnum):
-    """As in the kernel."""
+    """What must wait for the kernels before this one. csrc/decode.cu has the same enum, and explains it."""
 
     LAST_TOKENS = 0
     ALL = 1
@@ -21,26 +21,26 @@ class Waits(IntEnum):
 
 
 def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
-    """A token's heads must make a long read, and at least three tiles of them must fit a multiprocessor."""
+    """A token's heads must be large enough to read efficiently, and small enough for three tiles to fit an SM."""
     kv_heads, dim = keys.shape[2:]
     fits = 1024 <= kv_heads * dim * keys.element_size() <= 2048 and kv_heads <= 16
-    return fits and dim in (64, 128) and heads <= 8 * kv_heads and dtype in PTX
+    return fits and dim in (64, 128) and heads <= 8 * kv_heads and dtype in PTX_TYPES
 
 
 @functools.cache
 def _kernel(
     dtype: torch.dtype, stored: torch.dtype, heads: int, tokens: int, kv_heads: int, dim: int, scale: float
 ) -> Kernel:
-    constants = types(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
-    stage_bytes = TILE * (2 * kv_heads * dim * stored.itemsize + SWIZZLED)
-    return Kernel("decode", 32 * kv_heads + 32, stage_bytes, constants | {"SLOT": tokens})
+    macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
+    stage_bytes = TILE * (2 * kv_heads * dim * stored.itemsize + SWIZZLE_BYTES)
+    return Kernel("decode", 32 * kv_heads + 32, stage_bytes, macros | {"SLOT_TOKENS": tokens})
 
 
 class DecodeAttention:
     def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float) -> None:
         """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
         self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale)
-        self._plane_bytes = keys.shape[2:].numel() * keys.element_size()
+        self._token_bytes = keys.shape[2:].numel() * keys.element_size()
 
     def __call__(
         self,
@@ -52,8 +52,8 @@ class DecodeAttention:
         fresh: bool,
     ) -> None:
         """As `SplitKvDecode`, before its merge. `results` are the parts, their sums, and the output."""
-        size, lanes = self._plane_bytes, tables["lanes"]
-        together = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
-        maps = token_map(keys, 2 * size if together else size), token_map(values, size)
+        size, lanes = self._token_bytes, tables["lanes"]
+        adjacent = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
+        maps = token_map(keys, 2 * size if adjacent else size), token_map(values, size)
         waits = Waits.NOTHING if "spare" in tables else Waits.ALL if fresh else Waits.LAST_TOKENS
-        self._kernel(len(lanes) - 1, *maps, together, q, *results, lanes, tables["segments"], waits)
+        self._kernel(len(lanes) - 1, *maps, adjacent, q, *results, lanes, tables["segments"], waits)

@@ -1,4 +1,4 @@
-"""How the CUDA kernels are told of their matrices: tensor maps for the copies, and wgmma's register lists."""
+"""Describes matrices to the CUDA kernels: tensor maps for TMA's copies, and the register lists of wgmma."""
 
 import ctypes
 import functools
@@ -7,29 +7,36 @@ import torch
 from cuda.bindings import driver as cu
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.compiler import PTX, checked
+from vattn.workers.kernels.hopper.compiler import PTX_TYPES, checked
 
-SWIZZLED = 128  # bytes in a row of wgmma's operands
+SWIZZLE_BYTES = 128  # the width of the swizzle in shared memory, and of a row of wgmma's operands there
 
 
-def tensor_map(matrix: Tensor, box_rows: int, box_bytes: int = SWIZZLED) -> bytes:
-    """For copies of so many rows and bytes. Columns count in bytes if it is swizzled, and else in words of 8."""
+def tensor_map(matrix: Tensor, box_rows: int, box_bytes: int = SWIZZLE_BYTES) -> bytes:
+    """A tensor map whose box, which is what one TMA copy moves, has `box_rows` rows of `box_bytes`.
+
+    A box that is SWIZZLE_BYTES wide is swizzled, and the kernel gives its column in bytes. Any other box is not
+    swizzled, and the kernel gives its column in words of 8 bytes.
+    """
     (rows, columns), size = matrix.shape, matrix.element_size()
-    stride = matrix.stride(0) if rows > 1 else columns  # torch leaves a single row's arbitrary
+    stride = matrix.stride(0) if rows > 1 else columns  # in torch, the stride of a single row is arbitrary
     return _tensor_map(matrix.data_ptr(), (columns * size, rows), (stride * size,), (box_bytes, box_rows))
 
 
-def token_map(plane: Tensor, token_bytes: int) -> bytes:
-    """For swizzled copies of so many bytes from where any token begins, in a [slots, tokens, ...] of the cache."""
-    box, strides = (SWIZZLED, token_bytes // SWIZZLED), (SWIZZLED, plane.stride(1) * plane.element_size())
-    return _tensor_map(plane.data_ptr(), (*box, plane.shape[:2].numel()), strides, (*box, 1))
+def token_map(cache: Tensor, token_bytes: int) -> bytes:
+    """A tensor map over a layer's K or V, [slots, tokens, ...]. Its box is `token_bytes` from a token's start on."""
+    box, strides = (
+        (SWIZZLE_BYTES, token_bytes // SWIZZLE_BYTES),
+        (SWIZZLE_BYTES, cache.stride(1) * cache.element_size()),
+    )
+    return _tensor_map(cache.data_ptr(), (*box, cache.shape[:2].numel()), strides, (*box, 1))
 
 
 @functools.lru_cache(16384)
 def _tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]) -> bytes:
-    """The innermost dimension comes first, and counts in bytes."""
-    word, swizzle = (1, "128B") if box[0] == SWIZZLED else (8, "NONE")  # a box has at most 256 words in a row
-    made = checked(
+    """The innermost dimension comes first, and its size is in bytes."""
+    word, swizzle = (1, "128B") if box[0] == SWIZZLE_BYTES else (8, "NONE")  # a box has at most 256 words in a row
+    encoded = checked(
         cu.cuTensorMapEncodeTiled,
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * word}"),
         len(sizes),
@@ -43,24 +50,25 @@ def _tensor_map(address: int, sizes: tuple[int, ...], strides: tuple[int, ...], 
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(made.getPtr(), 128)
+    return ctypes.string_at(encoded.getPtr(), 128)
 
 
-def wgmma(
-    macro: str, dtype: torch.dtype, result: str, columns: int, held: bool = False, transposed: bool = False
+def wgmma_macro(
+    macro: str, dtype: torch.dtype, result: str, columns: int, a_in_registers: bool = False, transpose_b: bool = False
 ) -> dict[str, str]:
-    """Defines macro(a, b, onto): `result` [64, columns] = a [64, 32 bytes] @ b.T, plus what it held if `onto`.
+    """Defines `macro`(a, b, accumulate), one wgmma: result = a @ b.T, or result += a @ b.T if `accumulate`.
 
-    a and b are `operand`s, unless a is `held` in four registers. The instruction lists every register of the result,
-    which C++ cannot spell for any size.
+    `result` names the kernel's float array for [64, columns], and a is [64, 32 bytes]. a and b are shared-memory
+    descriptors, unless a is in four registers. If `transpose_b`, the product is a @ b. The macro is written here
+    because the instruction lists every register of the result, which C++ cannot do for a size that varies.
     """
-    sums, name = columns // 2, PTX[dtype]
-    inputs = [*([f'"r"((a)[{i}])' for i in range(4)] if held else ['"l"(a)']), '"l"(b)', '"r"(onto)']
-    *names, b, onto = (f"%{i}" for i in range(sums + len(inputs)))
-    a = f"{{{', '.join(names[sums:])}}}" if held else names[sums]
-    transposes = "" if dtype.itemsize == 1 else f"{'' if held else ', 0'}, {+transposed}"
-    operands = f"{{{', '.join(names[:sums])}}}, {a}, {b}, p, 1, 1{transposes}"
+    registers, name = columns // 2, PTX_TYPES[dtype]
+    inputs = [*([f'"r"((a)[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']), '"l"(b)', '"r"(accumulate)']
+    *names, b, accumulate = (f"%{i}" for i in range(registers + len(inputs)))
+    a = f"{{{', '.join(names[registers:])}}}" if a_in_registers else names[registers]
+    transposes = "" if dtype.itemsize == 1 else f"{'' if a_in_registers else ', 0'}, {+transpose_b}"
+    operands = f"{{{', '.join(names[:registers])}}}, {a}, {b}, p, 1, 1{transposes}"
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // dtype.itemsize}.f32.{name}.{name} {operands};"
-    outputs = ", ".join(f'"+f"({result}[{i}])' for i in range(sums))
-    text = f"{{ .reg .pred p; setp.ne.b32 p, {onto}, 0; {instruction} }}"
-    return {f"{macro}(a, b, onto)": f'asm volatile("{text}" : {outputs} : {", ".join(inputs)})'}
+    outputs = ", ".join(f'"+f"({result}[{i}])' for i in range(registers))
+    text = f"{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; {instruction} }}"
+    return {f"{macro}(a, b, accumulate)": f'asm volatile("{text}" : {outputs} : {", ".join(inputs)})'}

@@ -1,4 +1,4 @@
-"""Attention for spans of many queries, by csrc/prefill.cu."""
+"""Launches csrc/prefill.cu: causal attention for spans of many queries."""
 
 import functools
 import math
@@ -6,20 +6,22 @@ import math
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.compiler import Kernel, processors, types
-from vattn.workers.kernels.hopper.operands import tensor_map, wgmma
+from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
+from vattn.workers.kernels.hopper.operands import tensor_map, wgmma_macro
 
-TILE, COPY_TOKENS = 128, 32  # tokens that are multiplied at a time, and that are copied at a time
+TILE = 128  # tokens of K and V in a pipeline stage
+COPY_TOKENS = 32  # tokens in one TMA copy; the kernel reads up to the next multiple of this past a span's end
 NO_WINDOW = 2**31 - 1
 
 
 @functools.cache
 def _kernel(dtype: torch.dtype, stored: torch.dtype, heads: int, kv_heads: int, dim: int) -> Kernel:
-    constants = types(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "PIECE": COPY_TOKENS}
-    constants |= {"SCALE": f"{dim**-0.5 * math.log2(math.e)}f"}
-    constants |= wgmma("SCORE", stored, "scores", TILE, held=True)
-    constants |= wgmma("WEIGH", dtype if stored == dtype else torch.float16, "sum", dim, held=True, transposed=True)
-    return Kernel("prefill", 384, 4 * TILE * dim, constants)
+    pv_dtype = dtype if stored == dtype else torch.float16  # the kernel converts an FP8 V to float16
+    macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim}
+    macros |= {"COPY_TOKENS": COPY_TOKENS, "SCALE": f"{dim**-0.5 * math.log2(math.e)}f"}
+    macros |= wgmma_macro("WGMMA_QK", stored, "scores", TILE, a_in_registers=True)
+    macros |= wgmma_macro("WGMMA_PV", pv_dtype, "acc", dim, a_in_registers=True, transpose_b=True)
+    return Kernel("prefill", threads=384, stage_bytes=4 * TILE * dim, macros=macros)
 
 
 def prefill(
@@ -28,11 +30,15 @@ def prefill(
     values: Tensor,
     tables: tuple[Tensor, Tensor, Tensor],
     window: int | None,
-    spare: Tensor | None,
+    reserve_sms: Tensor | None,
 ) -> Tensor:
-    """`tables` has where each span's queries begin, where its keys do, and how many those are."""
+    """`tables` has FlashAttention's cu_seqlens_q, cu_seqlens_k and seqused_k.
+
+    `reserve_sms` is one int32 on the device. If it is not zero, a third of the SMs are left to decode attention.
+    """
     q, out = q.contiguous(), q.new_empty(q.shape)
-    maps = (tensor_map(plane.view(-1, plane.shape[2:].numel()), COPY_TOKENS) for plane in (keys, values))
+    maps = (tensor_map(cache.view(-1, cache.shape[2:].numel()), COPY_TOKENS) for cache in (keys, values))
     kernel = _kernel(q.dtype, keys.dtype, q.shape[1], *keys.shape[2:])
-    kernel(processors(q.device) // 2 * 2, *maps, q, out, *tables, spare, len(tables[2]), window or NO_WINDOW)
+    blocks = num_sms(q.device) // 2 * 2  # in clusters of two
+    kernel(blocks, *maps, q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW)
     return out

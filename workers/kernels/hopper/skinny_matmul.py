@@ -1,4 +1,4 @@
-"""Matmuls of a few rows, by csrc/skinny_matmul.cu."""
+"""Launches csrc/skinny_matmul.cu: matmuls of up to 16 rows, whose time all goes to reading the weights."""
 
 import functools
 from typing import NamedTuple
@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.compiler import Kernel, processors, types
+from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import tensor_map
 
-ROWS = (2, 8, 16)  # a kernel for each; cuBLAS is as quick from about twice the last
-MAX_SKINNY_ROWS = ROWS[-1]
-PIECE = 1024  # columns in a stage
-WARPS = 8  # that multiply
-ROOM, FEWEST_STAGES = 156 << 10, 3  # more stages are no quicker
+ROW_LIMITS = (2, 8, 16)  # a kernel is compiled for each; from about twice the last, cuBLAS is as fast
+MAX_SKINNY_ROWS = ROW_LIMITS[-1]
+TILE_K = 1024  # columns in a pipeline stage
+CONSUMER_WARPS = 8
+SHARED_BYTES = 156 << 10  # for the stages; more of them are no faster
+MIN_STAGES = 3
 
 
 class DeferredNorm(NamedTuple):
-    """The arguments of `rms_norm`, in place of its result."""
+    """The arguments of `rms_norm`, passed in place of its result so that the matmul applies the norm itself."""
 
     x: Tensor
     weight: Tensor
@@ -25,30 +26,34 @@ class DeferredNorm(NamedTuple):
 
 
 @functools.cache
-def kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
+def _kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
     def kernel(rows: int) -> Kernel:
-        constants = types(dtype, stored) | {"ROWS": rows, "PIECE": PIECE * stored.itemsize, "WARPS": WARPS}
-        stage = (16 * stored.itemsize + 2 * rows + 2) * PIECE
-        return Kernel("skinny_matmul", 32 * WARPS + 32, stage, constants, max(ROOM, FEWEST_STAGES * stage))
+        macros = dtype_macros(dtype, stored)
+        macros |= {"MAX_ROWS": rows, "K_BYTES": TILE_K * stored.itemsize, "CONSUMER_WARPS": CONSUMER_WARPS}
+        stage_bytes = (16 * stored.itemsize + 2 * rows + 2) * TILE_K  # 16 rows of the weights, x, and the norm's weight
+        shared_bytes = max(SHARED_BYTES, MIN_STAGES * stage_bytes)
+        return Kernel("skinny_matmul", 32 * CONSUMER_WARPS + 32, stage_bytes, macros, shared_bytes)
 
-    return {rows: kernel(rows) for rows in ROWS}
+    return {rows: kernel(rows) for rows in ROW_LIMITS}
 
 
 class SkinnyMatmul:
     def __init__(self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None) -> None:
-        """`dtype` is x's. A row of `weight` has a multiple of 64 bytes, and in FP8 one of the `scales`."""
-        self._weight, self._scales, self._kernels = weight, scales, kernels(dtype, weight.dtype)
+        """`dtype` is x's. A row of `weight` must be a multiple of 64 bytes. In FP8, `scales` has one for each row."""
+        self._weight, self._scales, self._kernels = weight, scales, _kernels(dtype, weight.dtype)
 
-    def __call__(self, given: Tensor | DeferredNorm, gated: bool = False, residual: Tensor | None = None) -> Tensor:
-        """x @ weight.T, perhaps put through `silu_mul` or added `residual` a tensor."""
-        x, norm, eps = given if isinstance(given, DeferredNorm) else (given, None, 0)
-        x, weight, size = x.contiguous(), self._weight, self._weight.element_size()
+    def __call__(self, x: Tensor | DeferredNorm, gated: bool = False, residual: Tensor | None = None) -> Tensor:
+        """x @ weight.T, put through `silu_mul` if `gated`, or added in place to `residual` if that is given."""
+        x, norm_weight, eps = x if isinstance(x, DeferredNorm) else (x, None, 0)
+        x, weight, element_size = x.contiguous(), self._weight, self._weight.element_size()
         rows, width, tiles = len(x), len(weight) // (1 + gated), -(-len(weight) // 16)
         out = x.new_empty(rows, width) if residual is None else residual
-        blocks = -(-tiles // -(-tiles // processors(x.device)))  # the fewest that are as quick
-        inputs, weights = tensor_map(x, rows, 2 * PIECE), tensor_map(weight, 8, size * PIECE)
-        maps = inputs, weights, inputs if norm is None else tensor_map(norm[None], 1, 2 * PIECE)
-        task = (rows, width, size * weight.shape[1], norm is not None, gated, residual is not None, float(eps))
-        kernel = next(kernel for most, kernel in self._kernels.items() if rows <= most)
-        kernel(blocks, *maps, self._scales, out, *task)
+        waves = -(-tiles // num_sms(x.device))
+        blocks = -(-tiles // waves)  # the fewest that need no more waves
+        x_map, weight_map = tensor_map(x, rows, 2 * TILE_K), tensor_map(weight, 8, element_size * TILE_K)
+        norm_map = x_map if norm_weight is None else tensor_map(norm_weight[None], 1, 2 * TILE_K)
+        shape = (rows, width, element_size * weight.shape[1])
+        fusions = (norm_weight is not None, gated, residual is not None)
+        kernel = next(kernel for max_rows, kernel in self._kernels.items() if rows <= max_rows)
+        kernel(blocks, x_map, weight_map, norm_map, self._scales, out, *shape, *fusions, float(eps))
         return out

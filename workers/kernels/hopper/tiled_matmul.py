@@ -1,4 +1,8 @@
-"""Matmuls of many rows, by csrc/tiled_matmul.cu: the MLP's first with its activation, and long ones in parts."""
+"""Launches csrc/tiled_matmul.cu for the matmuls of many rows at which it beats cuBLAS.
+
+Those are an MLP's first matmul with its activation fused, and split-K matmuls that have a long K and few tiles. The
+kernel treats the weight as two halves of `width` rows each, which in a gated matmul are gate and up.
+"""
 
 import functools
 from itertools import product
@@ -7,82 +11,87 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.hopper.compiler import Kernel, processors, types
-from vattn.workers.kernels.hopper.operands import tensor_map, wgmma
+from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
+from vattn.workers.kernels.hopper.operands import tensor_map, wgmma_macro
 
-ROWS, STEP_BYTES = 128, 128  # of a tile; and of each row, in a stage
-COLUMNS = (64, 96, 112, 128)  # of each half of the weights in a tile; a kernel for each
-PARTS = (2, 3, 4)
+TILE_M = 128
+TILE_N_CHOICES = (64, 96, 112, 128)  # outputs from each half of the weight; a kernel is compiled for each
+K_BYTES = 128  # of each row, in a pipeline stage
+SPLIT_K_CHOICES = (2, 3, 4)
 
-# cuBLAS is quicker beyond these.
-LEAST_FILL = 0.88  # of the GPU's time that must go to tiles
-LEAST_GATED, LEAST_IN_PARTS = 0.78, 0.9  # of the tiles' rows that must be wanted
-MOST_ROWS, FEWEST_STEPS = 384, 128  # for a matmul in parts
+# Beyond these limits, cuBLAS is faster.
+MIN_UTILIZATION = 0.88
+MIN_GATED_ROW_FILL, MIN_SPLIT_K_ROW_FILL = 0.78, 0.9  # x's rows, as a share of the rows that the tiles compute
+MAX_SPLIT_K_ROWS, MIN_SPLIT_K_STEPS = 384, 128
 
 
 class Tiling(NamedTuple):
-    fill: float
-    columns: int
+    utilization: float  # the share of the SMs' time that goes to outputs, and not to idling or to overlapping tiles
+    tile_n: int
     split_k: int
     blocks: int
-    rounds: int
+    waves: int
 
 
 @functools.cache
-def kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
-    def kernel(sums: int) -> Kernel:
-        constants = types(dtype, stored) | {"COLUMNS": sums, **wgmma("MULTIPLY", stored, "sum", 2 * sums)}
-        return Kernel("tiled_matmul", 384, (ROWS + 2 * sums) * STEP_BYTES, constants)
+def _kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
+    def kernel(tile_n: int) -> Kernel:
+        macros = dtype_macros(dtype, stored) | {"TILE_N": tile_n, **wgmma_macro("WGMMA", stored, "acc", 2 * tile_n)}
+        return Kernel("tiled_matmul", threads=384, stage_bytes=(TILE_M + 2 * tile_n) * K_BYTES, macros=macros)
 
-    return {columns: kernel(columns) for columns in COLUMNS}
+    return {tile_n: kernel(tile_n) for tile_n in TILE_N_CHOICES}
 
 
-def tiling(rows: int, width: int, pairs: int, columns: int, parts: int) -> Tiling:
-    """For so many pairs of multiprocessors."""
-    down, across = -(-rows // ROWS), -(-width // columns)
-    jobs = parts * (down * -(-across // 2) if down % 2 else down // 2 * across)
-    rounds = -(-jobs // pairs)
-    return Tiling(parts * down * width / (rounds * pairs * 2 * columns), columns, parts, 2 * min(jobs, pairs), rounds)
+def make_tiling(rows: int, width: int, clusters: int, tile_n: int, split_k: int) -> Tiling:
+    """The tiling with this tile and split, on a GPU that runs `clusters` clusters of two blocks at once."""
+    tiles_m, tiles_n = -(-rows // TILE_M), -(-width // tile_n)
+    tile_pairs = split_k * (tiles_m * -(-tiles_n // 2) if tiles_m % 2 else tiles_m // 2 * tiles_n)
+    waves = -(-tile_pairs // clusters)
+    utilization = split_k * tiles_m * width / (waves * clusters * 2 * tile_n)
+    return Tiling(utilization, tile_n, split_k, 2 * min(tile_pairs, clusters), waves)
 
 
 @functools.lru_cache(4096)
-def _best(rows: int, width: int, pairs: int, steps: int, gated: bool) -> Tiling | None:
-    if rows < ROWS or width < COLUMNS[-1] or width % 4:
+def _best_tiling(rows: int, width: int, clusters: int, k_steps: int, gated: bool) -> Tiling | None:
+    if rows < TILE_M or width < TILE_N_CHOICES[-1] or width % 4:
         return None
-    down = -(-rows // ROWS)  # two tiles' rows take as long as reading the weights does, however few are wanted
-    if down > 2 and rows < down * ROWS * (LEAST_GATED if gated else LEAST_IN_PARTS):
+    tiles_m = -(-rows // TILE_M)
+    # Up to two rows of tiles take as long as reading the weights does, so their unused rows cost nothing.
+    if tiles_m > 2 and rows < tiles_m * TILE_M * (MIN_GATED_ROW_FILL if gated else MIN_SPLIT_K_ROW_FILL):
         return None
     options = []
-    if gated:  # with the narrowest tiles, L2 cannot keep up
-        options = [tiling(rows, width, pairs, columns, 1) for columns in COLUMNS[1:]]
-    elif rows <= MOST_ROWS and steps >= FEWEST_STEPS:  # parts pay only if all their tiles run at once
-        options = [each for way in product(COLUMNS, PARTS) if (each := tiling(rows, width, pairs, *way)).rounds == 1]
-    best = max(options, key=lambda each: each.fill * each.columns / (each.columns + 8), default=None)  # wide load less
-    return best if best and best.fill >= LEAST_FILL else None
+    if gated:  # the narrowest tile is left out, since L2 could not keep up with it
+        options = [make_tiling(rows, width, clusters, tile_n, 1) for tile_n in TILE_N_CHOICES[1:]]
+    elif rows <= MAX_SPLIT_K_ROWS and k_steps >= MIN_SPLIT_K_STEPS:
+        options = [make_tiling(rows, width, clusters, *choice) for choice in product(TILE_N_CHOICES, SPLIT_K_CHOICES)]
+        options = [each for each in options if each.waves == 1]  # split-K pays only if all its tiles run at once
+    # A wider tile is favoured a little, because it loads fewer bytes for each output.
+    best = max(options, key=lambda each: each.utilization * each.tile_n / (each.tile_n + 8), default=None)
+    return best if best and best.utilization >= MIN_UTILIZATION else None
 
 
 class TiledMatmul:
     def __init__(self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None) -> None:
-        """In FP8, each row of `weight` has one of the `scales`."""
+        """`dtype` is the result's. In FP8, `scales` has one for each row of `weight`."""
         self._dtype, self._weight, self._scales, self._width = dtype, weight, scales, len(weight) // 2
-        self._steps = -(-weight.shape[1] * weight.element_size() // STEP_BYTES)
-        self._kernels, self._pairs = kernels(dtype, weight.dtype), processors(weight.device) // 2
+        self._k_steps = -(-weight.shape[1] * weight.element_size() // K_BYTES)
+        self._kernels, self._clusters = _kernels(dtype, weight.dtype), num_sms(weight.device) // 2
 
     def tiling_for(self, x: Tensor, gated: bool) -> Tiling | None:
-        """None if x is better left to cuBLAS."""
-        fits = x.dtype == self._weight.dtype and len(self._weight) % 2 == 0
-        return _best(len(x), self._width, self._pairs, self._steps, gated) if fits else None
+        """The tiling to call this with, or None if the matmul is better left to cuBLAS."""
+        supported = x.dtype == self._weight.dtype and len(self._weight) % 2 == 0
+        return _best_tiling(len(x), self._width, self._clusters, self._k_steps, gated) if supported else None
 
     def __call__(self, x: Tensor, tiling: Tiling, gated: bool, scales: Tensor | None = None) -> Tensor:
-        """silu_mul(x @ weight.T), or else [parts, rows, outputs] whose sum is x @ weight.T.
+        """silu_mul(x @ weight.T) if `gated`. Otherwise the partial sums of x @ weight.T, [split_k, rows, outputs].
 
-        x is of the weights' type, and its rows have a multiple of 16 bytes.
+        x has the weight's dtype, and its rows are a multiple of 16 bytes. In FP8, `scales` has one for each row of x.
         """
         x, rows, width = x.contiguous(), len(x), self._width
-        maps = tensor_map(x, ROWS // 2), tensor_map(self._weight, tiling.columns)
+        maps = tensor_map(x, TILE_M // 2), tensor_map(self._weight, tiling.tile_n)
         out = x.new_empty((rows, width) if gated else (tiling.split_k, rows, 2 * width), dtype=self._dtype)
-        for kernel in self._kernels.values():  # in the warm-up, and not when a step first needs one
+        for kernel in self._kernels.values():  # so all are loaded in the warm-up, and none when a step first needs it
             kernel.load()
-        task = (rows, width, self._steps, tiling.split_k, gated)
-        self._kernels[tiling.columns](tiling.blocks, *maps, out, scales, self._scales, *task)
+        problem = (rows, width, self._k_steps, tiling.split_k, gated)
+        self._kernels[tiling.tile_n](tiling.blocks, *maps, out, scales, self._scales, *problem)
         return out

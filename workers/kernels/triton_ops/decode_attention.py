@@ -1,4 +1,12 @@
-"""Split-KV decode attention. `SplitKvDecode`, in workers/attention, plans the work and launches these kernels."""
+"""Split-KV decode attention, as in Flash-Decoding. workers/attention plans the work and launches these kernels.
+
+A *segment* is a range of one request's tokens, and a *partition* is the list of segments that one program works
+through. A request that has several segments gets a *partial* output from each, with its LSE: the log2 of the softmax's
+denominator. `merge_kernel` combines the partial outputs. A prefix that several requests share is read once for all of
+them by `shared_prefix_kernel`, as in cascade attention.
+
+SCALE includes log2(e), since the softmax uses exp2. GROUP is the number of query heads for each KV head.
+"""
 
 import triton
 import triton.language as tl
@@ -10,93 +18,95 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait
 
 @triton.jit
 def _attend(
-    q: tl.tensor,
-    keys: tl.tensor,
+    q: tl.tensor,  # [BLOCK_M, BLOCK_DIM]
+    keys: tl.tensor,  # points at one head of a slot's first token
     values: tl.tensor,
-    first: tl.tensor,
+    start: tl.tensor,
     end: tl.tensor,
     SCALE: tl.constexpr,
-    STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    RAGGED: tl.constexpr,  # the last tile may be short
+    MASK_TAIL: tl.constexpr,  # the last tile may have fewer than BLOCK_N tokens
 ) -> tuple[tl.tensor, tl.tensor]:
-    """q's attention over one slot's tokens [first, end), and the log2 of its softmax's denominator."""
+    """q's attention over the tokens [start, end), by online softmax. Returns the output and its LSE."""
     fp8: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
     if fp8:
-        q = q.to(tl.float16)  # which the chip widens FP8 to fastest
+        q = q.to(tl.float16)  # the hardware converts FP8 to float16 faster than to bfloat16
     token, d = tl.arange(0, BLOCK_N), tl.arange(0, q.shape[1])
-    at = token[:, None] * STRIDE + d[None, :]
-    top, total = tl.full([q.shape[0]], float("-inf"), tl.float32), tl.zeros([q.shape[0]], tl.float32)
-    # A few queries take V's FP8 in pairs, and sum the even and the odd dimensions apart.
+    offsets = token[:, None] * TOKEN_STRIDE + d[None, :]
+    row_max, row_sum = tl.full([q.shape[0]], float("-inf"), tl.float32), tl.zeros([q.shape[0]], tl.float32)
+    # With few queries, an FP8 V is loaded in pairs of dimensions. `acc` then has the even ones, and `odd_acc` the rest.
     paired: tl.constexpr = fp8 and q.shape[0] < 64 and DIM >= 32
     pair = tl.arange(0, q.shape[1] // 2)
-    weighted = tl.zeros([q.shape[0], q.shape[1] // 2 if paired else q.shape[1]], tl.float32)
-    odd = weighted
-    for start in range(first, end, BLOCK_N):
-        present = token < (end - start if RAGGED else BLOCK_N)
-        inside = present[:, None] & (d < DIM)[None, :]
-        offset = tl.cast(start, tl.int64) * STRIDE
-        k = tl.load(keys + offset + at, inside, 0.0).to(q.dtype)
+    acc = tl.zeros([q.shape[0], q.shape[1] // 2 if paired else q.shape[1]], tl.float32)
+    odd_acc = acc
+    for tile_start in range(start, end, BLOCK_N):
+        token_mask = token < (end - tile_start if MASK_TAIL else BLOCK_N)
+        mask = token_mask[:, None] & (d < DIM)[None, :]
+        base = tl.cast(tile_start, tl.int64) * TOKEN_STRIDE
+        k = tl.load(keys + base + offsets, mask, 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if RAGGED:
-            scores = tl.where(present[None, :], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+        if MASK_TAIL:
+            scores = tl.where(token_mask[None, :], scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        p, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
         if paired:
-            pairs = values.to(tl.pointer_type(tl.int16)) + offset // 2 + token[:, None] * (STRIDE // 2) + pair[None, :]
-            v, v_odd = upcast_pairs(tl.load(pairs, present[:, None] & (pair < DIM // 2)[None, :], 0))
-            odd = tl.dot(weights.to(v.dtype), v_odd, odd * fade[:, None])
+            pairs = values.to(tl.pointer_type(tl.int16)) + base // 2
+            pairs = pairs + token[:, None] * (TOKEN_STRIDE // 2) + pair[None, :]
+            v, odd_v = upcast_pairs(tl.load(pairs, token_mask[:, None] & (pair < DIM // 2)[None, :], 0))
+            odd_acc = tl.dot(p.to(v.dtype), odd_v, odd_acc * rescale[:, None])
         else:
-            v = tl.load(values + offset + at, inside, 0.0).to(q.dtype)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
+            v = tl.load(values + base + offsets, mask, 0.0).to(q.dtype)
+        acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
     if paired:
-        weighted = tl.interleave(weighted, odd)
-    return weighted / total[:, None], top + tl.log2(total)
+        acc = tl.interleave(acc, odd_acc)
+    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
 def split_kv_kernel(
-    q: tl.tensor,
+    q: tl.tensor,  # [rows, HEADS, DIM]
     key_address: tl.int64,
     value_address: tl.int64,
-    parts: tl.tensor,
-    sums: tl.tensor,
-    out: tl.tensor,
-    lanes: tl.tensor,
-    segments: tl.tensor,
+    partial_out: tl.tensor,  # [partials, HEADS, DIM]
+    partial_lse: tl.tensor,  # [partials, HEADS]
+    out: tl.tensor,  # [rows, HEADS, DIM]
+    partition_starts: tl.tensor,  # [partitions + 1], into `segments`
+    segments: tl.tensor,  # [segments, 5]: the row, the reqId, start, end, and the partial, or -1 to write to `out`
     SCALE: tl.constexpr,
     SLOT_TOKENS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     FP8: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # tokens
+    BLOCK_M: tl.constexpr,  # queries; at least GROUP
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Attention over the tokens that a request does not share. The grid is (KV heads, partitions)."""
     pdl_launch_and_wait(USE_PDL)
     keys, values = cache_pointer(key_address, q, DIM, FP8), cache_pointer(value_address, q, DIM, FP8)
-    kv_head, lane = tl.program_id(0), tl.program_id(1)
-    query, d = tl.arange(0, BLOCK_M), tl.arange(0, DIM_BLOCK)
-    head = kv_head * GROUP + query
-    inside = (query < GROUP)[:, None] & (d < DIM)[None, :]
-    at = head[:, None] * DIM + d[None, :]
-    for index in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+    kv_head, partition = tl.program_id(0), tl.program_id(1)
+    m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_DIM)
+    head = kv_head * GROUP + m
+    mask = (m < GROUP)[:, None] & (d < DIM)[None, :]
+    offsets = head[:, None] * DIM + d[None, :]
+    for index in range(tl.load(partition_starts + partition), tl.load(partition_starts + partition + 1)):
         segment = segments + index * 5
-        row, req_id, part = tl.load(segment), tl.load(segment + 1), tl.load(segment + 4)
-        first, end = tl.load(segment + 2), tl.load(segment + 3)
-        slot = req_id.to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
-        queries = tl.load(q + row * HEADS * DIM + at, inside, 0.0)
-        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, BLOCK_N, True)
-        if part < 0:
-            tl.store(out + row * HEADS * DIM + at, result, inside)
+        row, req_id, partial = tl.load(segment), tl.load(segment + 1), tl.load(segment + 4)
+        start, end = tl.load(segment + 2), tl.load(segment + 3)
+        slot = req_id.to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + kv_head * DIM
+        queries = tl.load(q + row * HEADS * DIM + offsets, mask, 0.0)
+        result, lse = _attend(queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, True)
+        if partial < 0:
+            tl.store(out + row * HEADS * DIM + offsets, result, mask)
         else:
-            tl.store(parts + part * HEADS * DIM + at, result, inside)
-            tl.store(sums + part * HEADS + head, log_sum, query < GROUP)
+            tl.store(partial_out + partial * HEADS * DIM + offsets, result, mask)
+            tl.store(partial_lse + partial * HEADS + head, lse, m < GROUP)
 
 
 @triton.jit
@@ -104,69 +114,71 @@ def shared_prefix_kernel(
     q: tl.tensor,
     key_address: tl.int64,
     value_address: tl.int64,
-    parts: tl.tensor,
-    sums: tl.tensor,
-    pieces: tl.tensor,
-    members: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    # [segments, 6]: a reqId that has the prefix, start, end, the first of `members`, how many members, and which of
+    # the prefix's segments this is. A row of zeros is padding.
+    prefix_segments: tl.tensor,
+    members: tl.tensor,  # [requests that share a prefix, 2]: the row, and its first partial
     SCALE: tl.constexpr,
     SLOT_TOKENS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     FP8: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # tokens; a segment has a multiple of this
+    BLOCK_M: tl.constexpr,  # queries; GROUP for each member
 ) -> None:
-    """Many requests' queries against one reading of the prefix that they share."""
+    """Many requests' queries attend to a prefix that they share. The grid is (KV heads, prefix segments)."""
     keys, values = cache_pointer(key_address, q, DIM, FP8), cache_pointer(value_address, q, DIM, FP8)
-    kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * 6
-    size = tl.load(piece + 4)
-    if size > 0:
-        query, d = tl.arange(0, BLOCK_M), tl.arange(0, DIM_BLOCK)
-        real = query // GROUP < size
-        member = members + (tl.load(piece + 3) + query // GROUP) * 2
-        row = tl.load(member, real, 0)
-        head = kv_head * GROUP + query % GROUP
-        inside = real[:, None] & (d < DIM)[None, :]
-        slot = tl.load(piece).to(tl.int64) * SLOT_TOKENS * STRIDE + kv_head * DIM
-        first, end = tl.load(piece + 1), tl.load(piece + 2)
-        queries = tl.load(q + (row * HEADS + head)[:, None] * DIM + d[None, :], inside, 0.0)
-        result, log_sum = _attend(queries, keys + slot, values + slot, first, end, SCALE, STRIDE, DIM, BLOCK_N, False)
-        part = (tl.load(member + 1, real, 0) + tl.load(piece + 5)) * HEADS + head
-        tl.store(parts + part[:, None] * DIM + d[None, :], result, inside)
-        tl.store(sums + part, log_sum, real)
+    kv_head, segment = tl.program_id(0), prefix_segments + tl.program_id(1) * 6
+    num_members = tl.load(segment + 4)
+    if num_members > 0:
+        m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_DIM)
+        m_mask = m // GROUP < num_members
+        member = members + (tl.load(segment + 3) + m // GROUP) * 2
+        row = tl.load(member, m_mask, 0)
+        head = kv_head * GROUP + m % GROUP
+        mask = m_mask[:, None] & (d < DIM)[None, :]
+        slot = tl.load(segment).to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + kv_head * DIM
+        start, end = tl.load(segment + 1), tl.load(segment + 2)
+        queries = tl.load(q + (row * HEADS + head)[:, None] * DIM + d[None, :], mask, 0.0)
+        result, lse = _attend(queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, False)
+        partial_head = (tl.load(member + 1, m_mask, 0) + tl.load(segment + 5)) * HEADS + head
+        tl.store(partial_out + partial_head[:, None] * DIM + d[None, :], result, mask)
+        tl.store(partial_lse + partial_head, lse, m_mask)
 
 
 @triton.jit
 def merge_kernel(
-    parts: tl.tensor,
-    sums: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
-    merges: tl.tensor,
+    merges: tl.tensor,  # [merges, 3]: the row, its first partial, and how many it has. A row of zeros is padding.
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_PARTIALS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """Averages a row's partial outputs, weighted by their softmax denominators. The grid is (heads, merges)."""
     head, merge = tl.program_id(0), merges + tl.program_id(1) * 3
-    row, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    row, first_partial, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
     pdl_launch_and_wait(USE_PDL)
     if count > 0:
-        d = tl.arange(0, DIM_BLOCK)
-        top, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
-        weighted = tl.zeros([DIM_BLOCK], tl.float32)
-        for start in range(0, count, BLOCK):
-            nth = start + tl.arange(0, BLOCK)
-            part = (first + nth) * HEADS + head
-            log_sums = tl.load(sums + part, nth < count, float("-inf"))
-            results = tl.load(
-                parts + part[:, None] * DIM + d[None, :], (nth < count)[:, None] & (d < DIM)[None, :], 0.0
-            )
-            new_top = tl.maximum(top, tl.max(log_sums))
-            weights, fade = tl.exp2(log_sums - new_top), tl.exp2(top - new_top)
-            top, total = new_top, total * fade + tl.sum(weights)
-            weighted = weighted * fade + tl.sum(results * weights[:, None], 0)
-        tl.store(out + (row * HEADS + head) * DIM + d, weighted / total, d < DIM)
+        d = tl.arange(0, BLOCK_DIM)
+        max_lse, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
+        acc = tl.zeros([BLOCK_DIM], tl.float32)
+        for start in range(0, count, BLOCK_PARTIALS):
+            i = start + tl.arange(0, BLOCK_PARTIALS)
+            partial_head = (first_partial + i) * HEADS + head
+            lse = tl.load(partial_lse + partial_head, i < count, float("-inf"))
+            pointers = partial_out + partial_head[:, None] * DIM + d[None, :]
+            partials = tl.load(pointers, (i < count)[:, None] & (d < DIM)[None, :], 0.0)
+            new_max = tl.maximum(max_lse, tl.max(lse))
+            weights, rescale = tl.exp2(lse - new_max), tl.exp2(max_lse - new_max)
+            max_lse, total = new_max, total * rescale + tl.sum(weights)
+            acc = acc * rescale + tl.sum(partials * weights[:, None], 0)
+        tl.store(out + (row * HEADS + head) * DIM + d, acc / total, d < DIM)

@@ -1,0 +1,63 @@
+"""Inputs and comparisons for the kernels' tests, on a GPU or in Triton's interpreter."""
+
+import os
+
+import numpy as np
+import torch
+
+from vattn.kvmem import KVCache
+from vattn.workers.attention import Spans
+from vattn.workers.attention.sdpa import TorchSdpa
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter has no bfloat16
+
+
+def randn(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def ints(values):
+    return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
+
+
+def assert_near(got, want):
+    """Row by row, so that one wrong row among many shows."""
+    error = (got.float() - want.float()).flatten(1).norm(dim=1) / want.float().flatten(1).norm(dim=1)
+    assert error.max() < (2e-5 if got.dtype == torch.float32 else 1e-2)
+
+
+def decode_shape(heads, kv_heads):
+    """The heads, the KV heads and the SMs to test decoding with. The interpreter is slow, so it gets fewer of each."""
+    if not INTERPRETED:
+        return heads, kv_heads, 132
+    fewer = min(kv_heads, 2)
+    return heads // kv_heads * fewer, fewer, 3 * fewer
+
+
+def filled_cache(lengths, kv_heads, dim, dtype, layout="interleaved", tile=1):
+    """Past each request's last token comes NaN, and then nothing. The reqIds are far apart and out of order."""
+    shape = {"layers": 8, "kv_heads": kv_heads, "head_dim": dim, "max_requests": 64, "max_tokens": 8192}
+    switches = {"background_mapping": False, "eager_allocation": False}
+    cache = KVCache(**shape, dtype=dtype, device=DEVICE, layout=layout, tile=tile, **switches)
+    req_ids = [cache.take() for _ in range(64)][::-5][: len(lengths)]
+    cache.step(dict(zip(req_ids, lengths, strict=True)))
+    for plane in (cache.keys[1], cache.values[1]):
+        for req_id, length in zip(req_ids, lengths, strict=True):
+            plane[req_id, : -(-length // tile) * tile] = torch.nan
+            plane[req_id, :length] = randn(length, kv_heads, dim, dtype=dtype)
+    return cache, req_ids
+
+
+def spans_of(req_ids, counts, lengths, slot_tokens):
+    starts, rows = [0, *np.cumsum(counts).tolist()], [req_id * slot_tokens for req_id in req_ids]
+    on_device = ints(starts), ints([*rows, rows[-1] + lengths[-1]]), ints(lengths)
+    return Spans(req_ids, starts, lengths, max(counts), max(lengths), *on_device)
+
+
+def exact_attention(q, keys, values, spans):
+    dense = torch.zeros(2, len(keys), spans.max_length, *keys.shape[2:], device=DEVICE)
+    for req_id, length in zip(spans.req_ids, spans.lengths, strict=True):
+        dense[0, req_id, :length], dense[1, req_id, :length] = keys[req_id, :length], values[req_id, :length]
+    return TorchSdpa().attend(q.float(), *dense, spans)
