@@ -1,4 +1,4 @@
-"""A chained kernel that lets the next start long before it has written its result."""
+"""A kernel that uses PDL to let the next one start long before it has written its result."""
 
 import torch
 import triton

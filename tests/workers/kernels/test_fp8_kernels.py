@@ -1,4 +1,4 @@
-"""Each FP8 kernel against plain torch. Without a GPU they run under TRITON_INTERPRET=1, if Triton is installed."""
+"""Each FP8 kernel against plain torch. Without a GPU, test_interpreter.py runs these tests."""
 
 from dataclasses import replace
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.workers.kernels.test_kernels import (
+from tests.workers.kernels.support import (
     DEVICE,
     HALF,
     INTERPRETED,
     assert_near,
+    decode_shape,
     exact_attention,
     filled_cache,
     ints,
@@ -26,21 +27,6 @@ from vattn.workers.transfer import upload
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
 
-@pytest.fixture(autouse=INTERPRETED)
-def _rounding_as_on_a_gpu(monkeypatch):
-    """Triton's interpreter loses the carry when it rounds to FP8, so that 126 becomes 64 and not 128."""
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def rounded(values, source, target, mode):
-        if not target.is_fp8e4nv():
-            return convert(values, source, target, mode)
-        return torch.tensor(values).clamp(-448, 448).to(FP8).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", rounded)
-
-
 @pytest.fixture
 def fp8_gpu():
     from vattn.workers.kernels import fp8_gpu
@@ -49,33 +35,35 @@ def fp8_gpu():
     return fp8_gpu
 
 
-def random_matrix(*shape, group=0):
-    scales = torch.rand(*shape[:-2], -(-shape[-1] // group) if group else 1, shape[-2], device=DEVICE)
-    return Fp8Weight((40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group)
+def random_weight(*shape, group_size=0):
+    scales = torch.rand(*shape[:-2], -(-shape[-1] // group_size) if group_size else 1, shape[-2], device=DEVICE)
+    return Fp8Weight(
+        (40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group_size
+    )
 
 
-def assert_narrowed(got, want):
+def assert_quantized(got, want):
     """Rounding to three bits moves a row by under 3%."""
     torch.testing.assert_close(got.scales, want.abs().amax(1, keepdim=True) / 448, rtol=0.02, atol=1e-20)
     assert ((got.values.float() * got.scales - want).norm(dim=1) <= 0.04 * want.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize(("rows", "width"), [(19, 4096), (37, 577)])
-def test_rows_are_narrowed_alone_and_after_a_norm(fp8_gpu, rows, width):
+def test_rows_are_quantized_alone_and_after_a_norm(fp8_gpu, rows, width):
     x, weight = randn(rows, width, dtype=HALF), randn(width, dtype=HALF)
     x[1], x[2] = 0, 1000 * x[2]
-    assert_narrowed(fp8_gpu.quantize(x), x.float())
-    assert_narrowed(fp8_gpu.rms_norm_quantize(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
+    assert_quantized(fp8_gpu.quantize(x), x.float())
+    assert_quantized(fp8_gpu.rms_norm_quantize(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
 
 
-def test_every_fp8_number_is_widened_exactly(fp8_gpu):
+def test_every_fp8_number_is_upcast_exactly(fp8_gpu):
     values = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(FP8).float().nan_to_num(0).view(16, 16)
-    matrix = Fp8Weight(values.to(FP8), torch.ones(1, 16, device=DEVICE))
-    assert torch.equal(fp8_gpu.matmul(torch.eye(16, dtype=HALF, device=DEVICE), matrix, None).float(), values.T)
+    weight = Fp8Weight(values.to(FP8), torch.ones(1, 16, device=DEVICE))
+    assert torch.equal(fp8_gpu.matmul(torch.eye(16, dtype=HALF, device=DEVICE), weight, None).float(), values.T)
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs", "group", "biased", "dtype"),
+    ("rows", "outputs", "inputs", "group_size", "biased", "dtype"),
     [
         (1, 128, 2048, 0, False, HALF),
         (11, 74, 200, 0, True, torch.float16),
@@ -86,36 +74,39 @@ def test_every_fp8_number_is_widened_exactly(fp8_gpu):
         (2100, 160, 160, 32, False, HALF),
     ],
 )
-def test_matmuls_with_what_they_fold_in(fp8_gpu, rows, outputs, inputs, group, biased, dtype):
-    x, matrix = randn(rows, inputs, dtype=dtype), random_matrix(outputs, inputs, group=group)
+def test_matmuls_with_their_fused_epilogues(fp8_gpu, rows, outputs, inputs, group_size, biased, dtype):
+    x, weight = randn(rows, inputs, dtype=dtype), random_weight(outputs, inputs, group_size=group_size)
     x, bias = (
         x if rows <= MAX_UNQUANTIZED_ROWS else fp8_reference.quantize(x),
         randn(outputs, dtype=dtype) if biased else None,
     )
-    assert_near(fp8_gpu.matmul(x, matrix, bias), fp8_reference.matmul(x, matrix, bias))
-    gated = fp8_reference.matmul(x, matrix, bias, gated=True)
-    assert_near(fp8_gpu.matmul(x, matrix, bias, gated=True), gated)
+    assert_near(fp8_gpu.matmul(x, weight, bias), fp8_reference.matmul(x, weight, bias))
+    gated = fp8_reference.matmul(x, weight, bias, gated=True)
+    assert_near(fp8_gpu.matmul(x, weight, bias, gated=True), gated)
     if rows > MAX_UNQUANTIZED_ROWS:
-        assert_narrowed(fp8_gpu.gated_matmul_quantize(x, matrix, bias), gated.float())
+        assert_quantized(fp8_gpu.gated_matmul_quantize(x, weight, bias), gated.float())
     got = randn(rows + 1, outputs, dtype=dtype)
     want = got.clone()
-    fp8_gpu.matmul(x, matrix, bias, residual=got[:rows])
-    fp8_reference.matmul(x, matrix, bias, residual=want[:rows])
+    fp8_gpu.matmul(x, weight, bias, residual=got[:rows])
+    fp8_reference.matmul(x, weight, bias, residual=want[:rows])
     assert_near(got, want)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "inner", "group", "limit"),
+    ("tokens", "inner", "group_size", "limit"),
     [(3, 50, 0, 0.01), (9, 96, 32, 0.01), (70, 96, 0, 0.06), (300, 160, 128, 0.06)],
 )
-def test_experts(fp8_gpu, tokens, inner, group, limit):
-    """Where the inner rows are narrowed, a last bit of difference rounds some numbers the other way."""
+def test_experts(fp8_gpu, tokens, inner, group_size, limit):
+    """Where the inner rows are quantised, a difference in the last bit rounds some numbers the other way."""
     x = randn(tokens, 256, dtype=HALF)
     routes = reference.select_experts(randn(tokens, 4, dtype=torch.float32), 2, True)
-    matrices = random_matrix(4, 2 * inner, 256, group=group), random_matrix(4, 256, inner, group=group)
+    weights = (
+        random_weight(4, 2 * inner, 256, group_size=group_size),
+        random_weight(4, 256, inner, group_size=group_size),
+    )
     got, want = (
-        fp8_gpu.fused_moe(x, routes[0].int(), routes[1], *matrices),
-        fp8_reference.fused_moe(x, *routes, *matrices),
+        fp8_gpu.fused_moe(x, routes[0].int(), routes[1], *weights),
+        fp8_reference.fused_moe(x, *routes, *weights),
     )
     assert ((got - want).float().norm(dim=1) / want.float().norm(dim=1)).max() < limit
 
@@ -140,6 +131,7 @@ def test_rope_saturates_what_it_writes(heads, kv_heads, dim):
 def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
     from vattn.workers.attention.decode import SplitKvDecode
 
+    heads, kv_heads, sms = decode_shape(heads, kv_heads)
     lengths, prefixes = [1, 64, 65, 400 if INTERPRETED else 5000, 201, 260], [(200, np.arange(3, 6))]
     cache, req_ids = filled_cache(lengths, kv_heads, dim, FP8)
     with cache:
@@ -148,7 +140,7 @@ def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
             for req_id in req_ids[4:]:
                 plane[req_id, :200] = plane[req_ids[3], :200]
         spans = spans_of(req_ids, [1] * 6, lengths, keys.shape[1])
-        decode = SplitKvDecode(heads, q.dtype, keys, processors=6 if INTERPRETED else 132)
+        decode = SplitKvDecode(heads, q.dtype, keys, sms)
         for shared, window in (([], 150), (prefixes, None)):
             out = torch.full_like(q, torch.nan)
             tables = decode.plan(np.array(req_ids), np.array(lengths), shared, 8, window)

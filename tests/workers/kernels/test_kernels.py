@@ -1,23 +1,28 @@
-"""Each Triton kernel against plain torch. Without a GPU they run under TRITON_INTERPRET=1, if Triton is installed."""
+"""Each Triton kernel against plain torch. Without a GPU, test_interpreter.py runs these tests."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from vattn.kvmem import KVCache
-from vattn.workers.attention import Spans
+from tests.workers.kernels.support import (
+    DEVICE,
+    HALF,
+    INTERPRETED,
+    assert_near,
+    decode_shape,
+    exact_attention,
+    filled_cache,
+    ints,
+    randn,
+    spans_of,
+)
 from vattn.workers.attention.choice import BUILT_IN
-from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.transfer import upload
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter has no bfloat16
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
 
@@ -27,20 +32,6 @@ def gpu():
 
     torch.manual_seed(0)
     return gpu
-
-
-def randn(*shape, dtype):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def ints(values):
-    return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
-
-
-def assert_near(got, want):
-    """Row by row, so that one wrong row among many shows."""
-    error = (got.float() - want.float()).flatten(1).norm(dim=1) / want.float().flatten(1).norm(dim=1)
-    assert error.max() < (2e-5 if got.dtype == torch.float32 else 1e-2)
 
 
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 4096, HALF), (37, 577, torch.float32)])
@@ -53,17 +44,17 @@ def test_norm_and_activation(gpu, rows, width, dtype):
 
 
 @pytest.mark.parametrize(("count", "rows", "width", "dtype"), [(4, 3, 4096, HALF), (1, 37, 577, torch.float32)])
-def test_a_norm_first_adds_parts_to_its_input(gpu, count, rows, width, dtype):
-    x, weight, parts = (randn(*shape, width, dtype=dtype) for shape in ((rows,), (), (count, rows)))
-    whole = x + parts.float().sum(0)
+def test_a_norm_first_adds_partial_sums_to_its_input(gpu, count, rows, width, dtype):
+    x, weight, partial_sums = (randn(*shape, width, dtype=dtype) for shape in ((rows,), (), (count, rows)))
+    whole = x + partial_sums.float().sum(0)
     for kernels in (gpu, reference):
         changed = x.clone()
-        assert_near(kernels.rms_norm(changed, weight, 0.1, parts), reference.rms_norm(whole, weight, 0.1))
+        assert_near(kernels.rms_norm(changed, weight, 0.1, partial_sums), reference.rms_norm(whole, weight, 0.1))
         assert_near(changed, whole)
 
 
 @pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
-def test_the_norm_over_heads_leaves_v_alone(gpu, heads, dim, dtype):
+def test_the_qk_norm_leaves_v_alone(gpu, heads, dim, dtype):
     qkv, scales = randn(5, (heads + 2) * dim, dtype=dtype), randn(heads, dim, dtype=torch.float32)
     assert_near(gpu.qk_norm(qkv.clone(), scales, 0.1), reference.qk_norm(qkv, scales, 0.1))
 
@@ -77,24 +68,24 @@ def test_experts_with_uneven_loads_and_a_padding_row(gpu, tokens, experts, count
     gate_up, down = randn(experts, 2 * inner, 256, dtype=dtype) / 16, randn(experts, 256, inner, dtype=dtype) / 8
     logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
     x[-1], logits[-1] = torch.nan, torch.nan
-    renormalised = dtype == HALF
-    chosen, shares = gpu.select_experts(logits, count, renormalised)
-    routes = reference.select_experts(logits[:-1], count, renormalised)
-    assert chosen[:-1].tolist() == routes[0].tolist()
-    assert len(set(chosen[-1].tolist()) & set(range(experts))) == count
+    renormalize = dtype == HALF
+    topk_ids, topk_weights = gpu.select_experts(logits, count, renormalize)
+    routes = reference.select_experts(logits[:-1], count, renormalize)
+    assert topk_ids[:-1].tolist() == routes[0].tolist()
+    assert len(set(topk_ids[-1].tolist()) & set(range(experts))) == count
     want = reference.fused_moe(x[:-1].float(), *routes, gate_up.float(), down.float())
-    assert_near(gpu.fused_moe(x, chosen, shares, gate_up, down)[:-1], want)
+    assert_near(gpu.fused_moe(x, topk_ids, topk_weights, gate_up, down)[:-1], want)
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, HALF), (300, torch.float32)])
-def test_the_top_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
+def test_the_max_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
     logits = randn(6, vocabulary + 3, dtype=dtype)[:, :vocabulary]
     logits[1, [7, 199, vocabulary - 1]], logits[2, -1], logits[3, :-5] = 9, 9, -torch.inf
     logits[4, 200], logits[5] = torch.nan, -torch.inf
-    tops, tokens = gpu.max_logit(logits)
+    max_logits, tokens = gpu.max_logit(logits)
     assert tokens[:4].tolist() == logits[:4].cpu().argmax(-1).tolist()
-    assert tops[:4].tolist() == logits[:4].amax(-1).tolist()
-    assert not tops[4:].isfinite().any()
+    assert max_logits[:4].tolist() == logits[:4].amax(-1).tolist()
+    assert not max_logits[4:].isfinite().any()
     assert 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
@@ -110,7 +101,7 @@ def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, dt
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])
-def test_draws_equal_the_sorting_reference(gpu, vocabulary, dtype):
+def test_sampled_tokens_equal_the_sorting_reference(gpu, vocabulary, dtype):
     rows = 24 if INTERPRETED else 480
     logits = 2 * randn(rows, vocabulary + 3, dtype=dtype)[:, :vocabulary]
     logits[:, 7] = -torch.inf
@@ -130,33 +121,6 @@ def test_a_row_of_nan_ends_with_a_valid_token(gpu):
     assert 0 <= gpu.sample(logits, -ones, ones, ones / 2, ints([1, 2])[None]).item() < 300
 
 
-def filled_cache(lengths, kv_heads, dim, dtype, layout="interleaved", tile=1):
-    """Past each request's last token comes NaN, and then nothing. The reqIds are far apart and out of order."""
-    shape = {"layers": 8, "kv_heads": kv_heads, "head_dim": dim, "max_requests": 64, "max_tokens": 8192}
-    switches = {"background_mapping": False, "eager_allocation": False}
-    cache = KVCache(**shape, dtype=dtype, device=DEVICE, layout=layout, tile=tile, **switches)
-    req_ids = [cache.take() for _ in range(64)][::-5][: len(lengths)]
-    cache.step(dict(zip(req_ids, lengths, strict=True)))
-    for plane in (cache.keys[1], cache.values[1]):
-        for req_id, length in zip(req_ids, lengths, strict=True):
-            plane[req_id, : -(-length // tile) * tile] = torch.nan
-            plane[req_id, :length] = randn(length, kv_heads, dim, dtype=dtype)
-    return cache, req_ids
-
-
-def spans_of(req_ids, counts, lengths, slot_tokens):
-    starts, rows = [0, *np.cumsum(counts).tolist()], [req_id * slot_tokens for req_id in req_ids]
-    on_device = ints(starts), ints([*rows, rows[-1] + lengths[-1]]), ints(lengths)
-    return Spans(req_ids, starts, lengths, max(counts), max(lengths), *on_device)
-
-
-def exact_attention(q, keys, values, spans):
-    dense = torch.zeros(2, len(keys), spans.max_length, *keys.shape[2:], device=DEVICE)
-    for req_id, length in zip(spans.req_ids, spans.lengths, strict=True):
-        dense[0, req_id, :length], dense[1, req_id, :length] = keys[req_id, :length], values[req_id, :length]
-    return TorchSdpa().attend(q.float(), *dense, spans)
-
-
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "dtype", "layout"),
     [
@@ -170,6 +134,7 @@ def exact_attention(q, keys, values, spans):
 def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dtype, layout):
     from vattn.workers.attention.decode import SplitKvDecode
 
+    heads, kv_heads, sms = decode_shape(heads, kv_heads)
     lengths = [1, 63, 64, 65, 700 if INTERPRETED else 5000, 201, 202, 203, 333, 210, 260, 129]
     cache, req_ids = filled_cache(lengths, kv_heads, dim, dtype, layout)
     with cache:
@@ -181,7 +146,7 @@ def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dt
                     plane[req_ids[row], :length] = plane[req_ids[rows[0]], :length]
         q = randn(16, heads, dim, dtype=dtype)
         spans = spans_of(req_ids, [1] * 12, lengths, keys.shape[1])
-        decode = SplitKvDecode(heads, q.dtype, keys, processors=20 if INTERPRETED else 132)
+        decode = SplitKvDecode(heads, q.dtype, keys, sms)
         for shared, window, first in (([], None, 0), ([], None, 3), (prefixes, None, 2), (prefixes, 150, 0)):
             want = exact_attention(q, keys, values, replace(spans, window=window))
             out = torch.full_like(q, torch.nan)

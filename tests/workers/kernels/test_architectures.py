@@ -1,0 +1,109 @@
+"""Every Triton kernel compiles for every supported architecture, and fits its shared memory. It needs no GPU.
+
+The launchers choose the constants, the tiles and the options, as they do in the engine. The shapes are those of
+Llama 3.1 8B, and of Qwen3 30B-A3B for the experts. Each variant takes about a second for each architecture.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.workers.kernels.simulated_gpu import SMS, SimulatedGpu
+from tests.workers.kernels.triton_kernels import triton_kernel_names
+from vattn.workers.attention.decode import SplitKvDecode
+from vattn.workers.kernels.capabilities import has_fp8
+from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
+from vattn.workers.kernels.fp8 import FP8, Fp8Weight
+from vattn.workers.transfer import upload
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels are compiled and run on it")
+
+# The most that a block can have, from the CUDA programming guide's table of compute capabilities.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+TENSOR_MEMORY_COLUMNS = 512
+BF16, F32, I32 = torch.bfloat16, torch.float32, torch.int32
+HIDDEN, INNER, VOCAB = 4096, 14336, 128256
+HEADS, KV_HEADS, DIM = 32, 8, 128
+EXPERTS, TOP_K, EXPERT_HIDDEN, EXPERT_INNER = 128, 8, 2048, 768
+
+
+def cache(gpu, dtype):
+    """One layer's K and V, in the interleaved layout."""
+    return gpu.empty(256, 8192, 32, 2, KV_HEADS, DIM, dtype=dtype)[:, :, 1].unbind(2)
+
+
+def fp8_weight(gpu, *shape, group_size=0):
+    groups = shape[-1] // group_size if group_size else 1
+    return Fp8Weight(gpu.empty(*shape, dtype=FP8), gpu.empty(*shape[:-2], groups, shape[-2], dtype=F32), group_size)
+
+
+def launch_rope(gpu, cache_dtype):
+    qkv, rope, ids = gpu.empty(8, 48 * 128), gpu.empty(8192, 128, dtype=F32), gpu.empty(8, dtype=I32)
+    kernels_for(gpu.device).rope_and_cache(qkv, rope, ids, ids, *cache(gpu, cache_dtype))
+
+
+def launch_moe(gpu, kernels, tokens, gate_up, down):
+    routes = kernels_for(gpu.device).select_experts(gpu.empty(tokens, EXPERTS), TOP_K, True)
+    kernels.fused_moe(gpu.empty(tokens, EXPERT_HIDDEN), *routes, gate_up, down)
+
+
+def launch_decode(gpu, dtype, cache_dtype, steps):
+    """Each of the steps is a number of requests, and whether they share a prefix."""
+    keys, values = cache(gpu, cache_dtype)
+    decode = SplitKvDecode(HEADS, dtype, keys, SMS)
+    for rows, shared in steps:
+        q, prefixes = gpu.empty(rows, HEADS, DIM, dtype=dtype), [(1024, np.arange(rows))] if shared else []
+        tables = decode.plan(np.arange(rows), np.full(rows, 2000), prefixes, rows)
+        decode(q, keys, values, torch.empty_like(q), upload(tables, torch.device("cpu")))
+
+
+def launch_16_and_32_bit_kernels(gpu):
+    kernels, x, norm = kernels_for(gpu.device), gpu.empty(8, HIDDEN), gpu.empty(HIDDEN)
+    kernels.rms_norm(x, norm, 1e-5)
+    kernels.rms_norm(x, norm, 1e-5, gpu.empty(4, 8, HIDDEN))
+    kernels.qk_norm(gpu.empty(8, 40 * 128), gpu.empty(36, 128, dtype=F32), 1e-6)
+    kernels.silu_mul(gpu.empty(8, 2 * INNER))
+    kernels.gelu_mul(gpu.empty(8, 2 * INNER))
+    launch_rope(gpu, BF16)
+    setting = gpu.empty(8, dtype=F32)
+    kernels.sample(gpu.empty(8, VOCAB), setting, setting, setting, gpu.empty(8, 2, dtype=I32))
+    gate_up, down = gpu.empty(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
+    for tokens in 8, 1024, 8192:  # one for each tile
+        launch_moe(gpu, kernels, tokens, gate_up, down)
+    launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
+    launch_decode(gpu, F32, F32, [(64, True)])
+
+
+def launch_fp8_kernels(gpu):
+    """Each tile is compiled once, and the options are spread over the tiles."""
+    kernels, x, bias = fp8_kernels_for(gpu.device), gpu.empty(16, INNER), gpu.empty(HIDDEN)
+    gate_up, down = fp8_weight(gpu, 2 * INNER, HIDDEN), fp8_weight(gpu, HIDDEN, INNER, group_size=128)
+    kernels.matmul(gpu.empty(1, HIDDEN), gate_up, None, gated=True)
+    kernels.matmul(x, down, bias, residual=gpu.empty(16, HIDDEN))
+    kernels.matmul(kernels.quantize(gpu.empty(256, INNER)), down, bias, residual=gpu.empty(256, HIDDEN))
+    normed = kernels.rms_norm_quantize(gpu.empty(2048, HIDDEN), gpu.empty(HIDDEN), 1e-5)
+    kernels.matmul(normed, gate_up, None, gated=True)
+    kernels.gated_matmul_quantize(normed, gate_up, None)
+    for tokens, group_size in (8, 0), (8192, 128):
+        gate_up = fp8_weight(gpu, EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN, group_size=group_size)
+        down = fp8_weight(gpu, EXPERTS, EXPERT_HIDDEN, EXPERT_INNER, group_size=group_size)
+        launch_moe(gpu, kernels, tokens, gate_up, down)
+    launch_rope(gpu, FP8)
+    scratch = gpu.empty(2, 4, 1024, KV_HEADS, DIM).unbind()
+    kernels.dequantize_cache(*cache(gpu, FP8), gpu.empty(4, 3, dtype=I32), *scratch)
+    launch_decode(gpu, BF16, FP8, [(64, True)])
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_triton_kernel_compiles_and_fits(arch, monkeypatch):
+    gpu = SimulatedGpu(arch, monkeypatch)
+    launch_16_and_32_bit_kernels(gpu)
+    if has_fp8(gpu.device):
+        launch_fp8_kernels(gpu)
+        assert {kernel.name for kernel, _, _ in gpu.triton_launches} == triton_kernel_names()
+    for kernel, _, _ in gpu.triton_launches:
+        assert f".target sm_{arch}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_BYTES[arch], (kernel.name, kernel.src.constants)
+        assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (kernel.name, kernel.src.constants)
+        # A kernel that may start early, and never waits, would read what the one before it has yet to write.
+        assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]), kernel.name
