@@ -1,4 +1,4 @@
-"""Tensors whose memory can be given up and taken again at the same addresses, so that CUDA graphs stay valid."""
+"""Tensors whose memory can be released and allocated again at the same addresses, so that CUDA graphs stay valid."""
 
 import contextlib
 import math
@@ -12,11 +12,12 @@ from vattn.kvmem.geometry import round_up
 
 PAGE = 32 << 20
 ALIGNMENT = 1024
-PATIENCE_SECONDS = 2.0  # an engine on the same device gives up its idle pages when it sees memory run low
+# How long to retry when the device is full. Another engine on it releases its idle pages when it sees memory run low.
+RETRY_SECONDS = 2.0
 
 
 class Arena:
-    """After `clear`, the same calls to `empty` give the same addresses."""
+    """A bump allocator for the weights. After `clear`, the same calls to `empty` give the same addresses."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -39,7 +40,7 @@ class Arena:
         return self._bytes[start:end].view(dtype).view(shape)
 
     def make_room(self, size: int) -> None:
-        """Try to leave `size` bytes of the device free. Taking them for a moment makes neighbours give pages up."""
+        """Tries to get `size` bytes of the device free. It takes them briefly, so that other engines release pages."""
         if self._backend.memory()[0] < size:
             pages = len(self._handles)
             with contextlib.suppress(OutOfMemoryError):
@@ -48,7 +49,7 @@ class Arena:
             self._drop_pages(pages)
 
     def clear(self) -> None:
-        """Give the memory back. Until it is handed out again, touching any of the tensors faults."""
+        """Releases the memory. Until it is allocated again, touching any of the tensors faults."""
         self._backend.mark().synchronize()
         self._drop_pages(0)
         self._used = 0
@@ -59,7 +60,7 @@ class Arena:
             self._backend.release(self._handles.pop(), PAGE)
 
     def _add_page(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + RETRY_SECONDS
         while True:
             try:
                 handle = self._backend.create(PAGE)

@@ -1,4 +1,4 @@
-"""How much physical memory the ledger may spend: only what every rank is known to hold."""
+"""How much physical memory the ledger may map: only what every rank is known to hold."""
 
 from collections import deque
 
@@ -6,35 +6,36 @@ from vattn.kvmem.plan import Plan
 
 
 class Grant:
-    """Memory is asked for with one step and spent with a later one, so no rank runs out in mid-step."""
+    """One step asks for memory and a later step maps it, so no rank runs out in the middle of a step."""
 
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
-        self.asked = 0
-        self.held = 0
+        self.asked = 0  # the pool size in the last plan
+        self.held = 0  # what every rank is sure to hold, now and after the plans in flight
         self.refused = False  # some device had less to give than was last asked of it
-        self._waived = -1  # the last step that asked for less than was wanted
-        self._cuts: deque[tuple[int, int]] = deque()  # (step, size) wherever the pool was told to shrink
+        self._waived = -1  # the last step that was given to `waive`
+        self._shrinks: deque[tuple[int, int]] = deque()  # (step, size) of unconfirmed plans that shrink the pool
 
     @property
     def limit(self) -> int:
-        """What the pool can be expected to reach."""
+        """The size that the pool can be expected to reach."""
         return self.held if self.refused else self.ceiling
 
     def ask(self, step: int, size: int) -> int:
+        """Records that this step wants a pool of `size` bytes. Returns the size to put in its plan."""
         size = min(size, self.ceiling)
         if size < self.asked:
-            self._cuts.append((step, size))
+            self._shrinks.append((step, size))
         self.asked, self.held = size, min(self.held, size)
         return size
 
     def waive(self, step: int) -> None:
-        """That step asked for less than is wanted, so its being granted does not end a refusal."""
+        """That step asked for less than the engine needs, so `refused` must stay set even if it gets all of that."""
         self._waived = step
 
     def confirm(self, plan: Plan, held: int) -> None:
-        """Every rank held at least `held` bytes after `plan`. A cut that was sent since then still binds."""
-        while self._cuts and self._cuts[0][0] <= plan.step:
-            self._cuts.popleft()
+        """Every rank held at least `held` bytes after `plan`. A later plan that shrinks the pool still counts."""
+        while self._shrinks and self._shrinks[0][0] <= plan.step:
+            self._shrinks.popleft()
         self.refused = held < plan.pool_bytes or plan.step <= self._waived
-        self.held = min(held, plan.pool_bytes, *(size for _, size in self._cuts))
+        self.held = min(held, plan.pool_bytes, *(size for _, size in self._shrinks))

@@ -40,8 +40,8 @@ def _call(name: str, *arguments: int) -> int:
     return int(result)
 
 
-class _Now:
-    """Work on a CPU is finished by the time that its call returns."""
+class _HostMark:
+    """A `Mark` with nothing to wait for, since work on a CPU has finished when its call returns."""
 
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -61,7 +61,7 @@ class HostBackend:
     def __init__(self) -> None:
         self.fd = os.memfd_create("vattn-kv")
         self._close = weakref.finalize(self, os.close, self.fd)
-        self._next_offset = 0  # the file is sparse, so offsets need not be reused
+        self._next_offset = 0  # a page's handle is its offset; the file is sparse, so offsets need not be reused
         limit = 65530
         with contextlib.suppress(OSError):
             limit = int(Path("/proc/sys/vm/max_map_count").read_text())
@@ -99,8 +99,8 @@ class HostBackend:
     def unmap(self, address: int, size: int) -> None:
         _call("mmap", address, size, PROT_NONE, UNBACKED | MAP_FIXED, -1, 0)
 
-    def mark(self) -> _Now:
-        return _Now()
+    def mark(self) -> _HostMark:
+        return _HostMark()
 
     def close(self) -> None:
         self._close()

@@ -1,4 +1,4 @@
-"""The slots that no request has taken, in the order in which they are reused and emptied."""
+"""The slots that no request has taken, in the order in which they are reused and evicted."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,56 +8,58 @@ from vattn.kvmem.pages import Page, PageTable, Slot
 
 
 class IdleSlots:
-    """Three lists, each with the least recently used first: slots with no pages, with pages only, and with tokens."""
+    """Each idle slot is on one of three lists, which have the least recently used first. They are dicts, for speed.
+
+    A *spare* page is one that lies wholly past a slot's cached tokens, so evicting it loses nothing.
+    """
 
     def __init__(self, table: PageTable) -> None:
         self._table = table
-        self.empty: dict[Slot, None] = {}
-        self.blank: dict[Slot, None] = {}
-        self.cached: dict[Slot, None] = {}
-        self._roomy: dict[Slot, None] = {}  # those of `cached` with whole pages past their tokens
-        self.pinned: dict[Slot, int] = {}  # tokens that the coming step copies from, or has reserved in, a slot
+        self.unmapped: dict[Slot, None] = {}  # slots with no pages
+        self.mapped: dict[Slot, None] = {}  # slots with pages, but no cached tokens
+        self.cached: dict[Slot, None] = {}  # slots with cached tokens
+        self._with_spare_pages: dict[Slot, None] = {}  # those of `cached` that have spare pages
+        self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
         self.forgetful: set[int] = set()
         for slot in table.slots:
-            self.file(slot)
+            self.update(slot)
 
-    def file(self, slot: Slot) -> None:
-        """Put a slot on the list for its state. One that is on the right list keeps its place."""
-        right = None if slot.taken else self.cached if slot.cached else self.blank if any(slot.pages) else self.empty
-        for idle in (self.empty, self.blank, self.cached):
-            if idle is right:
+    def update(self, slot: Slot) -> None:
+        """Puts a slot on the list for its state. If it is there already, it keeps its place."""
+        target = self.cached if slot.cached else self.mapped if any(slot.pages) else self.unmapped
+        for idle in (self.unmapped, self.mapped, self.cached):
+            if idle is target and not slot.taken:
                 idle[slot] = None
             else:
                 idle.pop(slot, None)
-        if right is self.cached and any(self._past(slot, slot.cached)):
-            self._roomy[slot] = None
+        if slot in self.cached and any(self._pages_past(slot, slot.cached)):
+            self._with_spare_pages[slot] = None
         else:
-            self._roomy.pop(slot, None)
+            self._with_spare_pages.pop(slot, None)
 
-    def first(self, *lists: Iterable[Slot]) -> Slot | None:
-        """Of those that are not pinned."""
+    def first_unpinned(self, *lists: Iterable[Slot]) -> Slot | None:
         return next((slot for slots in lists for slot in slots if slot not in self.pinned), None)
 
     def forget(self, slot: Slot) -> None:
         slot.cached = 0
         self.forgetful.add(slot.req_id)
-        self.file(slot)
+        self.update(slot)
 
     def clear(self, slot: Slot) -> None:
         for index in range(len(slot.pages)):
             self._table.unmap_from(slot, index, 0)
         self.forget(slot)
 
-    def can_spare(self, size: int) -> bool:
-        """Whether `size` bytes can be had from behind cached tokens, with none of them lost."""
+    def can_free_without_loss(self, size: int) -> bool:
+        """Whether evicting spare pages alone would free `size` bytes."""
         sizes = (page.size for _, page in self._spare_pages() if page.holders == 1)
         return any(total >= size for total in accumulate(sizes, initial=0))
 
     def endangered(self, size: int, slots: int) -> Iterator[tuple[Slot, int]]:
-        """The cached tokens that would go if `size` bytes and `slots` slots were wanted: a slot's, from one on."""
-        size -= sum(slot.size for slot in self.blank)
-        slots -= len(self.empty) + len(self.blank)
-        dropped: Counter[Page] = Counter()
+        """The cached tokens that freeing `size` bytes and `slots` slots would evict, as (slot, first token lost)."""
+        size -= sum(slot.size for slot in self.mapped)
+        slots -= len(self.unmapped) + len(self.mapped)
+        dropped: Counter[Page] = Counter()  # a shared page is freed only when all its holders have dropped it
         spare = set()
         for slot, page in self._spare_pages():
             if size <= 0:
@@ -70,7 +72,7 @@ class IdleSlots:
                 return
             first = slot.cached
             for group, pages in zip(self._table.groups, slot.pages, strict=True):
-                for page in takewhile(lambda page: not page.users, reversed(pages)):
+                for page in takewhile(lambda page: not page.taken_holders, reversed(pages)):
                     if size <= 0 and slots <= 0:
                         break
                     if (slot, page) in spare:
@@ -82,9 +84,9 @@ class IdleSlots:
             yield slot, first
 
     def evict(self, size: int, mappings: int) -> bool:
-        """Unmap the tails of idle slots until no more than `size` bytes and `mappings` mappings are left.
+        """Unmaps idle slots from their ends, until at most `size` bytes and `mappings` mappings are left.
 
-        Pages that hold no token go first.
+        Pages that hold no token go first. Returns whether it got that far.
         """
         table = self._table
 
@@ -94,8 +96,8 @@ class IdleSlots:
         if fits():
             return True
         touched = []
-        blank, cached = (((slot, 0) for slot in idle) for idle in (self.blank, self.cached))
-        for slot, keep in chain(blank, self._spares(), cached):
+        mapped, cached = (((slot, 0) for slot in idle) for idle in (self.mapped, self.cached))
+        for slot, keep in chain(mapped, self._slots_with_spare_pages(), cached):
             touched.append(slot)
             while not fits() and any(slot.pages):
                 position, group = max(
@@ -110,18 +112,22 @@ class IdleSlots:
                 break
         for slot in touched:
             self.forgetful.add(slot.req_id)
-            self.file(slot)
+            self.update(slot)
         return fits()
 
-    def _spares(self) -> Iterator[tuple[Slot, int]]:
-        """Roomy slots and their tokens, but for those in the running step: unmapping would wait for it."""
+    def _slots_with_spare_pages(self) -> Iterator[tuple[Slot, int]]:
+        """Slots with spare pages, and their lengths. The running step's are left out: an unmap would wait for it."""
         running = self._table.plan.step - 1
-        return ((slot, slot.cached) for slot in self._roomy if slot.last_step < running and slot not in self.pinned)
+        return (
+            (slot, slot.cached)
+            for slot in self._with_spare_pages
+            if slot.last_step < running and slot not in self.pinned
+        )
 
     def _spare_pages(self) -> Iterator[tuple[Slot, Page]]:
-        return ((slot, page) for slot, keep in self._spares() for page in self._past(slot, keep))
+        return ((slot, page) for slot, keep in self._slots_with_spare_pages() for page in self._pages_past(slot, keep))
 
-    def _past(self, slot: Slot, tokens: int) -> Iterator[Page]:
+    def _pages_past(self, slot: Slot, tokens: int) -> Iterator[Page]:
         for group, pages in zip(self._table.groups, slot.pages, strict=True):
             for page in reversed(pages):
                 if page.start < tokens * group.token_bytes:

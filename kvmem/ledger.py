@@ -1,4 +1,8 @@
-"""Decides which slot a request gets and which pages are mapped, shared and taken back. It holds no tensor."""
+"""Decides which slot a request gets, and which pages are mapped, shared and reclaimed. It holds no tensor.
+
+A *slot* is one request's range of addresses, and its index is the reqId. The *coming step* is the one whose plan is
+being written. The step before it may still be running.
+"""
 
 import bisect
 from collections.abc import Hashable, Iterable, Iterator
@@ -11,14 +15,14 @@ from vattn.kvmem.idle import IdleSlots
 from vattn.kvmem.pages import Page, PageTable, Slot, Span
 from vattn.kvmem.plan import Copy, Map, Plan
 
-EAGER_PAGES = 16  # mapped behind one free slot, in all its buffers together
+EAGER_PAGES = 16  # eager allocation maps this many pages in one idle slot, over all its buffers
 
 
 class Ledger:
-    """For each step: `free`, `take` and `grow` slots, `commit` the plan, and later `confirm` it.
+    """For each step, the caller uses `free`, `take` and `grow`, then `commit`s the plan, and later `confirm`s it.
 
-    A slot is taken, or idle. An idle slot keeps its pages until memory runs low (deferred reclamation), and with
-    them any tokens that it was told to remember. A page that several slots map is never written.
+    A slot is either taken by a request or idle. An idle slot keeps its pages until memory runs low (deferred
+    reclamation), and its cached tokens with them. A page that several slots map is never written.
     """
 
     def __init__(
@@ -42,22 +46,22 @@ class Ledger:
         if eager_allocation:
             pages = max(EAGER_PAGES, geometry.buffers)
             self.eager_tokens = min(pages * geometry.page_bytes // geometry.token_bytes, geometry.max_tokens)
-        self.growing = False  # the last refusal was only because the pool has yet to grow
+        self.growing = False  # the last `take` or `grow` failed only because it must wait for a later step
         self._idle = IdleSlots(self.table)
-        # The rest concerns the coming step only.
-        self._prefetches: list[tuple[Slot, int, int]] = []
-        self._trims: dict[Slot, int] = {}
-        self._slides: dict[Slot, int] = {}
-        self._shortfall = 0
+        # `commit` clears the rest.
+        self._prefetches: list[tuple[Slot, int, int]] = []  # the arguments of `prefetch`
+        self._trims: dict[Slot, int] = {}  # slots whose pages beyond this many tokens will be unmapped
+        self._slides: dict[Slot, int] = {}  # the arguments of `slide`
+        self._shortfall = 0  # bytes that were wanted while the pool was too small for them
 
     @property
     def forgetful(self) -> set[int]:
-        """Slots that lost cached tokens, for the caller to read and clear."""
+        """The reqIds of slots that may have lost cached tokens. The caller reads this set and clears it."""
         return self._idle.forgetful
 
     @property
     def room(self) -> int:
-        """Bytes that taken slots could still get, by growing the pool or emptying idle slots."""
+        """Bytes that taken slots could still get, by growing the pool or evicting idle slots."""
         return self.grant.limit - self.table.taken_bytes
 
     @property
@@ -73,29 +77,33 @@ class Ledger:
         return bisect.bisect_right(lengths, limit, key=geometry.peak_bytes) * geometry.tile
 
     def reusable(self, req_id: int, tokens: int) -> bool:
-        """Whether a request could go on from the slot's first `tokens` tokens; a window may have slid past them."""
+        """Whether a request can continue after the slot's first `tokens` tokens. A sliding window may be past them."""
         return all(
             bool(pages) and pages[0].start <= self._window_start(index, tokens)
             for index, pages in enumerate(self.slots[req_id].pages)
         )
 
     def has_slid(self, req_id: int) -> bool:
+        """Whether a sliding window has moved on far enough that the slot's first pages are unmapped."""
         return any(pages and pages[0].start for pages in self.slots[req_id].pages)
 
     def shareable_bytes(self, req_id: int, tokens: int) -> int:
-        """What a branch after `tokens` tokens would get without any loss of `room`."""
-        return sum(page.size for pages in self._whole_pages(self.slots[req_id], tokens) for page in pages if page.users)
+        """The bytes of the first `tokens` tokens that a branch gets for free, as a taken slot has them already."""
+        return sum(
+            page.size for pages in self._whole_pages(self.slots[req_id], tokens) for page in pages if page.taken_holders
+        )
 
     def take(self, tokens: int, known: int = 0, source: int | None = None, keep: int = 0) -> int | None:
-        """A reqId with `tokens` tokens mapped, of the `known` that are sure to come; None if there is no room.
+        """Takes a slot with `tokens` tokens mapped, and returns its reqId, or None if there is no room.
 
-        With a `source` slot, it starts with that slot's first `keep` tokens.
+        `known` is the length that the request is sure to reach, which decides the sizes of its pages. With a `source`,
+        the slot starts with that slot's first `keep` tokens: it is either the source itself or a branch of it.
         """
         known = max(known, tokens)
         if source is None:
             slot = self._take_fresh(tokens, known)
-        elif self._can_continue(self.slots[source], keep):
-            slot = self._take_over(self.slots[source], tokens, known)
+        elif self._can_take_in_place(self.slots[source], keep):
+            slot = self._take_in_place(self.slots[source], tokens, known)
         else:
             slot = self._branch(self.slots[source], keep, tokens, known)
         if slot is None:
@@ -105,7 +113,7 @@ class Ledger:
         return slot.req_id
 
     def grow(self, req_id: int, tokens: int, known: int = 0) -> bool:
-        """Make sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
+        """Makes sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
         slot = self.slots[req_id]
         if slot in self._trims:
             self._trims[slot] = max(self._trims[slot], tokens)
@@ -115,41 +123,41 @@ class Ledger:
         return True
 
     def prefetch(self, req_id: int, tokens: int, known: int = 0) -> None:
-        """The step after the coming one will want `tokens` tokens."""
+        """Maps `tokens` tokens in the background, for the step after the coming one."""
         slot = self.slots[req_id]
         if tokens > slot.capacity and self.background_mapping:
             self._prefetches.append((slot, min(tokens, self.geometry.max_tokens), known))
 
     def slide(self, req_id: int, position: int) -> None:
-        """No query before `position` is left to run, so pages behind its windows can go."""
+        """Unmaps the pages behind the sliding windows at `position`. No earlier query may be left to run."""
         self._slides[self.slots[req_id]] = position
 
     def free(self, req_id: int, cached: int = 0) -> None:
-        """Give a reqId back. Its slot remembers its first `cached` tokens for as long as memory allows."""
+        """Makes a slot idle. It keeps its first `cached` tokens for as long as memory allows."""
         slot = self.slots[req_id]
         self.table.set_taken(slot, False)
         slot.cached = cached if self.deferred_reclamation else 0
         if not self.deferred_reclamation:
             self._trims[slot] = 0
-        self._idle.file(slot)
+        self._idle.update(slot)
 
     def forget(self, req_id: int) -> None:
-        """An idle slot's tokens are of no more use."""
+        """Drops an idle slot's cached tokens. Its pages stay."""
         self._idle.forget(self.slots[req_id])
 
     def endangered(self, size: int, slots: int) -> Iterator[tuple[int, int]]:
-        """The cached tokens that freeing `size` bytes and `slots` slots would lose: a reqId's, from one on."""
+        """The cached tokens that freeing `size` bytes and `slots` slots would evict, as (reqId, first token lost)."""
         return ((slot.req_id, first) for slot, first in self._idle.endangered(size, slots))
 
     def pin(self, req_id: int, tokens: int) -> None:
-        """The coming step reads an idle slot's first `tokens` tokens."""
+        """Keeps an idle slot's first `tokens` tokens from eviction, because the coming step reads them."""
         slot, pinned = self.slots[req_id], self._idle.pinned
         pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
 
     def commit(self, expected: int = 0, shed: int = 0) -> Plan:
-        """Close the coming step's plan.
+        """Finishes the coming step's plan.
 
-        It asks for `expected` more bytes than are mapped, and gives up to `shed` bytes of idle pages back.
+        The plan asks for a pool of `expected` more bytes than are mapped. It unmaps up to `shed` bytes of idle pages.
         """
         table, plan = self.table, self.table.plan
         table.calls = plan.ahead
@@ -168,10 +176,11 @@ class Ledger:
         return plan
 
     def confirm(self, plan: Plan, held: int) -> None:
+        """Every rank has applied `plan`, and then held at least `held` bytes."""
         self.grant.confirm(plan, held)
 
     def restore(self, mapped: Iterable[tuple[Map, Hashable]], held: int) -> None:
-        """After a plan failed part of the way: go by what is really mapped, each span with its page's identity."""
+        """Rebuilds the page table after a plan failed partway. `mapped` has each real mapping, and its page's id."""
         old, table = self.table, PageTable(self.geometry)
         table.start_plan(old.plan.step)
         for slot, before in zip(table.slots, old.slots, strict=True):
@@ -182,21 +191,23 @@ class Ledger:
             table.attach(table.slots[req_id], group, page)
         self.table, self.slots = table, table.slots
         self._idle = IdleSlots(table)
-        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.blank, 0)
+        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.mapped, 0)
         self.grant = Grant(self.grant.ceiling)
         self.grant.asked = self.grant.held = held
 
     # Taking a slot
 
     def _take_fresh(self, tokens: int, known: int) -> Slot | None:
-        """Prefer pages that are already mapped: they cost no call."""
-        blank = [slot for slot in self._idle.blank if slot not in self._idle.pinned]
-        slot = min(blank, key=lambda slot: (slot.capacity < known, abs(slot.capacity - known)), default=None)
+        """A slot for a request that reuses no tokens. One that has pages is preferred, as they cost no mapping call."""
+        mapped = [slot for slot in self._idle.mapped if slot not in self._idle.pinned]
+        slot = min(mapped, key=lambda slot: (slot.capacity < known, abs(slot.capacity - known)), default=None)
         if slot is None:
-            slot = self._idle.first(self._idle.cached)
-            lacking = self.table.mapped_bytes + self.geometry.bytes_for(known) - self.grant.limit
-            if not slot or slot.capacity > known or self._idle.can_spare(lacking):  # else eviction would empty it
-                slot = self._idle.first(self._idle.empty) or slot
+            slot = self._idle.first_unpinned(self._idle.cached)
+            missing_bytes = self.table.mapped_bytes + self.geometry.bytes_for(known) - self.grant.limit
+            if (
+                not slot or slot.capacity > known or self._idle.can_free_without_loss(missing_bytes)
+            ):  # else eviction would empty it
+                slot = self._idle.first_unpinned(self._idle.unmapped) or slot
         if slot is None:
             self.growing = bool(self._idle.pinned)
             return None
@@ -204,9 +215,10 @@ class Ledger:
             if pages and (pages[0].start > 0 or any(page.holders > 1 for page in pages)):
                 self.table.unmap_from(slot, index, 0)
         self._idle.forget(slot)
-        return self._take_over(slot, tokens, known)
+        return self._take_in_place(slot, tokens, known)
 
-    def _can_continue(self, slot: Slot, keep: int) -> bool:
+    def _can_take_in_place(self, slot: Slot, keep: int) -> bool:
+        """Whether a request can take this slot itself: it loses few cached tokens, and writes no shared page."""
         if slot.taken or slot in self._idle.pinned or slot.cached - keep > SPARED_TOKENS:
             return False
         return not any(
@@ -215,30 +227,30 @@ class Ledger:
             for page in pages
         )
 
-    def _take_over(self, slot: Slot, tokens: int, known: int) -> Slot | None:
-        self._idle.pinned[slot] = self.geometry.max_tokens
+    def _take_in_place(self, slot: Slot, tokens: int, known: int) -> Slot | None:
+        self._idle.pinned[slot] = self.geometry.max_tokens  # so that making room does not evict this very slot
         fits = tokens <= slot.capacity or self._extend(slot, tokens, known)
         del self._idle.pinned[slot]
         return self._occupy(slot) if fits else None
 
     def _branch(self, source: Slot, keep: int, tokens: int, known: int) -> Slot | None:
-        """Map the source's whole pages into another slot, and copy the rest."""
-        table, before = self.table, self._idle.pinned.get(source)
-        self._idle.pinned[source] = max(keep, before or 0)
+        """Takes another slot for the source's first `keep` tokens. Whole pages are shared, and the rest is copied."""
+        table, earlier_pin = self.table, self._idle.pinned.get(source)
+        self._idle.pinned[source] = max(keep, earlier_pin or 0)
         shared = self._whole_pages(source, keep)
         ends = [whole[-1].end if whole else pages[0].start for whole, pages in zip(shared, source.pages, strict=True)]
-        for index, pages in enumerate(shared):  # a source that has yet to slide has more than the window
+        for index, pages in enumerate(shared):  # the source may still have pages behind the sliding window
             del pages[
                 : bisect.bisect_right(pages, self._window_start(index, keep - SPARED_TOKENS), key=attrgetter("end"))
             ]
         aliases = sum(len(pages) * group.buffers for pages, group in zip(shared, table.groups, strict=True))
-        slot = self._idle.first(self._idle.empty, self._idle.blank, self._idle.cached)
+        slot = self._idle.first_unpinned(self._idle.unmapped, self._idle.mapped, self._idle.cached)
         if slot is None:
             self.growing = len(self._idle.pinned) > 1
         else:
             self._idle.clear(slot)
         if slot is None or (spans := self._find_room(ends, tokens, known, aliases)) is None:
-            if before is None:
+            if earlier_pin is None:
                 del self._idle.pinned[source]
             return None
         self._occupy(slot)
@@ -254,10 +266,12 @@ class Ledger:
     def _occupy(self, slot: Slot) -> Slot:
         self.table.set_taken(slot, True)
         slot.cached = 0
-        self._idle.file(slot)
+        self._idle.update(slot)
         return slot
 
     def _whole_pages(self, slot: Slot, tokens: int) -> list[list[Page]]:
+        """For each group, the pages that the slot's first `tokens` tokens fill completely."""
+
         def before(pages: Iterable[Page], end: int) -> list[Page]:
             return list(takewhile(lambda page: page.end <= end, pages))
 
@@ -272,7 +286,10 @@ class Ledger:
         return spans is not None
 
     def _find_room(self, ends: list[int], tokens: int, known: int, aliases: int = 0) -> list[Span] | None:
-        """The pages to add, now that there is memory for them."""
+        """The pages that take a slot from `ends` to `tokens`, after evicting to make room; None if they do not fit.
+
+        `aliases` is the number of mappings that the slot needs for shared pages.
+        """
         table, grant = self.table, self.grant
         spans = table.spans(ends, tokens, known)
         size, mappings = self._cost(spans)
@@ -283,14 +300,15 @@ class Ledger:
             return None
         if self._idle.evict(grant.held - size, self.max_mappings - mappings - aliases):
             return spans
-        # A large page may reach past what is needed now.
+        # A large page may reach past what is needed now, so try again with no more than that.
         return self._find_room(ends, tokens, tokens, aliases) if known > tokens else None
 
     def _cost(self, spans: list[Span]) -> tuple[int, int]:
+        """In bytes, and in mappings."""
         buffers = [self.table.groups[group].buffers for group, _, _ in spans]
         return sum((end - start) * count for (_, start, end), count in zip(spans, buffers, strict=True)), sum(buffers)
 
-    # Beside the step
+    # Work that runs in the background, beside the step
 
     def _window_start(self, index: int, position: int) -> int:
         """The first byte that a query at `position` may read in a group."""
@@ -298,14 +316,14 @@ class Ledger:
         return 0 if group.window is None else max(0, position - group.window) // tile * tile * group.token_bytes
 
     def _trim(self) -> None:
-        """Unmap what a reused slot brought beyond its request's needs, and what windows have left behind."""
+        """Unmaps a reused slot's pages beyond what its request needs, and the pages behind sliding windows."""
         table = self.table
         prefetched = {slot: tokens for slot, tokens, _ in self._prefetches}
         for slot, tokens in self._trims.items():
             keep = max(tokens, slot.cached, prefetched.get(slot, 0), self._idle.pinned.get(slot, 0))
             for index, group in enumerate(table.groups):
                 table.unmap_from(slot, index, keep * group.token_bytes)
-            self._idle.file(slot)
+            self._idle.update(slot)
         for slot, position in self._slides.items():
             if slot not in self._idle.pinned:
                 for index, pages in enumerate(slot.pages):
@@ -313,9 +331,9 @@ class Ledger:
                         table.unmap_first(slot, index)
 
     def _map_eagerly(self) -> None:
-        """Keep one free slot mapped for the next request, if that costs no one anything."""
-        slot = self._idle.first(self._idle.empty)
-        if self._idle.blank or slot is None:
+        """Keeps one idle slot mapped for the next request, if that needs no eviction."""
+        slot = self._idle.first_unpinned(self._idle.unmapped)
+        if self._idle.mapped or slot is None:
             return
         table = self.table
         spans = table.spans([0] * len(slot.pages), self.eager_tokens, 0)
@@ -323,6 +341,6 @@ class Ledger:
         if table.mapped_bytes + size <= self.grant.held and table.mappings + mappings <= self.max_mappings:
             for span in spans:
                 table.map(slot, span)
-            self._idle.file(slot)
+            self._idle.update(slot)
         elif table.mapped_bytes + size <= self.grant.limit:
             self._shortfall += size

@@ -1,4 +1,4 @@
-"""The ledger's page table: which pages lie behind which slots, and the calls that get them there."""
+"""The ledger's page table: which pages each slot maps, and the mapping calls that bring this about."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from vattn.kvmem.geometry import HUGE, LARGE, Geometry, round_up
 from vattn.kvmem.plan import Map, Plan, Unmap
 
-Span = tuple[int, int, int]  # group, start, end
+Span = tuple[int, int, int]  # a page to be mapped: its group, and its start and end in bytes into the slot
 
 
 @dataclass(slots=True, eq=False)
@@ -15,9 +15,9 @@ class Page:
 
     start: int
     end: int
-    size: int  # over all the buffers
+    size: int  # in bytes, over all the buffers
     holders: int = 0  # slots that map it
-    users: int = 0  # those of them that are taken
+    taken_holders: int = 0  # those of them that a request has taken
 
 
 @dataclass(slots=True, eq=False)
@@ -25,9 +25,9 @@ class Slot:
     req_id: int
     pages: list[deque[Page]]  # for each group, in order and without gaps
     taken: bool = False
-    capacity: int = 0  # tokens up to the end of its pages
-    cached: int = 0  # while idle: tokens whose K and V it still holds
-    last_step: int = -1  # the last step that touches it
+    capacity: int = 0  # in tokens, up to the end of its pages
+    cached: int = 0  # while it is idle, the number of tokens whose K and V it still holds
+    last_step: int = -1  # the last step that reads or writes it
 
     def end(self, group: int) -> int:
         return self.pages[group][-1].end if self.pages[group] else 0
@@ -38,28 +38,29 @@ class Slot:
 
 
 class PageTable:
-    """Keeps the counts, and writes each change into the plan for the coming step."""
+    """Counts the mapped bytes and the mappings, and writes each change into the plan for the coming step."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.groups = geometry.groups
         self.page_bytes = geometry.page_bytes
         self.slots = [Slot(req_id, [deque() for _ in self.groups]) for req_id in range(geometry.slots)]
         self.mapped_bytes = 0  # here and below, a shared page counts once
-        self.taken_bytes = 0
+        self.taken_bytes = 0  # those that a taken slot maps
         self.mappings = 0
         self.start_plan(0)
 
     def start_plan(self, step: int) -> None:
         self.plan = Plan(step)
-        self.calls = self.plan.now
+        self.calls = self.plan.now  # where new calls go; `Ledger.commit` switches it to `plan.ahead`
 
     def spans(self, ends: list[int], tokens: int, known: int) -> list[Span]:
-        """The pages that take a slot from `ends` to `tokens`: large where the `known` tokens will fill them."""
+        """The pages that take a slot from `ends` to `tokens`. Large ones are used where `known` tokens fill them."""
         spans = []
         for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
             filled = round_up(known * group.token_bytes, self.page_bytes)
-            # A branch copies the page that it ends in, so none is more than an eighth of a long prompt.
-            huge = filled >= 8 * HUGE * self.page_bytes and not group.window  # a window would hold on to one for long
+            # A branch must copy the page in which it leaves its source, so a huge page may be at most an eighth of the
+            # prompt. A sliding window gets none, because it would keep one mapped long after it had passed most of it.
+            huge = filled >= 8 * HUGE * self.page_bytes and not group.window
             sizes = [pages * self.page_bytes for pages in ((HUGE, LARGE) if huge else (LARGE,))]
             while end < tokens * group.token_bytes:
                 size = next((size for size in sizes if end + size <= filled), self.page_bytes)
@@ -73,6 +74,7 @@ class PageTable:
         self.calls.append(Map(group, slot.req_id, start, end))
 
     def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
+        """Maps pages of `source` into `slot` too."""
         if pages:
             self.attach(slot, group, *pages)
             self.calls.append(Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id))
@@ -91,27 +93,28 @@ class PageTable:
         slot.taken = taken
         for pages in slot.pages:
             for page in pages:
-                self._count(page, 0, 1 if taken else -1)
+                self._add_holders(page, 0, 1 if taken else -1)
 
     def attach(self, slot: Slot, group: int, *pages: Page) -> None:
+        """Records that the slot maps these pages, without adding a call to the plan."""
         slot.pages[group].extend(pages)
         for page in pages:
-            self._count(page, 1, slot.taken)
-        self._resized(slot, len(pages) * self.groups[group].buffers)
+            self._add_holders(page, 1, slot.taken)
+        self._update_capacity(slot, len(pages) * self.groups[group].buffers)
 
     def _unmap(self, slot: Slot, group: int, page: Page) -> None:
-        self._count(page, -1, -slot.taken)
-        self._resized(slot, -self.groups[group].buffers)
-        # No page that the coming step touches is unmapped by its own plan, so the step before is fence enough.
+        self._add_holders(page, -1, -slot.taken)
+        self._update_capacity(slot, -self.groups[group].buffers)
+        # A plan never unmaps a page that its own step uses, so the unmap need wait for no later step than the last.
         self.calls.append(Unmap(group, slot.req_id, page.start, min(slot.last_step, self.plan.step - 1)))
 
-    def _count(self, page: Page, holders: int, users: int) -> None:
+    def _add_holders(self, page: Page, holders: int, taken_holders: int) -> None:
         self.mapped_bytes += page.size * (bool(page.holders + holders) - bool(page.holders))
-        self.taken_bytes += page.size * (bool(page.users + users) - bool(page.users))
+        self.taken_bytes += page.size * (bool(page.taken_holders + taken_holders) - bool(page.taken_holders))
         page.holders += holders
-        page.users += users
+        page.taken_holders += taken_holders
 
-    def _resized(self, slot: Slot, mappings: int) -> None:
+    def _update_capacity(self, slot: Slot, mappings: int) -> None:
         self.mappings += mappings
         slot.capacity = min([slot.end(index) // group.token_bytes for index, group in enumerate(self.groups)])
         slot.cached = min(slot.cached, slot.capacity)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Map(NamedTuple):
-    """Put a free page behind [start, end), or all the pages that slot `source` has there."""
+    """Map a free page at [start, end). With a `source`, map all the pages that this other slot has there."""
 
     group: int
     req_id: int
@@ -15,7 +15,7 @@ class Map(NamedTuple):
 
 
 class Unmap(NamedTuple):
-    """Take away the page at `start`, once step `fence` has finished."""
+    """Unmap the page at `start`, once step `fence` has finished."""
 
     group: int
     req_id: int
@@ -38,5 +38,5 @@ class Plan:
     step: int
     now: list[Map | Unmap] = field(default_factory=list)  # the step waits for these
     copies: list[Copy] = field(default_factory=list)
-    ahead: list[Map | Unmap] = field(default_factory=list)  # these run beside the step
+    ahead: list[Map | Unmap] = field(default_factory=list)  # these run in the background, beside the step
     pool_bytes: int = 0  # the physical memory to hold afterwards, mapped or not

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class SerialThread:
-    """A ThreadPoolExecutor would refuse work once the main thread ends, which is when engines are closed."""
+    """A ThreadPoolExecutor will not do: it refuses work once the main thread ends, which is when engines are closed."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
@@ -24,7 +24,7 @@ class SerialThread:
         return future
 
     def stop(self, wait: bool = True) -> None:
-        """It ends after the calls that it has been given."""
+        """Ends the thread after the calls that were already submitted."""
         self._calls.put(None)
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()

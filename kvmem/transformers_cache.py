@@ -9,12 +9,12 @@ from vattn.kvmem.cache import KVCache
 
 
 class _Store:
-    """All the layers' memory. A batch's rows grow together, so they share one slot: a token holds every row's heads."""
+    """All the layers' memory. A batch's rows grow together, so they share one slot, with all their heads in a token."""
 
     def __init__(self, layers: int, max_tokens: int) -> None:
         self._layers, self.max_tokens = layers, max_tokens
         self.cache: KVCache | None = None
-        self._form: tuple[Any, ...] = ()
+        self._signature: tuple[Any, ...] = ()
         self._req_id = self._length = 0
 
     def views(self, layer: int, like: torch.Tensor, length: int) -> list[torch.Tensor]:
@@ -22,7 +22,7 @@ class _Store:
         if length > self.max_tokens:
             raise ValueError(f"The cache can grow to {self.max_tokens} tokens, not {length}. Raise its max_tokens.")
         batch, heads, _, head_dim = like.shape
-        form = (batch, heads, head_dim, like.dtype, like.device)
+        signature = (batch, heads, head_dim, like.dtype, like.device)
         if self.cache is None:
             with torch.inference_mode(False):  # or it could be written in inference mode only
                 self.cache = KVCache(
@@ -36,11 +36,11 @@ class _Store:
                     layout="per-layer",  # some of torch's kernels index with int32, which wider strides would overflow
                     eager_allocation=False,
                 )
-            self._form, self._req_id, self._length = form, self.cache.take(), 0
-        if form != self._form:
+            self._signature, self._req_id, self._length = signature, self.cache.take(), 0
+        if signature != self._signature:
             raise ValueError(
-                f"The cache holds (batch, kv_heads, head_dim, dtype, device) {self._form}, but layer {layer} gave it "
-                f"{form}. All layers must be alike, and another batch needs reset() first."
+                f"The cache holds (batch, kv_heads, head_dim, dtype, device) {self._signature}, but layer {layer} "
+                f"gave it {signature}. All layers must be alike, and another batch needs reset() first."
             )
         if length > self._length:
             self.cache.step({self._req_id: length})
@@ -50,7 +50,7 @@ class _Store:
 
 
 class _Layer(DynamicLayer):
-    """Its `keys` and `values` are views of the store, so what only reads or shortens them is inherited."""
+    """Its `keys` and `values` are views of the store, so the inherited methods that read or shorten them work."""
 
     def __init__(self, store: _Store, index: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ SIZES = st.integers(0, CEILING + 2)
 
 
 @given(st.lists(st.tuples(SIZES, SIZES, st.integers(0, 2)), max_size=30))
-def test_what_may_be_spent_is_held_however_late_the_answers_come(steps):
+def test_the_pool_holds_what_the_grant_allows_however_late_plans_are_confirmed(steps):
     grant, pool, answers = Grant(CEILING), 0, deque()
     for step, (wanted, available, unanswered) in enumerate(steps):
         plan = Plan(step, pool_bytes=grant.ask(step, wanted))

@@ -1,4 +1,4 @@
-"""The order in which idle pages are taken back."""
+"""The order in which idle pages are reclaimed."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from vattn.kvmem.ledger import EAGER_PAGES, Ledger
 PAGE_TOKENS = 4
 GEOMETRY = Geometry((None,), plane_bytes=1, slots=8, max_tokens=512, page_bytes=2 * PAGE_TOKENS)
 POOL_TOKENS = (3 * EAGER_PAGES + 2) * PAGE_TOKENS
-EMPTY_TOKENS = POOL_TOKENS - 5 * PAGE_TOKENS  # all that is not behind the cached tokens below
+SPARE_TOKENS = POOL_TOKENS - 5 * PAGE_TOKENS  # what fits in the pages that hold no cached token
 
 
 def step(ledger):
@@ -18,7 +18,7 @@ def step(ledger):
 
 @pytest.fixture
 def ledger():
-    """Full of short requests' slots, of which each of the last three has inherited the eager pages."""
+    """A full pool. Four idle slots hold short requests, and the last three also have the pages of eager allocation."""
     ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(POOL_TOKENS))
     for tokens in (8, 3, 3, 3):
         step(ledger)
@@ -35,25 +35,25 @@ def cached(ledger):
 
 
 @pytest.mark.parametrize(("more", "left"), [(0, [8, 3, 3, 3]), (1, [4, 3, 3, 3])])
-def test_empty_pages_go_before_any_cached_token(ledger, more, left):
+def test_spare_pages_go_before_any_cached_token(ledger, more, left):
     req_id = ledger.take(1)
-    assert ledger.grow(req_id, EMPTY_TOKENS + more)
+    assert ledger.grow(req_id, SPARE_TOKENS + more)
     assert cached(ledger) == left
 
 
-def test_a_new_request_takes_no_cached_slot_while_empty_pages_would_do(ledger):
-    assert ledger.take(EMPTY_TOKENS) == 4
+def test_a_new_request_takes_no_cached_slot_while_spare_pages_would_do(ledger):
+    assert ledger.take(SPARE_TOKENS) == 4
     assert cached(ledger) == [8, 3, 3, 3]
 
 
-def test_tokens_are_not_endangered_while_empty_pages_would_do(ledger):
-    size = GEOMETRY.bytes_for(EMPTY_TOKENS)
+def test_no_token_is_an_eviction_candidate_while_spare_pages_would_do(ledger):
+    size = GEOMETRY.bytes_for(SPARE_TOKENS)
     assert list(ledger.endangered(size, 0)) == []
     assert list(ledger.endangered(size + 1, 0)) == [(0, 4)]
     assert list(ledger.endangered(size + GEOMETRY.bytes_for(12), 0)) == [(0, 0), (1, 0)]
 
 
-def test_empty_pages_that_the_running_step_may_touch_are_not_waited_for(ledger):
+def test_spare_pages_that_the_running_step_may_touch_are_not_waited_for(ledger):
     req_id = ledger.take(4, source=3, keep=3)
     step(ledger)
     ledger.free(req_id, 4)

@@ -16,7 +16,7 @@ PAGE = 4096
 
 
 @given(st.integers(0, 200), st.lists(st.sampled_from([1, LARGE, HUGE, None]), max_size=40))
-def test_any_page_that_the_free_bytes_cover_can_be_had_and_the_size_stays(pages, moves):
+def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays(pages, moves):
     with contextlib.closing(HostBackend()) as backend:
         pool, taken = Pool(backend, PAGE), []
         pool.resize(pages * PAGE)
@@ -29,8 +29,8 @@ def test_any_page_that_the_free_bytes_cover_can_be_had_and_the_size_stays(pages,
         assert len(set(taken)) == len(taken)
 
 
-class Crowded(HostBackend):
-    """It has `room` for more pages. While it is `grabbing`, a neighbour takes whatever is released."""
+class SharedDevice(HostBackend):
+    """It has `room` for more pages. While it is `grabbing`, another process takes whatever is released."""
 
     room, grabbing = 1 << 30, False
 
@@ -48,11 +48,11 @@ class Crowded(HostBackend):
 @pytest.mark.parametrize(
     ("pages", "room", "grabbing"), [(1, LARGE, True), (HUGE, HUGE, True), (1, 0, False), (HUGE, 3, False)]
 )
-def test_a_trade_outlasts_a_neighbour_that_takes_what_is_released_or_has_filled_the_device(
+def test_page_sizes_are_exchanged_though_another_process_takes_what_is_released_or_fills_the_device(
     monkeypatch, pages, room, grabbing
 ):
-    monkeypatch.setattr(pools, "TRADE_SECONDS", 0)
-    with contextlib.closing(Crowded()) as backend:
+    monkeypatch.setattr(pools, "EXCHANGE_TIMEOUT_SECONDS", 0)
+    with contextlib.closing(SharedDevice()) as backend:
         pool = Pool(backend, PAGE)
         pool.resize(HUGE * PAGE)
         backend.room, backend.grabbing = room * PAGE, grabbing
