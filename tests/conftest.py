@@ -18,6 +18,10 @@ settings.load_profile("seeded")
 FROZEN_MODULES = pytest.StashKey[int]()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # frozen objects are never freed, and Triton's extension would report them as leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
