@@ -188,7 +188,7 @@ def fused_moe(
     def grouped_matmul(x: Tensor, weight: Tensor | Fp8Weight, gated: bool) -> Tensor:
         scales, group_size = None, 0
         if isinstance(weight, Fp8Weight):
-            weight, scales, group_size = weight.values, weight.scales, weight.group_size
+            scales, group_size, weight = weight.scales, weight.group_size, weight.values
         width, block_n, block_k = weight.shape[1] // (1 + gated), config.block_n // (1 + gated), config.block_k
         out, x_scales = x.new_empty(pairs, width), None
         if scales is not None and pairs > MAX_UNQUANTIZED_ROWS * experts:
