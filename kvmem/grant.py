@@ -13,7 +13,7 @@ class Grant:
         self.asked = 0  # the pool size in the last plan
         self.held = 0  # what every rank is sure to hold, now and after the plans in flight
         self.refused = False  # some device had less to give than was last asked of it
-        self._waived = -1  # the last step that was given to `waive`
+        self._last_reduced_step = -1  # the last step that was given to `mark_reduced`
         self._shrinks: deque[tuple[int, int]] = deque()  # (step, size) of unconfirmed plans that shrink the pool
 
     @property
@@ -29,13 +29,13 @@ class Grant:
         self.asked, self.held = size, min(self.held, size)
         return size
 
-    def waive(self, step: int) -> None:
+    def mark_reduced(self, step: int) -> None:
         """That step asked for less than the engine needs, so `refused` must stay set even if it gets all of that."""
-        self._waived = step
+        self._last_reduced_step = step
 
     def confirm(self, plan: Plan, held: int) -> None:
         """Every rank held at least `held` bytes after `plan`. A later plan that shrinks the pool still counts."""
         while self._shrinks and self._shrinks[0][0] <= plan.step:
             self._shrinks.popleft()
-        self.refused = held < plan.pool_bytes or plan.step <= self._waived
+        self.refused = held < plan.pool_bytes or plan.step <= self._last_reduced_step
         self.held = min(held, plan.pool_bytes, *(size for _, size in self._shrinks))

@@ -20,7 +20,7 @@ class IdleSlots:
         self.cached: dict[Slot, None] = {}  # slots with cached tokens
         self._with_spare_pages: dict[Slot, None] = {}  # those of `cached` that have spare pages
         self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
-        self.forgetful: set[int] = set()
+        self.truncated_req_ids: set[int] = set()
         for slot in table.slots:
             self.update(slot)
 
@@ -42,7 +42,7 @@ class IdleSlots:
 
     def forget(self, slot: Slot) -> None:
         slot.cached = 0
-        self.forgetful.add(slot.req_id)
+        self.truncated_req_ids.add(slot.req_id)
         self.update(slot)
 
     def clear(self, slot: Slot) -> None:
@@ -55,7 +55,7 @@ class IdleSlots:
         sizes = (page.size for _, page in self._spare_pages() if page.holders == 1)
         return any(total >= size for total in accumulate(sizes, initial=0))
 
-    def endangered(self, size: int, slots: int) -> Iterator[tuple[Slot, int]]:
+    def eviction_candidates(self, size: int, slots: int) -> Iterator[tuple[Slot, int]]:
         """The cached tokens that freeing `size` bytes and `slots` slots would evict, as (slot, first token lost)."""
         size -= sum(slot.size for slot in self.mapped)
         slots -= len(self.unmapped) + len(self.mapped)
@@ -111,7 +111,7 @@ class IdleSlots:
             if fits():
                 break
         for slot in touched:
-            self.forgetful.add(slot.req_id)
+            self.truncated_req_ids.add(slot.req_id)
             self.update(slot)
         return fits()
 

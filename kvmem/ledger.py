@@ -55,9 +55,9 @@ class Ledger:
         self._shortfall = 0  # bytes that were wanted while the pool was too small for them
 
     @property
-    def forgetful(self) -> set[int]:
+    def truncated_req_ids(self) -> set[int]:
         """The reqIds of slots that may have lost cached tokens. The caller reads this set and clears it."""
-        return self._idle.forgetful
+        return self._idle.truncated_req_ids
 
     @property
     def room(self) -> int:
@@ -145,9 +145,9 @@ class Ledger:
         """Drops an idle slot's cached tokens. Its pages stay."""
         self._idle.forget(self.slots[req_id])
 
-    def endangered(self, size: int, slots: int) -> Iterator[tuple[int, int]]:
+    def eviction_candidates(self, size: int, slots: int) -> Iterator[tuple[int, int]]:
         """The cached tokens that freeing `size` bytes and `slots` slots would evict, as (reqId, first token lost)."""
-        return ((slot.req_id, first) for slot, first in self._idle.endangered(size, slots))
+        return ((slot.req_id, first) for slot, first in self._idle.eviction_candidates(size, slots))
 
     def pin(self, req_id: int, tokens: int) -> None:
         """Keeps an idle slot's first `tokens` tokens from eviction, because the coming step reads them."""

@@ -108,7 +108,7 @@ class Slots:
             return
         self._restoring.clear()
         self._drop_evicted_tokens()
-        for req_id, first in self._ledger.endangered(size, slots):
+        for req_id, first in self._ledger.eviction_candidates(size, slots):
             if self._ledger.has_slid(req_id):  # a block holds every layer, and is useless without those before it
                 continue
             if end := self._host.save(step, req_id, self._index.key(req_id), first, max_tokens):
@@ -134,6 +134,6 @@ class Slots:
 
     def _drop_evicted_tokens(self) -> None:
         """Bring the index up to date with the idle slots that the ledger has taken pages from."""
-        for req_id in self._ledger.forgetful - self._owners.keys():
+        for req_id in self._ledger.truncated_req_ids - self._owners.keys():
             self._index.truncate(req_id, self._ledger.slots[req_id].cached)
-        self._ledger.forgetful.clear()
+        self._ledger.truncated_req_ids.clear()

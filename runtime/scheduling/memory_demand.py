@@ -30,7 +30,7 @@ class MemoryDemand:
         ledger = self._ledger
         if self._yields_memory(polled):
             plan = ledger.commit(0, SHRINK_BYTES)
-            ledger.grant.waive(plan.step)
+            ledger.grant.mark_reduced(plan.step)
         else:
             plan = ledger.commit(self._expected_bytes(shrink), SHRINK_BYTES if shrink else 0)
         self.growth = 0

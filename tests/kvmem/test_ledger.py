@@ -48,9 +48,9 @@ def test_a_new_request_takes_no_cached_slot_while_spare_pages_would_do(ledger):
 
 def test_no_token_is_an_eviction_candidate_while_spare_pages_would_do(ledger):
     size = GEOMETRY.bytes_for(SPARE_TOKENS)
-    assert list(ledger.endangered(size, 0)) == []
-    assert list(ledger.endangered(size + 1, 0)) == [(0, 4)]
-    assert list(ledger.endangered(size + GEOMETRY.bytes_for(12), 0)) == [(0, 0), (1, 0)]
+    assert list(ledger.eviction_candidates(size, 0)) == []
+    assert list(ledger.eviction_candidates(size + 1, 0)) == [(0, 4)]
+    assert list(ledger.eviction_candidates(size + GEOMETRY.bytes_for(12), 0)) == [(0, 0), (1, 0)]
 
 
 def test_spare_pages_that_the_running_step_may_touch_are_not_waited_for(ledger):
