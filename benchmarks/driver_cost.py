@@ -26,6 +26,7 @@ from vattn.runtime.engine.core import Engine
 from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.executors.streams import StepStreams
 from vattn.runtime.scheduling.request import Request
+from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.model_config import read_model_config
 from vattn.workers.spec.worker_config import WorkerInfo
 from vattn.workers.transport.service import StepServer
@@ -74,10 +75,9 @@ class IdleExecutor(StepStreams):
             print(secret, file=process.stdin, flush=True)
             addresses.append(process.stdout.readline().strip())
         super().__init__(addresses, secret)
-        plane_bytes = max(MODEL.kv_heads // len(processes), 1) * MODEL.head_dim * 2
         self.config = worker_config(config, MODEL, "cuda")
         slots = max(2048, 2 * self.config.max_num_seqs)
-        geometry = Geometry((None,) * MODEL.layers, plane_bytes, slots, MODEL.max_positions, 2 << 20, tile=128)
+        geometry = Geometry(cache_specs(self.config, len(processes)), slots, MODEL.max_positions, 2 << 20, tile=128)
         self.info = WorkerInfo(geometry, ceiling=geometry.reserved_bytes, max_mappings=1 << 30, decode_tile=1)
 
     def receive(self, timeout: float = 60, flag: str = "--step-timeout") -> Result:

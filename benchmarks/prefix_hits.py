@@ -16,11 +16,12 @@ from typing import Any
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Limits, Scheduler
 
-LLAMA_8B = Geometry((None,) * 32, plane_bytes=2048, slots=2048, max_tokens=131_072, page_bytes=2 << 20, tile=128)
+LLAMA_8B = Geometry((CacheSpec(8, 128, 2),) * 32, slots=2048, max_tokens=131_072, page_bytes=2 << 20, tile=128)
 LIMITS = Limits(max_num_seqs=1024, max_num_batched_tokens=8192, vocab_size=2**31 - 1)
 POOL_TOKENS = 457_504  # what vLLM holds on an H100
 HASHED_TOKENS, BLOCK_TOKENS = 512, 16

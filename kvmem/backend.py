@@ -1,16 +1,8 @@
-"""The virtual memory calls of a device."""
+"""The virtual memory calls of a device. `cuda` and `host` implement them."""
 
 from typing import Protocol
 
 import torch
-
-
-class MappingError(RuntimeError):
-    """A virtual memory call failed."""
-
-
-class OutOfMemoryError(MappingError):
-    """The device, or the pool, has no memory left to give."""
 
 
 class Mark(Protocol):
@@ -23,7 +15,7 @@ class Mark(Protocol):
 
 
 class Backend(Protocol):
-    """A call that raises has changed nothing. Any thread may call, one at a time."""
+    """A call that raises a `MappingError` has changed nothing. Any thread may call, one at a time."""
 
     device: torch.device
     granularity: int  # the smallest page
@@ -44,20 +36,8 @@ class Backend(Protocol):
     def map(self, address: int, size: int, handle: int) -> None: ...
 
     def unmap(self, address: int, size: int) -> None:
-        """It does not wait for kernels that use the page."""
+        """This does not wait for kernels that use the page."""
 
     def mark(self) -> Mark: ...
 
     def close(self) -> None: ...
-
-
-def open_backend(device: torch.device) -> Backend:
-    if device.type == "cuda":
-        from vattn.kvmem.cuda import CudaBackend
-
-        return CudaBackend(device)
-    if device.type == "cpu":
-        from vattn.kvmem.host import HostBackend
-
-        return HostBackend()
-    raise ValueError(f"There is no virtual memory back end for {device.type!r}; use 'cuda' or 'cpu'.")

@@ -3,37 +3,20 @@
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Self
 
 import torch
 
-from vattn.kvmem.backend import Backend, MappingError, OutOfMemoryError, open_backend
-from vattn.kvmem.geometry import MAX_ROWS, Geometry, round_up
+from vattn.kvmem.devices import fit_geometry, open_backend
+from vattn.kvmem.errors import MappingError, OutOfMemoryError
+from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.mapper import Mapper, Receipt
 from vattn.kvmem.plan import Plan
 from vattn.kvmem.sizes import format_size, parse_size
+from vattn.kvmem.spec import CacheSpec
 
 LAYOUTS = ("interleaved", "per-layer")
-
-
-def lay_out(backend: Backend, geometry: Geometry, min_slots: int) -> Geometry:
-    """Fit a geometry to a device: choose a page size if it has none, align it, and drop slots that do not fit."""
-    page = geometry.page_bytes or geometry.default_page_bytes(backend.granularity)
-    while not geometry.page_bytes and page * backend.max_mappings < geometry.max_tokens * geometry.token_bytes:
-        page *= 2  # or one long request would run out of mappings
-    if page % backend.granularity:
-        raise ValueError(
-            f"The page size must be a multiple of {format_size(backend.granularity)} on {backend.device}, "
-            f"but it is {format_size(page)}."
-        )
-    geometry = replace(geometry, page_bytes=page).aligned()
-    slot_bytes = geometry.max_tokens * geometry.token_bytes
-    most = min(MAX_ROWS // geometry.max_tokens, backend.address_bytes // slot_bytes)
-    if most < min_slots:
-        raise ValueError(f"There are addresses for {most} slots of {geometry.max_tokens} tokens, not {min_slots}.")
-    return replace(geometry, slots=min(geometry.slots, most))
 
 
 class KVCache:
@@ -71,9 +54,9 @@ class KVCache:
         if len(windows) != layers or any(window is not None and window < 1 for window in windows):
             raise ValueError(f"windows must give each of the {layers} layers a positive length, or None.")
         backend = open_backend(torch.device(device))
-        plane_bytes, page_bytes = kv_heads * head_dim * dtype.itemsize, parse_size(page_size or 0)
-        wanted = Geometry(windows, plane_bytes, max_requests, max_tokens, page_bytes, layout == "interleaved", tile)
-        geometry = lay_out(backend, wanted, max_requests)
+        specs = tuple(CacheSpec(kv_heads, head_dim, dtype.itemsize, window) for window in windows)
+        wanted = Geometry(specs, max_requests, max_tokens, parse_size(page_size or 0), layout == "interleaved", tile)
+        geometry = fit_geometry(backend, wanted, max_requests)
         self._ledger = Ledger(
             geometry,
             backend.memory()[1] if max_memory is None else parse_size(max_memory),
@@ -89,7 +72,8 @@ class KVCache:
         self._close = weakref.finalize(self, self._mapper.close)
         self._close.atexit = False
         self.max_tokens = max_tokens
-        self.keys, self.values = self._mapper.tensors(dtype, kv_heads)
+        tensors = self._mapper.tensors(dtype)
+        self.keys, self.values = [keys for keys, _ in tensors], [values for _, values in tensors]
 
     @property
     def mapped_bytes(self) -> int:
@@ -128,7 +112,7 @@ class KVCache:
             self._commit(0)
             self._confirm()
             if refused:
-                self._commit(0)  # or the pool would keep all that the device had left
+                self._commit(0)  # otherwise the pool would keep all that the device had left
                 self._confirm()
                 raise OutOfMemoryError(
                     f"The step does not fit: {format_size(ledger.table.taken_bytes)} are in use, "

@@ -2,12 +2,15 @@
 
 import functools
 import threading
-from typing import Any, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from vattn.csrc import shared_library
-from vattn.kvmem.backend import MappingError, Mark, OutOfMemoryError
+from vattn.kvmem.backend import Mark
+from vattn.kvmem.errors import MappingError, OutOfMemoryError
 
 try:
     from cuda.bindings import driver as cu
@@ -27,6 +30,21 @@ def _checked(call: Any, *arguments: Any) -> Any:
         kind = OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else MappingError
         raise kind(f"{call.__name__} failed: {status.name}")
     return values[0] if values else None
+
+
+@dataclass(frozen=True)
+class _CudaMark:
+    event: torch.cuda.Event
+    bind_thread: Callable[[], None]
+
+    def synchronize(self) -> None:
+        self.bind_thread()
+        self.event.synchronize()
+
+    def elapsed_time(self, later: Mark, /) -> float:
+        assert isinstance(later, _CudaMark)
+        self.bind_thread()
+        return float(self.event.elapsed_time(later.event))
 
 
 class CudaBackend:
@@ -50,14 +68,22 @@ class CudaBackend:
         minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self.granularity = int(self._call(cu.cuMemGetAllocationGranularity, self._properties, minimum))
 
-    def _call(self, call: Any, *arguments: Any) -> Any:
+    def _bind_thread(self) -> None:
+        """Give the calling thread this GPU's context, if it has none.
+
+        On such a thread a driver call would fail, and a runtime call would create a context on GPU 0.
+        """
         if not hasattr(self._thread, "has_context"):
-            if not int(_checked(cu.cuCtxGetCurrent)):  # a thread that torch has never run on
+            if not int(_checked(cu.cuCtxGetCurrent)):
                 _checked(cu.cuCtxSetCurrent, self._context)
             self._thread.has_context = True
+
+    def _call(self, call: Any, *arguments: Any) -> Any:
+        self._bind_thread()
         return _checked(call, *arguments)
 
     def memory(self) -> tuple[int, int]:
+        self._bind_thread()
         return torch.cuda.mem_get_info(self.device)
 
     def reserve(self, size: int) -> torch.Tensor:
@@ -89,7 +115,7 @@ class CudaBackend:
     def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record(torch.cuda.current_stream(self.device))
-        return cast(Mark, event)
+        return _CudaMark(event, self._bind_thread)
 
     def close(self) -> None:
         torch.cuda.empty_cache()

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-# Small pages in a large and in a huge one. A mapping call costs the same for each, and a branch needs one a page.
+from vattn.kvmem.spec import CacheSpec
+
+# How many small pages make a large one, and a huge one. A mapping call costs the same for any size, and a request that
+# shares a prefix needs one call for each of its pages.
 LARGE, HUGE = 16, 64
 MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
 SPARED_TOKENS = 16  # a request may go on from this many tokens before the end of a slot, and take the slot over
@@ -16,37 +19,40 @@ def round_up(value: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Group:
-    """The layers that have one sliding window, and so gain and lose pages together."""
+    """The layers that have one cache spec, and so gain and lose pages together."""
 
     layers: tuple[int, ...]
-    window: int | None
+    spec: CacheSpec
     buffers: int  # one if the layers are interleaved, else one for each layer's K and V
     token_bytes: int  # in one buffer
+
+    @property
+    def window(self) -> int | None:
+        return self.spec.window
 
 
 @dataclass(frozen=True)
 class Geometry:
-    windows: tuple[int | None, ...]  # for each layer, how many tokens it attends to; None for all
-    plane_bytes: int  # one token's K (or V) in one layer
-    slots: int  # B
-    max_tokens: int  # S, in tokens
-    page_bytes: int
-    interleaved: bool = True
+    specs: tuple[CacheSpec, ...]  # one for each layer
+    slots: int  # the paper's B
+    max_tokens: int  # in a slot; the paper's S, in tokens
+    page_bytes: int  # of a small page
+    interleaved: bool = True  # a token's layers lie side by side
     tile: int = 1  # kernels may read whole tiles of this many tokens
     step_tokens: int = MAX_ROWS  # the most that one step adds to a slot
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
         groups = []
-        for window in dict.fromkeys(self.windows):
-            layers = tuple(layer for layer, other in enumerate(self.windows) if other == window)
-            buffers = 1 if self.interleaved else 2 * len(layers)
-            groups.append(Group(layers, window, buffers, 2 * len(layers) * self.plane_bytes // buffers))
+        for spec in dict.fromkeys(self.specs):
+            layers = tuple(layer for layer, other in enumerate(self.specs) if other == spec)
+            buffers = 1 if self.interleaved else spec.tensors * len(layers)
+            groups.append(Group(layers, spec, buffers, len(layers) * spec.token_bytes // buffers))
         return tuple(groups)
 
     @cached_property
     def token_bytes(self) -> int:
-        return 2 * len(self.windows) * self.plane_bytes
+        return sum(spec.token_bytes for spec in self.specs)
 
     @cached_property
     def buffers(self) -> int:
@@ -71,7 +77,7 @@ class Geometry:
         for group in self.groups:
             held = tokens * group.token_bytes
             if group.window:
-                # A step is mapped while the one before still needs its window, and a large page juts out at each end.
+                # A step is mapped while the one before still needs its window, and a large page may overhang each end.
                 reach = group.window + SPARED_TOKENS + 2 * (self.step_tokens + self.tile)
                 held = min(held, reach * group.token_bytes + 2 * LARGE * self.page_bytes)
             size += round_up(held, self.page_bytes) * group.buffers

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from vattn.kvmem.backend import MappingError, OutOfMemoryError
+from vattn.kvmem.errors import MappingError, OutOfMemoryError
 
 PROT_NONE, MAP_FIXED, MAP_NORESERVE = 0, 0x10, 0x4000
 PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE

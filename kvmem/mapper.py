@@ -16,16 +16,16 @@ from vattn.kvmem.serial import SerialThread
 
 @dataclass(slots=True, eq=False)
 class _Backing:
-    """A page's handles, one for each buffer of its group."""
+    """A page's physical handles, one for each buffer of its group."""
 
     handles: list[int]
     size: int
-    holders: int = 0
+    holders: int = 0  # slots that map it
 
 
 @dataclass
 class Receipt:
-    """What came of a plan."""
+    """The outcome of a plan that may still be running."""
 
     _held: Future[int]
     _wait: tuple[Mark, Mark] | None
@@ -61,16 +61,15 @@ class Mapper:
         self._fences: deque[tuple[int, Mark]] = deque(maxlen=4)  # each mark lies behind the step that it names
         self._failure: BaseException | None = None
 
-    def tensors(self, dtype: torch.dtype, kv_heads: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Each layer's K and V: [slots, max_tokens, kv_heads, head_dim]. Touching an unmapped token faults."""
+    def tensors(self, dtype: torch.dtype) -> list[list[torch.Tensor]]:
+        """Each layer's tensors, which are [slots, max_tokens, *its spec's token_shape]. An unmapped token faults."""
         geometry = self.geometry
-        planes: dict[int, list[torch.Tensor]] = {}
+        by_layer: dict[int, list[torch.Tensor]] = {}
         for group, buffers in zip(geometry.groups, self._buffers, strict=True):
-            shape = (geometry.slots, geometry.max_tokens, 2 * len(group.layers) // group.buffers, kv_heads, -1)
-            views = [plane for buffer in buffers.view(dtype) for plane in buffer.view(shape).unbind(2)]
-            planes |= {layer: views[2 * index : 2 * index + 2] for index, layer in enumerate(group.layers)}
-        layers = range(len(geometry.windows))
-        return [planes[layer][0] for layer in layers], [planes[layer][1] for layer in layers]
+            shape, count = (geometry.slots, geometry.max_tokens, -1, *group.spec.token_shape), group.spec.tensors
+            views = [view for buffer in buffers.view(dtype) for view in buffer.view(shape).unbind(2)]
+            by_layer |= {layer: views[count * nth : count * (nth + 1)] for nth, layer in enumerate(group.layers)}
+        return [by_layer[layer] for layer in range(len(geometry.specs))]
 
     def token_bytes(self, req_id: int, start: int, end: int) -> list[torch.Tensor]:
         """All of a slot's tokens [start, end): for each group, [tokens, buffers, bytes]."""

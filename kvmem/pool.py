@@ -2,7 +2,8 @@
 
 import time
 
-from vattn.kvmem.backend import Backend, OutOfMemoryError
+from vattn.kvmem.backend import Backend
+from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import HUGE, LARGE
 
 MARGIN = 256 << 20  # the pool leaves this much of the device free, for page tables and for exchanging page sizes

@@ -1,35 +1,54 @@
-"""Turns the driver's diffs into batches. It keeps what the worker knows of each request, by reqId."""
+"""Turns the driver's steps, which are diffs, into batches. It keeps what the worker knows of each request, by reqId."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vattn.protos.worker_pb2 import Step
 from vattn.workers.transfer import Ints
 
-SAMPLED = -1  # stands for the token that the device sampled last for that reqId
-PREFIX_GAIN = 16384  # tokens that reading prefixes once must save a step, to pay for its extra kernel
+LAST_SAMPLED = -1  # in place of a token id: the token that was last sampled for the reqId, which is still on the device
+MIN_SHARED_PREFIX_GAIN = 16384  # tokens that reading shared prefixes once must save a step, to pay for its extra kernel
+
+
+class SharedPrefix(NamedTuple):
+    length: int
+    rows: Ints  # of the decodes whose first `length` tokens are the same
+
+
+class BatchShape(NamedTuple):
+    """The sizes of a step's inputs. For a CUDA graph, they are padded."""
+
+    tokens: int
+    requests: int
+    prefills: int  # how many of the requests go to the prefill kernel
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One row a request. The last `singles` rows, and no others, compute one token each."""
+    """A step's requests, one a row. The prefills come first, and then the decodes, which compute one token each."""
 
     req_ids: Ints
     starts: Ints  # the position of each row's first token
     counts: Ints
     token_ids: Ints  # of all rows, one after another
-    singles: int
-    prefixes: Sequence[tuple[int, Ints]] = ()  # a length, and the singles that share it
+    num_decodes: int
+    shared_prefixes: Sequence[SharedPrefix] = ()  # their rows count from the first decode
+
+    @property
+    def lengths(self) -> Ints:
+        """Each request's tokens in the cache, once the step has run."""
+        return self.starts + self.counts
 
 
-class Requests:
+class RunningRequests:
     def __init__(self, slots: int) -> None:
-        self.token_ids: dict[int, Ints] = {}  # as admitted
-        self.known = np.zeros(slots, np.int64)  # how many those are
-        self._computed = np.zeros(slots, np.int64)
-        self._prefixes: list[tuple[int, Ints]] = []
+        self.token_ids: dict[int, Ints] = {}  # as they were admitted; later tokens never leave the device
+        self.admitted_lengths = np.zeros(slots, np.int64)
+        self._num_computed_tokens = np.zeros(slots, np.int64)
+        self._prefix_groups: list[tuple[int, Ints]] = []  # a length, and the reqIds that share it
 
     def advance(self, step: Step) -> tuple[Batch, Ints]:
         """The step's batch, and for each of its rows the index in the step."""
@@ -37,33 +56,36 @@ class Requests:
             del self.token_ids[req_id]
         for admission in step.admitted:
             tokens = self.token_ids[admission.req_id] = np.frombuffer(admission.token_ids, "<i4")
-            self.known[admission.req_id], self._computed[admission.req_id] = len(tokens), admission.num_computed_tokens
+            self.admitted_lengths[admission.req_id] = len(tokens)
+            self._num_computed_tokens[admission.req_id] = admission.num_computed_tokens
         if step.HasField("shared_prefixes"):
-            self._prefixes = [(group.length, np.array(group.req_ids)) for group in step.shared_prefixes.groups]
+            self._prefix_groups = [(group.length, np.array(group.req_ids)) for group in step.shared_prefixes.groups]
 
         counts = np.array(step.counts[:], np.int64)
         order = np.argsort(counts == 1, kind="stable")
         req_ids, counts = np.array(step.req_ids[:], np.int64)[order], counts[order]
-        starts = self._computed[req_ids]
-        self._computed[req_ids] += counts
-        token_ids, ends = np.full(counts.sum(), SAMPLED), np.cumsum(counts)
-        for row in np.flatnonzero(starts < self.known[req_ids]):
+        starts = self._num_computed_tokens[req_ids]
+        self._num_computed_tokens[req_ids] += counts
+        token_ids, ends = np.full(counts.sum(), LAST_SAMPLED), np.cumsum(counts)
+        for row in np.flatnonzero(starts < self.admitted_lengths[req_ids]):
             start, count, end = starts[row], counts[row], ends[row]
             token_ids[end - count : end] = self.token_ids[req_ids[row]][start : start + count]
-        first = int((counts > 1).sum())
-        prefixes = self._shared(req_ids[first:], starts[first:])
-        return Batch(req_ids, starts, counts, token_ids, len(counts) - first, prefixes), order
+        prefills = int((counts > 1).sum())
+        shared = self._shared_prefixes(req_ids[prefills:], starts[prefills:])
+        return Batch(req_ids, starts, counts, token_ids, len(counts) - prefills, shared), order
 
-    def _shared(self, req_ids: Ints, starts: Ints) -> list[tuple[int, Ints]]:
-        if not self._prefixes:
+    def _shared_prefixes(self, req_ids: Ints, starts: Ints) -> list[SharedPrefix]:
+        """The prefixes that these decodes share, or none if reading them once would not pay."""
+        if not self._prefix_groups:
             return []
-        row_of = np.full(len(self.known), -1)
+        row_of = np.full(len(self.admitted_lengths), -1)
         row_of[req_ids] = np.arange(len(req_ids))
         prefixes = []
-        for length, members in self._prefixes:
+        for length, members in self._prefix_groups:
             rows = row_of[members]
             rows = rows[rows >= 0]
             rows = rows[starts[rows] >= length]
             if len(rows) > 1:
-                prefixes.append((length, rows))
-        return prefixes if sum(length * (len(rows) - 1) for length, rows in prefixes) >= PREFIX_GAIN else []
+                prefixes.append(SharedPrefix(length, rows))
+        gain = sum(length * (len(rows) - 1) for length, rows in prefixes)
+        return prefixes if gain >= MIN_SHARED_PREFIX_GAIN else []

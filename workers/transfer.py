@@ -1,14 +1,21 @@
-"""Small arrays to and from the device, without waiting for it."""
+"""Copies small arrays to and from the device, without waiting for it.
 
-from collections.abc import Mapping
-from typing import Any
+The arrays of one upload are packed into one pinned buffer, so that they cost one copy. Integers arrive as int32, and
+floats as float32.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch import Tensor
 
 Ints = npt.NDArray[np.integer[Any]]
-Arrays = Mapping[str, npt.NDArray[Any]]
+# The type parameter of a named tuple of inputs: it holds numpy arrays on the host, and tensors on the device.
+Array = TypeVar("Array", Ints, Tensor)
+Nested = tuple[object, ...]  # a tuple, named or not, of arrays, None and other such tuples
 
 
 def padded(table: Ints, rows: int, filler: int = 0) -> Ints:
@@ -17,34 +24,62 @@ def padded(table: Ints, rows: int, filler: int = 0) -> Ints:
     return out
 
 
-def _spaced(size: int) -> int:
-    return -(-size // 4) * 4  # Triton compiles again for a pointer that is not aligned to 16 bytes
-
-
-def pack(arrays: Arrays, device: torch.device) -> torch.Tensor:
-    """All the arrays in one host tensor, as int32 or float32, so that they travel in one copy."""
-    size = sum(_spaced(array.size) for array in arrays.values())
-    packed = torch.empty(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-    words, offset = packed.numpy(), 0
-    for array in arrays.values():
-        words[offset : offset + array.size].view(np.float32 if array.dtype.kind == "f" else np.int32)[:] = array.ravel()
-        offset += _spaced(array.size)
-    return packed
-
-
-def unpack(packed: torch.Tensor, arrays: Arrays) -> dict[str, torch.Tensor]:
-    views, offset = {}, 0
-    for name, array in arrays.items():
-        view = packed[offset : offset + array.size].view(array.shape)
-        views[name] = view.view(torch.float32) if array.dtype.kind == "f" else view
-        offset += _spaced(array.size)
-    return views
-
-
-def upload(arrays: Arrays, device: torch.device) -> dict[str, torch.Tensor]:
+def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     return unpack(pack(arrays, device).to(device, non_blocking=True), arrays)
 
 
-def download(tensor: torch.Tensor) -> torch.Tensor:
-    """Its host copy, to be read once the device has got this far."""
+def upload_nested(device: torch.device, nested: Nested) -> Any:
+    """The same tuples with a tensor for each array. Python cannot spell that type, so annotate the result."""
+    return with_tensors(nested, iter(upload(device, *arrays_of(nested))))
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, which may be read once the device has got this far."""
     return tensor.to("cpu", non_blocking=True)
+
+
+def arrays_of(nested: Nested) -> list[np.ndarray]:
+    arrays: list[np.ndarray] = []
+    for each in nested:
+        if isinstance(each, np.ndarray):
+            arrays.append(each)
+        elif isinstance(each, tuple):
+            arrays += arrays_of(each)
+    return arrays
+
+
+def structure_of(nested: Nested) -> Nested:
+    """The same tuples with each array's shape in its place. Inputs that are equal in this can share a CUDA graph."""
+    return tuple([structure_of(each) if isinstance(each, tuple) else getattr(each, "shape", None) for each in nested])
+
+
+def with_tensors(nested: Nested, tensors: Iterator[Tensor]) -> Any:
+    """The same tuples with the next of `tensors` in each array's place."""
+    items = [
+        with_tensors(each, tensors) if isinstance(each, tuple) else None if each is None else next(tensors)
+        for each in nested
+    ]
+    return tuple.__new__(type(nested), items)
+
+
+def pack(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    packed = torch.empty(sum(map(_aligned_size, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda")
+    words, offset = packed.numpy(), 0
+    for array in arrays:
+        words[offset : offset + array.size].view(np.float32 if array.dtype.kind == "f" else np.int32)[:] = array.ravel()
+        offset += _aligned_size(array)
+    return packed
+
+
+def unpack(packed: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+    """Views of what `pack` made of these arrays."""
+    views, offset = [], 0
+    for array in arrays:
+        view = packed[offset : offset + array.size].view(array.shape)
+        views.append(view.view(torch.float32) if array.dtype.kind == "f" else view)
+        offset += _aligned_size(array)
+    return views
+
+
+def _aligned_size(array: np.ndarray) -> int:
+    return -(-array.size // 4) * 4  # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes

@@ -22,9 +22,8 @@ from vattn.cli.options import Label, Model, Output
 from vattn.kvmem import KVCache, OutOfMemoryError
 from vattn.workers.attention import AttentionBackend, Spans
 from vattn.workers.attention.choice import BUILT_IN, choose_backend
-from vattn.workers.attention.decode_plan import plan_decode
 from vattn.workers.spec.model_config import read_model_config
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import upload_nested
 
 log = logging.getLogger("vattn.benchmarks")
 
@@ -147,8 +146,8 @@ def through_split_kv(q: Tensor, keys: Tensor, case: Case) -> Attend:
 
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     decode, out = SplitKvDecode(q.shape[1], q.dtype, keys, processors), torch.empty_like(q)
-    plan = plan_decode(decode.shape, np.array(case.req_ids), np.full(len(q), case.context), [], len(q))
-    tables = upload(plan, q.device)
+    plan = decode.plan(np.array(case.req_ids), np.full(len(q), case.context), [], len(q))
+    tables = upload_nested(q.device, plan)
 
     def attend(keys: Tensor, values: Tensor) -> Tensor:
         decode(q, keys, values, out, tables)

@@ -15,6 +15,7 @@ from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 from vattn.workers.attention.flash import FlashAttn
 from vattn.workers.spec.model_config import ModelConfig, read_model_config
 
@@ -30,7 +31,7 @@ class Request:
 
 def geometries(model: ModelConfig, longest: int) -> dict[str, Geometry]:
     """Each layout, in 16 bits and with no sliding windows. Static reservation is one page of the longest request."""
-    plain = Geometry((None,) * model.layers, 2 * model.kv_heads * model.head_dim, 1, longest, PAGE)
+    plain = Geometry((CacheSpec(model.kv_heads, model.head_dim, 2),) * model.layers, 1, longest, PAGE)
     ours = replace(plain, tile=FlashAttn.tile)
     layouts = {
         "static reservation": replace(plain, page_bytes=longest * plain.token_bytes),

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from vattn.kvmem.backend import MappingError
+from vattn.kvmem.errors import MappingError
 from vattn.kvmem.serial import SerialThread
 from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.executors.base import CHECK_SECONDS, WorkersLostError

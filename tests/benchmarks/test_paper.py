@@ -12,6 +12,7 @@ from benchmarks.paper.__main__ import app
 from vattn.bench import plots, results
 from vattn.bench.traces import Row
 from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.spec import CacheSpec
 from vattn.workers.attention.sdpa import TorchSdpa
 
 
@@ -62,7 +63,7 @@ def test_each_policy_gets_its_first_tokens_and_two_get_their_steps(tiny, tmp_pat
 
 
 def test_a_replay_counts_what_can_be_worked_out_by_hand():
-    tens = Geometry((None,), 8, slots=1, max_tokens=40, page_bytes=160)
+    tens = Geometry((CacheSpec(1, 8, 1),), slots=1, max_tokens=40, page_bytes=160)
     rows = [Row(5, 3)] * 8  # each holds 5, 6 and 7 tokens; the last four get in at the fourth step
     assert layouts.replay(rows, tens, 4 * 160, ahead=False) == {
         "unused_share": (0.5 + 0.4 + 0.3 + 0.5) / 4,

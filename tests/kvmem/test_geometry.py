@@ -3,11 +3,14 @@ from hypothesis import strategies as st
 
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 
+SPECS = st.builds(CacheSpec, st.integers(1, 2), st.integers(1, 20), st.just(1), st.sampled_from([None, 8, 64]))
 GEOMETRIES = st.builds(
     Geometry,
-    windows=st.lists(st.sampled_from([None, 8, 64]), min_size=1, max_size=6).map(tuple),
-    plane_bytes=st.integers(1, 40),
+    specs=st.lists(SPECS, min_size=1, max_size=3).flatmap(
+        lambda kinds: st.lists(st.sampled_from(kinds), min_size=1, max_size=6).map(tuple)
+    ),
     slots=st.just(2),
     max_tokens=st.integers(1, 300),
     page_bytes=st.sampled_from([16, 64, 96]),
@@ -17,9 +20,10 @@ GEOMETRIES = st.builds(
 
 
 @given(GEOMETRIES)
-def test_each_layer_is_in_the_group_of_its_window(geometry):
-    placed = sorted((layer, group.window) for group in geometry.groups for layer in group.layers)
-    assert placed == list(enumerate(geometry.windows))
+def test_each_layer_is_in_the_group_of_its_spec(geometry):
+    placed = {layer: group.spec for group in geometry.groups for layer in group.layers}
+    assert placed == dict(enumerate(geometry.specs))
+    assert len(geometry.groups) == len(set(geometry.specs))
     assert sum(group.buffers * group.token_bytes for group in geometry.groups) == geometry.token_bytes
 
 

@@ -4,9 +4,10 @@ import pytest
 
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import EAGER_PAGES, Ledger
+from vattn.kvmem.spec import CacheSpec
 
 PAGE_TOKENS = 4
-GEOMETRY = Geometry((None,), plane_bytes=1, slots=8, max_tokens=512, page_bytes=2 * PAGE_TOKENS)
+GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=512, page_bytes=2 * PAGE_TOKENS)
 POOL_TOKENS = (3 * EAGER_PAGES + 2) * PAGE_TOKENS
 SPARE_TOKENS = POOL_TOKENS - 5 * PAGE_TOKENS  # what fits in the pages that hold no cached token
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.runtime.api.http.serving import ROOT
 from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.spec import CacheSpec
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.spec.model_config import read_model_config
 
@@ -48,4 +49,4 @@ def test_a_context_that_leaves_no_room_to_decode_is_refused(vattn, tiny, limit, 
 def test_the_papers_models_have_its_bytes_a_token(name, kib):
     model = read_model_config(str(ROOT / "benchmarks" / name))
     assert model.dtype == "bfloat16"
-    assert Geometry(model.windows, 2 * model.kv_heads * model.head_dim, 1, 1, 1).token_bytes == kib << 10
+    assert Geometry((CacheSpec(model.kv_heads, model.head_dim, 2),) * model.layers, 1, 1, 1).token_bytes == kib << 10

@@ -11,11 +11,14 @@ from tests.support import greedy, random_prompts, wait_until
 from vattn.cli.top_view import Reading, view
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.engine.occupancy import SlotPages, survey
 
 
 def test_each_page_is_of_one_kind():
-    ledger = Ledger(Geometry((None,), 8, slots=4, max_tokens=1000, page_bytes=160), 16000, eager_allocation=False)
+    ledger = Ledger(
+        Geometry((CacheSpec(1, 8, 1),), slots=4, max_tokens=1000, page_bytes=160), 16000, eager_allocation=False
+    )
     plan = ledger.commit(16000)  # ten tokens a page
     ledger.confirm(plan, plan.pool_bytes)
     source = ledger.take(55)

@@ -1,4 +1,4 @@
-"""Attention over contiguous K and V. A back end runs spans of queries; on a GPU, `decode` runs single ones."""
+"""Attention over contiguous K and V. A back end runs the prefills, and on a GPU `decode` runs the decodes."""
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
 

@@ -8,7 +8,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Spans:
-    """Request i has the queries query_starts[i]:query_starts[i + 1], the last of its lengths[i] tokens."""
+    """The requests that a back end runs in one step. A span is one request's run of queries.
+
+    Request i has the queries query_starts[i]:query_starts[i + 1], which are the last of its lengths[i] tokens.
+    """
 
     req_ids: list[int]
     query_starts: list[int]
@@ -19,7 +22,7 @@ class Spans:
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     seqused_k: Tensor
-    # In a sliding layer a query sees so many tokens, its own included. The tiles before the first query's window may
+    # In a sliding layer a query sees this many tokens, its own included. The tiles before the first query's window may
     # be unmapped, so cu_seqlens_k and seqused_k leave them out.
     window: int | None = None
 
@@ -29,16 +32,16 @@ class AttentionBackend(ABC):
     """The kernel may read each request's K and V up to the next multiple of this many tokens, and no further."""
 
     slides = False
-    """It keeps to `spans.window`. Otherwise a model with sliding layers is refused."""
+    """The kernel respects `spans.window`. Otherwise a model with sliding layers is refused."""
 
     replays = False
-    """It can run in a CUDA graph: it goes by the spans' tensors alone, and passes over spans with no queries.
+    """The kernel can run in a CUDA graph: it reads only the spans' tensors, and skips spans that have no queries.
 
-    There the lists are empty, and the two greatest sizes are upper bounds.
+    In a graph the lists are empty, and `max_queries` and `max_length` are only upper bounds.
     """
 
     fp8_head_dims: tuple[int, ...] = ()
-    """It reads an FP8 cache with heads of these sizes. For others, it is given widened copies."""
+    """The kernel reads an FP8 cache with heads of these sizes. For others, it is given dequantised copies."""
 
     @abstractmethod
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:

@@ -8,11 +8,11 @@ from torch import Tensor
 from vattn.workers.attention.backend import AttentionBackend, Spans
 from vattn.workers.attention.sdpa import attend_one
 
-SHORTEST = 16  # cuDNN refuses some shapes with fewer tokens
+MIN_TOKENS = 16  # cuDNN refuses some shapes with fewer tokens
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Of [tokens, heads, head_dim]: the result, and the log of its softmax's denominator."""
+    """The inputs are [tokens, heads, head_dim]. Returns the result, and the log of its softmax's denominator."""
     heads_first = [x[None].transpose(1, 2) for x in (q, k, v)]
     out, log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, causal)
     return out[0].transpose(0, 1), log_sum.reshape(q.shape[1], -1, 1).transpose(0, 1)
@@ -28,7 +28,7 @@ class TorchCudnn(AttentionBackend):
         ):
             queries, k, v = q[first:end], keys[req_id, :length], values[req_id, :length]
             context = length - len(queries)
-            if len(queries) < SHORTEST or 0 < context < SHORTEST:
+            if len(queries) < MIN_TOKENS or 0 < context < MIN_TOKENS:
                 attend_one(queries, k, v, out[first:end])
                 continue
             result, log_sum = _attend(queries, k[context:], v[context:], causal=True)

@@ -1,6 +1,6 @@
-"""Split-KV attention for requests with one query each, in Triton. `TorchSdpa` defines what it computes.
+"""Split-KV attention on a GPU, for requests with one query each. `TorchSdpa` defines what it computes.
 
-No load reaches past a request's last token, so nothing has to be mapped for its sake.
+No load reaches past a request's last token, so no page has to be mapped for its sake.
 """
 
 import contextlib
@@ -11,8 +11,11 @@ import torch
 import triton
 from torch import Tensor
 
-from vattn.workers.attention.decode_plan import DecodeShape, outlasts_prefill, plan_decode
+from vattn.workers.attention.decode_plan import DecodeGrid, outlasts_prefill, plan_decode
+from vattn.workers.attention.inputs import DecodeInputs
+from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.hopper import decode as hopper_decode
 from vattn.workers.kernels.triton_ops.decode_attention import merge_kernel, shared_prefix_kernel, split_kv_kernel
 from vattn.workers.kernels.triton_ops.pdl import pdl_options
 from vattn.workers.transfer import Ints
@@ -21,97 +24,95 @@ LOG2_E = 1.4426950408889634
 
 
 class SplitKvDecode:
-    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, processors: int) -> None:
-        """`dtype` is the queries', `keys` any layer's K, and `processors` the number of the GPU's multiprocessors."""
+    """It runs csrc/decode.cu where that fits, and Triton kernels elsewhere and in steps with shared prefixes."""
+
+    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, num_sms: int) -> None:
+        """`dtype` is the queries', and `keys` is the K of any layer that it will run for."""
         _, slot_tokens, self._kv_heads, dim = keys.shape
         group, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
         # K and V tiles of 16 KB each keep a program under 100 KB, which every supported GPU can give it.
         tile = min(max(16384 // (dim_block * max(keys.element_size(), 2)), 16), 64)
         fp8 = keys.element_size() == 1
-        roomy = keys.is_cuda and torch.cuda.get_device_capability(keys.device) in ((8, 0), (9, 0), (10, 0))
-        own_queries = max(triton.next_power_of_2(group), 16)
-        shared_queries = max(2 * tile if roomy else tile, own_queries)
+        large_smem = keys.is_cuda and torch.cuda.get_device_capability(keys.device) in ((8, 0), (9, 0), (10, 0))
+        queries = max(triton.next_power_of_2(group), 16)
+        prefix_queries, prefix_stages = max(2 * tile if large_smem else tile, queries), 3 if large_smem else 2
         self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, group, dim, dim_block, fp8)
-        self._own = {"BLOCK_N": tile, "BLOCK_M": own_queries, "num_warps": 4, "num_stages": 3}
-        self._shared = {"BLOCK_N": tile, "BLOCK_M": shared_queries, "num_warps": 8, "num_stages": 3 if roomy else 2}
+        self._options = {"BLOCK_N": tile, "BLOCK_M": queries, "num_warps": 4, "num_stages": 3}
+        self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_warps": 8, "num_stages": prefix_stages}
         self._merge_constants = (heads, dim, dim_block)
         self._group, self._fp8 = group, fp8
-        lanes, prefix_lanes = (max(each * processors // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
-        self.shape = self._shared_shape = DecodeShape(lanes, tile, prefix_lanes, shared_queries // group)
-        self._native = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
-        if is_hopper(keys.device):
-            from vattn.workers.kernels.hopper import decode
-
-            if decode.supports(heads, dtype, keys):
-                self._native = decode.DecodeAttention(heads, dtype, keys, self._constants[0])
-                self.shape = DecodeShape(processors, decode.TILE)
-        self._beside = torch.cuda.Stream(keys.device) if keys.is_cuda else None
+        partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
+        self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // group)
+        self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
+        if is_hopper(keys.device) and hopper_decode.supports(heads, dtype, keys):
+            self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, self._constants[0])
+            self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
+        self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
     def plan(
         self,
         req_ids: Ints,
         lengths: Ints,
-        prefixes: Sequence[tuple[int, Ints]],
-        rows: int,
+        prefixes: Sequence[SharedPrefix],
+        padded_requests: int,
         window: int | None = None,
         first_row: int = 0,
-        prefill: tuple[Ints, Ints] | None = None,
-    ) -> dict[str, Ints]:
+        prefills: tuple[Ints, Ints] | None = None,
+    ) -> DecodeInputs[Ints]:
         """`plan_decode`, for the kernels that will run.
 
-        `prefill` has the queries and the lengths of `HopperPrefill`'s spans. If the two can run at once, the tables
-        have "spare": that back end must then be given it, and be launched just before.
+        `prefills` has the query counts and the lengths of the step's prefills, if `HopperPrefill` runs them. If the two
+        kernels can then overlap, the result has `reserve_sms`. Prefill must be given that, and be launched just before.
         """
-        shared = not window and any(length >= self._shared_shape.tile for length, _ in prefixes)
-        shape = self._shared_shape if shared else self.shape
-        tables = plan_decode(shape, req_ids, lengths, prefixes if shared else (), rows, window, first_row)
-        if prefill and self._native and not shared:
-            # Spared multiprocessors pay by reading more than their share, and in FP8 they have no time to.
-            tables["spare"] = np.array(
-                [not self._fp8 and outlasts_prefill(lengths, *prefill, window, self._group)], int
-            )
-        return tables
+        shared = not window and any(length >= self._triton_grid.tile for length, _ in prefixes)
+        grid = self._triton_grid if shared else self._grid
+        inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
+        if not (prefills and self._hopper) or shared:
+            return inputs
+        # Reserved SMs pay by reading more than their share of the cache, and in FP8 they have no time to.
+        reserve = not self._fp8 and outlasts_prefill(lengths, *prefills, window, self._group)
+        return inputs._replace(reserve_sms=np.array([reserve], int))
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tables: dict[str, Tensor], fresh: bool = False
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
     ) -> None:
-        """q and out are [rows, heads, head_dim], and `tables` is what `plan` made.
-
-        `fresh` says that this step has written more of a request's cache than its last token.
-        """
-        shared, merges = "pieces" in tables, tables["merges"]
-        shape, pdl = self._shared_shape if shared else self.shape, pdl_options(q.device)
-        parts = q.new_empty(shape.max_parts(len(merges), shared), *q.shape[1:], dtype=torch.float32)
-        sums = parts.new_empty(parts.shape[:2])
-        if self._native and not shared:
-            self._native(q, keys, values, (parts, sums, out), tables, fresh)
+        """q and out are [rows, heads, head_dim]. A `mixed` step has prefills, so it wrote more than the last tokens."""
+        shared, merges = inputs.shared_prefixes is not None, inputs.merges
+        grid, pdl = self._triton_grid if shared else self._grid, pdl_options(q.device)
+        partial_out = q.new_empty(grid.max_partial_results(len(merges), shared), *q.shape[1:], dtype=torch.float32)
+        partial_lse = partial_out.new_empty(partial_out.shape[:2])
+        if self._hopper and not shared:
+            waits = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS
+            waits = waits if inputs.reserve_sms is None else hopper_decode.Waits.NOTHING
+            results = partial_out, partial_lse, out
+            self._hopper(q, keys, values, results, inputs.partition_starts, inputs.segments, waits)
         else:
-            pdl = self._in_triton((q, keys.data_ptr(), values.data_ptr(), parts, sums), out, tables)
-        block = 64 if shape.lanes > 16 * len(merges) and not shared else 8  # parts at once; few rows have many each
-        if len(merges) == shape.lanes and not (shared or fresh):  # there are more rows than lanes
+            pdl = self._run_triton((q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse), out, inputs)
+        # How many partial results the merge reads at a time. The fewer the requests, the more each of them has.
+        block = 64 if grid.partitions > 16 * len(merges) and not shared else 8
+        if len(merges) == grid.partitions and not (shared or mixed):  # there are more requests than partitions
             block = 2
-        constants = (*self._merge_constants, block)
         merge_kernel[(q.shape[1], len(merges))](
-            parts, sums, out, merges, *constants, num_warps=max(block // 16, 1), **pdl
+            partial_out, partial_lse, out, merges, *self._merge_constants, block, num_warps=max(block // 16, 1), **pdl
         )
 
-    def _in_triton(self, common: tuple[object, ...], out: Tensor, tables: dict[str, Tensor]) -> dict[str, bool]:
+    def _run_triton(self, common: tuple[object, ...], out: Tensor, inputs: DecodeInputs[Tensor]) -> dict[str, bool]:
         """Returns the next kernel's PDL options."""
-        shared, pdl = "pieces" in tables, pdl_options(out.device)
-        beside = self._beside if shared else None  # one kernel is bound by arithmetic and the other by memory
-        own = self._own
-        if beside:
-            own = own | {"maxnreg": 128}  # or the two would not fit a multiprocessor together
-            beside.wait_stream(torch.cuda.current_stream())
+        shared, pdl, options = inputs.shared_prefixes, pdl_options(out.device), self._options
+        # The two kernels overlap, since one is bound by arithmetic and the other by memory.
+        side_stream = self._side_stream if shared else None
+        if side_stream:
+            options = options | {"maxnreg": 128}  # with more registers, the two would not fit an SM together
+            side_stream.wait_stream(torch.cuda.current_stream())
             pdl = {"USE_PDL": False}
         if shared:
-            work = (tables["pieces"], tables["members"])
-            shared_prefix_kernel[(self._kv_heads, len(tables["pieces"]))](
-                *common, *work, *self._constants, **self._shared
+            shared_prefix_kernel[(self._kv_heads, len(shared.segments))](
+                *common, shared.segments, shared.members, *self._constants, **self._prefix_options
             )
-        with torch.cuda.stream(beside) if beside else contextlib.nullcontext():
-            lists = (tables["lanes"], tables["segments"])
-            split_kv_kernel[(self._kv_heads, len(lists[0]) - 1)](*common, out, *lists, *self._constants, **own, **pdl)
-        if beside:
-            torch.cuda.current_stream().wait_stream(beside)
+        with torch.cuda.stream(side_stream) if side_stream else contextlib.nullcontext():
+            split_kv_kernel[(self._kv_heads, len(inputs.partition_starts) - 1)](
+                *common, out, inputs.partition_starts, inputs.segments, *self._constants, **options, **pdl
+            )
+        if side_stream:
+            torch.cuda.current_stream().wait_stream(side_stream)
         return pdl

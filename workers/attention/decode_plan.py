@@ -1,101 +1,111 @@
-"""Cuts a step's decode attention into equal pieces of work, whatever the requests' lengths. Plain numpy."""
+"""Cuts a step's decode attention into equal partitions of work, whatever the requests' lengths. Plain numpy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from vattn.workers.attention.inputs import DecodeInputs, SharedPrefixInputs
+from vattn.workers.batch import SharedPrefix
 from vattn.workers.transfer import Ints, padded
 
-ROW_TILES = 2  # what it costs a lane to start on another request
-QUERY_KEYS = 256  # what it costs prefill to start on a query
-SCORES_PER_READ = 122  # of prefill, for each K and V that decoding reads; tuned on an H100
+REQUEST_COST_TILES = 2  # what it costs a program to start on another request, in tiles that it could have read
+QUERY_COST_KEYS = 256  # what it costs prefill to start on a query, in keys that it could have scored
+SCORES_PER_READ = 122  # prefill computes this many scores while decode reads one K and V; tuned on an H100
 
 
 @dataclass(frozen=True)
-class DecodeShape:
-    lanes: int  # programs for each KV head; each works through a list of segments
-    tile: int  # tokens that a program reads at a time
-    prefix_lanes: int = 0  # the same for shared prefixes, whose programs have one segment each
-    prefix_rows: int = 0  # requests whose queries one such program takes
+class DecodeGrid:
+    """How the kernels that will run divide their work."""
 
-    def max_parts(self, rows: int, shared: bool) -> int:
-        """Partial results that the merge may have to read."""
-        return 2 * self.lanes + (2 * rows + self.prefix_lanes * self.prefix_rows if shared else 0)
+    partitions: int  # programs for each KV head; each works through a list of segments
+    tile: int  # tokens that a program reads at a time
+    prefix_programs: int = 0  # programs for each KV head that read shared prefixes, one segment each
+    prefix_requests: int = 0  # how many requests' queries one such program takes
+
+    def max_partial_results(self, requests: int, shared_prefixes: bool) -> int:
+        for_prefixes = 2 * requests + self.prefix_programs * self.prefix_requests
+        return 2 * self.partitions + (for_prefixes if shared_prefixes else 0)
 
 
 def plan_decode(
-    shape: DecodeShape,
+    grid: DecodeGrid,
     req_ids: Ints,
     lengths: Ints,
-    prefixes: Sequence[tuple[int, Ints]],
-    rows: int,
+    prefixes: Sequence[SharedPrefix],
+    padded_requests: int,
     window: int | None = None,
     first_row: int = 0,
-) -> dict[str, Ints]:
-    """The kernels' tables. Their sizes depend only on `rows` and on whether there are prefixes, as graphs need.
+) -> DecodeInputs[Ints]:
+    """The arrays' sizes depend only on `padded_requests`, and on whether there are prefixes.
 
-    `prefixes` pairs a length with the rows whose first tokens of that length are the same. Under a `window` they
-    go unused: each row reads only its own last tokens. The rows' queries begin at `first_row` of the step's.
+    Under a `window` the prefixes go unused, since each request reads only its own last tokens. The requests' queries
+    begin at `first_row` of the step's.
     """
-    count = len(lengths)
-    prefixes = [(length - length % shape.tile, members) for length, members in prefixes if length >= shape.tile]
-    firsts, prefix_parts = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    count, tile = len(lengths), grid.tile
+    prefixes = [SharedPrefix(length - length % tile, rows) for length, rows in prefixes if length >= tile]
+    own_starts, prefix_partials = np.zeros(count, np.int64), np.zeros(count, np.int64)
     if window:
-        firsts, prefixes = np.maximum(lengths - window, firsts), []
-    tables = _plan_prefixes(shape, req_ids, prefixes, firsts, prefix_parts, rows) if prefixes else {}
+        own_starts, prefixes = np.maximum(lengths - window, own_starts), []
+    prefix_segments = _plan_prefixes(grid, req_ids, prefixes, own_starts, prefix_partials)
 
-    # Lay the rows' tiles end to end, and cut that line into one stretch for each lane.
-    edges = np.concatenate([[0], np.cumsum(-(-(lengths - firsts) // shape.tile) + ROW_TILES)])
-    cuts = np.arange(shape.lanes + 1) * edges[-1] // shape.lanes
-    marks = np.union1d(edges, cuts)
-    row = np.searchsorted(edges, marks[:-1], "right") - 1
-    first_tile, end_tile = np.maximum(marks[:-1] - edges[row] - ROW_TILES, 0), marks[1:] - edges[row] - ROW_TILES
-    real = end_tile > first_tile
-    row, first_tile, end_tile = row[real], first_tile[real], end_tile[real]
+    # Lay the requests' tiles end to end, and cut that line into equal partitions.
+    edges = np.concatenate([[0], np.cumsum(-(-(lengths - own_starts) // tile) + REQUEST_COST_TILES)])
+    cuts = np.arange(grid.partitions + 1) * edges[-1] // grid.partitions
+    bounds = np.union1d(edges, cuts)
+    row = np.searchsorted(edges, bounds[:-1], "right") - 1
+    first_tile = np.maximum(bounds[:-1] - edges[row] - REQUEST_COST_TILES, 0)
+    end_tile = bounds[1:] - edges[row] - REQUEST_COST_TILES
+    has_tokens = end_tile > first_tile
+    row, first_tile, end_tile = row[has_tokens], first_tile[has_tokens], end_tile[has_tokens]
 
-    # A row in one piece is written straight out. The others' parts lie side by side, the prefix's first.
-    parts = np.bincount(row, minlength=count) + prefix_parts
-    parts[parts == 1] = 0
-    first_part = np.cumsum(parts) - parts
+    # A request in one segment is written straight out. The others' partial results lie side by side, a prefix's first.
+    partials = np.bincount(row, minlength=count) + prefix_partials
+    partials[partials == 1] = 0
+    first_partial = np.cumsum(partials) - partials
     nth = np.arange(len(row)) - np.searchsorted(row, row)
-    part = np.where(parts[row] > 0, first_part[row] + prefix_parts[row] + nth, -1)
-    first, end = firsts[row] + first_tile * shape.tile, np.minimum(firsts[row] + end_tile * shape.tile, lengths[row])
-    merged = np.flatnonzero(parts)
-    tables["lanes"] = np.searchsorted(marks[:-1][real], cuts)
-    tables["segments"] = padded(np.stack([first_row + row, req_ids[row], first, end, part], 1), rows + shape.lanes)
-    merges = np.stack([first_row + merged, first_part[merged], parts[merged]], 1)
-    tables["merges"] = padded(merges, rows if prefixes else min(rows, shape.lanes))
+    partial = np.where(partials[row] > 0, first_partial[row] + prefix_partials[row] + nth, -1)
+    first, end = own_starts[row] + first_tile * tile, np.minimum(own_starts[row] + end_tile * tile, lengths[row])
+    segments = np.stack([first_row + row, req_ids[row], first, end, partial], 1)
+    merged = np.flatnonzero(partials)
+    merges = np.stack([first_row + merged, first_partial[merged], partials[merged]], 1)
+    shared = None
     if prefixes:
-        members = np.concatenate([members for _, members in prefixes])
-        tables["members"] = padded(np.stack([first_row + members, first_part[members]], 1), rows)
-    return tables
+        rows = np.concatenate([prefix.rows for prefix in prefixes])
+        max_segments = grid.prefix_programs + padded_requests // 2 + padded_requests // grid.prefix_requests
+        members = np.stack([first_row + rows, first_partial[rows]], 1)
+        shared = SharedPrefixInputs(padded(np.array(prefix_segments), max_segments), padded(members, padded_requests))
+    return DecodeInputs(
+        partition_starts=np.searchsorted(bounds[:-1][has_tokens], cuts),
+        segments=padded(segments, padded_requests + grid.partitions),
+        merges=padded(merges, padded_requests if prefixes else min(padded_requests, grid.partitions)),
+        shared_prefixes=shared,
+    )
 
 
-def outlasts_prefill(lengths: Ints, queries: Ints, span_lengths: Ints, window: int | None, group: int) -> bool:
-    """Whether decoding rows of these lengths outlasts the spans, even on fewer multiprocessors.
+def outlasts_prefill(lengths: Ints, queries: Ints, prefill_lengths: Ints, window: int | None, group: int) -> bool:
+    """Whether decodes of these `lengths` take longer than the prefills, even if those run on fewer SMs.
 
     A KV head has `group` query heads.
     """
-    read, seen = (np.minimum(each, window) if window else each for each in (lengths, span_lengths - queries // 2))
-    return bool(read.sum() * SCORES_PER_READ > (queries * (seen + QUERY_KEYS)).sum() * group)
+    read, seen = (np.minimum(each, window) if window else each for each in (lengths, prefill_lengths - queries // 2))
+    return bool(read.sum() * SCORES_PER_READ > (queries * (seen + QUERY_COST_KEYS)).sum() * group)
 
 
 def _plan_prefixes(
-    shape: DecodeShape, req_ids: Ints, prefixes: Sequence[tuple[int, Ints]], firsts: Ints, parts: Ints, rows: int
-) -> dict[str, Ints]:
-    """Fills in `firsts` and `parts`: where each row's own tokens begin, and how many parts its prefix has."""
-    total = sum(length * -(-len(members) // shape.prefix_rows) for length, members in prefixes)
-    pieces, offset = [], 0
-    for length, members in prefixes:
-        tiles = length // shape.tile
-        splits = min(max(length * shape.prefix_lanes // total, 1), tiles)
-        bounds = [split * tiles // splits * shape.tile for split in range(splits + 1)]
-        for start in range(0, len(members), shape.prefix_rows):
-            size = min(shape.prefix_rows, len(members) - start)
-            pieces += [(req_ids[members[0]], *bounds[n : n + 2], offset + start, size, n) for n in range(splits)]
-        firsts[members], parts[members] = length, splits
-        offset += len(members)
-    pieces.sort(key=lambda piece: piece[1] - piece[2])  # the longest start first
-    most = shape.prefix_lanes + rows // 2 + rows // shape.prefix_rows
-    return {"pieces": padded(np.array(pieces), most)}
+    grid: DecodeGrid, req_ids: Ints, prefixes: Sequence[SharedPrefix], own_starts: Ints, partials: Ints
+) -> list[tuple[int, ...]]:
+    """The prefixes' segments. It also fills in where each request's own tokens start, and its prefix's partials."""
+    total = sum(length * -(-len(rows) // grid.prefix_requests) for length, rows in prefixes)
+    segments: list[tuple[int, ...]] = []
+    offset = 0
+    for length, rows in prefixes:
+        tiles = length // grid.tile
+        splits = min(max(length * grid.prefix_programs // total, 1), tiles)
+        bounds = [split * tiles // splits * grid.tile for split in range(splits + 1)]
+        for start in range(0, len(rows), grid.prefix_requests):
+            size = min(grid.prefix_requests, len(rows) - start)
+            segments += [(req_ids[rows[0]], *bounds[n : n + 2], offset + start, size, n) for n in range(splits)]
+        own_starts[rows], partials[rows] = length, splits
+        offset += len(rows)
+    return sorted(segments, key=lambda segment: segment[1] - segment[2])  # the longest are launched first

@@ -1,20 +1,19 @@
-"""Our own prefill kernel, for Hopper and heads of 64 or 128."""
+"""Our own prefill kernel, csrc/prefill.cu, for Hopper and heads of 64 or 128."""
 
 from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.kernels.hopper.prefill import COPY_TOKENS, prefill
 
 
 class HopperPrefill(AttentionBackend):
+    tile = COPY_TOKENS
     slides = replays = True
     fp8_head_dims = (128,)
 
-    def __init__(self) -> None:
-        from vattn.workers.kernels.hopper.prefill import COPY_TOKENS, prefill
-
-        self.tile, self._kernel = COPY_TOKENS, prefill
-
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, spare: Tensor | None = None) -> Tensor:
-        """`spare` is from `SplitKvDecode.plan`."""
+    def attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans, reserve_sms: Tensor | None = None
+    ) -> Tensor:
+        """`reserve_sms` is from `DecodeInputs`, if decode attention is launched next and runs beside this."""
         tables = spans.cu_seqlens_q, spans.cu_seqlens_k, spans.seqused_k
-        return self._kernel(q, keys, values, tables, spans.window, spare)
+        return prefill(q, keys, values, tables, spans.window, reserve_sms)

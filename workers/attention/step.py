@@ -1,75 +1,99 @@
-"""One step's attention, as a model's layers call it."""
+"""A model's attention. `Attention` plans a step on the host, and `StepAttention` is what the model's layers call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.attention.backend import Spans
+from vattn.workers.attention.group import AttentionGroup
+from vattn.workers.attention.inputs import AttentionInputs, LastLayerInputs
+from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels.dispatch import Kernels
-from vattn.workers.transfer import Ints
-
-if TYPE_CHECKING:
-    from vattn.workers.attention.decode import SplitKvDecode
+from vattn.workers.transfer import Ints, padded
 
 
-Window = int | None
-
-
-def named_for(window: Window, tables: dict[str, Ints]) -> dict[str, Ints]:
-    """Each window has tables of its own, and a step's inputs hold them all."""
-    return {f"{name}/{window}": table for name, table in tables.items()} if window else tables
-
-
-def tables_of(window: Window, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes `named_for`."""
-    if not window:
-        return inputs
-    suffix = f"/{window}"
-    return {name.removesuffix(suffix): table for name, table in inputs.items() if name.endswith(suffix)}
+class AttentionLayer(NamedTuple):
+    keys: Tensor  # virtual, [slots, max_tokens, kv_heads, head_dim]
+    values: Tensor
+    rope: Tensor  # [positions, head_dim]: the cosines, then the sines
+    group: int  # an index into `Attention.groups`
 
 
 @dataclass(frozen=True)
 class Attention:
-    """What is the same at every step. The lists go by layer."""
-
-    keys: list[Tensor]
-    values: list[Tensor]
-    ropes: list[Tensor]
-    windows: Sequence[Window]
+    layers: Sequence[AttentionLayer]
+    groups: Sequence[AttentionGroup]
     kernels: Kernels
-    backend: AttentionBackend
-    decode: "dict[Window, SplitKvDecode]"  # empty on a CPU
+
+    @property
+    def prefills_in_graphs(self) -> bool:
+        return all(group.backend.replays for group in self.groups)
+
+    def shape_of(self, batch: Batch) -> BatchShape:
+        decodes = batch.num_decodes if self.groups[0].decode else 0
+        return BatchShape(len(batch.token_ids), len(batch.counts), len(batch.counts) - decodes)
+
+    def plan(self, batch: Batch, graph: BatchShape | None, every_token: bool) -> AttentionInputs[Ints]:
+        """The step's inputs, padded for `graph`. Unless `every_token`, the model returns each request's last alone."""
+        exact = self.shape_of(batch)
+        shape, ends = graph or exact, np.cumsum(batch.counts)
+        last_layer = None
+        if exact.prefills and not every_token and (graph or exact.tokens > exact.requests):
+            decode = self.groups[self.layers[-1].group].plan_last_tokens(batch, exact.prefills, shape.requests)
+            last_layer = LastLayerInputs(padded(ends - 1, shape.requests), decode)
+        return AttentionInputs(
+            req_ids=padded(np.repeat(batch.req_ids, batch.counts), shape.tokens, -1),
+            positions=padded(np.arange(exact.tokens) + np.repeat(batch.lengths - ends, batch.counts), shape.tokens),
+            groups=tuple([group.plan(batch, exact.prefills, shape, bool(graph)) for group in self.groups]),
+            last_layer=last_layer,
+        )
+
+    def for_step(self, batch: Batch, graph: BatchShape | None, inputs: AttentionInputs[Tensor]) -> "StepAttention":
+        """`inputs` are what `plan` made, on the device."""
+        prefills = self.shape_of(batch).prefills
+        req_ids, query_starts, lengths = [], [], []  # a graph is replayed for other batches, so it gets only bounds
+        max_queries, max_length = graph.tokens if graph else 0, self.groups[0].slot_tokens
+        if prefills and not graph:
+            req_ids, lengths = batch.req_ids[:prefills].tolist(), batch.lengths[:prefills].tolist()
+            query_starts = [0, *np.cumsum(batch.counts[:prefills]).tolist()]
+            max_queries, max_length = int(batch.counts.max()), max(lengths)
+        spans = [
+            Spans(req_ids, query_starts, lengths, max_queries, max_length, *prefill, group.window) if prefill else None
+            for group, (prefill, _) in zip(self.groups, inputs.groups, strict=True)
+        ]
+        return StepAttention(self, inputs, spans)
 
 
 @dataclass(frozen=True)
 class StepAttention:
-    """The step's tokens are those of its spans, then the rows that the decode kernel takes, then any padding."""
-
-    fixed: Attention
-    spans: dict[Window, Spans]  # empty if the decode kernel takes all
-    inputs: dict[str, Tensor]  # "req_ids" and "positions" of each token, and the decode kernel's tables
-    # If only each request's last token is wanted, the last layer needs nothing of the others but their K and V.
-    # Then: "kept", the indices of those tokens, and the decode kernel's tables for them.
-    last_layer: dict[str, Tensor] | None = None
+    attention: Attention
+    inputs: AttentionInputs[Tensor]
+    spans: Sequence[Spans | None]  # for each group; None if the step has no prefills
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        """[tokens, (heads + 2 * kv_heads) * head_dim] to [tokens that are kept, heads * head_dim]."""
-        fixed, tables = self.fixed, self.inputs
-        keys, values, rope, window = fixed.keys[layer], fixed.values[layer], fixed.ropes[layer], fixed.windows[layer]
-        spans, decode = self.spans.get(window), fixed.decode.get(window)
-        q = fixed.kernels.rope_and_cache(qkv, rope, tables["req_ids"], tables["positions"], keys, values)
-        if decode and self.last_layer and layer == len(fixed.keys) - 1:
-            q, spans, tables = self.kept(layer, q), None, self.last_layer
-        tables = tables_of(window, tables)
-        spare = [tables["spare"]] if "spare" in tables else []  # only ever for `HopperPrefill`
-        out = fixed.backend.attend(q, keys, values, spans, *spare).contiguous() if spans else torch.empty_like(q)
-        if decode and "lanes" in tables:
-            decode(q, keys, values, out, tables, fresh=bool(self.spans))
-        return (out if decode else self.kept(layer, out)).flatten(1)
+        """Apply RoPE, write K and V to the cache, and attend.
 
-    def kept(self, layer: int, x: Tensor) -> Tensor:
-        """The rows of x that go on after this layer's attention."""
-        return x[self.last_layer["kept"]] if self.last_layer and layer == len(self.fixed.keys) - 1 else x
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [output rows, heads * head_dim].
+        """
+        attention, inputs = self.attention, self.inputs
+        keys, values, rope, index = attention.layers[layer]
+        group, spans = attention.groups[index], self.spans[index]
+        q = attention.kernels.rope_and_cache(qkv, rope, inputs.req_ids, inputs.positions, keys, values)
+        if (last := self._last_layer(layer)) and last.decode:
+            return group.attend(q[last.output_rows], keys, values, None, last.decode, mixed=True).flatten(1)
+        out = group.attend(q, keys, values, spans, inputs.groups[index].decode, mixed=spans is not None)
+        return self.output_rows(layer, out).flatten(1)
+
+    def output_rows(self, layer: int, x: Tensor) -> Tensor:
+        """The rows of x that go on after this layer's attention: all, but in the last layer only those to sample."""
+        return x[last.output_rows] if (last := self._last_layer(layer)) else x
+
+    def for_every_token(self) -> Self:
+        """The same attention, with a last layer that returns every row."""
+        return replace(self, inputs=self.inputs._replace(last_layer=None))
+
+    def _last_layer(self, layer: int) -> LastLayerInputs[Tensor] | None:
+        return self.inputs.last_layer if layer == len(self.attention.layers) - 1 else None

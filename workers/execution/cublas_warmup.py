@@ -1,6 +1,6 @@
 """Has cuBLAS load its kernels before any request comes.
 
-It picks another kernel every few rows, and loads each at its first use. A load waits for the device to go idle,
+cuBLAS picks another kernel every few rows, and loads each at its first use. A load waits for the device to go idle,
 which empties the queue of steps.
 """
 
@@ -17,8 +17,8 @@ from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS
 ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97))
 
 
-class Matmuls(TorchFunctionMode):
-    """Notes the kinds of matmul that run inside it."""
+class MatmulRecorder(TorchFunctionMode):
+    """A context manager that records the kinds of matmul that run inside it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Matmuls(TorchFunctionMode):
             self._scaled[key] = rows, (args[1], *args[3:])
         return func(*args, **kwargs or {})
 
-    def rehearse(self) -> None:
+    def run_at_all_sizes(self) -> None:
         """Run each of them on many numbers of rows, up to the most that it has had."""
         for func, most, arguments in self._seen.values():
             weight = next(each for each in arguments if isinstance(each, Tensor))

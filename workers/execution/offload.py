@@ -14,7 +14,7 @@ from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
 
 class Offload:
-    """On a GPU the memory is pinned, and blocks leave on a stream of their own while the step computes."""
+    """On a GPU the memory is pinned, and blocks are saved on a stream of their own while the step computes."""
 
     def __init__(self, mapper: Mapper, size: int) -> None:
         self._mapper, self._device = mapper, mapper.backend.device
@@ -41,8 +41,8 @@ class Offload:
         return (time.perf_counter() - start) / (len(source) * HOST_BLOCK_TOKENS)
 
     @contextlib.contextmanager
-    def beside(self, step: Step) -> Iterator[None]:
-        """The step's own work is queued inside."""
+    def around(self, step: Step) -> Iterator[None]:
+        """Queue the step's copies. Its forward pass is queued inside the block."""
         for on_device, on_host in self._pairs(step.restores):
             on_device.copy_(on_host, non_blocking=True)
         if self._stream and step.saves:
@@ -51,7 +51,7 @@ class Offload:
             for on_device, on_host in self._pairs(step.saves):
                 on_host.copy_(on_device, non_blocking=True)
         yield
-        if self._stream and step.saves:  # the step ends only when its blocks have left, so that its fence covers them
+        if self._stream and step.saves:  # the step ends only when its blocks are saved, so that its fence covers them
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ class Offload:
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
     def _pairs(self, transfers: Sequence[Transfer]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each is [tokens, buffers, bytes]."""
+        """Each copy's two ends, on the device and on the host. Both are [tokens, buffers, bytes]."""
         for transfer in transfers:
             views = self._mapper.token_bytes(transfer.req_id, transfer.start, transfer.end)
             first = transfer.start % HOST_BLOCK_TOKENS

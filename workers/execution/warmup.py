@@ -1,4 +1,4 @@
-"""Runs a GPU worker's largest steps once: it compiles kernels, captures graphs and shows the activations' peak."""
+"""Runs a GPU worker's largest steps once: that compiles kernels, captures graphs and finds the activations' peak."""
 
 import contextlib
 import threading
@@ -10,14 +10,15 @@ from vattn.kvmem.geometry import round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.mapper import Mapper
 from vattn.protos.worker_pb2 import Admission, Sampling, Step
-from vattn.workers.batch import Batch
-from vattn.workers.execution.cublas_warmup import Matmuls
+from vattn.workers.batch import Batch, SharedPrefix
+from vattn.workers.execution.cublas_warmup import MatmulRecorder
 from vattn.workers.execution.runner import Runner
-from vattn.workers.sampling.sampler import ROWS, Sampled, Sampler
+from vattn.workers.sampling.output import SamplerOutput
+from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig
 
-LENGTH = 256
+PROMPT_TOKENS = 256
 
 
 def prepare_triton() -> None:
@@ -29,58 +30,58 @@ def prepare_triton() -> None:
 
 
 def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> float:
-    """For offloading, it returns the seconds that a prompt token takes. Every row uses one short slot of the cache."""
+    """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache."""
     geometry = mapper.geometry
-    length = min(LENGTH, config.max_model_len)
+    length = min(PROMPT_TOKENS, config.max_model_len)
     tokens = round_up(length, geometry.tile)
     ledger = Ledger(geometry, geometry.bytes_for(tokens), deferred_reclamation=False, eager_allocation=False)
 
-    def carry_out(expected: int = 0) -> None:
+    def apply_plan(expected: int = 0) -> None:
         plan = ledger.commit(expected)
         ledger.confirm(plan, mapper.prepare(plan).held())
 
-    carry_out(ledger.grant.ceiling)
+    apply_plan(ledger.grant.ceiling)
     req_id = ledger.take(tokens)
     if req_id is None:
         raise ConfigError(f"The model's weights leave no memory for a KV cache on {mapper.backend.device}.")
-    carry_out()
+    apply_plan()
 
-    def batch(spans: list[int], singles: int, shared: bool = False) -> Batch:
-        counts = np.array(spans + [1] * singles)
-        prefixes = [(length - 1, np.arange(singles))] if shared else []
+    def batch(prefills: list[int], decodes: int, shared: bool = False) -> Batch:
+        counts = np.array(prefills + [1] * decodes)
+        prefixes = [SharedPrefix(length - 1, np.arange(decodes))] if shared else []
         return Batch(
-            np.full(len(counts), req_id), length - counts, counts, np.zeros(counts.sum(), int), singles, prefixes
+            np.full(len(counts), req_id), length - counts, counts, np.zeros(counts.sum(), int), decodes, prefixes
         )
 
     # The largest first, so that later steps fit the blocks that torch keeps from it.
     largest = batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True)
     hidden = runner.run(largest, every_token=True)
-    rows = np.zeros(min(ROWS, config.max_num_seqs), int)
+    rows = np.zeros(min(MAX_LOGITS_ROWS, config.max_num_seqs), int)
     for temperature, repetition_penalty in product((1, 0), (1.0, 1.5)):
         costly = Sampling(
             temperature=temperature, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, repetition_penalty=repetition_penalty
         )
         sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
-        sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, Sampled(rows))
+        sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, SamplerOutput(rows))
         sampler.update(Step(released=[req_id]))
     for few in (1, 9):  # the head has kernels of its own for these
         runner.logits(hidden[:few])
-    with Matmuls() as matmuls:
+    with MatmulRecorder() as matmuls:
         runner.logits(hidden[: len(rows)])
     del hidden
-    for spans in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
-        runner.run(batch(spans, 1))  # a back end may have other kernels for these
-    for shape in reversed(runner.graphs.shapes if runner.graphs else ()):
-        runner.run(batch([2], 0) if shape.spans else batch([], 1), graph=shape)
+    for prefills in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
+        runner.run(batch(prefills, 1))  # a back end may have other kernels for these
+    for shape in reversed(runner.graphs.shapes.all if runner.graphs else ()):
+        runner.run(batch([2], 0) if shape.prefills else batch([], 1), graph=shape)
     with matmuls:
         runner.run(largest)
-    matmuls.rehearse()
+    matmuls.run_at_all_sizes()
     start = mapper.backend.mark()
     if config.kv_offloading_size:
         runner.run(largest)
     end = mapper.backend.mark()
 
     ledger.free(req_id)
-    carry_out()
+    apply_plan()
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / len(largest.token_ids)

@@ -8,41 +8,36 @@ from collections.abc import Callable
 import torch
 
 from vattn.kvmem.arena import Arena
-from vattn.kvmem.backend import Backend, OutOfMemoryError, open_backend
-from vattn.kvmem.cache import lay_out
-from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.devices import open_backend
+from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.mapper import Mapper, Receipt
 from vattn.kvmem.pool import Gauge
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
-from vattn.workers.attention.choice import choose_backend
-from vattn.workers.attention.step import Attention
-from vattn.workers.attention.widening import fit_to_cache
-from vattn.workers.batch import Requests
+from vattn.workers.batch import RunningRequests
+from vattn.workers.execution.kv_cache import build_attention, cache_ceiling, cache_geometry, choose_backends
 from vattn.workers.execution.loader import Model, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
-from vattn.workers.kernels.dispatch import kernels_for
-from vattn.workers.layers.rope import rope_tables
 from vattn.workers.sampling.masks import read_masks
-from vattn.workers.sampling.sampler import Sampled, Sampler
+from vattn.workers.sampling.output import SamplerOutput
+from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
+from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.wire import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 
 log = logging.getLogger(__name__)
 
-SLOTS = 2048  # wanted, at least: addresses are free, and idle slots are the prefix cache
-CPU_SHARE = 0.25
-ACTIVATION_ROOM = 3 << 30
+ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
 
 PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
 
 
 class Worker:
-    """Make, launch and close it on one thread."""
+    """Create it, launch its commands and close it on one thread."""
 
     @torch.inference_mode()
     def __init__(self, config: WorkerConfig, shard: Shard) -> None:
@@ -52,48 +47,34 @@ class Worker:
         self._device = device = open_device(config.device)
         self._parts: tuple[Runner, Sampler] | None = None
         self._sample_with_masks: Callable[[bytes], PendingResult] | None = None  # of the step that waits for them
-        model, dtype, on_gpu = config.model, getattr(torch, config.dtype), device.type == "cuda"
-        heads, kv_heads = model.heads // shard.size, len(shard.part(model.kv_heads))
-        backend = choose_backend(config.attention_backend, device, dtype, model.head_dim, any(config.windows))
-        backend, cache_dtype = fit_to_cache(backend, config, device)
-        memory = open_backend(device)
-        geometry = _geometry(config, memory, kv_heads * model.head_dim * cache_dtype.itemsize, backend.tile)
-        self._arena = Arena(memory) if on_gpu else None
+        on_gpu, specs = device.type == "cuda", cache_specs(config, shard.size)
+        backends, memory = choose_backends(config, specs, device), open_backend(device)
+        geometry = cache_geometry(config, specs, backends, memory)
+        self._arena = Arena(memory) if on_gpu else None  # the weights' memory
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
-        self._reserve = 0  # for activations; sleep gives it up, and waking takes it again
+        self._activation_bytes = 0  # what torch's allocator gave up for sleep, and takes again on waking
         self._gauge = Gauge(memory)
-        self._requests = Requests(geometry.slots)
+        self._requests = RunningRequests(geometry.slots)
         try:
             before = _torch_bytes(device)
-            network = self._load_model()
-            keys, values = self._mapper.tensors(cache_dtype, kv_heads)
-            kernels, decode = kernels_for(device), {}
-            if on_gpu:
-                from vattn.workers.attention.decode import SplitKvDecode
-
-                processors = torch.cuda.get_device_properties(device).multi_processor_count
-                for group in geometry.groups:
-                    decode[group.window] = SplitKvDecode(heads, dtype, keys[group.layers[0]], processors)
-            ropes = rope_tables(model, config.max_model_len, device)
-            graph_rows = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
-            attention = Attention(keys, values, ropes, config.windows, kernels, backend, decode)
-            runner = Runner(network, attention, graph_rows, config.max_num_batched_tokens)
-            self._parts = runner, Sampler(runner.logits, model.vocab_size, kernels, runner.last_tokens)
-            used, host_blocks = 0, 0
+            model = self._load_model()
+            attention = build_attention(config, shard, backends, self._mapper)
+            graph_requests = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
+            runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
+            self._parts = runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
             if config.kv_offloading_size:
                 self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
-                host_blocks = self._offload.blocks
+            used = 0
             if self._arena:
                 torch.cuda.empty_cache()
                 token_seconds = warm_up(config, self._mapper, *self._parts)
                 if self._offload and self._offload.token_seconds() > token_seconds:
                     log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
                     self._close_offload()
-                    host_blocks = 0
                 # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
                 used = self._arena.size + torch.cuda.memory_reserved(device) - before
-            ceiling = _ceiling(config, memory, shard, used)
+            ceiling = cache_ceiling(config, shard, memory, used)
         except BaseException as error:
             self.close()
             if isinstance(error, torch.OutOfMemoryError | OutOfMemoryError):
@@ -102,7 +83,8 @@ class Worker:
                     "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
                 ) from error
             raise
-        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, 1 if decode else backend.tile, host_blocks)
+        decode_tile, host_blocks = 1 if on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks)
 
     @torch.inference_mode()
     def launch(self, command: Command) -> PendingResult | None:
@@ -126,24 +108,24 @@ class Worker:
         runner, sampler = self._parts
         batch, order = self._requests.advance(step)
         sampler.update(step)
-        receipt, sampled = self._mapper.prepare(read_plan(step.memory)), Sampled(order)
-        with self._offload.beside(step) if self._offload else contextlib.nullcontext():
+        receipt, output = self._mapper.prepare(read_plan(step.memory)), SamplerOutput(order)
+        with self._offload.around(step) if self._offload else contextlib.nullcontext():
             if len(order):
-                hidden = runner.run(batch, sampler.wants_every_token)
+                hidden = runner.run(batch, sampler.needs_every_token)
                 if not step.masked:
-                    sampler.sample(hidden, batch, self._requests, sampled)
+                    sampler.sample(hidden, batch, self._requests, output)
         if not step.masked:
-            return self._step_result(receipt, sampled)
+            return self._step_result(receipt, output)
 
         def sample(masks: bytes) -> PendingResult:
             sampler.masks = read_masks(step, masks)
-            sampler.sample(hidden, batch, self._requests, sampled)
-            return self._step_result(receipt, sampled)
+            sampler.sample(hidden, batch, self._requests, output)
+            return self._step_result(receipt, output)
 
         self._sample_with_masks = sample
         return None
 
-    def _step_result(self, receipt: Receipt, sampled: Sampled) -> PendingResult:
+    def _step_result(self, receipt: Receipt, output: SamplerOutput) -> PendingResult:
         done = self._mapper.backend.mark()
 
         def wait() -> Result:
@@ -153,7 +135,7 @@ class Worker:
             step.pool_bytes, step.stalled_seconds = receipt.held(), receipt.stalled_seconds()
             step.memory_low = self._gauge.is_low()
             if self._shard.rank == 0:  # every rank samples the same tokens
-                sampled.write(step)
+                output.write(step)
             return result
 
         return wait
@@ -188,14 +170,16 @@ class Worker:
         if self._arena:
             self._arena.clear()
             before = torch.cuda.memory_reserved(self._device)
-            self._reserve = max(self._reserve, before - _torch_bytes(self._device))
+            self._activation_bytes = max(self._activation_bytes, before - _torch_bytes(self._device))
 
     def _wake_up(self) -> str:
         """Returns why it could not. The weights come back at their old addresses, so the graphs stay valid."""
         assert self._parts, "the worker is closed"
         try:
             self._parts[0].model = self._load_model()
-            torch.empty(self._reserve, dtype=torch.uint8, device=self._device)  # torch's allocator keeps the block
+            torch.empty(
+                self._activation_bytes, dtype=torch.uint8, device=self._device
+            )  # torch's allocator keeps the block
             return ""
         except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
             problem = f"The weights could not be loaded on {self._device}: {error}"
@@ -215,39 +199,9 @@ def open_device(name: str) -> torch.device:
     return device
 
 
-def _geometry(config: WorkerConfig, memory: Backend, plane_bytes: int, tile: int) -> Geometry:
-    wanted = Geometry(
-        windows=config.windows,
-        plane_bytes=plane_bytes,
-        slots=max(SLOTS, 2 * config.max_num_seqs),
-        max_tokens=config.max_model_len,
-        page_bytes=config.page_size or 0,
-        interleaved=config.kv_layout == "interleaved",
-        tile=tile,
-        step_tokens=config.max_num_batched_tokens,
-    )
-    try:
-        return lay_out(memory, wanted, min_slots=2)
-    except ValueError as error:
-        raise ConfigError(f"{error} See --page-size and --max-model-len.") from error
-
-
 def _torch_bytes(device: torch.device) -> int:
+    """What torch's allocator holds on a GPU, once it has given back all that it can."""
     if device.type != "cuda":
         return 0
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
-
-
-def _ceiling(config: WorkerConfig, memory: Backend, shard: Shard, used: int) -> int:
-    """It does not depend on what other processes hold just now: the pool takes memory only as it needs it."""
-    total = memory.memory()[1] // shard.ranks_on_device
-    if config.kv_cache_memory is not None:
-        return min(config.kv_cache_memory, total - used)
-    share = config.gpu_memory_utilization if memory.device.type == "cuda" else CPU_SHARE
-    if share * total <= used:
-        raise ConfigError(
-            f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "
-            f"{format_size(share * total)}. Raise it or --tensor-parallel-size, or lower --max-num-batched-tokens."
-        )
-    return int(share * total) - used

@@ -36,7 +36,7 @@ class Gemma3:
         x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
         for layer, block in enumerate(self.blocks):
             attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))
-            x.tensor = attention.kept(layer, x.tensor)
+            x.tensor = attention.output_rows(layer, x.tensor)
             x += block.post_attention_norm(block.o_proj(attended))
             x += block.post_mlp_norm(block.mlp(block.pre_mlp_norm(x)))
         return self.norm(x).compute()

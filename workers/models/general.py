@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from vattn.kvmem.backend import OutOfMemoryError
+from vattn.kvmem.errors import OutOfMemoryError
 from vattn.workers.attention.sdpa import attend_one
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.unused import report_unused
@@ -77,15 +76,15 @@ class General:
             self._check_logits()
 
     def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
-        shard, every_token = self._shard, replace(attention, last_layer=None)
+        shard, every_token = self._shard, attention.for_every_token()
 
         def attend(layer: int, *qkv: Tensor) -> Tensor:
             parts = [(x, shard.part(x.shape[1])) for x in qkv]
             local = torch.cat([x[:, part.start : part.stop] for x, part in parts], dim=1).flatten(1).contiguous()
             return shard.join_columns(every_token(layer, local)).view(qkv[0].shape)
 
-        hidden = self._run(self._model, token_ids, attention.inputs["positions"], attend)
-        return attention.kept(self._config.layers - 1, hidden)
+        hidden = self._run(self._model, token_ids, attention.inputs.positions, attend)
+        return attention.output_rows(self._config.layers - 1, hidden)
 
     def _run(self, model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         inputs = {"input_ids": token_ids[None].long(), "position_ids": positions[None].long()}

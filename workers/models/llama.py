@@ -51,7 +51,7 @@ class Llama:
         x = Residual(self.vocabulary.embed(token_ids))
         for layer, block in enumerate(self.blocks):
             attended = attention(layer, block.qkv_proj(block.attention_norm(x)))
-            x.tensor = attention.kept(layer, x.tensor)
+            x.tensor = attention.output_rows(layer, x.tensor)
             x += block.o_proj(attended)
             x += block.mlp(block.mlp_norm(x))
         return self.norm(x).compute()

@@ -1,4 +1,4 @@
-"""Bars the tokens that a grammar does not allow."""
+"""Applies grammar masks: a token that the grammar does not allow gets a logit of minus infinity."""
 
 from collections.abc import Mapping
 
@@ -22,8 +22,8 @@ def apply_masks(logits: Tensor, req_ids: Ints, masks: Masks) -> Tensor:
     rows = {row: masks[req_id] for row, req_id in enumerate(req_ids.tolist()) if req_id in masks}
     if not rows:
         return logits
-    inputs = upload({"rows": np.array(list(rows)), "words": np.stack(list(rows.values()))}, logits.device)
+    masked_rows, words = upload(logits.device, np.array(list(rows)), np.stack(list(rows.values())))
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    bits = (inputs["words"].view(torch.uint8)[:, :, None] >> shifts) & 1  # [rows, bytes, 8]
-    at = inputs["rows"].long()
+    bits = (words.view(torch.uint8)[:, :, None] >> shifts) & 1  # [rows, bytes, 8]
+    at = masked_rows.long()
     return logits.index_copy(0, at, logits[at].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf))

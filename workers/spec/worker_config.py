@@ -10,7 +10,7 @@ HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of thi
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """The engine's settings of the same names, with every "auto" resolved but the cache's, which is `dtype`."""
+    """The engine's settings of the same names. Each "auto" is resolved, but kv_cache_dtype's, which means `dtype`."""
 
     model: ModelConfig
     device: str
@@ -30,11 +30,6 @@ class WorkerConfig:
     attention_backend: str
     enforce_eager: bool
 
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        """The model's, but for those that no request is long enough to fill."""
-        return tuple(window if window and window < self.max_model_len else None for window in self.model.windows)
-
 
 @dataclass(frozen=True)
 class WorkerInfo:
@@ -42,4 +37,4 @@ class WorkerInfo:
     ceiling: int  # bytes that its pool may reach
     max_mappings: int
     decode_tile: int  # like geometry.tile, for a request that computes one token
-    host_blocks: int = 0  # that it can offload
+    host_blocks: int = 0  # blocks of host memory that it has for offloading

@@ -17,8 +17,9 @@ from tests.support import (
     save_random_llama,
     token_ids,
 )
+from tests.workers.execution.spy import spy_on_graphs
 from vattn import LLM, SamplingParams
-from vattn.workers.execution.graphs import Graphs, GraphShape
+from vattn.workers.execution.graphs import Graphs
 from vattn.workers.kernels.capabilities import is_hopper
 
 pytestmark = pytest.mark.gpu
@@ -86,14 +87,13 @@ def test_float32_is_exact_under_memory_pressure(roomy, layout, memory):
 
 
 def test_groups_that_read_their_prefix_once_get_the_same_tokens(roomy, monkeypatch):
-    shapes, run = set(), Graphs.run
-    monkeypatch.setattr(Graphs, "run", lambda *given: shapes.update(given[2]) or run(*given))
+    steps = spy_on_graphs(monkeypatch)
     first, second, alone, *tails = random_prompts([2500, 1301, 50, *range(1, 15)])
     prompts = [first + tail for tail in tails[:8]] + [second + tail for tail in tails[8:]] + [alone]
     with LLM(roomy, dtype="float32", **SMALL) as llm:
         results = llm.generate(prompts, greedy(24))
         assert llm.stats().peak_running_bytes < 0.4 * sum(map(len, prompts)) * llm.stats().token_bytes
-    assert "pieces" in shapes
+    assert any(groups[0].decode.shared_prefixes for _, groups in steps)
     for result in results:
         assert_greedy(roomy, result)
 
@@ -103,29 +103,15 @@ def test_steps_with_prompts_run_in_graphs_and_are_as_close_to_float32_as_transfo
     pytest.importorskip("flash_attn.cute")
     shared, *prompts = random_prompts([2500, 1, 2, 700, 130, 17, 300, 900, *range(3, 12)])
     prompts[7:] = [shared + tail for tail in prompts[7:]]
-    steps, run = [], Graphs.run
     with LLM(roomy, dtype="bfloat16", attention_backend=backend, **SMALL) as llm:
-        monkeypatch.setattr(Graphs, "run", lambda *given: steps.append(given[1:3]) or run(*given))
+        steps = spy_on_graphs(monkeypatch)
         results = llm.generate([*prompts, *random_prompts([600])], [greedy(40 - n, logprobs=5) for n in range(17)])
         assert len(steps) == llm.stats().steps
-    assert {"pieces" in arrays for shape, arrays in steps if shape.spans} == {False, True}
-    overlapped = {"spare" in arrays for shape, arrays in steps if shape.spans and "pieces" not in arrays}
+    mixed = [groups[0].decode for shape, groups in steps if shape.prefills]
+    assert {bool(decode.shared_prefixes) for decode in mixed} == {False, True}
+    overlapped = {decode.reserve_sms is not None for decode in mixed if not decode.shared_prefixes}
     assert overlapped == {backend == "auto" and is_hopper(torch.device("cuda"))}
     assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
-
-
-def test_a_step_gets_the_graph_with_the_fewest_tokens_and_then_rows_that_holds_it():
-    graphs = Graphs(512, 8192, torch.empty(1, 8, device="cuda"))
-    held = {
-        (1000, 256, 2): (1024, 256),
-        (1000, 257, 2): (1024, 512),
-        (600, 9, 1): (640, 512),
-        (100, 100, 0): (104, 104),
-        (1000, 513, 2): None,
-        (1000, 40, 33): None,
-        (1537, 1, 1): None,
-    }
-    assert {step: (shape := graphs.holding(GraphShape(*step))) and shape[:2] for step in held} == held
 
 
 def test_one_request_at_a_time_runs_in_graphs_too(roomy):

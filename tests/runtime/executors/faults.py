@@ -13,6 +13,7 @@ from vattn.kvmem.host import HostBackend
 from vattn.kvmem.pool import MARGIN
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.execution import worker
+from vattn.workers.execution.kv_cache import CPU_SHARE
 
 # Prompt lengths at which `Faulty` misbehaves.
 RAISES, HANGS = 101, 102
@@ -83,6 +84,6 @@ class Poor(TorchSdpa):
 
     def __init__(self):
         def memory(backend):
-            return MARGIN + POOR_FREE - os.fstat(backend.fd).st_blocks * 512, int(POOR_CEILING / worker.CPU_SHARE)
+            return MARGIN + POOR_FREE - os.fstat(backend.fd).st_blocks * 512, int(POOR_CEILING / CPU_SHARE)
 
         HostBackend.memory = memory if dist.get_rank() == 1 else lambda _: (1 << 40, 1 << 40)

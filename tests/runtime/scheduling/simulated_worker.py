@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vattn.kvmem.backend import OutOfMemoryError
+from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import round_up
 from vattn.kvmem.plan import Map
 from vattn.kvmem.pool import MARGIN, Pool

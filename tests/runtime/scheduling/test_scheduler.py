@@ -9,12 +9,13 @@ from tests.support import random_prompts
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.scheduling import queue as waiting
 from vattn.runtime.scheduling import token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Limits, Scheduler
 
-GEOMETRY = Geometry((None,), plane_bytes=1, slots=8, max_tokens=256, page_bytes=8)
+GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8)
 
 
 class Rig:

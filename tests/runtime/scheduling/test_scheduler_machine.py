@@ -5,6 +5,7 @@ from array import array
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from unittest import mock
 
 from hypothesis import settings
@@ -15,6 +16,7 @@ from tests.runtime.scheduling.simulated_worker import VOCABULARY, SimulatedWorke
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
+from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Limits, Scheduler
@@ -23,8 +25,11 @@ STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKEN
 MOSTLY = st.sampled_from([True, True, True, False])
 GEOMETRIES = st.builds(
     Geometry,
-    windows=st.sampled_from([(None,), (None,) * 3, (None, 8, None), (5,), (3, 20, 3)]),
-    plane_bytes=st.sampled_from([1, 3]),
+    specs=st.builds(
+        lambda windows, widths: tuple(CacheSpec(1, width, 1, each) for each, width in zip(windows, cycle(widths))),
+        st.sampled_from([(None,), (None,) * 3, (None, 8, None), (5,), (3, 20, 3)]),
+        st.sampled_from([(1,), (3,), (1, 2)]),
+    ),
     slots=st.sampled_from([8, 2, 3, 5]),
     max_tokens=st.just(96),
     page_bytes=st.sampled_from([4, 8, 32]),

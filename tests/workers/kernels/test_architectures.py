@@ -14,7 +14,7 @@ from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import upload_nested
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels are compiled and run on it")
 
@@ -54,7 +54,7 @@ def launch_decode(gpu, dtype, cache_dtype, steps):
     for rows, shared in steps:
         q, prefixes = gpu.empty(rows, HEADS, DIM, dtype=dtype), [(1024, np.arange(rows))] if shared else []
         tables = decode.plan(np.arange(rows), np.full(rows, 2000), prefixes, rows)
-        decode(q, keys, values, torch.empty_like(q), upload(tables, torch.device("cpu")))
+        decode(q, keys, values, torch.empty_like(q), upload_nested(torch.device("cpu"), tables))
 
 
 def launch_16_and_32_bit_kernels(gpu):

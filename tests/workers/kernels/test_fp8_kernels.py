@@ -18,11 +18,11 @@ from tests.workers.kernels.support import (
     randn,
     spans_of,
 )
-from vattn.workers.attention import widening
+from vattn.workers.attention import dequantizing
 from vattn.workers.attention.choice import BUILT_IN
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.kernels.fp8 import FP8, MAX_UNQUANTIZED_ROWS, Fp8Weight
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import upload_nested
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
@@ -144,7 +144,7 @@ def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
         for shared, window in (([], 150), (prefixes, None)):
             out = torch.full_like(q, torch.nan)
             tables = decode.plan(np.array(req_ids), np.array(lengths), shared, 8, window)
-            decode(q, keys, values, out, upload(tables, q.device))
+            decode(q, keys, values, out, upload_nested(q.device, tables))
             assert_near(out[:6], exact_attention(q, keys, values, replace(spans, window=window))[:6])
 
 
@@ -152,13 +152,13 @@ def test_decode_with_ragged_lengths_and_a_shared_prefix(heads, kv_heads, dim):
 def test_prefill_through_the_scratch_in_one_pass_or_several(fp8_gpu, name, monkeypatch):
     if name == "flash-attn":
         pytest.importorskip("flash_attn.cute")
-    monkeypatch.setattr(widening, "fp8_kernels_for", lambda _: fp8_gpu)
-    monkeypatch.setattr(widening, "SMALLEST_SCRATCH", 0)
+    monkeypatch.setattr(dequantizing, "fp8_kernels_for", lambda _: fp8_gpu)
+    monkeypatch.setattr(dequantizing, "SMALLEST_SCRATCH", 0)
     counts, lengths = [2, 130, 257, 64, 3], [2, 130, 1000, 500, 77]
     cache, req_ids = filled_cache(lengths, 3, 64, FP8)
     with cache:
         q, keys, values = randn(sum(counts) + 3, 9, 64, dtype=HALF), cache.keys[1], cache.values[1]
         for longest, window in ((1000, None), (8192, None), (1000, 100)):
             spans = replace(spans_of(req_ids, counts, lengths, keys.shape[1]), window=window)
-            got = widening.Widening(BUILT_IN[name](), longest).attend(q, keys, values, spans)
+            got = dequantizing.Dequantizing(BUILT_IN[name](), longest).attend(q, keys, values, spans)
             assert_near(got[:-3], exact_attention(q, keys, values, spans)[:-3])

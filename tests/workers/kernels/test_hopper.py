@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tests.workers.kernels.support import exact_attention, filled_cache, spans_of
+from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.hopper import HopperPrefill
-from vattn.workers.attention.step import Attention, StepAttention
+from vattn.workers.attention.step import Attention, AttentionLayer
+from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.fp8 import FP8
@@ -17,7 +19,7 @@ from vattn.workers.kernels.hopper import compiler, decode, prefill, skinny_matmu
 from vattn.workers.layers.norm import Normed
 from vattn.workers.layers.quant.unquantized import matmul_with
 from vattn.workers.shard import Shard
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import upload_nested
 
 BF16, F16 = torch.bfloat16, torch.float16
 TYPES = pytest.mark.parametrize(("dtype", "stored"), [(BF16, BF16), (F16, F16), (BF16, FP8), (F16, FP8)])
@@ -154,7 +156,7 @@ def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads
 @pytest.mark.gpu
 @pytest.mark.parametrize("stored", [BF16, FP8])
 @pytest.mark.parametrize(
-    ("counts", "lengths", "spare"),
+    ("counts", "lengths", "reserve_sms"),
     [
         ([40, 3, 1, 1, 1, 1, 1], [40, 300, 8000, 7001, 5, 6000, 4097], 1),
         ([2000, 1, 1], [8000, 1, 90], 0),
@@ -163,7 +165,7 @@ def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads
     ],
 )
 def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_follows(
-    randn, stored, counts, lengths, spare
+    randn, stored, counts, lengths, reserve_sms
 ):
     from tests.workers.kernels.slow_copy import slow_copy
     from vattn.workers.attention.decode import SplitKvDecode
@@ -172,17 +174,15 @@ def test_prefill_and_decoding_at_once_see_what_came_before_and_end_before_what_f
     cache, req_ids = filled_cache(lengths, 8, 128, stored, tile=prefill.COPY_TOKENS)
     with cache:
         keys, values, cut = cache.keys[1], cache.values[1], sum(count > 1 for count in counts)
-        singles = [np.array(each, int) for each in (req_ids[cut:], lengths[cut:])]
-        spans = spans_of(req_ids[:cut], counts[:cut], lengths[:cut], keys.shape[1])
-        decode, beside = SplitKvDecode(32, BF16, keys, 132), (np.array(counts[:cut]), np.array(lengths[:cut]))
-        tables = decode.plan(*singles, [], 8, None, sum(counts[:cut]), beside)
-        tables["spare"][:] = spare
-        tables["req_ids"] = np.repeat(req_ids, counts)
-        tables["positions"] = np.concatenate([np.arange(end - n, end) for n, end in zip(counts, lengths, strict=True)])
+        starts, shape = np.subtract(lengths, counts), BatchShape(sum(counts), 8, cut)
+        batch = Batch(np.array(req_ids), starts, np.array(counts), np.zeros(sum(counts), int), len(counts) - cut)
+        group = AttentionGroup(None, keys.shape[1], HopperPrefill(), SplitKvDecode(32, BF16, keys, 132))
         rope = (torch.arange(128, device="cuda") < 64).float().repeat(8192, 1)  # it rotates nothing
         late = SimpleNamespace(rope_and_cache=lambda *given: slow_copy(gpu.rope_and_cache(*given)))
-        fixed = Attention([keys], [values], [rope], [None], late, HopperPrefill(), {None: decode})
-        step = StepAttention(fixed, {None: spans}, upload(tables, keys.device))
+        attention = Attention([AttentionLayer(keys, values, rope, 0)], [group], late)
+        inputs = attention.plan(batch, shape, every_token=True)
+        inputs.groups[0].decode.reserve_sms[:] = reserve_sms
+        step = attention.for_step(batch, shape, upload_nested(keys.device, inputs))
         qkv, ones = randn(sum(counts), 48 * 128, dtype=BF16), torch.ones(32 * 128, dtype=BF16, device="cuda")
 
         gpu.rms_norm(step(0, qkv), ones, 1)  # compiles

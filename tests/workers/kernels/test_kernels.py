@@ -21,7 +21,7 @@ from tests.workers.kernels.support import (
 from vattn.workers.attention.choice import BUILT_IN
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import upload_nested
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 
@@ -151,7 +151,7 @@ def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dt
             want = exact_attention(q, keys, values, replace(spans, window=window))
             out = torch.full_like(q, torch.nan)
             tables = decode.plan(np.array(req_ids), np.array(lengths), shared, 16, window, first)
-            decode(q.roll(first, 0), keys, values, out, upload(tables, q.device))
+            decode(q.roll(first, 0), keys, values, out, upload_nested(q.device, tables))
             assert_near(out[first : first + 12], want[:12])
             assert out[:first].isnan().all()
 

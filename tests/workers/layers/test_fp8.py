@@ -12,7 +12,7 @@ from tests.fp8_checkpoints import compressed, save_fp8
 from tests.support import assert_greedy, greedy, random_prompts, reference_logprobs, token_ids
 from tests.text_models import change_json
 from vattn import LLM, ConfigError
-from vattn.workers.attention import widening
+from vattn.workers.attention import dequantizing
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import open_checkpoint
 from vattn.workers.checkpoint.weights import Weights
@@ -183,7 +183,7 @@ def test_the_cache_rounds_and_saturates_by_the_checkpoints_scales(tmp_path, fami
 
 
 def test_requests_share_the_scratch_the_prefix_cache_and_host_memory(tiny, monkeypatch):
-    monkeypatch.setattr(widening, "SMALLEST_SCRATCH", 0)
+    monkeypatch.setattr(dequantizing, "SMALLEST_SCRATCH", 0)
     rounding_cache(monkeypatch)
     widened = note_calls(monkeypatch, "dequantize_cache")
     limits = {"max_model_len": 200, "kv_cache_memory": 400 * 128, "kv_offloading_size": "64MiB"}  # 128 bytes a token

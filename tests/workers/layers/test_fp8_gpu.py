@@ -43,7 +43,9 @@ def test_a_gpu_is_about_as_close_to_float32_as_the_emulation_is(tmp_path, family
     prompts, sizes, run = random_prompts([300, 5, 77]), [], Graphs.run
     with LLM(folder, quantization="fp8", kv_cache_dtype=cache, device="cpu", dtype="bfloat16", **SMALL) as llm:
         allowed = errors(wide, answers(llm, prompts))
-    monkeypatch.setattr(Graphs, "run", lambda self, shape, *more: sizes.append(shape.rows) or run(self, shape, *more))
+    monkeypatch.setattr(
+        Graphs, "run", lambda self, shape, *more: sizes.append(shape.requests) or run(self, shape, *more)
+    )
     with LLM(folder, quantization=None if form else "fp8", kv_cache_dtype=cache, **ON_GPU) as llm:
         ours = errors(wide, answers(llm, prompts))
     print(f"errors {ours.tolist()}, the emulation's {allowed.tolist()}")

@@ -91,7 +91,7 @@ class NoAttention:
     def __call__(self, layer, qkv):
         return qkv[:, :HIDDEN]
 
-    def kept(self, layer, x):
+    def output_rows(self, layer, x):
         return x
 
 

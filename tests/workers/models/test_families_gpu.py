@@ -6,6 +6,7 @@ import torch
 from tests.families import FAMILIES, save_family
 from tests.runtime.engine.test_gpu import logprob_error
 from tests.support import assert_greedy, greedy, random_prompts
+from tests.workers.execution.spy import spy_on_graphs
 from vattn import LLM
 from vattn.workers.execution.graphs import Graphs
 
@@ -33,7 +34,7 @@ def assert_within_bfloat16_error(folder, lengths=(300, 5, 77), **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_about_as_close_to_float32_as_transformers_is(tmp_path, family, monkeypatch):
     sizes, run = [], Graphs.run
-    monkeypatch.setattr(Graphs, "run", lambda *given: sizes.append(given[1].rows) or run(*given))
+    monkeypatch.setattr(Graphs, "run", lambda *given: sizes.append(given[1].requests) or run(*given))
     assert_within_bfloat16_error(save_family(tmp_path, family, **CALM))
     assert sizes.count(4) > 50  # three requests, and a row of padding
 
@@ -52,13 +53,14 @@ def test_gemma_with_its_real_heads_of_256(tmp_path):
 
 
 def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(tmp_path, monkeypatch):
-    monkeypatch.setattr("vattn.workers.batch.PREFIX_GAIN", 1)
-    names, run = set(), Graphs.run
-    monkeypatch.setattr(Graphs, "run", lambda *given: names.update(given[2]) or run(*given))
+    monkeypatch.setattr("vattn.workers.batch.MIN_SHARED_PREFIX_GAIN", 1)
+    steps = spy_on_graphs(monkeypatch)
     folder, (prompt,) = save_family(tmp_path, "gemma3_text", **ROOMY | CALM), random_prompts([600])
     with LLM(folder, dtype="float32", **SMALL | {"attention_backend": "torch-sdpa"}) as llm:
         results = llm.generate([[*prompt, token] for token in range(3)], greedy(80))
-    assert {"pieces", "segments/24"} <= names
+    assert {
+        (bool(sliding.decode.shared_prefixes), bool(full.decode.shared_prefixes)) for _, (sliding, full) in steps
+    } == {(False, False), (False, True)}
     for result in results:
         assert_greedy(folder, result)
 

@@ -48,12 +48,12 @@ class DecodeAttention:
         keys: Tensor,
         values: Tensor,
         results: tuple[Tensor, Tensor, Tensor],
-        tables: dict[str, Tensor],
-        fresh: bool,
+        partition_starts: Tensor,
+        segments: Tensor,
+        waits: Waits,
     ) -> None:
-        """As `SplitKvDecode`, before its merge. `results` are the parts, their sums, and the output."""
-        size, lanes = self._token_bytes, tables["lanes"]
+        """As `SplitKvDecode`, before its merge. `results` are partial_out, partial_lse and the output."""
+        size = self._token_bytes
         adjacent = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
         maps = token_map(keys, 2 * size if adjacent else size), token_map(values, size)
-        waits = Waits.NOTHING if "spare" in tables else Waits.ALL if fresh else Waits.LAST_TOKENS
-        self._kernel(len(lanes) - 1, *maps, adjacent, q, *results, lanes, tables["segments"], waits)
+        self._kernel(len(partition_starts) - 1, *maps, adjacent, q, *results, partition_starts, segments, waits)

@@ -1,6 +1,7 @@
-"""Changes to logits before the draw: penalties, logit_bias, and the tokens that min_tokens bars."""
+"""Changes to the logits before sampling: penalties, logit_bias, and the stop tokens that min_tokens bans."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,21 +10,29 @@ from torch import Tensor
 from vattn.protos.worker_pb2 import Admission
 from vattn.workers.transfer import Ints, upload
 
-MAX_COUNT = 16000  # twice this fits int16; a token that came so often is out of the race or unbeatable anyway
+MAX_COUNT = 16000  # twice this fits int16; by this count, a frequency penalty has long decided the token's fate
 
 
 @dataclass
 class _Rules:
     bias_tokens: Ints
     bias: np.ndarray
-    barred: Ints
-    barred_until: int  # a position
+    banned: Ints
+    banned_until: int  # the position from which the stop tokens may be sampled
     penalties: tuple[float, float, float]  # presence, frequency, repetition
-    history: int | None  # its row of the table, if it has a penalty
+    history: int | None  # its row of `_history`, if it has a penalty
 
 
-class Adjustments:
-    """Requests that ask for none cost nothing here."""
+class _Penalised(NamedTuple):
+    """The rows of a batch that have a penalty."""
+
+    rows: Tensor
+    history_rows: Tensor
+    penalties: Tensor  # [rows, 3]
+
+
+class Penalties:
+    """Requests that ask for none of these changes cost nothing here."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._rules: dict[int, _Rules] = {}
@@ -60,28 +69,28 @@ class Adjustments:
         logits = logits.to(torch.float32, copy=True)
         edits = [(row, rules.bias_tokens, rules.bias) for row, rules in rows]
         for row, rules in rows:
-            if positions[row] < rules.barred_until:
-                edits.append((row, rules.barred, np.full(len(rules.barred), -np.inf)))
-        arrays = {
-            "rows": np.concatenate([np.full(len(tokens), row) for row, tokens, _ in edits]),
-            "tokens": np.concatenate([tokens for _, tokens, _ in edits]),
-            "values": np.concatenate([values for _, _, values in edits]),
-        }
-        if len(arrays["rows"]):
-            edit = upload(arrays, logits.device)
-            at = edit["rows"].long() * logits.stride(0) + edit["tokens"]
-            logits.view(-1).index_add_(0, at, edit["values"])
+            if positions[row] < rules.banned_until:
+                edits.append((row, rules.banned, np.full(len(rules.banned), -np.inf)))
+        if any(len(tokens) for _, tokens, _ in edits):
+            edit_rows, edit_tokens, edit_values = upload(
+                logits.device,
+                np.concatenate([np.full(len(tokens), row) for row, tokens, _ in edits]),
+                np.concatenate([tokens for _, tokens, _ in edits]),
+                np.concatenate([values for _, _, values in edits]),
+            )
+            logits.view(-1).index_add_(0, edit_rows.long() * logits.stride(0) + edit_tokens, edit_values)
         if penalised := self._penalised(rows):
-            presence, frequency, repetition = penalised["penalties"].T[:, :, None]
-            history, x = self._history[penalised["history"]], logits[penalised["rows"]]
+            presence, frequency, repetition = penalised.penalties.T[:, :, None]
+            history, x = self._history[penalised.history_rows], logits[penalised.rows]
             x *= torch.where(history > 0, torch.where(x > 0, 1 / repetition, repetition), 1.0)
             x -= (history >> 1) * frequency + (history > 1) * presence
-            logits.index_copy_(0, penalised["rows"].long(), x)
+            logits.index_copy_(0, penalised.rows.long(), x)
         return logits
 
     def record(self, req_ids: Ints, tokens: Tensor) -> None:
+        """Count the tokens that were just sampled."""
         if penalised := self._penalised(self._rows(req_ids)):
-            at = penalised["history"].long(), tokens[penalised["rows"]]
+            at = penalised.history_rows.long(), tokens[penalised.rows]
             self._history[at] = self._history[at].clamp(max=2 * MAX_COUNT) + 2
 
     def _rows(self, req_ids: Ints) -> list[tuple[int, _Rules]]:
@@ -89,14 +98,10 @@ class Adjustments:
             return []
         return [(row, self._rules[req_id]) for row, req_id in enumerate(req_ids.tolist()) if req_id in self._rules]
 
-    def _penalised(self, rows: list[tuple[int, _Rules]]) -> dict[str, Tensor]:
+    def _penalised(self, rows: list[tuple[int, _Rules]]) -> _Penalised | None:
         rows = [(row, rules) for row, rules in rows if rules.history is not None]
-        arrays = {
-            "rows": np.array([row for row, _ in rows]),
-            "history": np.array([rules.history for _, rules in rows]),
-            "penalties": np.array([rules.penalties for _, rules in rows]),
-        }
-        return upload(arrays, self._history.device) if rows else {}
+        columns = zip(*((row, rules.history, rules.penalties) for row, rules in rows), strict=True)
+        return _Penalised(*upload(self._history.device, *map(np.array, columns))) if rows else None
 
     def _new_history(self, admission: Admission) -> int:
         if not self._free_rows:
@@ -104,9 +109,8 @@ class Adjustments:
             self._history = torch.nn.functional.pad(self._history, (0, 0, 0, max(rows, 8)))
             self._free_rows = list(range(rows, len(self._history)))
         row, tokens = self._free_rows.pop(), np.frombuffer(admission.token_ids, "<i4")
-        history = 2 * np.bincount(tokens[admission.prompt_length :], minlength=self._history.shape[1]).clip(
-            0, MAX_COUNT
-        )
+        counts = np.bincount(tokens[admission.prompt_length :], minlength=self._history.shape[1])
+        history = 2 * counts.clip(0, MAX_COUNT)
         history[tokens[: admission.prompt_length]] |= 1
-        self._history[row] = upload({"history": history}, self._history.device)["history"]
+        self._history[row] = upload(self._history.device, history)[0]
         return row

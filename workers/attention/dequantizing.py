@@ -1,4 +1,4 @@
-"""Lets a back end with no FP8 read an FP8 cache: one layer's K and V at a time are widened into a scratch."""
+"""Lets a back end without FP8 read an FP8 cache: one layer's K and V at a time are dequantised to a scratch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +11,6 @@ from vattn.kvmem.geometry import round_up
 from vattn.workers.attention.backend import AttentionBackend, Spans
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for
-from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.transfer import upload
@@ -29,7 +28,7 @@ class _Pass:
     slot_tokens: int
 
 
-class Widening(AttentionBackend):
+class Dequantizing(AttentionBackend):
     def __init__(self, inner: AttentionBackend, longest: int) -> None:
         """`longest` is the most tokens that a span's queries see."""
         self._inner, self._longest = inner, round_up(longest, inner.tile)
@@ -42,14 +41,14 @@ class Widening(AttentionBackend):
         if spans.window not in self._plans or self._plans[spans.window][0] is not spans:
             self._plans[spans.window] = spans, list(self._passes(spans, room))
         passes = self._plans[spans.window][1]
-        # On a GPU it always has its full size, so the warm-up counts it among the activations.
+        # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
         tokens = room if q.is_cuda else max(len(each.sources) * each.slot_tokens for each in passes)
         scratch = q.new_empty(2, tokens, *heads)
 
         def run(part: _Pass, queries: Tensor) -> Tensor:
-            wide = scratch[:, : len(part.sources) * part.slot_tokens].unflatten(1, (-1, part.slot_tokens)).unbind()
-            fp8_kernels_for(q.device).dequantize_cache(keys, values, part.sources, *wide)
-            return self._inner.attend(queries, wide[0], wide[1], part.spans)
+            copies = scratch[:, : len(part.sources) * part.slot_tokens].unflatten(1, (-1, part.slot_tokens)).unbind()
+            fp8_kernels_for(q.device).dequantize_cache(keys, values, part.sources, *copies)
+            return self._inner.attend(queries, copies[0], copies[1], part.spans)
 
         if len(passes) == 1:
             return run(passes[0], q)
@@ -70,13 +69,9 @@ class Widening(AttentionBackend):
             assert size, "a span is longer than the scratch was made for"
             end, slot_tokens = first + size, int(widest[size - 1])
             q_starts, used = starts[first : end + 1] - starts[first], seen[first:end]
-            arrays = {
-                "sources": sources[first:end],
-                "q": q_starts,
-                "k": np.arange(size + 1) * slot_tokens,
-                "used": used,
-            }
-            tables = upload(arrays, spans.cu_seqlens_q.device)
+            sources_on_device, cu_seqlens_q, cu_seqlens_k, seqused_k = upload(
+                spans.cu_seqlens_q.device, sources[first:end], q_starts, np.arange(size + 1) * slot_tokens, used
+            )
             within = replace(
                 spans,
                 req_ids=list(range(size)),
@@ -84,25 +79,23 @@ class Widening(AttentionBackend):
                 lengths=used.tolist(),
                 max_queries=int(counts[first:end].max()),
                 max_length=int(used.max()),
-                cu_seqlens_q=tables["q"],
-                cu_seqlens_k=tables["k"],
-                seqused_k=tables["used"],
+                cu_seqlens_q=cu_seqlens_q,
+                cu_seqlens_k=cu_seqlens_k,
+                seqused_k=seqused_k,
             )
-            yield _Pass(slice(int(starts[first]), int(starts[end])), tables["sources"], within, slot_tokens)
+            yield _Pass(slice(int(starts[first]), int(starts[end])), sources_on_device, within, slot_tokens)
             first = end
 
 
-def fit_to_cache(
-    backend: AttentionBackend, config: WorkerConfig, device: torch.device
-) -> tuple[AttentionBackend, torch.dtype]:
-    """A back end that can read the cache, and the cache's dtype."""
-    if config.kv_cache_dtype != "fp8":
-        return backend, getattr(torch, config.dtype)
+def for_fp8_cache(
+    backend: AttentionBackend, config: WorkerConfig, device: torch.device, head_dim: int, windows: list[int | None]
+) -> AttentionBackend:
+    """A back end that can read an FP8 cache, for layers with this head size and these windows."""
     if device.type == "cuda" and (not has_fp8(device) or config.dtype == "float32"):
         raise ConfigError(
             "On a GPU, --kv-cache-dtype fp8 needs compute capability 8.9 or more, and --dtype bfloat16 or float16."
         )
-    if config.model.head_dim in backend.fp8_head_dims:
-        return backend, FP8
-    seen = (window + config.max_num_batched_tokens if window else config.max_model_len for window in config.windows)
-    return Widening(backend, min(max(seen), config.max_model_len)), FP8
+    if head_dim in backend.fp8_head_dims:
+        return backend
+    seen = (window + config.max_num_batched_tokens if window else config.max_model_len for window in windows)
+    return Dequantizing(backend, min(max(seen), config.max_model_len))

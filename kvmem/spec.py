@@ -1,0 +1,26 @@
+"""What one layer keeps in the cache. Layers with equal specs share buffers, and all buffers draw on one pool."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A layer's K and V, each [kv_heads, head_dim] for a token."""
+
+    kv_heads: int
+    head_dim: int
+    element_bytes: int
+    window: int | None = None  # how many tokens a query attends to, its own included; None for all
+
+    tensors: ClassVar[int] = 2  # K and V
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        """The shape of one token in each of its tensors."""
+        return self.kv_heads, self.head_dim
+
+    @property
+    def token_bytes(self) -> int:
+        """One token's bytes, over all its tensors."""
+        return self.tensors * self.kv_heads * self.head_dim * self.element_bytes

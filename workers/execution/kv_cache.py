@@ -1,0 +1,90 @@
+"""Sets up a worker's KV cache from its layers' cache specs: the layout, the attention over it, and its ceiling."""
+
+import math
+
+import torch
+
+from vattn.kvmem.backend import Backend
+from vattn.kvmem.devices import fit_geometry
+from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.mapper import Mapper
+from vattn.kvmem.sizes import format_size
+from vattn.kvmem.spec import CacheSpec
+from vattn.workers.attention.backend import AttentionBackend
+from vattn.workers.attention.choice import choose_backend
+from vattn.workers.attention.dequantizing import for_fp8_cache
+from vattn.workers.attention.group import AttentionGroup
+from vattn.workers.attention.step import Attention, AttentionLayer
+from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.fp8 import FP8
+from vattn.workers.layers.rope import rope_tables
+from vattn.workers.shard import Shard
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.worker_config import WorkerConfig
+
+MIN_SLOTS = 2048  # wanted, if the addresses allow: they cost nothing, and idle slots are the prefix cache
+CPU_SHARE = 0.25  # of the host's memory, for the cache
+
+Backends = dict[int, AttentionBackend]  # by head_dim
+
+
+def choose_backends(config: WorkerConfig, specs: tuple[CacheSpec, ...], device: torch.device) -> Backends:
+    backends, dtype = {}, getattr(torch, config.dtype)
+    for head_dim in dict.fromkeys(spec.head_dim for spec in specs):
+        windows = [spec.window for spec in specs if spec.head_dim == head_dim]
+        backend = choose_backend(config.attention_backend, device, dtype, head_dim, any(windows))
+        if config.kv_cache_dtype == "fp8":
+            backend = for_fp8_cache(backend, config, device, head_dim, windows)
+        backends[head_dim] = backend
+    return backends
+
+
+def cache_geometry(config: WorkerConfig, specs: tuple[CacheSpec, ...], backends: Backends, memory: Backend) -> Geometry:
+    wanted = Geometry(
+        specs,
+        slots=max(MIN_SLOTS, 2 * config.max_num_seqs),
+        max_tokens=config.max_model_len,
+        page_bytes=config.page_size or 0,
+        interleaved=config.kv_layout == "interleaved",
+        tile=math.lcm(*(backend.tile for backend in backends.values())),
+        step_tokens=config.max_num_batched_tokens,
+    )
+    try:
+        return fit_geometry(memory, wanted, min_slots=2)
+    except ValueError as error:
+        raise ConfigError(f"{error} See --page-size and --max-model-len.") from error
+
+
+def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapper: Mapper) -> Attention:
+    geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
+    tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
+    groups = []
+    for group in geometry.groups:
+        decode = None
+        if device.type == "cuda":
+            from vattn.workers.attention.decode import SplitKvDecode  # late, since it loads Triton
+
+            num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+            decode = SplitKvDecode(config.model.heads // shard.size, dtype, tensors[group.layers[0]][0], num_sms)
+        groups.append(AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode))
+    group_of = {layer: index for index, group in enumerate(geometry.groups) for layer in group.layers}
+    ropes = rope_tables(config.model, config.max_model_len, device)
+    layers = [AttentionLayer(keys, values, ropes[n], group_of[n]) for n, (keys, values) in enumerate(tensors)]
+    return Attention(layers, groups, kernels_for(device))
+
+
+def cache_ceiling(config: WorkerConfig, shard: Shard, memory: Backend, used: int) -> int:
+    """The most bytes that the pool may hold, when weights and activations have `used` theirs.
+
+    It does not depend on what other processes hold just now, since the pool takes memory only as it needs it.
+    """
+    total = memory.memory()[1] // shard.ranks_on_device
+    if config.kv_cache_memory is not None:
+        return min(config.kv_cache_memory, total - used)
+    share = config.gpu_memory_utilization if memory.device.type == "cuda" else CPU_SHARE
+    if share * total <= used:
+        raise ConfigError(
+            f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "
+            f"{format_size(share * total)}. Raise it or --tensor-parallel-size, or lower --max-num-batched-tokens."
+        )
+    return int(share * total) - used
