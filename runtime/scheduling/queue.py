@@ -1,70 +1,110 @@
-"""The order in which waiting requests are admitted."""
+"""The order in which waiting requests are admitted: by priority, and then by fair queueing between calls.
 
+The queue's clock counts the prompt tokens that it has admitted. When a request becomes its call's next, it gets a
+deadline: the time at which its prompt would be done, if the calls that wait then had equal shares. The earliest
+deadline goes first. So a short prompt passes long ones, calls of many prompts take turns, and since deadlines stand
+while the clock advances, no request waits for ever.
+"""
+
+import bisect
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from typing import NamedTuple
 
 from vattn.runtime.scheduling.request import Call, Request
 
-MAX_CANDIDATES = 64  # at most so many waiting requests are passed over in one step
-TURN, TURN_TOKENS = 32, 32768  # after so many of a call's requests or prompt tokens, the calls behind it have a turn
+MAX_CANDIDATES = 64  # a step looks at the next requests of this many calls, and then at as many others
+AT_ONCE = -1  # a deadline before all others
+
+
+class _Entry(NamedTuple):
+    priority: int
+    deadline: int
+    number: int  # it breaks ties, so requests are never compared
+    cost: int  # what admitting it adds to the clock
+    request: Request
 
 
 class WaitingQueue:
-    """Requests that have run before come first, and then the calls, in turns."""
-
     def __init__(self, by_max_tokens: bool = True) -> None:
         self._by_max_tokens = by_max_tokens
-        self._again: OrderedDict[Request, None] = OrderedDict()
-        self._calls: OrderedDict[Call, OrderedDict[Request, None]] = OrderedDict()
-        self._size = 0
+        self._order: list[_Entry] = []  # sorted: each call's next request, and the requests that were put first
+        self._entries: dict[Request, _Entry] = {}
+        self._calls: dict[Call, OrderedDict[Request, None]] = {}  # each one's requests; only the first has an entry
+        self._clock, self._size, self._numbers = 0, 0, itertools.count()
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[Request]:
-        return chain(self._again, chain.from_iterable(self._calls.values()))
+        """Call by call. Calls of several requests will in fact take turns."""
+        return itertools.chain.from_iterable(map(self._requests_at, self._order))
 
     def candidates(self, passing: Request | None = None) -> Iterator[Request]:
-        """The first few. To pass a long prompt, they are other calls', and few of each, so that none hides the rest."""
-        if not (long := passing):
-            return islice(self, MAX_CANDIDATES)
-        most = MAX_CANDIDATES
-        again = (request for request in self._again if request.call is not long.call)
-        calls = (islice(requests, most // 8) for call, requests in self._calls.items() if call is not long.call)
-        return islice(chain(again, chain.from_iterable(calls)), most)
+        """The requests that a step may admit, in order. Only other calls' requests may pass a running long prompt."""
+        excluded, firsts = passing and passing.call, dict[Call, Request]()
+        for entry in self._order:
+            if (call := entry.request.call) is not excluded and call not in firsts:
+                firsts[call] = entry.request
+                yield entry.request
+                if len(firsts) == MAX_CANDIDATES:
+                    return
+        entries = (entry for entry in self._order if entry.request.call is not excluded)
+        requests = itertools.chain.from_iterable(map(self._requests_at, entries))
+        yield from itertools.islice((each for each in requests if each is not firsts[each.call]), MAX_CANDIDATES)
 
     def add(self, requests: Sequence[Request]) -> None:
-        """Those of one call. A batch ends soonest if its longest outputs begin first."""
-        known = len(requests) > 1 and all(each.params.max_tokens and not each.streaming for each in requests)
-        call = Call(planned=self._by_max_tokens and known)
-        if call.planned:
-            requests = sorted(requests, key=lambda request: -request.max_tokens_left)
+        """Queue one call's requests. If their priorities differ, those of each priority count as a call."""
+        by_priority: dict[int, list[Request]] = {}
         for request in requests:
-            request.call = call
-        if requests:
-            self._calls[call] = OrderedDict.fromkeys(requests)
-            self._size += len(requests)
+            by_priority.setdefault(request.params.priority, []).append(request)
+        for priority, group in by_priority.items():
+            known_lengths = len(group) > 1 and all(each.params.max_tokens and not each.streaming for each in group)
+            call = Call(len(group), priority, planned=self._by_max_tokens and known_lengths)
+            if call.planned:  # it ends soonest if its longest outputs begin first
+                group.sort(key=lambda request: -request.max_tokens_left)
+            for request in group:
+                request.call = call
+            self._calls[call] = OrderedDict.fromkeys(group)
+            self._size += len(group)
+            self._enter_next(call, None)
 
     def put_first(self, request: Request) -> None:
+        """Put a request, waiting or not, before all others of its priority."""
         self.discard(request)
-        self._again[request] = None
-        self._again.move_to_end(request, last=False)
+        self._enter(_Entry(request.call.priority, AT_ONCE, -next(self._numbers), 0, request))
         self._size += 1
 
+    def admit(self, request: Request) -> None:
+        """Remove a request that now runs."""
+        cost = self._entries[request].cost if request in self._entries else request.prompt_length
+        self.discard(request)  # first, since this request's tokens are part of its call's share
+        self._clock += cost
+
     def discard(self, request: Request) -> None:
-        call = request.call
-        if request in self._again:
-            del self._again[request]
-        elif request in self._calls.get(call, ()):
-            del self._calls[call][request]
-            call.served += 1
-            call.served_tokens += request.prompt_length
-            if not self._calls[call]:
-                del self._calls[call]
-            elif call.served >= TURN or call.served_tokens >= TURN_TOKENS:
-                call.served = call.served_tokens = 0
-                self._calls.move_to_end(call)
-        else:
+        entry, queued = self._entries.pop(request, None), self._calls.get(request.call, ())
+        if entry:
+            del self._order[bisect.bisect_left(self._order, entry)]
+        elif request not in queued:
             return
         self._size -= 1
+        if request in queued:
+            del self._calls[request.call][request]
+            if entry:
+                self._enter_next(request.call, request)
+
+    def _enter_next(self, call: Call, previous: Request | None) -> None:
+        if (request := next(iter(self._calls[call]), None)) is None:
+            del self._calls[call]
+            return
+        # A prompt's further choices share its K and V. They cost next to nothing if they follow it closely.
+        cost = 1 if previous and previous.tokens == request.tokens else request.prompt_length
+        self._enter(_Entry(call.priority, self._clock + cost * len(self._calls), next(self._numbers), cost, request))
+
+    def _enter(self, entry: _Entry) -> None:
+        self._entries[entry.request] = entry
+        bisect.insort(self._order, entry)
+
+    def _requests_at(self, entry: _Entry) -> Iterator[Request]:
+        return iter([entry.request] if entry.deadline == AT_ONCE else self._calls[entry.request.call])

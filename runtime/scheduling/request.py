@@ -31,9 +31,9 @@ class CompiledGrammar(Protocol):
 class Call:
     """Requests that were submitted together."""
 
+    size: int = 1  # how many they are
+    priority: int = 0  # the lowest goes first
     planned: bool = False  # it is scheduled by its requests' max_tokens; see `token_budget`
-    served: int = 0  # requests that were admitted in its current turn
-    served_tokens: int = 0  # the prompt tokens of those
 
 
 class Request:

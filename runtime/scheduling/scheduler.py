@@ -7,6 +7,7 @@ step gives it some of its token budget. Running requests are served first, and w
 import time
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 
 from vattn.kvmem.geometry import SPARED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
@@ -15,6 +16,7 @@ from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_blocks import HostBlocks
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
+from vattn.runtime.scheduling.fairness import backfill_tokens, preemptions_for
 from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
@@ -55,7 +57,7 @@ class Scheduler:
     def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True, by_max_tokens: bool = True) -> None:
         self.limits, self._prefix_caching = limits, prefix_caching
         self.waiting = WaitingQueue(by_max_tokens)
-        self.running: dict[Request, None] = {}  # oldest first
+        self.running: dict[Request, None] = {}  # by priority, and then oldest first
         self.stats = Stats()
         self.start_over(ledger)
 
@@ -66,6 +68,9 @@ class Scheduler:
         for request in self.waiting:
             request.req_id, request.num_computed_tokens = -1, 0
             request.drop_steps_before(0)
+        self._backfilled: set[Request] = set()  # running requests that passed one which waited for memory
+        self._blocked_bytes = 0  # what the first request needs that cannot start in this step for lack of memory
+        self._short_of_memory: set[Request] = set()  # waiting requests that found too little in the last step
         self.isolated: Request | None = None  # while it is set, no other request is admitted
         self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
         host = HostBlocks(limits.host_blocks, limits.host_block_tokens) if limits.host_blocks else None
@@ -113,6 +118,7 @@ class Scheduler:
     def schedule(self, *, shrink: bool = False, force: bool = False) -> ScheduledStep | None:
         """The next step, or None if it would change nothing. With `shrink`, idle pages go back to the device."""
         max_budget = self.limits.max_num_batched_tokens
+        self._preempt_for_waiting(max_budget)
         self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
         if self._schedule_running():
             self._admit_waiting()
@@ -197,7 +203,7 @@ class Scheduler:
         self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
 
     def _schedule_running(self) -> bool:
-        """Schedule the running requests, oldest first. Returns False if one of them lacked memory."""
+        """Schedule the running requests in order, and preempt the last ones. False if one of them lacked memory."""
         ledger, had_memory = self.ledger, True
         for nth, request in enumerate(list(self.running), 1):
             if request.req_id < 0 or not self._budget_left:  # it was just preempted, and so were all after it
@@ -238,43 +244,71 @@ class Scheduler:
                 reserved, free_sequences = reserved + other.num_uncomputed_tokens, free_sequences - 1
         return budget - reserved
 
+    def _preempt_for_waiting(self, max_budget: int) -> None:
+        """Make room for waiting requests whose calls are smaller, or more urgent, than a running one."""
+        short_of_memory, self._short_of_memory = self._short_of_memory, set()
+        if self.isolated or not self.waiting or (self._free_sequences and not short_of_memory):
+            return
+        candidates = (request for request in self.waiting.candidates() if not request.has_tokens_in_flight)
+        pairs = list(preemptions_for(candidates, self.running, self._free_sequences, short_of_memory))
+        if pairs and any(request.is_prefilling for request in self.running):  # then only a short prompt could start
+            pairs = [(request, victim) for request, victim in pairs if 2 * request.committed_length <= max_budget]
+        for _, victim in pairs:
+            self._preempt(victim)
+        for request, _ in reversed(pairs):
+            self.waiting.put_first(request)
+
     def _admit_waiting(self) -> None:
-        ledger, geometry = self.ledger, self.ledger.geometry
         skipped: set[Request] = set()
-        while self._budget_left and self._free_sequences:
-            request = next((each for each in self.waiting.candidates(self._long_prompt) if each not in skipped), None)
-            if request is None or request.has_tokens_in_flight:  # a preempted request must wait for those
-                return
-            if self.isolated and request is not self.isolated:
-                return
+        self._blocked_bytes = 0
+        while self._budget_left and self._free_sequences and self._admit_next(skipped):
+            pass
+
+    def _admit_next(self, skipped: set[Request]) -> bool:
+        """Admit the first candidate that can start in this step. Those that cannot are added to `skipped`."""
+        ledger, geometry, max_length = self.ledger, self.ledger.geometry, None
+        for request in [self.isolated] if self.isolated else self.waiting.candidates(self._long_prompt):
+            if request in skipped or request.req_id >= 0 or request.finish_reason:
+                continue
+            skipped.add(request)
             if self._long_prompt and request.num_uncomputed_tokens > self._budget_left:
-                skipped.add(request)
+                continue
+            if self._blocked_bytes:
+                if max_length is None:
+                    max_length = backfill_tokens(ledger, self._blocked_bytes, self._backfilled)
+                if request.committed_length > max_length:
+                    continue
+            # All of the prompt must fit, or the work on its first chunks would be thrown away.
+            size = whole_size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
+            if request.has_tokens_in_flight:  # it was just preempted, and keeps its place until they arrive
+                self._blocked_bytes = self._blocked_bytes or whole_size
                 continue
             match = self.slots.match(request, self._counts)
             if match.worth_waiting:
-                skipped.add(request)
                 continue
-            # All of the prompt must fit, or the work on its first chunks would be thrown away.
-            size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
             size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
             if size > ledger.room:
+                self._short_of_memory.add(request)
+                if self._blocked_bytes:  # not even a short request fits
+                    return False
                 self._demand.growth += size if ledger.grant.refused else 0
-                return
-            if self._admit(request, match):
+                self._blocked_bytes = whole_size
                 continue
+            if self._admit(request, match):
+                return True
             # A branch needs its source's last page beside its own copy, which the smallest pool has no room for.
-            if self.running or ledger.growing or not self._admit(request, PrefixMatch()):
-                return
+            return not (self.running or ledger.growing) and self._admit(request, PrefixMatch())
+        return False
 
     def _admit(self, request: Request, match: PrefixMatch) -> bool:
         length, cached = request.committed_length, match.num_cached_tokens
         count = min(length - cached, self._budget_left)
         if not self.slots.take(request, match, self._tokens_read(cached + count, count), length, self._step):
             return False
-        self.waiting.discard(request)
-        self.running[request] = None
+        self.waiting.admit(request)
+        self._add_to_running(request)
         request.write_admission(self._step.admitted.add(), self.limits.vocab_size)
         if request.cached_tokens is None:
             request.cached_tokens = cached
@@ -283,6 +317,14 @@ class Scheduler:
             self.stats.queue_time.observe(time.monotonic() - request.arrival_time)
         self._add_to_step(request, count)
         return True
+
+    def _add_to_running(self, request: Request) -> None:
+        less_urgent = list(takewhile(lambda each: each.call.priority > request.call.priority, reversed(self.running)))
+        for each in request, *reversed(less_urgent):
+            self.running.pop(each, None)
+            self.running[each] = None
+        if self._blocked_bytes:
+            self._backfilled.add(request)
 
     def _add_to_step(self, request: Request, count: int, drafts: int = 0) -> None:
         """Schedule `count` of the request's tokens, and have pages mapped in the background for its next step."""
@@ -324,6 +366,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         del self.running[request]
+        self._backfilled.discard(request)
         self._step.released.append(request.req_id)
         self.slots.release(request)
 

@@ -1,45 +1,11 @@
 """Policies of the scheduler. That its steps are sound is the state machine's to show."""
 
-from array import array
-
 import pytest
 
-from tests.runtime.scheduling.simulated_worker import VOCABULARY, Device, SimulatedWorker
+from tests.runtime.scheduling.rig import GEOMETRY, Rig, call_of
+from tests.runtime.scheduling.simulated_worker import Device
 from tests.support import random_prompts
-from vattn import SamplingParams
-from vattn.kvmem.geometry import Geometry
-from vattn.kvmem.ledger import Ledger
-from vattn.kvmem.spec import CacheSpec
-from vattn.runtime.scheduling import queue as waiting
 from vattn.runtime.scheduling import token_budget
-from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, Scheduler
-
-GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8)
-
-
-class Rig:
-    def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True):
-        ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
-        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY, draft_tokens=draft_tokens), True, by_max_tokens)
-        self.worker = SimulatedWorker(GEOMETRY, 1, device, draft_tokens)
-
-    def add(self, prompt, output=1):
-        request = Request(array("i", prompt), SamplingParams(), output, 0, frozenset())
-        self.scheduler.add(request)
-        return request
-
-    def step(self, shrink=False):
-        scheduled = self.scheduler.schedule(shrink=shrink) or self.scheduler.schedule(shrink=shrink, force=True)
-        labels = {request.req_id: (None,) for request in scheduled.requests}
-        self.scheduler.record(scheduled, self.worker.run(scheduled.step, labels))
-        return scheduled
-
-    def run(self, prompt, output=1):
-        request, steps = self.add(prompt, output), []
-        while not request.finish_reason:
-            steps.append(self.step())
-        return request, [each for each in steps if each.requests]
 
 
 def test_a_next_turn_continues_in_place_with_no_alias_and_no_copy():
@@ -94,17 +60,6 @@ def test_two_engines_that_each_hold_half_of_what_they_need_both_finish():
     assert [request.finish_reason for request in requests] == ["length", "length"]
 
 
-def batch_of(rig, prompt_lengths, outputs, streaming=False, open_ended=False):
-    requests = [
-        Request(array("i", prompt), SamplingParams(max_tokens=None if open_ended else output), output, 0, frozenset())
-        for prompt, output in zip(random_prompts(prompt_lengths), outputs, strict=True)
-    ]
-    for request in requests:
-        request.streaming = streaming
-    rig.scheduler.add(*requests)
-    return requests
-
-
 def tokens_by_step(rig, requests):
     steps = []
     while not all(request.finish_reason for request in requests):
@@ -112,10 +67,10 @@ def tokens_by_step(rig, requests):
     return [tokens for tokens in steps if tokens]
 
 
-def test_a_batch_begins_with_its_longest_output_and_spreads_the_other_prompts_over_it(monkeypatch):
+def test_a_planned_call_begins_with_its_longest_output_and_spreads_the_other_prompts_over_it(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
-    steps = tokens_by_step(rig, batch_of(rig, [100, 100, 32], [5, 10, 60]))
+    steps = tokens_by_step(rig, call_of(rig, [100, 100, 32], [5, 10, 60]))
     assert len(steps) == 60  # no more than the longest takes alone
     assert max(steps[1:]) == 8
 
@@ -123,37 +78,37 @@ def test_a_batch_begins_with_its_longest_output_and_spreads_the_other_prompts_ov
 def test_with_scheduling_by_max_tokens_off_a_call_runs_in_its_own_order_at_the_full_budget(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig(by_max_tokens=False)
-    requests = batch_of(rig, [100, 100, 32], [5, 10, 60])
+    requests = call_of(rig, [100, 100, 32], [5, 10, 60])
     assert tokens_by_step(rig, requests)[:7] == [32] * 7
     assert sorted(requests, key=lambda request: request.last_token_time) == requests
 
 
 @pytest.mark.parametrize(("outputs", "streaming"), [([60, 60, 60], False), ([60, 10, 5], True)])
-def test_prompts_do_not_wait_if_that_would_end_the_batch_later_or_someone_reads_along(monkeypatch, outputs, streaming):
+def test_prompts_do_not_wait_if_that_would_end_the_call_later_or_someone_reads_along(monkeypatch, outputs, streaming):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
-    assert tokens_by_step(rig, batch_of(rig, [32, 100, 100], outputs, streaming))[:7] == [32] * 7
+    assert tokens_by_step(rig, call_of(rig, [32, 100, 100], outputs, streaming))[:7] == [32] * 7
 
 
 def test_the_room_left_in_the_context_is_no_forecast_to_pace_prompts_by(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
-    assert tokens_by_step(rig, batch_of(rig, [32, 150, 200], [224, 106, 56], open_ended=True))[:11] == [32] * 11
+    assert tokens_by_step(rig, call_of(rig, [32, 150, 200], [224, 106, 56], open_ended=True))[:11] == [32] * 11
 
 
 def test_a_paced_prompt_is_mapped_one_of_its_own_steps_ahead(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
-    paced, _ = batch_of(rig, [60, 32], [5, 100])  # too short for a large page
+    paced, _ = call_of(rig, [60, 32], [5, 100])  # too short for a large page
     while paced.num_computed_tokens < 10:
         rig.step()
     assert 0 < rig.scheduler.ledger.slots[paced.req_id].capacity - paced.num_computed_tokens <= 8
 
 
-def test_another_call_does_not_wait_for_a_paced_batch(monkeypatch):
+def test_another_call_does_not_wait_for_a_planned_call(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
-    batch_of(rig, [200, 32], [5, 100])
+    call_of(rig, [200, 32], [5, 100])
     for _ in range(6):
         rig.step()
     assert len(rig.run([1] * 10)[1]) == 1
@@ -188,8 +143,8 @@ def test_steps_stay_short_for_a_stream_and_end_with_a_prompt_unless_many_could_s
     assert sizes_with_prompts(streaming_rig, 4)[0] == size
 
 
-def test_a_batch_in_a_hurry_does_not_hold_up_a_stream(streaming_rig):
-    batch_of(streaming_rig, [4, 200], [12, 2])
+def test_a_planned_call_in_a_hurry_does_not_hold_up_a_stream(streaming_rig):
+    call_of(streaming_rig, [4, 200], [12, 2])
     assert max(sizes_with_prompts(streaming_rig, 12)) == 12
 
 
@@ -223,30 +178,6 @@ def test_a_request_that_passed_a_long_prompt_decodes_at_every_step():
         rig.step()
     assert len(rig.run([1, 2, 3], 5)[1]) == 5
     assert not long.finish_reason
-
-
-def test_a_call_of_many_prompts_takes_turns_with_later_calls():
-    rig = Rig()
-    many = batch_of(rig, [30] * 200, [1] * 200)
-    rig.run([1, 2, 3])
-    assert sum(request.cached_tokens is not None for request in many) < 2 * waiting.TURN
-
-
-@pytest.mark.parametrize("calls", [1, 3])
-def test_calls_of_many_long_prompts_do_not_hide_a_short_one(calls):
-    rig = Rig()
-    first, *_ = (batch_of(rig, [250] * 70, [1] * 70)[0] for _ in range(calls))
-    while not first.num_computed_tokens:
-        rig.step()
-    assert len(rig.run([1, 2, 3])[1]) == 1
-
-
-def test_a_turn_has_few_requests_if_their_prompts_are_long(monkeypatch):
-    monkeypatch.setattr(waiting, "TURN_TOKENS", 500)
-    rig = Rig()
-    many = batch_of(rig, [250] * 40, [1] * 40)
-    rig.run([1] * 100)  # too long to pass them
-    assert sum(request.finish_reason == "length" for request in many) == 2
 
 
 @pytest.mark.parametrize("isolated", [False, True])

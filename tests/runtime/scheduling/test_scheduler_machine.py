@@ -108,15 +108,18 @@ class Engine(RuleBasedStateMachine):
         salt=st.sampled_from([None, None, None, "tenant"]),
         turns=st.integers(0, 6),
         streaming=st.sampled_from([False, False, True]),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
     )
-    def add(self, parent, dropped, added, random, output, n, stops, scored, salt, turns, streaming):
+    def add(self, parent, dropped, added, random, output, n, stops, scored, salt, turns, streaming, priority):
         """A prompt that continues or branches from an earlier request's tokens."""
         stem = list(self.requests[parent % len(self.requests)].tokens) if self.requests else []
         prompt = stem[: max(len(stem) - dropped, 0)] + random.choices(range(VOCABULARY), k=added)
         prompt = array("i", prompt[: self.ledger.longest_request - 1] or [1])
         output = min(output, self.ledger.longest_request - len(prompt))
         for nth in range(n):
-            params = SamplingParams(stop_token_ids=stops, prompt_logprobs=None if nth else scored, cache_salt=salt)
+            params = SamplingParams(
+                stop_token_ids=stops, prompt_logprobs=None if nth else scored, cache_salt=salt, priority=priority
+            )
             self.requests.append(Request(prompt, params, max(output >> 2 * nth, 1), 0, frozenset()))
             self.requests[-1].streaming = streaming
         self.scheduler.add(*self.requests[-n:])
@@ -152,7 +155,7 @@ class Engine(RuleBasedStateMachine):
         self.scheduler.start_over(self.ledger)
         limits = self.scheduler.limits
         self.worker = SimulatedWorker(self.ledger.geometry, limits.decode_tile, draft_tokens=limits.draft_tokens)
-        assert list(self.scheduler.waiting) == requests
+        assert list(self.scheduler.waiting) == sorted(requests, key=lambda request: request.params.priority)
 
     @precondition(lambda self: self.requests)
     @rule()
