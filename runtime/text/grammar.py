@@ -2,32 +2,37 @@
 
 import functools
 import json
+import random
 import re
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.sampling_params import StructuredOutputsParams
+from vattn.runtime.sampling_params import StructuredOutputsParams, brief
 from vattn.runtime.text.grammar_subprocess import check_in_subprocess
-from vattn.runtime.text.json_schema import Schema
+from vattn.runtime.text.json_schema import Schema, map_schemas, too_large
 from vattn.runtime.text.schema_rewrite import MAX_PARSER_ITEMS, enforceable_schema
+from vattn.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-    from vattn.runtime.text.tokenizer import Tokenizer
 
 Subgrammar = dict[str, Any]  # {"lark_grammar": ...} or {"json_schema": ...}
 
 MAX_CHARACTERS = 1 << 20
 CACHED_GRAMMARS = 64
+LARGE_ENUM = 1000
+MAX_TRIED_VALUES = 32
+TRIED_TOKENS = 24
 # JSON is written on one line, spaced as json.dumps does it. Given the choice, a model may write white space until
 # max_tokens. The loose spacing is for continuing JSON that the caller has spaced in another way.
 FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LOOSE_SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,64}"}
 
-_OVER_A_LIMIT = re.compile(r"items; max is|too many|too (big|large|complex)|fuel|size limit", re.IGNORECASE)
+_OVER_A_LIMIT = re.compile(r".*(items; max is|too many|too (big|large|complex)|fuel|size limit)", re.IGNORECASE)
 
 
 class Grammar(NamedTuple):
@@ -55,31 +60,33 @@ def constraint_subgrammar(wanted: StructuredOutputsParams, spacing: Mapping[str,
         choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
         return lark_subgrammar("start: CHOICE", "CHOICE: " + " | ".join(choices))
     if wanted.grammar is not None:
-        _check_size(wanted.grammar)
+        check_size(len(wanted.grammar))
         try:
             return lark_subgrammar(any_to_lark(wanted.grammar))
         except Exception as error:  # Its parser raises plain Exceptions.
             raise InvalidRequestError(
                 f"The grammar has no Lark rule named start, and is not valid GBNF: {_one_line(str(error))}"
             ) from None
-    _check_size(schema := wanted.json if isinstance(wanted.json, str) else '{"type": "object"}')
+    schema = wanted.json if isinstance(wanted.json, str) else '{"type": "object"}'
+    check_size(len(schema))
     return json_subgrammar(json.loads(schema), spacing)
 
 
 class GrammarCompiler:
     """Any thread may use it. It loads nothing until the first constraint comes."""
 
-    def __init__(self, tokenizer: "Tokenizer", vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._eos_token_ids = sorted(token for token in eos_token_ids if token < vocab_size)
         self._vocabulary_lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
         self._compile_cached = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._is_over_a_limit_cached = functools.lru_cache(4 * CACHED_GRAMMARS)(self._is_over_a_limit)
 
     def compile(self, start: Subgrammar, **others: Subgrammar) -> Grammar:
         """A Lark rule refers to one of `others` as @name."""
         text = json.dumps({"grammars": [start, *({"name": name, **each} for name, each in others.items())]})
-        _check_size(text)
+        check_size(len(text))
         return self._compile_cached(text)
 
     def advanced(self, grammar: Grammar, text: str) -> Grammar | None:
@@ -88,18 +95,50 @@ class GrammarCompiler:
         fits = matcher.consume_tokens(self._load_vocabulary().tokenize_str(text))
         return grammar._replace(initial_matcher=matcher) if fits else None
 
-    def _compile(self, text: str) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
+    def check_costly_values(self, schema: Schema) -> None:
+        """Refuse a schema with a large enum or a pattern for which llguidance cannot compute masks.
 
+        Its limit on the work for one mask would otherwise be hit only when the output reaches that value.
+        """
+        costly: dict[str, str] = {}
+
+        def collect(part: Schema) -> Schema:
+            if isinstance(values := part.get("enum"), list) and len(values) > LARGE_ENUM:
+                costly[json.dumps({"enum": values})] = f"An enum has {len(values)} values; use fewer."
+            if isinstance(pattern := part.get("pattern"), str) and "{" in pattern:
+                advice = f"The pattern {brief(pattern)} is too complex; use smaller bounds on repetition."
+                costly[json.dumps({"type": "string", "pattern": pattern})] = advice
+            return part
+
+        map_schemas(schema, collect)
+        for value_schema in sorted(costly, key=len, reverse=True)[:MAX_TRIED_VALUES]:
+            if self._is_over_a_limit_cached(value_schema):
+                raise too_large(costly[value_schema])
+
+    def _is_over_a_limit(self, schema: str) -> bool:
+        """Generate the first few tokens of a value at random."""
+        matcher, rng = self._new_matcher(f'{{"grammars": [{{"json_schema": {schema}}}]}}'), random.Random(0)
+        for _ in range(TRIED_TOKENS):
+            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            if matcher.is_stopped():
+                break
+            matcher.consume_token(int(rng.choice(np.flatnonzero(mask).tolist())))
+        return bool(_OVER_A_LIMIT.match(matcher.get_error()))
+
+    def _compile(self, text: str) -> Grammar:
         check_in_subprocess(text)
-        vocabulary = self._load_vocabulary()
-        # A schema's need for parser items is only estimated, so the real limit leaves room above the estimate's.
-        limits = LLParserLimits(max_items_in_row=2 * MAX_PARSER_ITEMS, verbose_errors=False)
-        matcher = LLMatcher(vocabulary, text, log_level=0, limits=limits)
+        matcher = self._new_matcher(text)
         matcher.compute_bitmask()  # Some errors show only at the first mask.
         if matcher.is_error():
             raise InvalidRequestError(f"The schema or grammar cannot be enforced: {matcher_error(matcher)}")
-        return Grammar(matcher, -(-vocabulary.vocab_size // 32))
+        return Grammar(matcher, -(-self._load_vocabulary().vocab_size // 32))
+
+    def _new_matcher(self, text: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        # A schema's need for parser items is only estimated, so the real limit leaves room above the estimate's.
+        limits = LLParserLimits(max_items_in_row=2 * MAX_PARSER_ITEMS, verbose_errors=False)
+        return LLMatcher(self._load_vocabulary(), text, log_level=0, limits=limits)
 
     def _load_vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -122,7 +161,7 @@ def matcher_error(matcher: "LLMatcher") -> str:
     error = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
     if error.startswith("NoExtension"):
         return "No token can continue the output."
-    if _OVER_A_LIMIT.search(error.partition("\n")[0]):
+    if _OVER_A_LIMIT.match(error):
         return "It is too large. Use fewer alternatives and optional properties, or smaller bounds on repetition."
     return _one_line(error)
 
@@ -131,6 +170,6 @@ def _one_line(message: str) -> str:
     return " ".join(message[:400].split())
 
 
-def _check_size(text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise InvalidRequestError(f"The schema or grammar has {len(text)} characters; the most is {MAX_CHARACTERS}.")
+def check_size(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InvalidRequestError(f"The schema or grammar has {characters} characters; the most is {MAX_CHARACTERS}.")

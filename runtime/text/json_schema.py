@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from vattn.runtime.errors import InvalidRequestError
+
 Schema = dict[str, Any]
 
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
-MAX_EXPANDED_SCHEMAS = 4096  # $refs can make the number of alternatives exponential in a schema's size.
+MAX_EXPANDED_SCHEMAS = 16384  # $refs can make the number of alternatives exponential in a schema's size.
 MAX_EXPANDED_DEPTH = 32
 
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -17,6 +19,10 @@ _KEYWORDS_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "def
 _KEYWORDS_WITH_SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf")
 }
+
+
+def too_large(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The schema is too large to enforce. {reason}")
 
 
 def map_schemas(schema: Any, change: Callable[[Schema], Schema]) -> Any:
@@ -69,7 +75,9 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     def expand(schema: object, depth: int) -> list[Schema]:
         nonlocal budget
         budget -= 1
-        if not isinstance(schema, dict) or budget < 0 or depth > MAX_EXPANDED_DEPTH:
+        if depth > MAX_EXPANDED_DEPTH:
+            raise too_large("Its unions or $refs nest too deeply.")
+        if not isinstance(schema, dict):
             return [] if schema is False else [{}]
         groups = [[each] for each in listed(schema, "allOf")] + [listed(schema, "anyOf"), listed(schema, "oneOf")]
         if "$ref" in schema:
@@ -79,7 +87,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             options = [option for each in group for option in expand(each, depth + 1)]
             budget -= len(merged) * len(options)
             if budget < 0:
-                return [{}]
+                raise too_large("One of its values has too many alternatives.")
             merged = [_both(first, second) for first in merged for second in options]
         return merged
 
@@ -111,12 +119,19 @@ def types_of(alternative: Schema) -> frozenset[str]:
 
 def property_types(schema: Schema, key: str) -> frozenset[str]:
     """The JSON types that an object's schema allows for one property. All of them, if it does not say."""
+    try:
+        return _declared_types(schema, key) or ALL_TYPES
+    except InvalidRequestError:  # The schema is too large to read, which is no error while it is not enforced.
+        return ALL_TYPES
+
+
+def _declared_types(schema: Schema, key: str) -> frozenset[str]:
     objects = alternatives(schema, schema)
     declared = [each["properties"][key] for each in objects if key in _named(each, "properties")]
     declared = declared or [each for object_ in objects for each in _named(object_, "patternProperties").values()]
     declared = declared or [each.get("additionalProperties", True) for each in objects]
     types = (types_of(option) for each in declared for option in alternatives(each, schema))
-    return functools.reduce(frozenset.union, types, frozenset[str]()) or ALL_TYPES
+    return functools.reduce(frozenset.union, types, frozenset[str]())
 
 
 def _named(schema: Schema, keyword: str) -> Schema:

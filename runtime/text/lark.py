@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from vattn.runtime.text.grammar import Subgrammar, lark_subgrammar
+from vattn.runtime.text.grammar import Subgrammar, check_size, lark_subgrammar
 from vattn.runtime.text.tool_formats.reader import MARKER, split_lexemes
 
 ANY_TEXT = "/(?s:.*)/"
@@ -47,21 +47,23 @@ class LarkBuilder:
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
-        self._names: dict[str, str] = {}  # by definition
+        self._names: dict[tuple[str, str], str] = {}  # by kind and definition, so that nothing is defined twice
         self._subgrammars: dict[str, Subgrammar] = {}
+        self._characters = 0
 
     def build(self, start: str) -> dict[str, Subgrammar]:
-        lines = [f"{name}: {definition}" for definition, name in self._names.items()]
+        lines = [f"{name}: {definition}" for (_, definition), name in self._names.items()]
         return {"start": lark_subgrammar(f"start: {start}", *lines), **self._subgrammars}
 
     def rule(self, definition: str) -> str:
-        return self._names.setdefault(f"({definition})", f"rule_{len(self._names)}")
+        return self._define("rule", definition)
 
     def terminal(self, definition: str) -> str:
-        return self._names.setdefault(f"{definition} ", f"TERMINAL_{len(self._names)}")
+        return self._define("TERMINAL", definition)
 
     def subgrammar(self, grammar: Subgrammar) -> str:
         """A JSON schema must be a grammar of its own, so that its $refs resolve."""
+        self._grow(len(json.dumps(grammar)))
         self._subgrammars[name := f"part_{len(self._subgrammars)}"] = grammar
         return f"@{name}"
 
@@ -78,6 +80,15 @@ class LarkBuilder:
         if self._is_token(marker):
             return f"{self.terminal(f'({text}) {literal(before)}')} {self.fixed(marker + after)}"
         return f"{self.terminal(f'({text}) {literal(before + marker)}')} {self.fixed(after)}"
+
+    def _define(self, kind: str, definition: str) -> str:
+        self._grow(len(definition))
+        return self._names.setdefault((kind, definition), f"{kind}_{len(self._names)}")
+
+    def _grow(self, characters: int) -> None:
+        """Refuse an oversized grammar while it is being built. $refs can make it far larger than its schemas."""
+        self._characters += characters
+        check_size(self._characters)
 
     def _is_token(self, lexeme: str) -> bool:
         return lexeme in self._added_tokens and bool(MARKER.fullmatch(lexeme))

@@ -1,5 +1,6 @@
 """Chooses the grammar for a request, from its constraint, its tools and any answer that its prompt has begun."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -26,6 +27,8 @@ def compile_request_grammar(
         return compiler.compile(answer)
 
     grammar = compile_with(FIXED_SPACING)
+    answer_schemas = [json.loads(constraint.json)] if constraint and isinstance(constraint.json, str) else []
+    compiler.check_costly_values({"anyOf": [*answer_schemas, *(reply.tools.schemas.values() if reply else ())]})
     if not (reply and (prefilled := reply.prefilled_answer)):
         return grammar
     if continued := compiler.advanced(grammar, prefilled):

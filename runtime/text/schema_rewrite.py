@@ -7,13 +7,13 @@ import itertools
 import json
 import re
 
-from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.text.json_schema import Schema, alternatives, listed, map_schemas, resolve
+from vattn.runtime.text.json_schema import Schema, alternatives, listed, map_schemas, resolve, too_large
 
 # llguidance's parser tracks every way in which the text may go on: one item for each branch of an anyOf, and four for
 # each optional property. The time for a token mask grows with their number, and the whole batch waits for it.
 MAX_PARSER_ITEMS = 4096
 ITEMS_PER_OPTIONAL_PROPERTY = 4
+MAX_REWRITE_STEPS = 200_000  # Rewriting adds schemas and follows $refs, so the input's size does not bound its work.
 MAX_UNIQUE_ARRAYS = 400  # enough for every arrangement of five values
 
 _BUILT_IN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -34,20 +34,35 @@ _FORMAT_PATTERNS = {
 def enforceable_schema(root: Schema) -> Schema:
     """Return the rewritten schema, or raise an error if it is too large to enforce."""
     widths: dict[int, int] = {}
+    steps = 0
+
+    def count(more_steps: int) -> None:
+        nonlocal steps
+        if (steps := steps + more_steps) > MAX_REWRITE_STEPS:
+            raise too_large("It has too many parts once its $refs and lists of values are expanded.")
+
+    def expand(schema: object) -> list[Schema]:
+        options = alternatives(schema, root)
+        count(sum(1 + len(listed(option, "enum")) for option in options))
+        return options
 
     def rewrite(schema: Schema) -> Schema:
+        count(1 + len(listed(schema, "enum")))
         _check_width(_width(schema, root, widths))
         schema = dict(schema)
         _rewrite_unions(schema)
         _rewrite_format(schema)
-        _rewrite_property_names(schema, root)
-        _rewrite_unique_items(schema, root)
+        if "propertyNames" in schema:
+            _rewrite_property_names(schema, expand(schema.pop("propertyNames")))
+            _check_width(_width(schema, root, {}))
+        if schema.pop("uniqueItems", False):
+            _rewrite_unique_items(schema, expand(schema.get("items", True)))
         return schema
 
     try:
         rewritten: Schema = map_schemas(root, rewrite)
     except RecursionError:
-        raise InvalidRequestError("The schema is too large to enforce: its parts or $refs nest too deeply.") from None
+        raise too_large("Its parts or $refs nest too deeply.") from None
     return rewritten
 
 
@@ -87,10 +102,8 @@ def _rewrite_format(schema: Schema) -> None:
         del schema["pattern"]  # Zod writes its own regex for a format beside the format's name.
 
 
-def _rewrite_property_names(schema: Schema, root: Schema) -> None:
-    if "propertyNames" not in schema:
-        return
-    options = alternatives(schema.pop("propertyNames"), root)
+def _rewrite_property_names(schema: Schema, options: list[Schema]) -> None:
+    """`options` are the alternatives for a property's name."""
     values = schema.get("additionalProperties", True)
     if values is False or "patternProperties" in schema or not isinstance(schema.get("properties", {}), dict):
         return
@@ -98,16 +111,13 @@ def _rewrite_property_names(schema: Schema, root: Schema) -> None:
         allowed = {name: values for name in names if isinstance(name, str)}
         schema["properties"] = allowed | schema.get("properties", {})
         schema["additionalProperties"] = False
-        _check_width(_width(schema, root, {}))
     elif len(options) == 1 and (patterns := string_patterns(options[0])) and not _LOOK_AROUND.search(patterns[0]):
         schema["patternProperties"], schema["additionalProperties"] = {patterns[0]: values}, False
 
 
-def _rewrite_unique_items(schema: Schema, root: Schema) -> None:
+def _rewrite_unique_items(schema: Schema, options: list[Schema]) -> None:
     """No grammar can compare arbitrary items. But if there are few possible items, all valid arrays can be listed."""
-    if not schema.pop("uniqueItems", False) or schema.keys() & {"prefixItems", "enum", "const", "anyOf"}:
-        return
-    if (values := _finite_values(alternatives(schema.get("items", True), root))) is None:
+    if schema.keys() & {"prefixItems", "enum", "const", "anyOf"} or (values := _finite_values(options)) is None:
         return
     shortest, longest = schema.get("minItems", 0), schema.get("maxItems", len(values))
     if isinstance(shortest, int) and isinstance(longest, int):
@@ -152,8 +162,8 @@ def _width(schema: object, root: Schema, known: dict[int, int]) -> int:
 
 def _check_width(width: int) -> None:
     if width > MAX_PARSER_ITEMS:
-        raise InvalidRequestError(
-            "The schema is too large to enforce. One value may have at most "
+        raise too_large(
+            "One value may have at most "
             f"{MAX_PARSER_ITEMS // ITEMS_PER_OPTIONAL_PROPERTY} optional properties, or {MAX_PARSER_ITEMS} "
             "alternatives. Make more of the properties required, or split the schema."
         )

@@ -1,5 +1,6 @@
 """Builds the grammar of a whole reply: reasoning if the model has any, and then tool calls or an answer."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -7,7 +8,7 @@ from vattn.runtime.text.chat.probe import PROBE_ID
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.chat.tool_call_parser import ID_LENGTH
 from vattn.runtime.text.chat.xml_grammar import xml_arguments_rule
-from vattn.runtime.text.grammar import Subgrammar, json_subgrammar
+from vattn.runtime.text.grammar import Subgrammar, check_size, json_subgrammar
 from vattn.runtime.text.lark import ANY_TEXT, LarkBuilder, literal, text_without
 
 
@@ -36,6 +37,7 @@ def _tool_calls(lark: LarkBuilder, reply: ReplySpec, after_text: bool) -> str:
     format, layout = reply.tool_format, reply.call_layout
     assert format
     assert layout
+    check_size(len(json.dumps(reply.tools.schemas)))
 
     def fixed(text: str) -> str:
         # The id's quotes must be in the same lexeme as the id.

@@ -4,15 +4,21 @@ import decimal
 import functools
 import json
 import pathlib
+import random
+import string
 from typing import Annotated, Literal
 
 import pytest
 from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
 from tests.runtime.text.chat.templates import tokenizer_with
+from tests.support import SMOLLM2
 from tests.text_models import EOS, TEMPLATE
 from vattn import InvalidRequestError, StructuredOutputsParams
 from vattn.runtime.text.grammar import GrammarCompiler, constraint_subgrammar
+from vattn.runtime.text.request_grammar import compile_request_grammar
+from vattn.runtime.text.tokenizer import Tokenizer
+from vattn.workers.spec.files import SMALL_FILES, locate
 
 UUID_4, UUID_1 = "123e4567-e89b-42d3-a456-426614174000", "123e4567-e89b-12d3-a456-426614174000"
 STRING = {"type": "string"}
@@ -101,9 +107,26 @@ def test_a_schema_near_the_limit_is_followed_to_the_end(schema, value):
         nested(branches(4100)),
         nested({"anyOf": [{"$ref": "#/$defs/wide"}] * 3}) | {"$defs": {"wide": optional_properties(500)}},
         {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}},
+        {"prefixItems": [{"uniqueItems": True, "items": {"enum": [1, 2, 3, 4, 5]}}] * 1000},
     ],
-    ids=["optional properties", "alternatives", "both", "a chain"],
+    ids=["optional properties", "alternatives", "both", "a chain", "expanded"],
 )
 def test_a_schema_too_large_to_enforce_is_refused_before_generation(schema):
     with pytest.raises(InvalidRequestError, match="The schema is too large to enforce"):
         allows(schema, None)
+
+
+def test_a_value_that_is_too_costly_for_a_real_vocabulary_is_refused_before_generation():
+    tokenizer, rng = Tokenizer(locate(SMOLLM2, None, SMALL_FILES)), random.Random(0)
+    real = GrammarCompiler(tokenizer, tokenizer.backend.get_vocab_size(), frozenset([EOS]))
+    words = ["".join(rng.choices(string.ascii_lowercase, k=10)) for _ in range(50_000)]
+
+    def compiled(schema):
+        return compile_request_grammar(real, StructuredOutputsParams(json=nested(schema)), None, {})
+
+    for fine in ({"enum": words[:5000]}, STRING | {"pattern": r"^\w{1,50}$"}):
+        assert not compiled(fine).initial_matcher.is_error()
+    with pytest.raises(InvalidRequestError, match=r"too large to enforce\. An enum has 50000 values"):
+        compiled({"enum": words})
+    with pytest.raises(InvalidRequestError, match=r"too large to enforce\. The pattern"):
+        compiled(STRING | {"pattern": r"^(\w{1,50} ?){1,500}$"})
