@@ -9,6 +9,7 @@ from ray import serve
 
 from vattn.deploy.serve.router import RESERVED_CALLS, PrefixRouter
 from vattn.deploy.serve.settings import Settings, read_settings
+from vattn.deploy.serve.sigterm import SigtermHook
 
 # In effect no limit: calls that wait for an engine must wait in the gateway, where the autoscaler counts them.
 MAX_GATEWAY_REQUESTS = 100_000
@@ -27,7 +28,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     engine = serve.deployment(
         Replica,
         name="Engine",
-        max_ongoing_requests=settings.max_num_seqs + RESERVED_CALLS,
+        max_ongoing_requests=_max_calls_per_replica(settings) + RESERVED_CALLS,
         health_check_period_s=1,  # Serve replaces a replica at its third failed check
         request_router_config={"request_router_class": PrefixRouter},
         **common | _scaling_options(settings),
@@ -36,7 +37,13 @@ def build(args: dict[str, Any]) -> serve.Application:
         serve.ingress()(Gateway), max_ongoing_requests=MAX_GATEWAY_REQUESTS, **common
     )
     engines = engine.bind(settings.engine, settings.model_names, settings.limits)
-    return gateway.bind(engines, settings)
+    return gateway.bind(engines, settings, SigtermHook())
+
+
+def _max_calls_per_replica(settings: Settings) -> int:
+    """Calls wait in a replica, whose scheduler admits them fairly, unless a new replica might come and take them."""
+    autoscales = settings.min_replicas < settings.max_replicas
+    return settings.max_num_seqs + (0 if autoscales else settings.limits.max_waiting_requests)
 
 
 def _scaling_options(settings: Settings) -> dict[str, Any]:

@@ -29,10 +29,10 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin):
     `generate`, `chat` and `stream` work like `AsyncLLM`'s. They are for callers inside the cluster, and take no key.
     """
 
-    def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings, _sigterm_hook: None) -> None:
         # This node's environment may hold a key although that of the process which built the application did not.
         api_key = find_api_key(settings.api_key)
-        self._replicas = ReplicaClient(handle, settings.engine["enable_prefix_caching"], settings.min_replicas == 0)
+        self._replicas = ReplicaClient(handle, settings)
         gate = Gate(settings.limits, settings.max_num_seqs * settings.max_replicas)
         self._http_service = RemoteHttp(self._replicas, gate)
         self._asgi_app = build_app(self._http_service, settings.model_names[0], api_key, gate.limits)

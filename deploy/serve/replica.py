@@ -10,6 +10,7 @@ from typing import Any
 from ray import serve
 
 from vattn.deploy.serve.replica_client import ReplicaFullError
+from vattn.deploy.serve.stream_buffer import StreamBuffer
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.http.service import LocalService
@@ -54,29 +55,23 @@ class Replica(AsyncLLM):
 
     async def call_stream(self, name: str, *args: Any, call_id: str, **hints: Any) -> AsyncGenerator[list[Any], None]:
         """Yield lists of the items that the method yields, each list as one Ray message."""
-        ready: list[Any] = []
-        has_output = asyncio.Event()
+        buffer = StreamBuffer()
 
         async def collect() -> None:
             try:
                 async with contextlib.aclosing(self._method(name)(*args)) as items:
                     async for item in items:
-                        ready.append(item)
-                        has_output.set()
+                        await buffer.put(item)
             except VattnError as error:
-                ready.append(self._for_gateway(error))
+                await buffer.put(self._for_gateway(error))
 
         self._calls[call_id] = collector = asyncio.create_task(collect())
-        collector.add_done_callback(lambda _: has_output.set())
+        collector.add_done_callback(lambda _: buffer.close())
         self._num_streams += 1
         try:
-            while ready or not collector.done():
-                await has_output.wait()
-                has_output.clear()
-                if message := ready[:]:
-                    ready.clear()
-                    yield message
-                    await asyncio.wait([collector], timeout=self._message_interval())
+            while message := await buffer.take():
+                yield message
+                await buffer.wait_until_full(timeout=self._message_interval())
             collector.result()
         finally:
             self._num_streams -= 1

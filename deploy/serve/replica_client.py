@@ -12,6 +12,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from vattn.deploy.serve.prefixes import SaltedPrompt, prefix_hashes
+from vattn.deploy.serve.settings import Settings
 from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
 
 PromptReader = Callable[[], SaltedPrompt]  # returns a call's first prompt, by which the call is routed
@@ -28,8 +29,9 @@ class ReplicaFullError(OverloadedError):
 class ReplicaClient:
     """Calls the methods of `Replica`'s services. Cancelling a call, or closing a stream, cancels it on the replica."""
 
-    def __init__(self, handle: DeploymentHandle[Any], route_by_prefix: bool, scales_to_zero: bool) -> None:
-        self._handle, self._route_by_prefix, self.scales_to_zero = handle, route_by_prefix, scales_to_zero
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
+        self._handle, self._settings = handle, settings
+        self.scales_to_zero = settings.min_replicas == 0
         self._call: Any = handle.options(method_name="call")
         self._call_stream: Any = handle.options(method_name="call_stream", stream=True)
         self._cancelled_call_ids: list[str] = []
@@ -78,7 +80,8 @@ class ReplicaClient:
         The router avoids `full_replicas` while there are others. So if a replica refuses twice, all of them are full.
         """
         call_id = uuid.uuid4().hex
-        response = method.remote(*args, call_id=call_id, prefix=prefix, full_replicas=full_replicas)
+        hints = {"prefix": prefix, "full_replicas": full_replicas, "max_num_seqs": self._settings.max_num_seqs}
+        response = method.remote(*args, call_id=call_id, **hints)
         try:
             with _translate_ray_errors():
                 yield response
@@ -109,7 +112,7 @@ class ReplicaClient:
     async def _prefix_hashes(self, prompt: PromptReader | None) -> list[int]:
         # A malformed call is routed without a prefix, and the replica then says what is wrong with it.
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):
-            if prompt and self._route_by_prefix:
+            if prompt and self._settings.engine["enable_prefix_caching"]:
                 # On the event loop, parsing a huge body would pause every stream.
                 return await asyncio.to_thread(lambda: prefix_hashes(*prompt()))
         return []

@@ -1,4 +1,4 @@
-"""A local Ray cluster that `serve run` starts for a config file, with ports and folders of its own."""
+"""A local Ray cluster that `serve run` starts, with ports and folders of its own."""
 
 import contextlib
 import os
@@ -6,29 +6,45 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
-import yaml
 
 from tests.runtime.api.http.serving import ROOT, Site
-from tests.support import spare_port, wait_until
+from tests.runtime.executors.support import is_alive
+from tests.support import wait_until
 
 SERVE = str(Path(sys.executable).with_name("serve"))
 
+# Ray's own command, with two defaults changed for which `serve run` has no flag. The dashboard is a dozen processes.
+SERVE_SCRIPT = """
+import functools, signal
+import ray
+from ray.serve import config, scripts
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
+ray.init = functools.partial(ray.init, include_dashboard=False)
+config.HTTPOptions.model_fields["port"].default = {port}
+config.HTTPOptions.model_rebuild(force=True)
+scripts.cli()
+"""
+
+
+def wait_for_processes(condition):
+    """Like `wait_until`, but asks rarely: each call through Serve takes CPU time from processes that start."""
+    wait_until(lambda: condition() or time.sleep(0.5), 400)
+
 
 class Cluster:
-    def __init__(self, folder, config):
-        config["http_options"]["port"] = port = spare_port()
-        config["grpc_options"]["port"] = spare_port()
-        self.site, self.grpc_address = Site(port), f"127.0.0.1:{config['grpc_options']['port']}"
+    def __init__(self, folder, port, arguments):
+        self.site, self.log = Site(port), folder / "log"
         self.env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         self.env |= {"RAY_TMPDIR": str(folder), "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
-        (folder / "serve.yaml").write_text(yaml.safe_dump(config))
-        self.log, self.config, self.folder = folder / "log", config, folder
         self.while_loading = []  # the status of /health, and whether there was any worker by then
+        (folder / "serve").write_text(SERVE_SCRIPT.format(port=port))
         with self.log.open("w") as out:
-            command = [SERVE, "run", "--address", "local", folder / "serve.yaml"]
+            command = [sys.executable, folder / "serve", "run", "--address", "local", *arguments]
             self.process = subprocess.Popen(command, env=self.env, cwd=folder, stdout=out, stderr=out)
 
     def wait_for_engines(self, count):
@@ -39,10 +55,10 @@ class Cluster:
                     self.while_loading.append((self.site.send("/health")[0], bool(self.processes("ray::WorkerActor"))))
                     return self.while_loading[-1][0] == 200 and len(self.by_engine("num_requests_running")) == count
 
-        wait_until(ready, 400)
+        wait_for_processes(ready)
 
-    def by_engine(self, name, site=None):
-        return {s.labels["engine"]: s.value for s in (site or self.site).samples() if s.name == f"vattn:{name}"}
+    def by_engine(self, name):
+        return {s.labels["engine"]: s.value for s in self.site.samples() if s.name == f"vattn:{name}"}
 
     def run(self, *command):
         """The output of a command that joins the cluster."""
@@ -61,16 +77,33 @@ class Cluster:
                     found.append(process)
         return found
 
+    @contextlib.contextmanager
+    def stopping(self, stop_signal):
+        """Sends the signal. After the block, `serve run` must exit with 0 and leave no process behind."""
+        started = self.processes()
+        try:
+            self.process.send_signal(stop_signal)
+            yield
+            assert self.process.wait(200) == 0, self.log.read_text()
+            wait_until(lambda: not any(map(is_alive, started)))
+        finally:
+            kill(started)
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
 
 @contextlib.contextmanager
-def serve_run(config):
+def serve_run(port, *arguments):
     # pytest's folders are too deep for the paths of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        cluster = Cluster(Path(folder), config)
+        cluster = Cluster(Path(folder), port, arguments)
         try:
             yield cluster
         finally:
-            for process in [*cluster.processes(), cluster.process] if cluster.process.poll() is None else ():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            if cluster.process.poll() is None:
+                kill([*cluster.processes(), cluster.process])
             cluster.process.wait()

@@ -11,6 +11,7 @@ from ray import serve
 from tests.support import greedy, save_random_llama
 from vattn.deploy.serve import add_grpc_services, replica_client
 from vattn.deploy.serve.replica import Replica
+from vattn.deploy.serve.settings import read_settings
 from vattn.runtime.config import ServerLimits
 
 
@@ -62,7 +63,7 @@ def test_a_replica_that_missed_a_cancellation_frees_that_request_and_no_other(re
 
     async def main():
         handle = DeafHandle(replica)
-        remote, request = replica_client.ReplicaClient(handle, False, False), ([5, 6], greedy(30_000))
+        remote, request = replica_client.ReplicaClient(handle, read_settings({"model": "m"})), ([5, 6], greedy(30_000))
         calls = [
             asyncio.ensure_future(
                 anext(remote.stream("python.stream", *request)) if stream else remote.call("python.generate", *request)

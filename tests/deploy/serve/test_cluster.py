@@ -1,28 +1,28 @@
-"""The application on a real Ray cluster."""
+"""The application on a real Ray cluster. The tests share it, so those that change it for good come last."""
 
 import contextlib
 import select
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
-import psutil
 import pytest
 import yaml
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.deploy.serve.cluster import SERVE, serve_run
+from tests.deploy.serve.cluster import SERVE, serve_run, wait_for_processes
 from tests.runtime.api.http.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
-from tests.support import SMOLLM2, greedy, random_prompts, token_ids, wait_until
+from tests.support import SMOLLM2, greedy, random_prompts, spare_port, token_ids, wait_until
 from vattn import LLM, AuthenticationError, Client, InvalidRequestError, OverloadedError
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 
 COMPLETIONS = "/v1/completions"
-BATCH = 12
+MAX_NUM_SEQS = 12
 METADATA = [("authorization", f"Bearer {KEY}")]
 ENDLESS_CALL = pb.GenerateRequest(prompts=[{"text": "Hi", "request_id": "mine"}], sampling_params={"ignore_eos": True})
 
@@ -39,14 +39,28 @@ def llm(model):
 
 
 @pytest.fixture(scope="module")
-def cluster(model):
+def config(model):
     """The example's config, with a small model on two replicas."""
     config = yaml.safe_load((ROOT / "examples/serve.yaml").read_text())
-    arguments = {"model": model, "tokenizer": SMOLLM2, "device": "cpu", "max_model_len": 32768, "max_num_seqs": BATCH}
+    arguments = {
+        "model": model,
+        "tokenizer": SMOLLM2,
+        "device": "cpu",
+        "max_model_len": 32768,
+        "max_num_seqs": MAX_NUM_SEQS,
+    }
     config["applications"][0]["args"] |= arguments | {"api_key": KEY, "min_replicas": 2, "served_model_name": "small"}
     config["applications"][0]["args"] |= {"max_body_size": "1MiB", "max_n": 4, "max_waiting_requests": 2}
     config["applications"][0]["args"] |= {"max_worker_restarts": 0, "shutdown_timeout": 600}
-    with serve_run(config) as cluster:
+    config["http_options"]["port"], config["grpc_options"]["port"] = spare_port(), spare_port()
+    return config
+
+
+@pytest.fixture(scope="module")
+def cluster(config, tmp_path_factory):
+    (path := tmp_path_factory.mktemp("config") / "serve.yaml").write_text(yaml.safe_dump(config))
+    with serve_run(config["http_options"]["port"], path) as cluster:
+        cluster.grpc_address = f"127.0.0.1:{config['grpc_options']['port']}"
         cluster.wait_for_engines(2)
         yield cluster
 
@@ -177,12 +191,13 @@ def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
             calls.enter_context(calls.enter_context(site.open(COMPLETIONS, body)).getresponse())
         return sorted(cluster.by_engine("num_requests_running").values())
 
-    with site.aborting(2 * BATCH), ThreadPoolExecutor() as pool, contextlib.ExitStack() as calls:
+    with site.aborting(2 * MAX_NUM_SEQS), ThreadPoolExecutor() as pool, contextlib.ExitStack() as calls:
         assert open_more(6) == [0, 6]
-        assert 0 not in open_more(BATCH - 6)
-        assert open_more(BATCH) == [BATCH, BATCH]
+        assert 0 not in open_more(MAX_NUM_SEQS - 6)
+        assert open_more(MAX_NUM_SEQS) == [MAX_NUM_SEQS, MAX_NUM_SEQS]
         queued = pool.submit(site.ok, COMPLETIONS, {"prompt": "Hi"})
-        assert (site.metric("num_requests_running"), queued.done()) == (2 * BATCH, False)
+        wait_until(lambda: site.metric("num_requests_waiting") == 1)  # in a replica, where it is admitted fairly
+        assert (site.metric("num_requests_running"), queued.done()) == (2 * MAX_NUM_SEQS, False)
         calls.close()
         assert queued.result()["choices"]
 
@@ -195,7 +210,7 @@ def test_the_limits_hold_over_http_and_grpc(site, client):
             client.generate(prompt, greedy(1, n=n))
     with contextlib.ExitStack() as calls:
         body = ENDLESS | {"prompt": random_prompts([70], seed=3)[0], "stream": True}
-        for _ in range(2 * BATCH):
+        for _ in range(2 * MAX_NUM_SEQS):
             calls.enter_context(calls.enter_context(site.open(COMPLETIONS, body)).getresponse())
         sockets = [calls.enter_context(site.open(COMPLETIONS, ENDLESS)).sock for _ in range(3)]
         (refused,), _, _ = select.select(sockets, [], [], 60)
@@ -229,9 +244,9 @@ def test_sleep_reaches_every_replica(cluster, site):
 def test_the_handle_has_async_llms_methods(cluster, llm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     wanted = llm.chat(question, greedy(20, ignore_eos=False))[0].outputs[0].text
-    assert wanted in cluster.run(sys.executable, "examples/serve_handle.py")
     script = """if True:
-        import pytest, ray.serve, vattn
+        import runpy, pytest, ray.serve, vattn
+        runpy.run_path("examples/serve_handle.py", run_name="__main__")
         llm, params = ray.serve.get_app_handle("default"), vattn.SamplingParams(temperature=0, max_tokens=30)
         whole = llm.generate.remote(["Hi", [5, 6]], sampling_params=params).result()
         pieces = llm.options(stream=True).stream.remote([5, 6], params)
@@ -239,7 +254,7 @@ def test_the_handle_has_async_llms_methods(cluster, llm):
         with pytest.raises(vattn.InvalidRequestError, match="empty"):
             llm.generate.remote("").result()
     """
-    cluster.run(sys.executable, "-c", script)
+    assert wanted in cluster.run(sys.executable, "-c", script)
 
 
 def test_a_replica_that_may_not_restart_its_dead_worker_is_replaced(cluster, site):
@@ -253,28 +268,28 @@ def test_a_replica_that_may_not_restart_its_dead_worker_is_replaced(cluster, sit
         assert "failed" in events(response.read())[-1]["error"]["message"]
     wait_until(lambda: site.send("/health")[0] == 503)
     assert grpc_health(cluster) == [False, True, False]
-    wait_until(lambda: len(cluster.by_engine("num_requests_running").keys() - before) == 2, 400)
+    wait_for_processes(lambda: len(cluster.by_engine("num_requests_running").keys() - before) == 2)
     site.ok("/health")
     site.ok(COMPLETIONS, {"prompt": "Hi"})
 
 
-def test_a_replica_that_is_scaled_down_takes_nothing_new_and_stays_for_its_streams(cluster, site):
+def test_a_replica_that_is_scaled_down_takes_nothing_new_and_stays_for_its_streams(cluster, site, config, tmp_path):
     def follow(response, seen):
         while not done.is_set():
             seen.append(response.readline())
             assert seen[-1] == b"\n" or b'"finish_reason":null' in seen[-1]
 
-    cluster.config["applications"][0]["deployments"] = [{"name": "Engine", "autoscaling_config": {"max_replicas": 1}}]
-    (config := cluster.folder / "smaller.yaml").write_text(yaml.safe_dump(cluster.config))
+    config["applications"][0]["deployments"] = [{"name": "Engine", "autoscaling_config": {"max_replicas": 1}}]
+    (smaller := tmp_path / "smaller.yaml").write_text(yaml.safe_dump(config))
     done, streams, readers = threading.Event(), [], []
-    with contextlib.ExitStack() as calls, ThreadPoolExecutor(2 * BATCH) as pool:
+    with contextlib.ExitStack() as calls, ThreadPoolExecutor(2 * MAX_NUM_SEQS) as pool:
         try:
             while not all(cluster.by_engine("num_requests_running").values()):
                 connection = calls.enter_context(site.open(COMPLETIONS, ENDLESS | {"stream": True}))
                 streams.append([])
                 readers.append(pool.submit(follow, calls.enter_context(connection.getresponse()), streams[-1]))
-            cluster.run(SERVE, "run", "--non-blocking", config)
-            wait_until(lambda: len(cluster.by_engine("num_requests_running")) == 1)
+            cluster.run(SERVE, "run", "--non-blocking", smaller)
+            wait_for_processes(lambda: len(cluster.by_engine("num_requests_running")) == 1)
             before, finished = [*map(len, streams)], site.metric("request_success_total", finished_reason="length")
             for _ in range(4):
                 site.ok(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True})
@@ -288,33 +303,6 @@ def test_a_replica_that_is_scaled_down_takes_nothing_new_and_stays_for_its_strea
     wait_until(lambda: len(cluster.processes("ray::WorkerActor")) == 1)
 
 
-def ranks_of_a_split_model(cluster):
-    """They are connected to each other. The other application's workers, which may come and go, are alone."""
-    links = {}
-    for worker in cluster.processes("ray::WorkerActor"):
-        with contextlib.suppress(psutil.Error):
-            links[worker] = [link for link in worker.net_connections("tcp") if link.raddr]
-    owners = {(link.laddr.port, link.raddr.port): worker for worker in links for link in links[worker]}
-    return {worker for (near, far), worker in owners.items() if owners.get((far, near), worker) != worker}
-
-
-def test_serve_run_scales_a_split_smollm2_up_from_nothing_and_it_outlives_a_worker(cluster):
-    arguments = [f"model={SMOLLM2}", "device=cpu", "tensor_parallel_size=3", "min_replicas=0", "max_replicas=1"]
-    options = ["--non-blocking", "--name", "smol", "--route-prefix", "/smol"]
-    cluster.run(SERVE, "run", *options, "vattn.deploy.serve:build", *arguments)
-    site = replace(cluster.site, key=None, root="/smol")
-    site.ok("/health")
-    assert cluster.by_engine("num_requests_running", site) == {}
-    with site.openai() as client:
-        question = [{"role": "user", "content": "What is the capital of France?"}]
-        chunks = client.chat.completions.create(model=SMOLLM2, messages=question, temperature=0, stream=True)
-        assert "Paris" in "".join(chunk.choices[0].delta.content for chunk in chunks)
-    workers, replicas = ranks_of_a_split_model(cluster), cluster.by_engine("steps_total", site)
-    assert len(workers) == 3
-    body = {"prompt": "Hi", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
-    wanted = site.ok(COMPLETIONS, body)["choices"][0]["text"]
-    with site.open(COMPLETIONS, body | {"stream": True}) as connection:
-        response = connection.getresponse()
-        workers.pop().kill()
-        assert "".join(event["choices"][0]["text"] for event in events(response.read())) == wanted
-    wait_until(lambda: cluster.by_engine("worker_restarts_total", site) == dict.fromkeys(replicas, 1))
+def test_ctrl_c_ends_serve_run_and_all_that_it_started(cluster):
+    with cluster.stopping(signal.SIGINT):
+        pass

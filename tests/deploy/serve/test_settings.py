@@ -5,6 +5,7 @@ from ray.serve.schema import ServeDeploySchema
 from tests.runtime.api.http.serving import ROOT
 from vattn import ConfigError
 from vattn.deploy.serve import build
+from vattn.deploy.serve.router import RESERVED_CALLS
 from vattn.deploy.serve.settings import read_settings
 
 
@@ -20,6 +21,12 @@ def test_text_from_a_command_line_becomes_settings():
 )
 def test_a_replica_is_sent_no_more_than_its_engine_runs(arguments, max_num_seqs):
     assert read_settings({"model": "m"} | arguments).max_num_seqs == max_num_seqs
+
+
+@pytest.mark.parametrize(("scaling", "waiting"), [({"num_replicas": 2}, 100), ({"max_replicas": 2}, 0)])
+def test_calls_wait_in_the_replicas_unless_the_number_of_those_may_grow(scaling, waiting):
+    gateway = build({"model": "m", "max_num_seqs": 8, "max_waiting_requests": 100} | scaling)._bound_deployment
+    assert gateway.init_args[0]._bound_deployment.max_ongoing_requests == 8 + waiting + RESERVED_CALLS
 
 
 def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
