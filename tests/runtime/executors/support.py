@@ -40,6 +40,18 @@ def placement_groups():
     return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
+@contextlib.contextmanager
+def second_node_taken():
+    """Ranks that start in this block land on the head. Otherwise Ray picks any node on which they fit."""
+    [node] = (node for node in ray.nodes() if node["Alive"] and node["NodeManagerAddress"] == SECOND_NODE)
+    group = ray.util.placement_group([{name: node["Resources"][name] for name in ("CPU", "GPU", "memory")}])
+    try:
+        assert group.wait(60)
+        yield
+    finally:
+        ray.util.remove_placement_group(group)
+
+
 def wait_until_vacant():
     def all_free():
         free, total = ray.available_resources(), ray.cluster_resources()

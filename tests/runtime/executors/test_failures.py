@@ -26,27 +26,24 @@ def test_a_rank_that_cannot_load_is_named_while_the_other_still_loads(tiny, back
         split(tiny, backend=backend, attention_backend=f"{FAULTS}:{fault}")
 
 
-@pytest.mark.parametrize(("backend", "harm"), [("mp", "kill"), ("ray", "suspend")])
-def test_a_rank_that_is_lost_in_mid_request_fails_the_request(tiny, backend, harm):
-    with split(tiny, backend=backend, max_num_seqs=1, max_worker_restarts=0) as llm:
-        ranks, lost = rank_processes(), rank_process(llm, 1)
-        stream = llm.stream([1, 2, 3], greedy(500, n=16))
-        next(stream)
-        getattr(lost, harm)()
-        with pytest.raises(EngineError, match="Rank 1 died or stopped answering"):
-            list(stream)
-    assert not any(map(is_alive, ranks))
-
-
-@pytest.mark.parametrize(("backend", "harm"), [("ray", "kill"), ("mp", "suspend")])
-def test_a_rank_that_is_lost_while_idle_is_noticed_without_a_request(tiny, backend, harm):
-    with split(tiny, backend=backend, max_worker_restarts=0) as llm:
-        llm.generate([[1, 2, 3]], greedy(2))
-        ranks = rank_processes()
-        getattr(rank_process(llm, 0), harm)()
-        wait_until(lambda: not any(map(is_alive, ranks)))
+@pytest.mark.parametrize(("harm", "busy_backend", "idle_backend"), [("kill", "mp", "ray"), ("suspend", "ray", "mp")])
+def test_a_lost_rank_fails_its_request_and_is_noticed_without_one(tiny, harm, busy_backend, idle_backend):
+    """Both engines are harmed together, since noticing a frozen rank takes 10 s."""
+    with split(tiny, backend=idle_backend, max_worker_restarts=0) as idle:
+        idle.generate([[1, 2, 3]], greedy(2))
+        idle_ranks = rank_processes()
+        with split(tiny, backend=busy_backend, max_num_seqs=1, max_worker_restarts=0) as busy:
+            busy_ranks, lost = set(rank_processes()) - set(idle_ranks), [rank_process(busy, 1), rank_process(idle, 0)]
+            stream = busy.stream([1, 2, 3], greedy(500, n=16))
+            next(stream)
+            for process in lost:
+                getattr(process, harm)()
+            with pytest.raises(EngineError, match="Rank 1 died or stopped answering"):
+                list(stream)
+        assert [is_alive(each) for each in busy_ranks] == [False, False]
+        wait_until(lambda: not any(map(is_alive, idle_ranks)))
         with pytest.raises(EngineError, match="Rank 0 died or stopped answering"):
-            llm.generate([[1, 2, 3]])
+            idle.generate([[1, 2, 3]])
 
 
 def test_lost_actors_are_replaced_and_their_place_is_given_up(tiny):

@@ -10,6 +10,7 @@ from tests.runtime.executors.support import (
     listeners,
     placement_groups,
     rank_processes,
+    second_node_taken,
     split,
     wait_until_vacant,
 )
@@ -44,7 +45,9 @@ class TestARandomLlama:
     def llm(two_nodes, odd, backend, size):
         memory = POOL_TOKENS * HEAD_BYTES * max(2 // size, 1)
         settings = {"kv_cache_memory": memory, "page_size": PAGE, "max_model_len": 200, "max_num_batched_tokens": 48}
-        with split(odd, size, backend, **settings) as llm:
+        with second_node_taken():
+            llm = split(odd, size, backend, **settings)
+        with llm:
             yield llm
         wait_until_vacant()
 
@@ -53,9 +56,6 @@ class TestARandomLlama:
         assert llm.stats().token_bytes == HEAD_BYTES * max(2 // size, 1)
 
     def test_ranks_on_the_drivers_node_listen_on_loopback_only(self, llm, backend, size):
-        nodes = {node for group in placement_groups() for node in group["bundles_to_node_id"].values()}
-        if nodes - {ray.get_runtime_context().get_node_id()}:
-            pytest.skip("Ray chose the other node")
         ranks = [listeners(each) for each in rank_processes()]
         for address in llm._frontend.engine._executor.addresses:
             assert [ports.get(int(address.split(":")[1])) for ports in ranks].count("127.0.0.1") == 1
