@@ -3,9 +3,10 @@
 A choice's events begin with `Start` and end with `Finish`. The events of several choices may interleave.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vattn.runtime.outputs import CompletionOutput, TokenLogprobs
+from vattn.runtime.outputs import CompletionOutput, TokenLogprobs, ToolCall, ToolCallDelta
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class ToolCallArguments:
 class ToolCallEnd:
     """The tool call is complete. One that is cut off has no such event."""
 
-    index: int
+    id: str
 
 
 @dataclass(slots=True)
@@ -73,17 +74,33 @@ class Usage:
     completion_tokens: int = 0
 
 
-def events_of(output: CompletionOutput, earlier_tool_calls: int) -> list[Event]:
-    """The events for a piece of one choice, apart from `Start`."""
+def events_of(output: CompletionOutput, streamed: bool) -> list[Event]:
+    """The events for a piece of one choice, apart from `Start`. A stream's tool calls come as they are written."""
     events: list[Event] = []
     if output.reasoning:
         events.append(Reasoning(output.reasoning))
     if output.text:
         events.append(Text(output.text))
-    for index, tool_call in enumerate(output.tool_calls, earlier_tool_calls):
-        start = ToolCallStart(index, tool_call.id, tool_call.name)
-        events += start, ToolCallArguments(index, tool_call.arguments), ToolCallEnd(index)
+    if output.tool_calls or output.tool_call_deltas:
+        whole = [
+            ToolCallDelta(index, each.id, each.name, each.arguments) for index, each in enumerate(output.tool_calls)
+        ]
+        events += _tool_call_events(output.tool_call_deltas if streamed else whole, output.tool_calls)
     events.append(Tokens(output.token_ids, output.logprobs or []))
     if output.finish_reason:
         events.append(Finish(output.finish_reason, output.stop_reason))
     return events
+
+
+def _tool_call_events(deltas: list[ToolCallDelta], completed: list[ToolCall]) -> Iterator[Event]:
+    """Each completed tool call ends before the next one starts."""
+    completed_ids = {tool_call.id for tool_call in completed}
+    open_ids = completed_ids - {delta.id for delta in deltas}  # It may have started in an earlier piece.
+    for delta in deltas:
+        if delta.id and delta.name:
+            yield from map(ToolCallEnd, open_ids)
+            open_ids = completed_ids & {delta.id}
+            yield ToolCallStart(delta.index, delta.id, delta.name)
+        if delta.arguments:
+            yield ToolCallArguments(delta.index, delta.arguments)
+    yield from map(ToolCallEnd, open_ids)

@@ -24,11 +24,12 @@ class Response:
         self._usage = Usage(sum(len(generation.prompt_token_ids) for generation in call.generations))
         self._first_choices, self._num_choices = list[int](), 0  # The number of each prompt's first choice.
         for generation in call.generations:
+            generation.streams_tool_calls = call.stream
             self._first_choices.append(self._num_choices)
             self._num_choices += generation.params.n
         self._unstarted = [generation.params.n for generation in call.generations]  # Choices, for each prompt.
         self._starts: dict[int, Start] = {}  # For the prompts of which only some choices have started.
-        self._tool_call_counts: dict[int, int] = {}  # For each choice that has started.
+        self._started: set[int] = set()  # The choices whose `Start` has been written.
 
     async def run(self) -> AsyncGenerator[str, None]:
         """Yields nothing unless the call is streamed. Closing this aborts the call."""
@@ -54,11 +55,10 @@ class Response:
                 self.faults.append(fault)
             if self._call.score_only:
                 output = _without_tokens(output)
-            earlier_tool_calls = self._tool_call_counts.get(choice)
-            events = events_of(output, earlier_tool_calls or 0)
-            if earlier_tool_calls is None:
+            events = events_of(output, self._call.stream)
+            if choice not in self._started:
+                self._started.add(choice)
                 events.insert(0, self._start(index, piece))
-            self._tool_call_counts[choice] = (earlier_tool_calls or 0) + len(output.tool_calls)
             self._usage.completion_tokens += len(output.token_ids)
             parts += self._writer.write(choice, events, self._usage)
         return parts

@@ -53,7 +53,7 @@ def write_chat(chat: Chat) -> pb.Chat:
     message = pb.Chat(
         add_generation_prompt=None if chat.add_generation_prompt is None else bool(chat.add_generation_prompt),
         continue_final_message=bool(chat.continue_final_message),
-        chat_template_kwargs_json=_write_object("chat_template_kwargs", chat.chat_template_kwargs),
+        chat_template_kwargs_json=_write_object("chat_template_kwargs", chat.template_variables()),
         tools_json="" if chat.tools is None else _write_json("tools", chat.tools),
         tool_choice_json="" if chat.tool_choice is None else _write_json("tool_choice", chat.tool_choice),
         parallel_tool_calls=None if chat.parallel_tool_calls else False,

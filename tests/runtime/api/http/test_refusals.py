@@ -125,6 +125,14 @@ def test_truncating_to_minus_one_leaves_room_for_the_output(tiny):
             assert site.ok(COMPLETIONS, body)["choices"][0]["prompt_token_ids"] == body["prompt"][-kept:]
 
 
+def test_max_tokens_over_the_context_is_a_cap_in_a_chat_and_refused_in_a_completion(wordy_model):
+    with LLM(wordy_model, tokenizer=SMOLLM2, device="cpu", max_model_len=48) as llm, in_thread(llm) as site:
+        for name in ("max_tokens", "max_completion_tokens"):
+            response = site.ok(CHAT, {"messages": HELLO, name: 32000, "ignore_eos": True})
+            assert (response["usage"]["total_tokens"], response["choices"][0]["finish_reason"]) == (48, "length")
+        assert "maximum context length" in site.refusal(COMPLETIONS, {"prompt": "Hi", "max_tokens": 32000})
+
+
 def test_the_key_guards_all_but_health(site):
     reads = ["/v1/models", "/version", "/metrics", "/status", "/is_sleeping"]
     for stranger in (replace(site, key=None), replace(site, key="wrong"), replace(site, key="é")):

@@ -90,5 +90,5 @@ def test_streamed_calls_are_numbered_within_each_choice(site):
     chunks = site.ok("/v1/chat/completions", body | {"stream": True, "logit_bias": {"2": -100}})
     for index in range(2):
         deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
-        numbers = [call["index"] for delta in deltas for call in delta.get("tool_calls", ())]
+        numbers = [call["index"] for delta in deltas for call in delta.get("tool_calls", ()) if "id" in call]
         assert numbers == list(range(max(len(numbers), 2)))

@@ -1,0 +1,273 @@
+"""Runs each kind of heavy client beside a light one, and prints how long the light one and /health/live had to wait.
+
+    python -m benchmarks.heavy_clients [--ways http grpc serve-http serve-grpc] [--scales 1 10] [--cases ...]
+
+It makes a small random model and starts its own servers on the CPU: `vattn serve`, and a local Ray Serve cluster. It
+prints a JSON line for each way, scale and case, and then the worst of each way. A wait is `ok` if it is under ten times
+the usual one or under 0.5 s. benchmarks/heavy_client_cases.py has the cases.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import grpc
+import psutil
+import yaml
+
+from benchmarks.heavy_client_cases import CASES, ENGINE, LIGHT, TOKENIZE, Case, Message, encode, save_model
+from benchmarks.serving_overhead import HOST, serving
+
+WAYS = ["http", "grpc", "serve-http", "serve-grpc"]
+PROBE_INTERVAL_SECONDS, TIMEOUT_SECONDS = 0.02, 120
+stop_probing: Any = None  # An event that the light client's process shares with this one.
+
+
+class Target(NamedTuple):
+    http_port: int
+    grpc_port: int
+    uses_grpc: bool
+
+
+class Connection:
+    """Sends encoded messages and discards the responses, so that the client takes little of the CPU."""
+
+    def __init__(self, target: Target) -> None:
+        self._authorization = ("authorization", f"Bearer {os.environ['VATTN_API_KEY']}")
+        self._session = aiohttp.ClientSession(
+            f"http://{HOST}:{target.http_port}",
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=[self._authorization],
+            timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS),
+        )
+        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        self._channel = grpc.aio.insecure_channel(f"{HOST}:{target.grpc_port}", options)
+
+    async def send(self, message: Message) -> str:
+        """Returns "answered", "refused", or the status of any other outcome."""
+        if message.path.startswith("/vattn.v1."):
+            call = self._channel.unary_unary(message.path)
+            try:
+                await call(message.data, metadata=[self._authorization], timeout=TIMEOUT_SECONDS)
+            except grpc.RpcError as error:
+                return "refused" if error.code() == grpc.StatusCode.INVALID_ARGUMENT else error.code().name
+            return "answered"
+        method = "GET" if message.data is None else "POST"
+        async with self._session.request(method, message.path, data=message.data) as response:
+            async for _ in response.content.iter_any():
+                pass
+        return {200: "answered", 400: "refused"}.get(response.status, str(response.status))
+
+    async def wait_for_requests(self, any_running: bool) -> None:
+        """Wait until some request has a token, or until none is running or waiting."""
+        first_tokens = None
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            while True:
+                async with self._session.get("/status") as response:
+                    (engine,) = (await response.json())["engines"].values()
+                first_tokens = engine["generation_tokens"] if first_tokens is None else first_tokens
+                if (
+                    engine["generation_tokens"] > first_tokens
+                    if any_running
+                    else not engine["running"] + engine["waiting"]
+                ):
+                    return
+                await asyncio.sleep(0.05)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(self._session.close(), self._channel.close())
+
+
+def share_event(event: Any) -> None:
+    global stop_probing
+    stop_probing = event
+
+
+def probe(target: Target, light: Message) -> list[list[float]]:
+    """The seconds that each light call took, and each of /health/live. This runs in a process of its own."""
+
+    async def repeat(connection: Connection, message: Message) -> list[float]:
+        waits: list[float] = []
+        while not (waits and stop_probing.is_set()):
+            start = time.monotonic()
+            if (outcome := await connection.send(message)) != "answered":
+                raise RuntimeError(f"The light client's {message.path} got: {outcome}")
+            waits.append(time.monotonic() - start)
+            await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+        return waits
+
+    async def run() -> list[list[float]]:
+        async with contextlib.aclosing(Connection(target)) as connection:
+            return list(await asyncio.gather(*(repeat(connection, each) for each in (light, Message("/health/live")))))
+
+    return asyncio.run(run())
+
+
+def resident_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+class Runner:
+    def __init__(self, target: Target, server: psutil.Process, light_process: ProcessPoolExecutor) -> None:
+        self._target, self._light_process = target, light_process
+        self._processes = [server, *server.children(recursive=True)]
+
+    async def usual_waits(self, light: Message) -> list[float]:
+        """The medians on an idle server."""
+        await asyncio.wrap_future(self._light_process.submit(int))  # The process has started.
+        probing = self._start_probing(light)
+        await asyncio.sleep(0.7)
+        stop_probing.set()
+        return [statistics.median(waits) for waits in await probing]
+
+    async def run(self, case: Case, light: Message, seconds: float) -> dict[str, Any]:
+        """Heavy calls that have not ended after `seconds` disconnect."""
+        holder, heavy = (encode(calls, self._target.uses_grpc) for calls in (case.running_first, case.heavy))
+        async with contextlib.aclosing(Connection(self._target)) as connection:
+            holding = [asyncio.create_task(connection.send(message)) for message in holder]
+            if holding:
+                await connection.wait_for_requests(any_running=True)
+            memory = [resident_bytes(self._processes)]
+            probing, start = self._start_probing(light), time.monotonic()
+            calls = [asyncio.create_task(connection.send(message)) for message in heavy]
+            while time.monotonic() - start < seconds and not all(call.done() for call in calls):
+                await asyncio.wait(calls, timeout=0.1)
+                memory.append(resident_bytes(self._processes))
+            elapsed = time.monotonic() - start
+            outcomes = Counter(call.result() if call.done() else "disconnected" for call in calls)
+            for task in holding + ([] if case.sleeps else calls):
+                task.cancel()
+            await asyncio.wait(holding + calls)
+            if case.sleeps:  # The /sleep calls return once nothing is running.
+                outcomes = Counter(call.result() for call in calls)
+                await connection.send(Message("/wake_up", b""))
+            stop_probing.set()
+            light_waits, live_waits = await probing
+            await connection.wait_for_requests(any_running=False)
+            memory.append(resident_bytes(self._processes))
+        return {
+            "worst_light_seconds": round(max(light_waits), 3),
+            "worst_live_seconds": round(max(live_waits), 3),
+            "memory_before_mib": memory[0] >> 20,
+            "peak_memory_mib": max(memory) >> 20,
+            "heavy_seconds": round(elapsed, 1),
+            "heavy_calls": outcomes,
+        }
+
+    def _start_probing(self, light: Message) -> "asyncio.Future[list[list[float]]]":
+        stop_probing.clear()
+        return asyncio.wrap_future(self._light_process.submit(probe, self._target, light))
+
+
+async def measure(way: str, runner: Runner, options: argparse.Namespace) -> dict[str, Any]:
+    generate, tokenize = encode([LIGHT, TOKENIZE], way.endswith("grpc"))
+    usual = {light: await runner.usual_waits(light) for light in (generate, tokenize)}
+    rows = []
+    for scale in options.scales:
+        for name in options.cases:
+            case = CASES[name](scale)
+            light = tokenize if case.sleeps else generate  # A server that is going to sleep refuses to generate.
+            row = await runner.run(case, light, options.seconds or case.seconds)
+            worst = row["worst_light_seconds"], row["worst_live_seconds"]
+            row["ok"] = all(wait < max(10 * normal, 0.5) for wait, normal in zip(worst, usual[light], strict=True))
+            print(json.dumps({"way": way, "scale": scale, "case": name, **row}), flush=True)
+            rows.append(row)
+    return {
+        "way": way,
+        "usual_light_seconds": round(usual[generate][0], 4),
+        "usual_live_seconds": round(usual[generate][1], 4),
+        **{
+            key: max(row[key] for row in rows)
+            for key in ("worst_light_seconds", "worst_live_seconds", "peak_memory_mib")
+        },
+        "ok": all(row["ok"] for row in rows),
+    }
+
+
+@contextlib.contextmanager
+def ray_serve(model: str) -> Iterator[tuple[psutil.Process, dict[str, int]]]:
+    """Like `serving`, for the Serve application with one replica on a new local cluster."""
+    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
+        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
+    config = {
+        "http_options": {"host": HOST, "port": ports["http"]},
+        "grpc_options": {"port": ports["grpc"], "grpc_servicer_functions": ["vattn.deploy.serve.add_grpc_services"]},
+        "applications": [{"import_path": "vattn.deploy.serve:build", "args": {"model": model, **ENGINE}}],
+    }
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        (config_path := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
+        env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        env |= {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
+        command = [Path(sys.executable).with_name("serve"), "run", "--address", "local", config_path]
+        with (log := Path(folder, "log")).open("w") as out:
+            server = psutil.Popen(command, env=env, cwd=folder, stdout=out, stderr=subprocess.STDOUT)
+        try:
+            while not is_ready(ports["http"]):
+                if server.poll() is not None:
+                    sys.exit(f"Ray Serve did not start:\n{log.read_text()}")
+                time.sleep(0.2)
+            yield server, ports
+        finally:
+            for process in [*server.children(recursive=True), server] if server.poll() is None else ():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def is_ready(port: int) -> bool:
+    with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(HOST, port, 5)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="Multiplies each case's load.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seconds", type=float, help="Until heavy clients disconnect. Each case has its default.")
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
+    os.environ["VATTN_API_KEY"] = secrets.token_hex()  # Serve's gRPC proxy listens on every interface.
+    spawn, summaries = multiprocessing.get_context("spawn"), []
+    share_event(spawn.Event())
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, share_event, (stop_probing,)) as light:
+        model = save_model(folder)
+        for ways, start_server in ((WAYS[:2], lambda: serving(model, ENGINE)), (WAYS[2:], lambda: ray_serve(model))):
+            if not (ways := [way for way in ways if way in options.ways]):
+                continue
+            with start_server() as (server, ports):
+                try:
+                    for way in ways:
+                        runner = Runner(Target(ports["http"], ports["grpc"], way.endswith("grpc")), server, light)
+                        summaries.append(asyncio.run(measure(way, runner, options)))
+                finally:
+                    stop_probing.set()
+    for summary in summaries:
+        print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()
