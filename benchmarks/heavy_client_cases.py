@@ -24,6 +24,7 @@ class Case(NamedTuple):
     heavy: Sequence[Call]  # These are sent all at once.
     seconds: float  # After this long, those that have not been answered disconnect.
     running_first: Sequence[Call] = ()  # These are generating before the heavy calls are sent.
+    queued_requests: int = 0  # The seconds count from when this many requests wait in the engine.
 
     @property
     def sleeps(self) -> bool:
@@ -57,8 +58,13 @@ def endless(length: int, **fields: Any) -> Call:
 
 def large_schemas(scale: int) -> Case:
     """Each has about 680 KB, and no two are the same. They are sent as text, which the client makes faster."""
-    properties = json.dumps({f"property_{number:05}": {"type": "string", "maxLength": 20} for number in range(12_400)})
-    schemas = (f'{{"required": ["{_rng.random()}"], "properties": {properties}}}' for _ in range(24 * scale))
+
+    def record(properties: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "required": list(properties)}
+
+    fields = record({f"property_{number:05}": {"type": "string", "minLength": 1} for number in range(100)})
+    text = json.dumps(record({f"group_{number}": fields for number in range(94)}))
+    schemas = (text.replace("group_0", f"group_{_rng.random()}") for _ in range(24 * scale))
     return Case([completion(1, 8, max_tokens=2, structured_outputs={"json": schema}) for schema in schemas], 4)
 
 
@@ -76,9 +82,11 @@ CASES: dict[str, Callable[[int], Case]] = {
         [completion(1, 13_000, max_tokens=1) for _ in range(scale)], 1.5, running_first=[endless(4096)]
     ),
     "every_sequence": lambda scale: Case([endless(8, n=MAX_NUM_SEQS) for _ in range(scale)], 1.5),
-    "long_prompts_in_one_call": lambda scale: Case([completion(100 * scale, 4000, max_tokens=1)], 2.5),
+    "long_prompts_in_one_call": lambda scale: Case(
+        [completion(100 * scale, 4000, max_tokens=1)], 1.5, queued_requests=10
+    ),
     "long_prompts_in_many_calls": lambda scale: Case(
-        [completion(1, 4000, max_tokens=1) for _ in range(100 * scale)], 2
+        [completion(1, 4000, max_tokens=1) for _ in range(100 * scale)], 1.5, queued_requests=10
     ),
 }
 

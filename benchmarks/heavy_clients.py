@@ -22,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
@@ -76,20 +76,14 @@ class Connection:
                 pass
         return {200: "answered", 400: "refused"}.get(response.status, str(response.status))
 
-    async def wait_for_requests(self, any_running: bool) -> None:
-        """Wait until some request has a token, or until none is running or waiting."""
-        first_tokens = None
+    async def engine_status(self) -> dict[str, Any]:
+        async with self._session.get("/status") as response:
+            (engine,) = (await response.json())["engines"].values()
+        return dict(engine)
+
+    async def wait_until(self, condition: Callable[[dict[str, Any]], bool]) -> None:
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            while True:
-                async with self._session.get("/status") as response:
-                    (engine,) = (await response.json())["engines"].values()
-                first_tokens = engine["generation_tokens"] if first_tokens is None else first_tokens
-                if (
-                    engine["generation_tokens"] > first_tokens
-                    if any_running
-                    else not engine["running"] + engine["waiting"]
-                ):
-                    return
+            while not condition(await self.engine_status()):
                 await asyncio.sleep(0.05)
 
     async def aclose(self) -> None:
@@ -146,13 +140,17 @@ class Runner:
         """Heavy calls that have not ended after `seconds` disconnect."""
         holder, heavy = (encode(calls, self._target.uses_grpc) for calls in (case.running_first, case.heavy))
         async with contextlib.aclosing(Connection(self._target)) as connection:
+            tokens = (await connection.engine_status())["generation_tokens"]
             holding = [asyncio.create_task(connection.send(message)) for message in holder]
             if holding:
-                await connection.wait_for_requests(any_running=True)
+                await connection.wait_until(lambda engine: engine["generation_tokens"] > tokens)
             memory = [resident_bytes(self._processes)]
             probing, start = self._start_probing(light), time.monotonic()
             calls = [asyncio.create_task(connection.send(message)) for message in heavy]
-            while time.monotonic() - start < seconds and not all(call.done() for call in calls):
+            if case.queued_requests:
+                await connection.wait_until(lambda engine: engine["waiting"] >= case.queued_requests)
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline and not all(call.done() for call in calls):
                 await asyncio.wait(calls, timeout=0.1)
                 memory.append(resident_bytes(self._processes))
             elapsed = time.monotonic() - start
@@ -165,7 +163,7 @@ class Runner:
                 await connection.send(Message("/wake_up", b""))
             stop_probing.set()
             light_waits, live_waits = await probing
-            await connection.wait_for_requests(any_running=False)
+            await connection.wait_until(lambda engine: not engine["running"] and not engine["waiting"])
             memory.append(resident_bytes(self._processes))
         return {
             "worst_light_seconds": round(max(light_waits), 3),

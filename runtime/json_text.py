@@ -6,7 +6,8 @@ import json.scanner
 from collections.abc import Callable
 from typing import Any
 
-LONG_CHARACTERS = 2**20  # `json.loads` parses this much in tens of milliseconds.
+SHORT_CHARACTERS = 2**15  # `json.loads` parses this much in under a millisecond.
+LONG_CHARACTERS = 2**20  # Above this, numbers get hooks too, although that makes token ids slower to parse.
 MAX_VALUES = 2**20  # Lists, objects and floats. Each takes tens of times the memory of its text.
 MANY_LISTS_AND_STRINGS = 2**18
 
@@ -14,7 +15,7 @@ MANY_LISTS_AND_STRINGS = 2**18
 def read_json_text(data: bytes | str, **hooks: Any) -> Any:
     """Like `json.loads`. Its C parser lets other threads run only while it calls Python, so long text gets hooks."""
     if len(data) <= LONG_CHARACTERS:
-        return json.loads(data, **hooks)
+        return json.loads(data, object_hook=(lambda each: each) if len(data) > SHORT_CHARACTERS else None, **hooks)
     count = itertools.count(1)
 
     def counted(make: Callable[..., Any]) -> Callable[..., Any]:

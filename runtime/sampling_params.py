@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.json_text import read_json_text
+from vattn.runtime.json_text import LONG_CHARACTERS, read_json_text
 
 GREEDY_BELOW = 1e-5  # A temperature below this samples greedily.
 MAX_CHOICES = 16384  # Each choice is a request, and all are made before any runs.
@@ -60,6 +60,10 @@ NUMBERS = OPTIONAL_NUMBERS | {
 }
 
 
+class _CheckedJson(str):
+    """The text of a valid JSON object. Parameters are checked at each copy, and a large schema is slow to check."""
+
+
 @dataclass
 class StructuredOutputsParams:
     """What the output must match. Give exactly one. docs/structured-output.md describes each."""
@@ -77,8 +81,8 @@ class StructuredOutputsParams:
         given = [name for name in CONSTRAINTS[:-1] if getattr(self, name) is not None]
         if len(given) + self.json_object != 1:
             raise InvalidRequestError(f"structured_outputs takes exactly one of {', '.join(CONSTRAINTS)}.")
-        if self.json is not None:
-            self.json = json.dumps(checked_object("The JSON schema", self.json))
+        if self.json is not None and not isinstance(self.json, _CheckedJson):
+            self.json = _checked_json("The JSON schema", self.json)
         for name in {"regex", "grammar"}.intersection(given):
             checked_text(name, getattr(self, name))
         if self.choice is not None:
@@ -188,14 +192,23 @@ def checked_text(what: str, value: object) -> str:
 
 def checked_object(what: str, value: object) -> dict[str, Any]:
     """A copy of a JSON object, which may be given as text."""
+    copy: dict[str, Any] = read_json_text(_checked_json(what, value))
+    return copy
+
+
+def _checked_json(what: str, value: object) -> _CheckedJson:
     try:
         plain = read_json_text(value) if isinstance(value, str) else value
-        copy = json.loads(json.dumps(plain, allow_nan=False, ensure_ascii=False).encode())
+        text = json.dumps(plain, allow_nan=False)
+        if "\\ud" in text:  # It may have a lone surrogate, which cannot be encoded.
+            json.dumps(plain, ensure_ascii=False).encode()
+        if len(text) > LONG_CHARACTERS:  # Such text is refused if it has too many values, so that must show here.
+            read_json_text(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{what} is not valid JSON: {error}.") from None
-    if not isinstance(copy, dict):
+    if not isinstance(plain, dict):
         raise InvalidRequestError(f"{what} must be a JSON object, not {brief(value)}.")
-    return copy
+    return _CheckedJson(text)
 
 
 def _checked_structured_outputs(value: Any) -> StructuredOutputsParams:

@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
@@ -22,6 +23,9 @@ SIZE_CLASS_BYTES = (2**14, 2**17, 2**20)  # The upper bound of each class but th
 # A thread that wants the GIL waits this long for a busy one, where Python's default is 5 ms. The engine's thread and
 # the loop release the GIL many times in a step, so at the default one busy thread would slow them a hundredfold.
 SWITCH_SECONDS_WHILE_BUSY = 0.0001
+# Parsing spends much of its time in C calls that keep the GIL whatever the interval is. So between two large jobs, a
+# thread that parses rests for this multiple of the first job's CPU time.
+REST_RATIO, MAX_REST_SECONDS = 3, 0.2
 
 
 async def run_in_thread(kind: Kind, num_bytes: int, work: Callable[[], T]) -> T:
@@ -29,7 +33,9 @@ async def run_in_thread(kind: Kind, num_bytes: int, work: Callable[[], T]) -> T:
     size_class = bisect.bisect_left(SIZE_CLASS_BYTES, num_bytes)
 
     def run() -> T:
-        with _gil.switching_often() if size_class else contextlib.nullcontext():
+        if not size_class:
+            return work()
+        with _resting_between_jobs() if kind == "parse" else contextlib.nullcontext(), _gil.switching_often():
             return work()
 
     return await asyncio.get_running_loop().run_in_executor(_pool(kind, size_class), run)
@@ -46,6 +52,20 @@ def _pool(kind: Kind, size_class: int) -> ThreadPoolExecutor:
     is_parallel = kind in ("tokenize", "grammar") and size_class < len(SIZE_CLASS_BYTES)
     threads = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8) if is_parallel else 2
     return ThreadPoolExecutor(threads, f"vattn-{kind}-{size_class}")
+
+
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def _resting_between_jobs() -> Iterator[None]:
+    """The rest comes before the next job, so it delays a job only when several come at once."""
+    time.sleep(max(getattr(_this_thread, "rests_until", 0) - time.monotonic(), 0))
+    start = time.thread_time()
+    try:
+        yield
+    finally:
+        _this_thread.rests_until = time.monotonic() + min(REST_RATIO * (time.thread_time() - start), MAX_REST_SECONDS)
 
 
 class _SwitchInterval:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.json_text import read_json_text
 from vattn.runtime.sampling_params import StructuredOutputsParams, brief
 from vattn.runtime.text.grammar_subprocess import check_in_subprocess
 from vattn.runtime.text.json_schema import Schema, map_schemas, too_large
@@ -69,7 +70,7 @@ def constraint_subgrammar(wanted: StructuredOutputsParams, spacing: Mapping[str,
             ) from None
     schema = wanted.json if isinstance(wanted.json, str) else '{"type": "object"}'
     check_size(len(schema))
-    return json_subgrammar(json.loads(schema), spacing)
+    return json_subgrammar(read_json_text(schema), spacing)
 
 
 class GrammarCompiler:

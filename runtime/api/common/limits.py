@@ -1,11 +1,11 @@
 """Checks one call against the server's limits. docs/limits.md describes each."""
 
-import json
 from collections.abc import Callable, Sized
 from typing import Any
 
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import InvalidRequestError, TooLargeError
+from vattn.runtime.json_text import read_json_text
 from vattn.runtime.prompts import Chat
 from vattn.runtime.sampling_params import SamplingParams
 
@@ -59,7 +59,7 @@ def check_params(limits: ServerLimits, params: SamplingParams) -> None:
     _check("n", params.n, limits.max_n, "--max-n")
     _check("A stop string's length", max(map(len, stops), default=0), limits.max_stop_length, "--max-stop-length")
     if params.structured_outputs and isinstance(schema := params.structured_outputs.json, str):
-        check_nesting(limits, "The JSON schema", json.loads(schema))
+        check_nesting(limits, "The JSON schema", read_json_text(schema))
 
 
 def check_choices(limits: ServerLimits, count: int) -> None:
