@@ -2,7 +2,7 @@
 
     python benchmarks/overload.py MODEL [--seconds 30] [--rounds 2] [--factor 10] [the engine's flags]
 
-In a full phase, clients keep the batch and half of the queue filled. In an overloaded one, requests come at random
+In a full phase, clients keep the engine full and the queue half full. In an overloaded one, requests come at random
 times, at `factor` times the rate of the phase before, and none is sent again. It prints a JSON line for each phase and
 one for all, and exits with 1 if nothing was refused or if a request got neither its whole answer nor a 429.
 """
@@ -27,18 +27,18 @@ from serving_overhead import GREEDY, HOST, serving
 from vattn.cli.options import Model, with_engine_flags
 
 PROMPT_TOKENS, OUTPUT_TOKENS = (16, 112), (16, 48)
-RAMP = 0.25  # of a phase's length, before it is measured
+RAMP = 0.25  # The share of a phase's length for which it runs before it is measured.
 
 
 class Phase:
     def __init__(self, session: aiohttp.ClientSession, server: psutil.Process, rng: random.Random) -> None:
         self._session, self._server, self._rng = session, server, rng
         self._seconds: dict[str, list[float]] = defaultdict(list)  # that each request took, by its outcome
-        self._over = False
+        self._ended = False
 
     async def keep_full(self, clients: int) -> None:
         async def client() -> None:
-            while not self._over:
+            while not self._ended:
                 await self._request()
 
         await asyncio.gather(*(client() for _ in range(clients)))
@@ -46,7 +46,7 @@ class Phase:
     async def offer(self, rate: float) -> None:
         due = time.monotonic()
         async with asyncio.TaskGroup() as requests:
-            while not self._over:
+            while not self._ended:
                 due += self._rng.expovariate(rate)
                 await asyncio.sleep(due - time.monotonic())
                 requests.create_task(self._request())
@@ -57,7 +57,7 @@ class Phase:
         first = await self._counters()
         await asyncio.sleep(seconds)
         elapsed, cpu, tokens = (after - before for before, after in zip(first, await self._counters(), strict=True))
-        self._over, sending = True, time.monotonic() - began
+        self._ended, sending = True, time.monotonic() - began
         await running
         return {
             "offered_per_second": round(sum(map(len, self._seconds.values())) / sending, 1),
@@ -84,10 +84,10 @@ class Phase:
         try:
             body = GREEDY | {"prompt": prompt, "max_tokens": tokens}
             async with self._session.post("/v1/completions", json=body) as response:
-                reply = await response.json()
+                answer = await response.json()
             if response.status == 429 and "Retry-After" in response.headers:
                 outcome = "refused"
-            elif response.status == 200 and reply["usage"]["completion_tokens"] == tokens:
+            elif response.status == 200 and answer["usage"]["completion_tokens"] == tokens:
                 outcome = "answered"
         except (aiohttp.ClientError, TimeoutError) as error:
             print(repr(error), file=sys.stderr)
@@ -127,8 +127,8 @@ def main(
     os.environ.pop("VLLM_API_KEY", None)
     batch = settings["max_num_seqs"] = int(settings["max_num_seqs"] or 16)
     with serving(model, settings, f"--max-waiting-requests={batch}") as (server, ports):
-        sound = asyncio.run(compare(server, ports["http"], batch + batch // 2, seconds, rounds, factor))
-    sys.exit(not sound)
+        passed = asyncio.run(compare(server, ports["http"], batch + batch // 2, seconds, rounds, factor))
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

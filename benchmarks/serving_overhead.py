@@ -67,7 +67,7 @@ def write_tokenizer(folder: str, vocab_size: int) -> str:
 
 
 def time_in_process(model: str, settings: dict[str, Any], warm_up: Workload, work: Workload) -> float:
-    """Each request is a call of its own, as a server's are. In one call they would be reordered as a batch."""
+    """Each request is a call of its own, as a server's are. The scheduler would reorder one call's requests."""
 
     async def seconds(llm: vattn.AsyncLLM, requests: Workload) -> float:
         await llm.reset_prefix_cache()
@@ -131,7 +131,7 @@ def join_clients(shared: Any) -> None:
 
 
 def run_client(way: str, port: int, work: Workload) -> tuple[float, float, float, Counter[str]]:
-    """When it started and ended, the CPU time that it took, and what it got."""
+    """Return when the client started and ended, the CPU time that it took, and the counts of what it received."""
     cpu = time.process_time()
     try:
         start, streams = asyncio.run({"http": stream_http, "grpc": stream_grpc}[way](port, work))
@@ -218,8 +218,8 @@ def main(
     warm_up = [(prompt[:600], min(count, 16)) for prompt, count in work[:32]]
     baseline = None
     if in_process:
-        with ProcessPoolExecutor(1, spawn) as apart:  # a process keeps some of the GPU's memory until it ends
-            baseline = apart.submit(time_in_process, model, settings, warm_up, work).result()
+        with ProcessPoolExecutor(1, spawn) as own_process:  # a process keeps some of the GPU's memory until it ends
+            baseline = own_process.submit(time_in_process, model, settings, warm_up, work).result()
         print(json.dumps({"way": "in_process", "seconds": baseline}), flush=True)
 
     with tempfile.TemporaryDirectory() as folder:
