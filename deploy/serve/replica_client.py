@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from vattn.deploy.serve.prefixes import SaltedPrompt, prefix_hashes
 from vattn.deploy.serve.settings import Settings
 from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
+from vattn.runtime.thread_offload import run_in_thread
 
 PromptReader = Callable[[], SaltedPrompt]  # returns a call's first prompt, by which the call is routed
 
@@ -37,18 +38,18 @@ class ReplicaClient:
         self._cancelled_call_ids: list[str] = []
         self._cancel_tasks: set[asyncio.Task[None]] = set()
 
-    async def call(self, name: str, *args: Any, prompt: PromptReader | None = None) -> Any:
+    async def call(self, name: str, *args: Any, prompt: PromptReader | None = None, num_bytes: int = 0) -> Any:
         """Run the method `name` on the replica that the router picks for `prompt`, and return its result."""
-        prefix, full_replicas = await self._prefix_hashes(prompt), list[str]()
+        prefix, full_replicas = await self._prefix_hashes(prompt, num_bytes), list[str]()
         while True:
             with self._attempt(self._call, name, *args, prefix=prefix, full_replicas=full_replicas) as response:
                 return _raise_if_error(await response)
 
     async def stream(
-        self, name: str, *args: Any, prompt: PromptReader | None = None
+        self, name: str, *args: Any, prompt: PromptReader | None = None, num_bytes: int = 0
     ) -> AsyncGenerator[list[Any], None]:
         """Like `call`, for a method that yields. Each list has the one or more items that came in one Ray message."""
-        prefix, full_replicas = await self._prefix_hashes(prompt), list[str]()
+        prefix, full_replicas = await self._prefix_hashes(prompt, num_bytes), list[str]()
         while True:
             with self._attempt(self._call_stream, name, *args, prefix=prefix, full_replicas=full_replicas) as response:
                 async for message in response:
@@ -109,12 +110,12 @@ class ReplicaClient:
             task.add_done_callback(self._cancel_tasks.discard)
         self._cancelled_call_ids.append(call_id)
 
-    async def _prefix_hashes(self, prompt: PromptReader | None) -> list[int]:
+    async def _prefix_hashes(self, prompt: PromptReader | None, num_bytes: int) -> list[int]:
         # A malformed call is routed without a prefix, and the replica then says what is wrong with it.
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):
             if prompt and self._settings.engine["enable_prefix_caching"]:
-                # On the event loop, parsing a huge body would pause every stream.
-                return await asyncio.to_thread(lambda: prefix_hashes(*prompt()))
+                # On the event loop, parsing a huge body would pause every stream. `num_bytes` is the body's size.
+                return await run_in_thread("parse", num_bytes, lambda: prefix_hashes(*prompt()))
         return []
 
 

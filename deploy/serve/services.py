@@ -35,7 +35,12 @@ class RemoteHttp:
             return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
 
         call = self._replicas.stream(
-            "http.answer", path, body, request_id, prompt=first_prompt if path in CALL_ROUTES else None
+            "http.answer",
+            path,
+            body,
+            request_id,
+            prompt=first_prompt if path in CALL_ROUTES else None,
+            num_bytes=len(body),
         )
         with self._gate.enter() if path in CALL_ROUTES else contextlib.nullcontext():
             async with contextlib.aclosing(call) as stream:
@@ -91,10 +96,14 @@ class RemoteGrpc:
 
     async def generate(self, request: pb.GenerateRequest) -> Any:
         with self._gate.enter():
-            return await self._replicas.call("grpc.generate", request, prompt=lambda: _first_prompt(request))
+            return await self._replicas.call(
+                "grpc.generate", request, prompt=lambda: _first_prompt(request), num_bytes=request.ByteSize()
+            )
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._replicas.stream("grpc.generate_stream", request, prompt=lambda: _first_prompt(request))
+        call = self._replicas.stream(
+            "grpc.generate_stream", request, prompt=lambda: _first_prompt(request), num_bytes=request.ByteSize()
+        )
         accepted = False
         with self._gate.enter():
             async with contextlib.aclosing(call) as stream:

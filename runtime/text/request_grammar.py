@@ -1,10 +1,10 @@
 """Chooses the grammar for a request, from its constraint, its tools and any answer that its prompt has begun."""
 
-import json
 import re
 from collections.abc import Mapping
 
 from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.json_text import read_json_text
 from vattn.runtime.sampling_params import StructuredOutputsParams, brief
 from vattn.runtime.text.chat.reply_grammar import reply_subgrammars
 from vattn.runtime.text.chat.reply_spec import ReplySpec
@@ -27,7 +27,7 @@ def compile_request_grammar(
         return compiler.compile(answer)
 
     grammar = compile_with(FIXED_SPACING)
-    answer_schemas = [json.loads(constraint.json)] if constraint and isinstance(constraint.json, str) else []
+    answer_schemas = [read_json_text(constraint.json)] if constraint and isinstance(constraint.json, str) else []
     compiler.check_costly_values({"anyOf": [*answer_schemas, *(reply.tools.schemas.values() if reply else ())]})
     if not (reply and (prefilled := reply.prefilled_answer)):
         return grammar

@@ -16,7 +16,7 @@ from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 from vattn.runtime.api.calls import json_parts
 from vattn.runtime.api.openai.logprobs import LogprobWriter
 from vattn.runtime.frontend import streaming
-from vattn.runtime.text.grammar import Grammars
+from vattn.runtime.text.grammar import GrammarCompiler
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 SCORING = {"max_tokens": 1, "echo": True, "logprobs": 20}
@@ -120,7 +120,7 @@ def test_waiting_sleep_calls_hold_one_thread(site, llm, monkeypatch):
 
 
 def test_large_schemas_leave_threads_for_small_schemas_and_for_large_prompts(site, monkeypatch):
-    release, held, compile_grammar = threading.Event(), [], Grammars.compile
+    release, held, compile_grammar = threading.Event(), [], GrammarCompiler.compile
 
     def slow(grammars, *parts, **named):
         if len(str(parts)) < 680_000:
@@ -129,7 +129,7 @@ def test_large_schemas_leave_threads_for_small_schemas_and_for_large_prompts(sit
         release.wait(60)
         raise InvalidRequestError("Too large.")
 
-    monkeypatch.setattr(Grammars, "compile", slow)
+    monkeypatch.setattr(GrammarCompiler, "compile", slow)
     with contextlib.ExitStack() as calls:
         calls.callback(release.set)
         for _ in range(24):
