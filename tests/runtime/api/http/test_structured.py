@@ -92,3 +92,18 @@ def test_streamed_calls_are_numbered_within_each_choice(site):
         deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
         numbers = [call["index"] for delta in deltas for call in delta.get("tool_calls", ()) if "id" in call]
         assert numbers == list(range(max(len(numbers), 2)))
+
+
+def test_a_tool_call_that_is_cut_off_has_streamed_its_start_and_is_not_complete(site):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": record(text=WORD | {"minLength": 12})}}]
+    body = {"messages": HELLO, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    body |= {"temperature": 0, "max_tokens": 60}
+    whole = site.ok("/v1/chat/completions", body | {"return_token_ids": True})["choices"][0]
+    arguments = whole["message"]["tool_calls"][0]["function"]["arguments"]
+
+    cut = body | {"stream": True, "max_tokens": len(whole["token_ids"]) - 3}  # inside the closing marker
+    choices = [choice for chunk in site.ok("/v1/chat/completions", cut) for choice in chunk["choices"]]
+    functions = [call["function"] for choice in choices for call in choice["delta"].get("tool_calls", ())]
+    assert (functions[0]["name"], "".join(each["arguments"] for each in functions)) == ("f", arguments[:-1])
+    assert choices[-1]["finish_reason"] == "length"
+    assert not any(choice["delta"].get("content") for choice in choices)
