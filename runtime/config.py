@@ -1,9 +1,10 @@
-"""The engine's settings and a server's limits.
+"""The settings of an engine and of a server.
 
 Each setting is declared once, here. Its flag, its keyword of `LLM` and its argument under Ray Serve come from that.
 """
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,6 +13,7 @@ from vattn.runtime.errors import ConfigError
 from vattn.runtime.sampling_params import MAX_CHOICES
 from vattn.runtime.vllm_flags import FLAGS
 from vattn.runtime.vllm_settings import flag_spelling, translate
+from vattn.workers.spec.model_config import ModelConfig, read_model_config
 
 
 def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
@@ -58,11 +60,30 @@ class ServerLimits:
 
 
 @dataclass(frozen=True)
+class HttpSettings:
+    """How the HTTP server appears to browsers and behind a proxy."""
+
+    allowed_origins: Sequence[str] | None = _setting(
+        None, parse.text_list, "The origins whose pages may call the server from a browser, as a JSON list; * for all."
+    )
+    allowed_methods: Sequence[str] = _setting("*", parse.text_list, "The HTTP methods that those pages may use.")
+    allowed_headers: Sequence[str] = _setting("*", parse.text_list, "The headers that those pages may send.")
+    allow_credentials: bool = _setting(False, parse.switch, "Let those pages send cookies.")
+    root_path: str | None = _setting(None, parse.url_path, "The path under which a proxy serves the routes.")
+
+    def __post_init__(self) -> None:
+        _parse_settings(self)
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """Creating one checks each value, and converts it if it was given as text."""
 
     model: str = field(metadata={"parse": parse.text})
     revision: str | None = _setting(None, parse.text, "The branch, tag or commit of a model on the Hub.")
+    hf_overrides: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.json_object, "Keys that replace those of the model's config.json, as a JSON object."
+    )
     tokenizer: str | None = _setting(None, parse.text, "A tokenizer's folder or Hub name, if not the model's.")
     skip_tokenizer_init: bool = _setting(False, parse.switch, "Load no tokenizer: token ids in, token ids out.")
     chat_template: str | None = _setting(
@@ -93,6 +114,12 @@ class EngineConfig:
         None, parse.choice("fp8"), "fp8 quantises the weights as they load. An FP8 checkpoint needs no flag."
     )
     seed: int | None = _setting(None, parse.number(int, 0), "The seed for requests that have none of their own.")
+    generation_config: str | None = _setting(
+        None, parse.text, "Take sampling defaults from generation_config.json: auto for the model's, or a folder's."
+    )
+    override_generation_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.json_object, "Sampling defaults, as a JSON object with the keys of generation_config.json."
+    )
 
     max_model_len: int | None = _setting(
         None,
@@ -179,6 +206,9 @@ class EngineConfig:
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
         if self.tensor_parallel_size % self.ranks_per_gpu:
             raise ConfigError("--ranks-per-gpu must divide --tensor-parallel-size.")
+
+    def read_model(self) -> ModelConfig:
+        return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides)
 
     def step_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most requests and the most tokens in a step, with the device's defaults."""

@@ -58,6 +58,11 @@ NUMBERS = OPTIONAL_NUMBERS | {
     "min_tokens": COUNT,
     "priority": Bounds(int, -(2**63), 2**63 - 1),
 }
+# A server may have defaults of its own for these fields of SamplingParams. See --generation-config.
+DEFAULTABLE_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "skip_special_tokens"),
+)
 
 
 class _CheckedJson(str):

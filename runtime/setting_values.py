@@ -4,6 +4,7 @@ Each takes a Python value, or the text for it from a command line, and returns t
 what it expected, in words that follow "must be".
 """
 
+import contextlib
 import json
 import numbers
 import os
@@ -11,6 +12,8 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
+
+from vattn.kvmem.sizes import parse_size
 
 Parser = Callable[[Any], Any]
 
@@ -57,8 +60,6 @@ def switch(value: Any) -> bool:
 
 
 def size(value: Any) -> int:
-    from vattn.kvmem.sizes import parse_size  # Importing vattn.kvmem loads torch.
-
     try:
         return int(count(parse_size(value)))
     except ValueError:
@@ -101,6 +102,22 @@ def device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
         raise ValueError("auto, cpu, cuda or cuda:N")
     return str(value)
+
+
+def text_list(value: Any) -> tuple[str, ...]:
+    """A list, its JSON, or a single item."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value) if value.lstrip().startswith("[") else [value]
+    if not isinstance(value, list | tuple) or not all(each and isinstance(each, str) for each in value):
+        raise ValueError('a JSON list of texts, such as ["a", "b"]')
+    return tuple(value)
+
+
+def url_path(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"(/[^\s?#]*)?", value):
+        raise ValueError("a path that begins with a slash, such as /llm")
+    return value.rstrip("/")
 
 
 def json_object(value: Any) -> dict[str, Any]:

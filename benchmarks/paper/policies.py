@@ -13,8 +13,8 @@ from vattn.bench import results
 from vattn.bench.profile import SETTLE_STEPS, GrowingBatch
 from vattn.bench.recording import recording
 from vattn.cli.options import Label, Model, Output, with_engine_flags
+from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
-from vattn.workers.spec.model_config import read_model_config
 
 # Each policy turns on more switches than the one before, and is run in an engine of its own. The last is the default.
 SWITCHES = ("background_mapping", "deferred_reclamation", "eager_allocation")
@@ -83,7 +83,7 @@ def policies(
     settings: dict[str, Any],
 ) -> None:
     """Time first tokens under three allocation policies, and decoding steps with background mapping off and on."""
-    vocab_size = read_model_config(model, settings["revision"], settings["trust_remote_code"]).vocab_size
+    vocab_size = EngineConfig(model, **settings).read_model().vocab_size
     settings |= {"skip_tokenizer_init": True, "enable_prefix_caching": False, "max_num_seqs": batch}
 
     async def measure(policy: str, record: results.Record) -> None:

@@ -13,7 +13,7 @@ from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
 from vattn.runtime.api.common.gate import Gate
-from vattn.runtime.api.common.listening import find_api_key
+from vattn.runtime.api.common.listening import find_api_keys
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer
 from vattn.runtime.api.http.app import build_app
@@ -31,12 +31,12 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin):
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings, _sigterm_hook: None) -> None:
         # This node's environment may hold a key although that of the process which built the application did not.
-        api_key = find_api_key(settings.api_key)
+        api_keys = find_api_keys(settings.api_keys)
         self._replicas = ReplicaClient(handle, settings)
         gate = Gate(settings.limits, settings.max_num_seqs * settings.max_replicas)
         self._http_service = RemoteHttp(self._replicas, gate)
-        self._asgi_app = build_app(self._http_service, settings.model_names[0], api_key, gate.limits)
-        super().__init__(cast(InferenceService, RemoteGrpc(self._replicas, gate)), api_key, gate.limits)
+        self._asgi_app = build_app(self._http_service, settings.model_names[0], api_keys, gate.limits, settings.http)
+        super().__init__(cast(InferenceService, RemoteGrpc(self._replicas, gate)), api_keys, gate.limits)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._asgi_app

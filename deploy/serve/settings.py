@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vattn.runtime.api.common.listening import find_api_key
-from vattn.runtime.config import EngineConfig, ServerLimits
+from vattn.runtime.api.common.auth import ApiKeys
+from vattn.runtime.api.common.listening import find_api_keys
+from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.vllm_settings import translate
 
@@ -19,6 +20,7 @@ OWN_ARGUMENTS = (
     "target_ongoing_requests",
 )
 LIMIT_ARGUMENTS = [each.name for each in fields(ServerLimits)]
+HTTP_ARGUMENTS = [each.name for each in fields(HttpSettings)]
 ENGINE_ARGUMENTS = [each.name for each in fields(EngineConfig)]
 # The default shutdown_timeout. It is long because the autoscaler stops replicas that are in use, and nothing waits for
 # them to end.
@@ -31,7 +33,8 @@ TARGET_ONGOING_REQUESTS = 64
 class Settings:
     engine: dict[str, Any]  # the keywords of `AsyncLLM`
     model_names: list[str]
-    api_key: str | None
+    api_keys: ApiKeys
+    http: HttpSettings
     limits: ServerLimits
     max_num_seqs: int  # the number of requests that one replica runs at once
     min_replicas: int
@@ -43,8 +46,11 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     remaining = {name.replace("-", "_"): value for name, value in arguments.items()}
     if not remaining.get("model"):
         raise ConfigError("The argument model is required: serve run vattn.deploy.serve:build model=MODEL")
-    remaining = translate(remaining, [*OWN_ARGUMENTS, *LIMIT_ARGUMENTS, *ENGINE_ARGUMENTS])
-    api_key = find_api_key(str(remaining.pop("api_key") or "") if "api_key" in remaining else None)
+    remaining = translate(remaining, [*OWN_ARGUMENTS, *LIMIT_ARGUMENTS, *HTTP_ARGUMENTS, *ENGINE_ARGUMENTS])
+    api_keys = find_api_keys(_as_texts(remaining.pop("api_key") or "") if "api_key" in remaining else None)
+    http = HttpSettings(**{name: remaining.pop(name) for name in HTTP_ARGUMENTS if name in remaining})
+    if http.root_path:
+        raise ConfigError("Cannot use root_path: Ray Serve has its own, as route_prefix and in http_options.")
     names = remaining.pop("served_model_name", None) or remaining["model"]
     minimum, maximum = _take_replica_range(remaining)
     target = _take_count(remaining, "target_ongoing_requests", 1)
@@ -61,8 +67,12 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     # device=auto is resolved only when a replica starts, so it counts as a GPU here.
     max_num_seqs, _ = config.step_limits(on_gpu=config.device != "cpu")
     target = target or min(TARGET_ONGOING_REQUESTS, (max_num_seqs + 1) // 2)
-    model_names = [str(name) for name in (names if isinstance(names, list) else [names])]
-    return Settings(engine, model_names, api_key, limits, max_num_seqs, minimum, maximum, target)
+    model_names = _as_texts(names)
+    return Settings(engine, model_names, api_keys, http, limits, max_num_seqs, minimum, maximum, target)
+
+
+def _as_texts(value: object) -> list[str]:
+    return ["" if each is None else str(each) for each in (value if isinstance(value, list) else [value])]
 
 
 def _take_replica_range(remaining: dict[str, Any]) -> tuple[int, int]:

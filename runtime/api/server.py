@@ -6,6 +6,7 @@ They share an event loop on a thread of its own, so that they answer health chec
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import math
 import os
@@ -19,12 +20,13 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from vattn.runtime.api.common.auth import ApiKeys
 from vattn.runtime.api.common.gate import Gate
-from vattn.runtime.api.common.listening import check_api_key, drop_stalled_readers, hold_port, read_tls
+from vattn.runtime.api.common.listening import drop_stalled_readers, hold_grpc_port, hold_port, read_tls
 from vattn.runtime.api.grpc.server import start_grpc
 from vattn.runtime.api.http.app import build_app
 from vattn.runtime.api.http.service import LocalService
-from vattn.runtime.config import ServerLimits
+from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import EngineError
 from vattn.runtime.frontend.processor import Frontend
 
@@ -45,16 +47,23 @@ def _stop_loading(*_: object) -> None:
 
 
 class Server:
-    """The constructor takes the ports and checks the key and the certificate, before there is an engine."""
+    """The constructor takes the ports and checks the certificate, before there is an engine."""
 
     def __init__(
-        self, host: str, port: int, grpc_port: int, api_key: str | None, keyfile: Path | None, certfile: Path | None
+        self,
+        host: str,
+        port: int,
+        grpc_port: int | None,
+        api_keys: ApiKeys,
+        keyfile: Path | None,
+        certfile: Path | None,
+        http: HttpSettings,
     ) -> None:
-        check_api_key(api_key)
-        self._host, self._api_key, self._keyfile, self._certfile = host, api_key, keyfile, certfile
+        self._host, self._api_keys, self._keyfile, self._certfile = host, api_keys, keyfile, certfile
+        self._http_settings = http
         self._tls = read_tls(keyfile, certfile)
         self._http_socket = hold_port(host, port, "--port")
-        self._grpc_socket = hold_port(host, grpc_port, "--grpc-port")
+        self._grpc_socket = hold_grpc_port(host, grpc_port)
         self._port, self._grpc_port = (each.getsockname()[1] for each in (self._http_socket, self._grpc_socket))
         self._listening: Future[None] = Future()
         self._ended: Future[None] = Future()
@@ -111,7 +120,7 @@ class Server:
         drop_stalled_readers(self._http_socket, gate.limits.send_timeout)
         self._grpc_socket.close()  # gRPC binds for itself
         grpc = await start_grpc(
-            gate, host=self._host, port=self._grpc_port, model_names=model_names, api_key=self._api_key, tls=self._tls
+            gate, host=self._host, port=self._grpc_port, model_names=model_names, api_keys=self._api_keys, tls=self._tls
         )
         serving = asyncio.create_task(http.serve([self._http_socket]))
         self._listening.set_result(None)
@@ -122,7 +131,9 @@ class Server:
 
     def _http_config(self, model_names: Sequence[str], gate: Gate) -> uvicorn.Config:
         return uvicorn.Config(
-            build_app(LocalService(model_names, gate), model_names[0], self._api_key, gate.limits),
+            build_app(
+                LocalService(model_names, gate), model_names[0], self._api_keys, gate.limits, self._http_settings
+            ),
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -138,3 +149,5 @@ class Server:
         host, scheme = f"[{self._host}]" if ":" in self._host else self._host, "https" if self._tls else "http"
         url = f"{scheme}://{host}:{self._port}"
         log.info("Serving %s at %s, and gRPC at %s:%d.", model_name, url, host, self._grpc_port)
+        if ipaddress.ip_address(self._http_socket.getsockname()[0]).is_loopback:
+            log.info("Only this machine can connect. Other machines need --host 0.0.0.0.")

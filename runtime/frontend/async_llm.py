@@ -17,13 +17,15 @@ class AsyncLLM(BaseLLM, AsyncChatMixin):
     """Has `LLM`'s methods as coroutines. Cancelling a coroutine aborts its requests."""
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        generations = await asyncio.to_thread(self._frontend.prepare_all, normalize_prompts(prompts, sampling_params))
+        pairs = normalize_prompts(prompts, self._or_defaults(sampling_params))
+        generations = await asyncio.to_thread(self._frontend.prepare_all, pairs)
         return await collect_outputs(self._frontend, generations)
 
     async def stream(
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        generation = await asyncio.to_thread(self._frontend.prepare, *normalize_prompt(prompt, sampling_params))
+        pair = normalize_prompt(prompt, self._or_defaults(sampling_params))
+        generation = await asyncio.to_thread(self._frontend.prepare, *pair)
         async with contextlib.aclosing(stream_outputs(self._frontend, [generation])) as pieces:
             async for _, piece in pieces:
                 yield piece

@@ -5,7 +5,7 @@ import functools
 import queue
 from collections.abc import Generator
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,6 +20,8 @@ from vattn.runtime.scheduling.stats import Stats
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+P = TypeVar("P")
 
 
 class BaseLLM:
@@ -44,6 +46,10 @@ class BaseLLM:
         """Return the model's transformers tokenizer. It is a copy, so changing it does not affect the engine."""
         return self._frontend.need_tokenizer("get_tokenizer()").transformers_copy
 
+    def _or_defaults(self, params: P | None) -> P | SamplingParams:
+        """As in vLLM, the engine's sampling defaults apply only to a call that gives no SamplingParams."""
+        return self._frontend.sampling_defaults.params() if params is None else params
+
     def stats(self) -> Stats:
         return self._frontend.engine.stats()
 
@@ -63,7 +69,7 @@ class LLM(BaseLLM, ChatMixin):
 
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
         """Return one result for each prompt, in order. If any prompt is refused, none runs."""
-        generations = self._frontend.prepare_all(normalize_prompts(prompts, sampling_params))
+        generations = self._frontend.prepare_all(normalize_prompts(prompts, self._or_defaults(sampling_params)))
         results, num_tokens = [generation.empty_output() for generation in generations], 0
         # disable=None shows the bar only on a terminal or in a notebook.
         bar = tqdm(total=len(results), unit="prompt", disable=None if use_tqdm else True)
@@ -81,7 +87,7 @@ class LLM(BaseLLM, ChatMixin):
         self, prompt: Any, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yield the output of one prompt or conversation in pieces. Closing or dropping the stream aborts it."""
-        generation = self._frontend.prepare(*normalize_prompt(prompt, sampling_params))
+        generation = self._frontend.prepare(*normalize_prompt(prompt, self._or_defaults(sampling_params)))
 
         def pieces() -> Generator[RequestOutput, None, None]:
             with contextlib.closing(self._stream_outputs([generation], streaming=True)) as indexed_pieces:

@@ -17,6 +17,7 @@ from vattn.runtime.engine.startup import check_fit
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.factory import start_executor
 from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
@@ -26,7 +27,6 @@ from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
 from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
-from vattn.workers.spec.model_config import read_model_config
 
 
 class _CheckedParams(NamedTuple):
@@ -54,8 +54,10 @@ class Frontend:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self.model = read_model_config(config.model, config.revision, config.trust_remote_code)
+        self.model = config.read_model()
         check_fit(config, self.model)
+        self.sampling_defaults = read_sampling_defaults(config, self.model)
+        log_unused_recommendations(config, self.model)
         self.tokenizer = load_tokenizer(config)
         tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
@@ -190,7 +192,7 @@ class Frontend:
                 f"This model's maximum context length is {limit} tokens, but the prompt has {prompt_length} and the "
                 f"output may have {wanted}. Shorten the prompt, lower {setting}, or raise --max-model-len."
             )
-        return min(params.max_tokens or limit, limit - prompt_length)
+        return self.sampling_defaults.output_limit(params, room=limit - prompt_length)
 
     def _grammar(self, params: SamplingParams, reply: ReplySpec | None) -> Grammar | None:
         if reply and reply.tool_format and not params.detokenize:

@@ -49,10 +49,12 @@ def test_the_manual_names_every_setting():
 
 
 def test_generate_answers_a_message_or_continues_raw_text(vattn, wordy, answer):
+    repeating = answer("a b", repetition_penalty=0.2)
     for arguments, expected in [
         (["a b"], answer([said("user", "a b")])),
         (["a b", "--system", "c"], answer([said("system", "c"), said("user", "a b")])),
-        (["a b", "--raw", "--repetition_penalty", "0.2", "-tp", "1"], answer("a b", repetition_penalty=0.2)),
+        (["a b", "--raw", "--repetition_penalty", "0.2", "-tp", "1"], repeating),
+        (["a b", "--raw", "--override-generation-config.repetition_penalty=0.2"], repeating),
         (["-", "--raw"], answer("é\nb")),
     ]:
         assert vattn("generate", wordy, *arguments, *SHORT, stdin="\ufeffé\r\nb".encode()) == (0, expected + "\n", "")

@@ -1,5 +1,6 @@
 """Command lines and keywords that were written for vLLM."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -36,6 +37,19 @@ def test_the_table_has_every_flag_of_vllm_once_with_its_values_and_spellings():
         assert (name, FLAGS[name].arity.name.lower()) == (name, arity)
         for other in others:
             assert other[2:].replace("-", "_") in FLAGS if other.startswith("--") else SHORT_SPELLINGS[other] == name
+
+
+def test_help_shows_the_flags_that_work_and_no_others(vattn, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)
+    shown = set(re.findall(r"--[\w-]+", re.sub(r"\x1b\[[\d;]*m", "", vattn("serve", "-pp", 2, "--help=all")[1])))
+    works = {flag_spelling(flag.name) for flag in TABLE if flag.support is Support.WORKS}
+    assert shown & set(map(flag_spelling, FLAGS)) == works - {"--rope-scaling", "--rope-theta"}
+
+
+def test_the_manual_has_every_flag_that_works():
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    works = [flag_spelling(flag.name) for flag in TABLE if flag.support is Support.WORKS]
+    assert [flag for flag in works if not re.search(f"`{flag}[` ]", manual)] == []
 
 
 def test_every_ignored_flag_is_taken_with_one_notice(caplog):
@@ -79,6 +93,8 @@ def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_sec
         ("--served-model-name m x m --port 1", {"served_model_name": ["m", "x"], "port": 1}),
         ("--served-model-name x m --served-model-name y", {"served_model_name": ["x", "y"]}),
         ("m --served_model_name x y.z -tp 2", {"served_model_name": ["x", "y.z"], "tensor_parallel_size": 2}),
+        ("--api-key k m", {"api_key": ["k"]}),
+        ("m --api-key old --api-key k l", {"api_key": ["k", "l"]}),
         ("--served-model-name x y --model m", {"served_model_name": ["x", "y"]}),
         ("--cudagraph-capture-sizes 1 2 m", {}),
         ("m --max_model_len -1 --seed 1 --seed 2", {"max_model_len": "-1", "seed": 2}),
@@ -95,6 +111,13 @@ def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_sec
 )
 def test_vllms_spellings_and_the_released_ones(line, expected):
     assert parsed(line) == {"model": "m"} | expected
+
+
+def test_json_values_may_be_given_whole_or_key_by_key():
+    line = """m --hf-overrides '{"a": {"b_c": 1}}' --hf_overrides.a.d_e=x.y --hf-overrides.f 0.5 --rope-theta 1e6
+        --hf-overrides.architectures+ A,B --hf-overrides.architectures+=C"""
+    wanted = {"a": {"b_c": 1, "d_e": "x.y"}, "f": 0.5, "architectures": ["A", "B", "C"], "rope_theta": 1e6}
+    assert json.loads(parsed(line)["hf_overrides"]) == wanted
 
 
 def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
@@ -123,7 +146,7 @@ def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
         ("m -cc 3 -cc.mode=1", "to be a JSON object"),
         ("m other", "extra argument"),
         ("--port 1", "Missing argument"),
-        ("--cudagraph-capture-sizes 1 2 --served-model-name x m", "Give it first, or with --model"),
+        ("--served-model-name x m --api-key k l", "Give it first, or with --model"),
         ("m --quantization awq", "(--quantization) must be one of fp8"),
         ("m --config /no/such.yaml", "Cannot read /no/such.yaml"),
     ],

@@ -21,7 +21,6 @@ from vattn.runtime.frontend.async_llm import AsyncLLM
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Stats
-from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +110,7 @@ async def run(
     settings = settings | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
     settings["max_num_seqs"] = settings["max_num_seqs"] or max(sizes)
     config = EngineConfig.of(model, **settings)
-    shape = read_model_config(model, settings["revision"], settings["trust_remote_code"])
+    shape = config.read_model()
     device = local_device(config)
     async with AsyncLLM(model, **settings) as llm:
         if context >= llm.max_model_len:

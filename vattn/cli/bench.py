@@ -16,10 +16,10 @@ from vattn.bench.offline import Timer
 from vattn.bench.recording import recording
 from vattn.cli.options import ApiKey, Label, Output, with_engine_flags
 from vattn.runtime.api.common.listening import find_api_key
+from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.vllm_settings import flag_spelling
-from vattn.workers.spec.model_config import read_model_config
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ def _time_engine(
     **sampling: float,
 ) -> None:
     from_files = [(path.stem, workloads.read(path)) for path in files]
-    vocab_size = read_model_config(model, settings["revision"], settings["trust_remote_code"]).vocab_size
+    vocab_size = EngineConfig(model, **settings).read_model().vocab_size
     refused = []
 
     async def time_one(

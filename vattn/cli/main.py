@@ -14,7 +14,7 @@ from vattn.cli.profile import profile
 from vattn.cli.serve import serve
 from vattn.cli.text import chat, generate
 from vattn.cli.top import top
-from vattn.cli.vllm_syntax import EngineCommand
+from vattn.cli.vllm_syntax import EPILOG, EngineCommand
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.version import __version__
 
@@ -26,7 +26,8 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")},  # vLLM takes both spellings
 )
 for command in (generate, chat, serve, top, batch, bench, profile, plot):
-    app.command(cls=None if command in (top, plot) else EngineCommand)(command)
+    starts_an_engine = command not in (top, plot)
+    app.command(cls=EngineCommand if starts_an_engine else None, epilog=EPILOG if starts_an_engine else None)(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from vattn.runtime import setting_values as parse
-from vattn.runtime.config import EngineConfig, ServerLimits
+from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.vllm_flags import RENAMED, SHORT_SPELLINGS
 from vattn.runtime.vllm_settings import flag_spelling
@@ -35,13 +35,13 @@ class Flag(NamedTuple):
 
 SAMPLING = [
     Flag("max_tokens", int | None, None, "The longest answer. By default, up to the context limit."),
-    Flag("temperature", float, 0.0, "0 always takes the likeliest token."),
-    Flag("top_p", float, 1.0, "Draw from the likeliest tokens that together have this probability."),
-    Flag("top_k", int, 0, "Draw from this many of the likeliest tokens; 0 for all."),
-    Flag("min_p", float, 0.0, "Leave out tokens that are less than this times as likely as the likeliest."),
-    Flag("presence_penalty", float, 0.0, "Above 0, discourages tokens that the answer already has."),
-    Flag("frequency_penalty", float, 0.0, "Above 0, discourages tokens by how often the answer has them."),
-    Flag("repetition_penalty", float, 1.0, "Above 1, discourages tokens that have come before."),
+    Flag("temperature", float | None, None, "0, the default, always takes the likeliest token."),
+    Flag("top_p", float | None, None, "Draw from the likeliest tokens that together have this probability."),
+    Flag("top_k", int | None, None, "Draw from this many of the likeliest tokens; 0 for all."),
+    Flag("min_p", float | None, None, "Leave out tokens that are less than this times as likely as the likeliest."),
+    Flag("presence_penalty", float | None, None, "Above 0, discourages tokens that the answer already has."),
+    Flag("frequency_penalty", float | None, None, "Above 0, discourages tokens by how often the answer has them."),
+    Flag("repetition_penalty", float | None, None, "Above 1, discourages tokens that have come before."),
     Flag("stop", list[str] | None, None, "End the answer at this text. May be given several times."),
 ]
 PLAIN_TYPES = (bool, int, float, str, int | None, float | None, str | None)
@@ -52,6 +52,7 @@ TEXT_METAVARS = {
     parse.token_count: "TOKENS",
     parse.context_length: "TOKENS",
     parse.json_object: "JSON",
+    parse.text_list: "LIST",
 }
 
 
@@ -103,6 +104,14 @@ def _checked(**settings: Any) -> dict[str, Any]:
     return settings
 
 
+def _given_sampling(**flags: Any) -> dict[str, Any]:
+    """The sampling flags that the user gave, checked. The others may get their values from --generation-config."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    SamplingParams(**given)
+    return given
+
+
 with_engine_flags = _with_flags("settings", _flags_of(EngineConfig), _checked, "Engine")
 with_limit_flags = _with_flags("limits", _flags_of(ServerLimits), ServerLimits, "Limits")
-with_sampling_flags = _with_flags("params", SAMPLING, SamplingParams, "Sampling")
+with_http_flags = _with_flags("http", _flags_of(HttpSettings), HttpSettings, "Browsers and proxies")
+with_sampling_flags = _with_flags("sampling", SAMPLING, _given_sampling, "Sampling")

@@ -33,6 +33,12 @@ def _answer(llm: "vattn.LLM", prompt: Any, params: SamplingParams) -> str:
     return text
 
 
+def _sampling_params(llm: "vattn.LLM", flags: dict[str, Any]) -> SamplingParams:
+    """The answer is greedy and unlimited, unless the engine's sampling defaults or the flags say otherwise."""
+    greedy: dict[str, Any] = {"temperature": 0, "max_tokens": None}
+    return SamplingParams(**greedy | llm._frontend.sampling_defaults.fields | flags)
+
+
 def _read(read: Callable[[], str]) -> str:
     """Read text from standard input. It may have a byte order mark and Windows' line ends."""
     text = read().removeprefix("\ufeff").replace("\r\n", "\n")
@@ -58,7 +64,7 @@ def generate(
     ] = None,
     system: System = None,
     *,
-    params: SamplingParams,
+    sampling: dict[str, Any],
     settings: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
@@ -68,18 +74,20 @@ def generate(
     if system and chat is False:
         raise InvalidRequestError("--system needs a chat template, which --raw leaves out.")
     with vattn.LLM(model, **settings) as llm:
+        params = _sampling_params(llm, sampling)
         as_chat = chat or system or (chat is None and llm.has_chat_template)
         _answer(llm, [*_system_messages(system), {"role": "user", "content": prompt}] if as_chat else prompt, params)
 
 
 @with_engine_flags
 @with_sampling_flags
-def chat(model: Model, system: System = None, *, params: SamplingParams, settings: dict[str, Any]) -> None:
+def chat(model: Model, system: System = None, *, sampling: dict[str, Any], settings: dict[str, Any]) -> None:
     """Hold a conversation. /clear starts a new one, Ctrl-C drops an answer, and Ctrl-D leaves."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # Importing it gives input() line editing and history.
     with vattn.LLM(model, **settings) as llm:
+        params = _sampling_params(llm, sampling)
         if not llm.has_chat_template:
             raise InvalidRequestError(f"{model} has no chat template. Give one with --chat-template.")
         messages = _system_messages(system)

@@ -19,6 +19,11 @@ from vattn.runtime.errors import ConfigError
 from vattn.runtime.vllm_flags import FLAGS, SHORT_SPELLINGS, Arity
 from vattn.runtime.vllm_settings import flag_spelling, from_json_or_text, negated_switch, translate
 
+EPILOG = (
+    "MODEL may also be given with --model, and any flag in a YAML file with --config FILE. vLLM's other flags are "
+    "either ignored with a notice or refused by name."
+)
+
 
 class EngineCommand(TyperCommand):
     """A command that starts an engine, and so takes vLLM's syntax."""

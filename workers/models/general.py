@@ -65,7 +65,7 @@ class General:
         self._shard = context.shard
         with (
             _as_config_error(lambda cause: ConfigError(f"transformers could not load {config.name}: {cause}")),
-            in_plain_utf8(locate_code(config.name, config.revision, config.remote_code)) as folder,
+            in_plain_utf8(locate_code(config.name, config.revision, config.remote_code), config.config_json) as folder,
         ):
             self._check_without_weights(folder)
             self._model = self._load(folder, context.weights)

@@ -79,17 +79,22 @@ def _special_float(data: Json) -> Json | float:
 
 
 @contextlib.contextmanager
-def in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """The folder, or a copy in UTF-8 with no BOMs. transformers refuses one in JSON, and keeps one in a template."""
+def in_plain_utf8(folder: Path, config_json: Json | None = None) -> Iterator[Path]:
+    """The folder, or a copy in UTF-8 with no BOMs. transformers refuses one in JSON, and keeps one in a template.
+
+    If `config_json` is given, the folder's config.json holds that.
+    """
     texts = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and path.is_file()]
-    to_convert = [path for path in texts if _encoding(path) != "utf-8"]
-    if not to_convert:
+    replaced = {path: read_text(path) for path in texts if _encoding(path) != "utf-8"}
+    if config_json and config_json != read_json(folder / "config.json"):
+        replaced[folder / "config.json"] = json.dumps(config_json)
+    if not replaced:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
         for path in folder.iterdir():
-            if path in to_convert:
-                Path(copy, path.name).write_text(read_text(path), encoding="utf-8")
+            if path in replaced:
+                Path(copy, path.name).write_text(replaced[path], encoding="utf-8")
             else:
                 Path(copy, path.name).symlink_to(path.absolute())
         yield Path(copy)

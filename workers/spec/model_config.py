@@ -1,13 +1,14 @@
 """Finds a model and reads its config files."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vattn.workers.spec.config_cache import cached_shape
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.files import SMALL_FILES, Json, locate, read_json
 from vattn.workers.spec.model_shape import ModelShape
+from vattn.workers.spec.overrides import with_overrides
 from vattn.workers.spec.parsing import parse_shape
 from vattn.workers.spec.remote_code import remote_architecture
 
@@ -17,21 +18,28 @@ class ModelConfig(ModelShape):
     name: str  # a folder, or a name on the Hub
     revision: str | None
     eos_token_ids: frozenset[int]
+    config_json: Json | None = field(default=None, compare=False, repr=False)  # with the user's overrides
+    generation_config_json: Json = field(default_factory=dict, compare=False, repr=False)
 
 
-def read_model_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelConfig:
+def read_model_config(
+    name: str, revision: str | None = None, trust_remote_code: bool = False, overrides: Json | None = None
+) -> ModelConfig:
     folder = locate(name, revision, SMALL_FILES)
     path, generation = folder / "config.json", folder / "generation_config.json"
-    raw = read_json(path)
+    raw = with_overrides(read_json(path), overrides or {})
     if remote := remote_architecture(name, raw, trust_remote_code):
         shape = parse_shape(name, revision, path, raw, remote)  # never cached, since the model's code may change
     else:
         shape = cached_shape(raw, lambda: parse_shape(name, revision, path, raw, None))
-    eos = _eos_ids(path, raw) | (_eos_ids(generation, read_json(generation)) if generation.exists() else set())
+    raw_generation = read_json(generation) if generation.exists() else {}
+    eos = _eos_ids(path, raw) | _eos_ids(generation, raw_generation)
     return ModelConfig(
         **vars(shape),
         name=str(folder.resolve()) if os.path.isdir(os.path.expanduser(name)) else name,
         revision=revision,
+        config_json=raw,
+        generation_config_json=raw_generation,
         eos_token_ids=frozenset(token for token in eos if 0 <= token < shape.vocab_size),
     )
 

@@ -26,7 +26,7 @@ def parse_shape(name: str, revision: str | None, path: Path, raw: Json, remote: 
     architecture, model_type = (remote, "") if remote else identify(name, raw)
     quantization = read_quantization(name, raw)
     try:
-        whole = remote_config(name, revision) if remote else CONFIG_MAPPING[model_type].from_dict(raw)
+        whole = remote_config(name, revision, raw) if remote else CONFIG_MAPPING[model_type].from_dict(raw)
     except Exception as error:  # its validation raises many kinds
         title = remote or CONFIG_MAPPING[model_type].__name__.removesuffix("Config")
         raise ConfigError(f"{path} is not a valid {title} config: {one_line(error)}") from error

@@ -33,8 +33,8 @@ def remote_architecture(name: str, raw: Json, trusted: bool) -> str | None:
     return architecture
 
 
-def remote_config(name: str, revision: str | None) -> "PreTrainedConfig":
+def remote_config(name: str, revision: str | None, raw: Json) -> "PreTrainedConfig":
     from transformers import AutoConfig
 
-    with in_plain_utf8(locate_code(name, revision, trusted=True)) as folder:
+    with in_plain_utf8(locate_code(name, revision, trusted=True), raw) as folder:
         return AutoConfig.from_pretrained(folder, trust_remote_code=True)

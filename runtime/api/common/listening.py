@@ -1,12 +1,18 @@
 """Sets up a server's ports, API key and TLS. A mistake in them is found before the model's slow load."""
 
+import logging
 import os
 import socket
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 
+from vattn.runtime.api.common.auth import ApiKeys
 from vattn.runtime.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
+DEFAULT_GRPC_PORT = 50051
 KEY_VARIABLES = ("VATTN_API_KEY", "VLLM_API_KEY")  # A server that had a key under vLLM must not start without one.
 
 
@@ -18,6 +24,13 @@ def find_api_key(given: str | None) -> str | None:
         return os.environ[name]
     check_api_key(given)
     return given
+
+
+def find_api_keys(given: Sequence[str] | None) -> ApiKeys:
+    """Check and return a server's keys: those that were given, or else the one in the environment, if any."""
+    for key in given or ():
+        check_api_key(key)
+    return tuple(given) if given else (found,) if (found := find_api_key(None)) else ()
 
 
 def check_api_key(api_key: str | None, what: str = "The API key") -> None:
@@ -51,6 +64,18 @@ def hold_port(host: str, port: int, flag: str) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or "").partition(" (while")[0]
         raise ConfigError(f"Cannot listen on port {port} of {host}: {cause}. See --host and {flag}.") from None
+
+
+def hold_grpc_port(host: str, port: int | None) -> socket.socket:
+    """With no port, take the default one, or a free one. So a second server needs only another --port."""
+    if port is not None:
+        return hold_port(host, port, "--grpc-port")
+    try:
+        return hold_port(host, DEFAULT_GRPC_PORT, "--grpc-port")
+    except ConfigError:
+        listener = hold_port(host, 0, "--grpc-port")
+    log.warning("Port %d is taken, so gRPC uses %d. See --grpc-port.", DEFAULT_GRPC_PORT, listener.getsockname()[1])
+    return listener
 
 
 def drop_stalled_readers(listener: socket.socket, seconds: float) -> None:

@@ -14,7 +14,7 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import read_json_text
 from vattn.runtime.prompts import Chat, Prompt
-from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
+from vattn.runtime.sampling_params import DEFAULTABLE_FIELDS, SamplingParams, brief, checked_text
 
 UNSET = SamplingParams(max_tokens=None)  # What a message with no fields means.
 
@@ -83,9 +83,10 @@ def read_chat(message: pb.Chat) -> Chat:
 
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:
-    """Writes only what differs from UNSET, so that an older server accepts every request that uses nothing new."""
+    """Leaves out newer fields that are as in UNSET, so that an older server accepts a request that uses none."""
     checked = replace(params)  # This checks it again: the caller may have changed it since it was made.
     values = {name: value for name, unset in vars(UNSET).items() if (value := getattr(checked, name)) != unset}
+    values |= {name: getattr(checked, name) for name in DEFAULTABLE_FIELDS}  # The server may have other defaults.
     if checked.seed is not None:
         values["seed"] = checked.seed % 2**64  # The engine does the same with a negative seed.
     if checked.structured_outputs:
@@ -93,8 +94,8 @@ def _write_params(params: SamplingParams) -> pb.SamplingParams:
     return pb.SamplingParams(**values)
 
 
-def read_params(message: pb.SamplingParams) -> SamplingParams:
-    values: dict[str, Any] = {"max_tokens": UNSET.max_tokens, **_set_fields(message)}
+def read_params(message: pb.SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    values: dict[str, Any] = {"max_tokens": UNSET.max_tokens, **defaults, **_set_fields(message)}
     return SamplingParams(**values)
 
 

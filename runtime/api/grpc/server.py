@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from vattn.protos.v1 import inference_pb2
+from vattn.runtime.api.common.auth import ApiKeys
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer, check_key, fail
@@ -66,13 +67,13 @@ class _Health(health.aio.HealthServicer):
 class _KeyInterceptor(grpc.aio.ServerInterceptor):
     """Requires the API key for every service but health, before a request is parsed."""
 
-    def __init__(self, api_key: str) -> None:
-        self._api_key = api_key
+    def __init__(self, api_keys: ApiKeys) -> None:
+        self._api_keys = api_keys
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         try:
             if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                check_key(details.invocation_metadata, self._api_key)
+                check_key(details.invocation_metadata, self._api_keys)
         except AuthenticationError as error:
             refusal = error
 
@@ -120,19 +121,17 @@ async def start_grpc(
     host: str,
     port: int,
     model_names: Sequence[str],
-    api_key: str | None,
+    api_keys: ApiKeys,
     tls: tuple[bytes, bytes] | None,
 ) -> GrpcServer:
     """Serve on the running loop. Port 0 takes a free one. `tls` is the key and the certificate chain, as PEM."""
     transport_limit = min(max(int(gate.limits.max_body_size), MIN_TRANSPORT_LIMIT), 2**31 - 1)
     options = OPTIONS | {"grpc.max_receive_message_length": transport_limit}
-    server = grpc.aio.server(
-        interceptors=[] if api_key is None else [_KeyInterceptor(api_key)], options=[*options.items()]
-    )
+    server = grpc.aio.server(interceptors=[_KeyInterceptor(api_keys)] if api_keys else [], options=[*options.items()])
     service = InferenceService(model_names, gate)
     checks = _Health(gate)
     await checks.refresh()
-    server.add_generic_rpc_handlers([_handler(Servicer(service, api_key, gate.limits))])
+    server.add_generic_rpc_handlers([_handler(Servicer(service, api_keys, gate.limits))])
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 

@@ -123,7 +123,8 @@ class InferenceService:
 
     def _read_params(self, message: pb.SamplingParams) -> SamplingParams:
         check_list_lengths(self._gate.limits, functools.partial(getattr, message))
-        check_params(self._gate.limits, params := read_params(message))
+        params = read_params(message, self._gate.frontend.sampling_defaults.fields)
+        check_params(self._gate.limits, params)
         return params
 
     @contextlib.asynccontextmanager

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from vattn.protos.v1 import inference_pb2 as pb
-from vattn.runtime.api.common.auth import authorized
+from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.status import status_of
@@ -21,16 +21,16 @@ In = TypeVar("In", bound=Message)
 Out = TypeVar("Out")
 
 
-def check_key(metadata: Iterable[tuple[str, Any]] | None, api_key: str | None) -> None:
-    if not authorized(dict(metadata or ()).get("authorization"), api_key):
+def check_key(metadata: Iterable[tuple[str, Any]] | None, api_keys: ApiKeys) -> None:
+    if not authorized(dict(metadata or ()).get("authorization"), api_keys):
         raise AuthenticationError("The API key is missing or wrong. Send it as `authorization: Bearer KEY`.")
 
 
 class Servicer:
     """A Serve deployment inherits from this. Serve finds the context's parameter by the name `grpc_context`."""
 
-    def __init__(self, service: InferenceService, api_key: str | None, limits: ServerLimits) -> None:
-        self._service, self._api_key, self._limits = service, api_key, limits
+    def __init__(self, service: InferenceService, api_keys: ApiKeys, limits: ServerLimits) -> None:
+        self._service, self._api_keys, self._limits = service, api_keys, limits
         self._write_queue = WriteQueue()
         self._failing: set[asyncio.Task[None]] = set()  # The loop keeps only weak references to tasks.
         self._resetting = asyncio.Lock()  # A reset holds a thread until the engine has done it.
@@ -97,7 +97,7 @@ class Servicer:
         stream.cancel()
 
     def _check_request(self, request: Message | DecodeError, context: Any) -> None:
-        check_key(context.invocation_metadata(), self._api_key)
+        check_key(context.invocation_metadata(), self._api_keys)
         if isinstance(request, DecodeError):
             raise InvalidRequestError(f"The request is not a valid message. {request}")
         size = request.ByteSize()

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from vattn.runtime.api.common.auth import authorized
+from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.error_reports import ErrorReport, report_of
 from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.http import metrics
@@ -16,7 +17,7 @@ from vattn.runtime.api.http.openapi import describe
 from vattn.runtime.api.http.sending import PiecewiseResponse
 from vattn.runtime.api.http.service import HttpService
 from vattn.runtime.api.routes import ROUTES, error_format
-from vattn.runtime.config import ServerLimits
+from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
 from vattn.runtime.sampling_params import brief
 from vattn.runtime.version import __version__
@@ -29,12 +30,22 @@ HEADERS_BY_STATUS = {
 }
 
 
-def build_app(service: HttpService, model_name: str, api_key: str | None, limits: ServerLimits) -> FastAPI:
+def build_app(
+    service: HttpService, model_name: str, api_keys: ApiKeys, limits: ServerLimits, settings: HttpSettings
+) -> FastAPI:
     async def check_key(request: Request) -> None:
-        if not authorized(request.headers.get("authorization"), api_key):
+        if not authorized(request.headers.get("authorization"), api_keys):
             raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
-    app = FastAPI(title="vattn", version=__version__, openapi_url=None)
+    app = FastAPI(title="vattn", version=__version__, openapi_url=None, root_path=settings.root_path or "")
+    if settings.allowed_origins:  # It answers a browser's preflight request, which never has the API key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+        )
     for kind in (VattnError, HTTPException, ClientDisconnect, Exception):  # Starlette also logs the last kind.
         app.add_exception_handler(kind, _error_response)
     guarded = APIRouter(dependencies=[Depends(check_key)])
@@ -57,7 +68,7 @@ def build_app(service: HttpService, model_name: str, api_key: str | None, limits
     @guarded.get("/openapi.json")
     async def schema(request: Request) -> Response:
         routes = [*app.routes, *guarded.routes]
-        return JSONResponse(describe(routes, api_key is not None, request.scope.get("root_path", "")))
+        return JSONResponse(describe(routes, bool(api_keys), request.scope.get("root_path", "")))
 
     @guarded.get("/metrics")
     async def read_metrics() -> Response:

@@ -168,7 +168,7 @@ class GenerationBody(CallBody):
             given["structured_outputs"] = constraint
         if context.limits:
             check_list_lengths(context.limits, given.get)
-        params = SamplingParams(**route_fields | given)
+        params = SamplingParams(**context.frontend.sampling_defaults.fields | route_fields | given)
         if context.limits:
             check_params(context.limits, params)
         return params

@@ -29,10 +29,19 @@ def test_calls_wait_in_the_replicas_unless_the_number_of_those_may_grow(scaling,
     assert gateway.init_args[0]._bound_deployment.max_ongoing_requests == 8 + waiting + RESERVED_CALLS
 
 
+def test_vllms_arguments_are_taken(caplog):
+    arguments = {"kv-cache-memory-bytes": "1G", "no-enable-prefix-caching": "true", "max_loras": "4"}
+    arguments |= {"pipeline_parallel_size": "1", "api_key": ["a", "b"], "allowed-origins": '["https://a.example"]'}
+    settings = read_settings({"model": "m"} | arguments)
+    assert (settings.engine["kv_cache_memory"], settings.engine["enable_prefix_caching"]) == (2**30, False)
+    assert (settings.api_keys, settings.http.allowed_origins) == (("a", "b"), ("https://a.example",))
+    assert len(caplog.messages) == 1
+
+
 def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
     monkeypatch.delenv("VATTN_API_KEY", raising=False)
     monkeypatch.setenv("VLLM_API_KEY", "old")
-    assert read_settings({"model": "m"}).api_key == "old"
+    assert read_settings({"model": "m"}).api_keys == ("old",)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +50,10 @@ def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
         ({"model": None}, "model is required"),
         ({"tensor_paralel_size": 2}, "Did you mean tensor_parallel_size"),
         ({"num_replica": 2}, "Did you mean num_replicas"),
+        ({"enable-lora": "true"}, "Cannot use enable_lora"),
+        ({"root_path": "/a"}, "route_prefix"),
+        ({"api_key": []}, "not empty"),
+        ({"api_key": ["a", None]}, "not empty"),
         ({"max_prompt": 2}, "Did you mean max_prompts"),
         ({"max-body-size": "big"}, "max_body_size .* must be"),
         ({"num_replicas": "0"}, "num_replicas must be"),

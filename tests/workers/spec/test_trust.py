@@ -10,7 +10,7 @@ from transformers import Phi3Config, dynamic_module_utils
 
 from tests.support import TINY, assert_greedy, greedy, save_random, token_ids
 from tests.text_models import change_json
-from vattn import LLM, ConfigError
+from vattn import LLM, ConfigError, InvalidRequestError
 
 CODE = """
 import pathlib
@@ -61,6 +61,8 @@ def test_a_models_code_runs_only_with_the_flag(wordy, folder, ran):
     assert not ran.exists()
     assert_greedy(wordy, output(folder, trust_remote_code=True)[0])
     assert ran.exists()
+    with pytest.raises(InvalidRequestError, match="context length is 8"):
+        output(folder, trust_remote_code=True, hf_overrides={"max_position_embeddings": 8})
 
 
 def test_a_tokenizers_code_runs_only_with_the_flag(folder, ran):

@@ -29,7 +29,7 @@ class Served:
 
 @contextlib.contextmanager
 def serve(llm, limits=None, **changes):
-    options = {"host": "127.0.0.1", "port": 0, "model_names": ["first", "second"], "api_key": None, "tls": None}
+    options = {"host": "127.0.0.1", "port": 0, "model_names": ["first", "second"], "api_keys": (), "tls": None}
     gate = gate_for(llm, **limits or {})
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)

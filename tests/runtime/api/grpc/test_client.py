@@ -247,7 +247,7 @@ def test_tls_and_the_key(call_at, llm, tmp_path):
     tls, trusted, other = self_signed(), tmp_path / "trusted.pem", tmp_path / "other.pem"
     trusted.write_bytes(tls[1])
     other.write_bytes(self_signed()[1])
-    with serve(llm, tls=tls, api_key="secret") as served:
+    with serve(llm, tls=tls, api_keys=("secret",)) as served:
 
         def generate(**options):
             return call_at(served.address, "generate", "Hello", options={"retries": 0} | options)

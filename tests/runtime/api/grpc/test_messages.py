@@ -72,7 +72,7 @@ def test_a_prompt_arrives_as_it_was_sent(prompt, values):
     params = SamplingParams(**values)
     message = sent(write_prompt(prompt, params))
     assert message.HasField("sampling_params")  # or the call's would hold
-    arrived, arrived_params = read_prompt(message), read_params(message.sampling_params)
+    arrived, arrived_params = read_prompt(message), read_params(message.sampling_params, {"temperature": 0.125})
     assert repr(arrived) == repr(prompt)  # a template sees the order of keys, and tells 1 from 1.0
     assert arrived_params == replace(params, seed=params.seed and params.seed % 2**64)
 
@@ -96,12 +96,12 @@ def test_a_result_arrives_as_it_was_sent(data, with_logprobs):
 
 @pytest.mark.parametrize("header", ["Bearer key", "bearer key", "BEARER  key"])
 def test_the_key_is_taken(header):
-    assert authorized(header, "key")
+    assert authorized(header, ("other", "key"))
 
 
 @pytest.mark.parametrize(
     "header", [None, "", "key", "Bearer", "Bearer ke", "Bearer keys", "Basic key", "Bearer \ud800"]
 )
 def test_anything_else_is_not(header):
-    assert not authorized(header, "key")
-    assert authorized(header, None)
+    assert not authorized(header, ("other", "key"))
+    assert authorized(header, ())

@@ -187,7 +187,7 @@ def test_reflection_describes_the_services(channel):
 
 
 def test_the_key_guards_everything_but_health(llm):
-    with serve(llm, api_key="secret") as served, grpc.insecure_channel(served.address) as channel:
+    with serve(llm, api_keys=("secret",)) as served, grpc.insecure_channel(served.address) as channel:
         stub = InferenceStub(channel)
         for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
             message = getattr(pb, method.input_type.name)()

@@ -19,7 +19,7 @@ from tests.support import save_random_llama, wait_until
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.http.app import build_app
 from vattn.runtime.api.http.service import LocalService
-from vattn.runtime.config import ServerLimits
+from vattn.runtime.config import HttpSettings, ServerLimits
 
 ROOT = Path(__file__).parents[4]
 KEY = "open-sesame"
@@ -120,7 +120,7 @@ def gate_for(llm, **limits):
 def in_thread(llm, names=("first", "second"), **limits):
     """A server in the test's own process, so that a test can reach its engine."""
     gate = gate_for(llm, **limits)
-    app = build_app(LocalService(names, gate), names[0], KEY, gate.limits)
+    app = build_app(LocalService(names, gate), names[0], (KEY,), gate.limits, HttpSettings())
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

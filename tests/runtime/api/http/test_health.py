@@ -31,7 +31,7 @@ def ready_and_live(port, address):
 
 
 def test_a_recovering_engine_is_live_but_not_ready_and_a_stopped_one_is_neither(tiny):
-    with LLM(tiny, device="cpu") as llm, in_thread(llm) as site, serve(llm, api_key="secret") as served:
+    with LLM(tiny, device="cpu") as llm, in_thread(llm) as site, serve(llm, api_keys=("secret",)) as served:
         for recovering in (False, True, False):
             llm._frontend.engine.recovering = recovering
             assert ready_and_live(site.port, served.address) == [not recovering, True]

@@ -1,0 +1,119 @@
+"""`vattn serve --dry-run`: what a server would start with, worked out from the model's small files alone."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from vattn.kvmem.sizes import format_size
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import check_fit
+from vattn.runtime.errors import ConfigError
+from vattn.runtime.executors.settings import worker_config
+from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
+from vattn.runtime.text.tokenizer import load_tokenizer
+from vattn.runtime.vllm_settings import flag_spelling
+from vattn.workers.spec.cache_spec import ELEMENT_BYTES, cache_specs
+from vattn.workers.spec.errors import one_line
+from vattn.workers.spec.files import in_plain_utf8
+from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.remote_code import locate_code
+from vattn.workers.spec.worker_config import WorkerConfig
+
+Rows = Iterator[tuple[str, str]]
+
+
+def report(config: EngineConfig, server_settings: Mapping[str, Any]) -> str:
+    """It raises the errors that a start would raise before it loads weights. `server_settings` are only printed."""
+    model = config.read_model()
+    check_fit(config, model)
+    # The plan is for a GPU even on a machine without one, unless the user asks for a CPU.
+    worker = worker_config(config, model, "cpu" if config.device == "cpu" else "cuda")
+    resolved = {name: getattr(worker, name) for name in ("dtype", "max_num_seqs", "max_num_batched_tokens")}
+    settings = {name: value for name, value in vars(config).items() if name != "model"} | resolved
+    workers = f"each of {config.tensor_parallel_size} workers" if config.tensor_parallel_size > 1 else "one worker"
+    sections = {
+        "Settings": [(flag_spelling(name), _shown(value)) for name, value in {**server_settings, **settings}.items()],
+        "Model": [*_model_rows(config, model)],
+        f"Memory of {workers} on a {'CPU' if worker.device == 'cpu' else 'GPU'}": [*_memory_rows(config, worker)],
+        "Formats": [*_format_rows(config)],
+    }
+    width = max(len(name) for rows in sections.values() for name, _ in rows)
+    return "\n\n".join(
+        "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows)]) for title, rows in sections.items()
+    )
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, str | Path) and str(value).isprintable():
+        return str(value)
+    return "-" if value is None else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
+    yield "name", config.model
+    yield "architecture", model.architecture + (", run by transformers' code" if model.general else "")
+    yield "shape", f"{model.layers} layers, {model.heads} heads, {model.kv_heads} KV heads of {model.head_dim}"
+    yield "positions", f"{model.max_positions:,}"
+    log_unused_recommendations(config, model)
+    defaults = read_sampling_defaults(config, model)
+    values = defaults.fields | {"max_tokens": defaults.max_tokens}
+    yield "sampling defaults", ", ".join(f"{k}={v}" for k, v in values.items() if v is not None) or "OpenAI's"
+
+
+def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
+    model, context = worker.model, worker.max_model_len
+    itemsize, in_fp8 = ELEMENT_BYTES[worker.dtype], bool(config.quantization or model.quantization)
+    matrices, others = _parameter_counts(model)
+    weights = matrices * (1 if in_fp8 else itemsize) + others * itemsize
+    weights //= 1 if model.general else config.tensor_parallel_size  # The general path splits only attention.
+    kind = f"FP8 and {worker.dtype}" if in_fp8 else worker.dtype
+    yield "weights", f"about {format_size(weights)}, of {matrices + others:,} parameters in {kind}"
+
+    specs = cache_specs(worker, config.tensor_parallel_size)
+    request_bytes = sum((spec.window or context) * spec.token_bytes for spec in specs)
+    yield "cache of a token", format_size(token_bytes := sum(spec.token_bytes for spec in specs))
+    yield "cache of the longest request", f"at least {format_size(request_bytes)}, for {context:,} tokens"
+
+    if ceiling := worker.kv_cache_memory:
+        yield "cache ceiling", f"{format_size(ceiling)}, or {ceiling // token_bytes:,} tokens"
+        if request_bytes > ceiling and config.max_model_len:
+            raise ConfigError(
+                f"A context of {context} tokens needs {format_size(request_bytes)}, but the KV cache has "
+                f"{format_size(ceiling)}. Raise --kv-cache-memory or lower --max-model-len."
+            )
+        if request_bytes > ceiling:
+            yield "context", "will be lowered to fit the cache"
+    elif worker.device == "cpu":
+        yield "cache ceiling", "a quarter of the RAM"
+    else:
+        share = config.gpu_memory_utilization
+        yield "cache ceiling", f"{share:g} of the GPU's memory, less the weights and the activations"
+        yield "GPU for the longest request", f"more than {format_size((weights + request_bytes) / share)}"
+
+
+def _parameter_counts(model: ModelConfig) -> tuple[int, int]:
+    """The parameters in the layers' matrices, which FP8 quantises, and all others. No weight is allocated."""
+    with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), model.config_json) as folder:
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code).get_text_config()
+            with torch.device("meta"):
+                network = AutoModelForCausalLM.from_config(config, trust_remote_code=model.remote_code)
+        except Exception as error:  # transformers raises many kinds.
+            raise ConfigError(f"transformers could not build {model.name}: {one_line(error)}") from error
+    parameters = list(network.parameters())
+    matrices = sum(each.numel() for each in parameters if each.dim() > 1 and model.vocab_size not in each.shape[:1])
+    return matrices, sum(each.numel() for each in parameters) - matrices
+
+
+def _format_rows(config: EngineConfig) -> Rows:
+    tokenizer = load_tokenizer(config)
+    if tokenizer is None:
+        yield "tokenizer", "none, so prompts must be token ids"
+    else:
+        yield from tokenizer.chat_template.describe().items()
