@@ -35,10 +35,13 @@ class Cluster:
             "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
             "RAY_TMPDIR": folder,
+            # On a busy machine, Ray would give up on the dashboard, which takes the jobs, and go on without it.
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "400",
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "400",
         }
         start = ["ray", "start", "--head", "--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
         start += ["--num-cpus=1", "--num-gpus=0", f"--object-store-memory={100 << 20}"]
-        start += ["--min-worker-port=0", "--max-worker-port=0"]
+        start += ["--min-worker-port=0", "--max-worker-port=0", "--no-monitor"]
         start += [f"--{name}={port}" for name, port in zip(PORTS, ports, strict=True)]
         self.head = subprocess.Popen(start, env=self.env, stdout=subprocess.PIPE, text=True)
 
@@ -77,9 +80,9 @@ def cluster():
         yield cluster
 
 
-def finished(job, status=0):
+def finished(job):
     log = job.communicate()[0]
-    assert job.returncode == status, log
+    assert job.returncode == 0, log
     return log
 
 
@@ -113,14 +116,32 @@ def test_a_job_from_a_checkout_runs_two_split_engines_and_outlives_one(cluster, 
     wait_until(lambda: not cluster.processes("ray::EngineActor") and not cluster.processes("ray::WorkerActor"))
 
 
-def test_an_output_in_rays_copy_of_the_working_directory_is_refused(cluster, tiny, tmp_path):
-    write_lines((checkout := copy_source(tmp_path / "checkout")) / "in", requests(1))
-    job = cluster.submit(command(tiny, "in", "out"), checkout)
-    assert "would land in Ray's temporary copy" in finished(job, status=1)
+REFUSALS = [  # the output, more flags, and the cause
+    ("out", [], "would land in Ray's temporary copy"),
+    ("{folder}/one", ["--device", "cuda"], "The workers need 1"),
+    ("{folder}/two", ["--device", "cuda", "--data-parallel-size", "2"], "2 engines need 2 GPUs"),
+]
 
 
-@pytest.mark.parametrize(("engines", "cause"), [(1, "The workers need 1"), (2, "2 engines need 2 GPUs")])
-def test_a_job_looks_for_gpus_in_the_cluster_and_does_not_wait_for_ever(cluster, tiny, tmp_path, engines, cause):
-    flags = ["--device", "cuda", "--data-parallel-size", engines]
-    job = cluster.submit(command(tiny, write_lines(tmp_path / "in", requests(1)), tmp_path / "out", *flags))
-    assert cause in finished(job, status=1)
+def test_what_cannot_work_in_a_ray_job_is_refused_and_not_waited_for(cluster, tiny, tmp_path):
+    """The commands share one Ray job and one process, because starting those takes most of the time."""
+    checkout = copy_source(tmp_path / "checkout")
+    write_lines(checkout / "in", requests(1))
+    commands = [
+        ["vattn", "batch", tiny, "-i", "in", "-o", target.format(folder=tmp_path), *flags]
+        for target, flags, _ in REFUSALS
+    ]
+    script = f"""if True:
+        import sys
+        from vattn.cli.main import main
+
+        for sys.argv in {commands!r}:
+            try:
+                main()
+            except SystemExit as stop:
+                print("exit status", stop.code, file=sys.stderr)
+    """
+    (checkout / "refusals.py").write_text(script)
+    *logs, _ = finished(cluster.submit([sys.executable, "refusals.py"], checkout)).split("exit status 2\n")
+    for log, (*_, cause) in zip(logs, REFUSALS, strict=True):
+        assert cause in log
