@@ -17,8 +17,15 @@ FORMAT, VERSION = "vattn-batch", 1
 SETTINGS = (  # the engine settings that change the answers
     *("tokenizer", "skip_tokenizer_init", "chat_template", "load_format"),
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
+    *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
 )
-IMPLIED_SETTINGS = {"quantization": None, "kv_cache_dtype": "auto"}  # for a file that does not list them
+IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release, does not list the setting
+    "quantization": None,
+    "kv_cache_dtype": "auto",
+    "default_chat_template_kwargs": None,
+    "tool_call_parser": None,
+    "reasoning_parser": None,
+}
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
