@@ -32,27 +32,27 @@ from vattn.workers.spec.worker_config import WorkerInfo
 from vattn.workers.transport.service import StepServer
 
 MODEL = read_model_config(str(Path(__file__).with_name("llama-3.1-8b")))
-PREFILL_TOKENS = 1 << 18  # in a step: the prompts are only the way to what is measured
-SPREAD = 128  # prompts differ in length by up to this, so that requests need pages at different steps
+PREFILL_TOKENS = 1 << 18  # The token budget. It is huge so that prefill, which is not measured, ends soon.
+LENGTH_SPREAD = 128  # Prompts differ in length by up to this, so that requests need pages at different steps.
 WARM_UP_STEPS = 30
 
 
 class IdleWorker:
-    """Samples a token wherever a real worker would, and claims whatever memory it is asked to hold."""
+    """Runs no model. It returns a token wherever a real worker would, and reports the pool size that was asked for."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._unread: dict[int, int] = {}  # prompt tokens, by reqId
+        self._uncomputed: dict[int, int] = {}  # the number of prompt tokens left, by reqId
 
     def launch(self, command: Command) -> Callable[[], Result]:
-        step, result, unread = command.step, Result(), self._unread
+        step, result, uncomputed = command.step, Result(), self._uncomputed
         result.step.pool_bytes = step.memory.pool_bytes
         if self._rank == 0:
-            unread |= {each.req_id: each.prompt_length - each.num_computed_tokens for each in step.admitted}
+            uncomputed |= {each.req_id: each.prompt_length - each.num_computed_tokens for each in step.admitted}
             counts = [1] * len(step.req_ids)
-            for index, req_id in enumerate(step.req_ids if unread else ()):
-                if (left := unread.pop(req_id, 0) - step.counts[index]) > 0:
-                    unread[req_id], counts[index] = left, 0
+            for index, req_id in enumerate(step.req_ids if uncomputed else ()):
+                if (left := uncomputed.pop(req_id, 0) - step.counts[index]) > 0:
+                    uncomputed[req_id], counts[index] = left, 0
             result.step.counts.extend(counts)
             result.step.token_ids.extend([1000] * sum(counts))
         return lambda: result
@@ -100,7 +100,7 @@ def measure(engine: Engine, count: int, context: int, steps: int) -> dict[str, f
             engine.check_ready()
             time.sleep(0.02)
 
-    prompts = [array("i", [index]) * (context + index % SPREAD) for index in range(count)]
+    prompts = [array("i", [index]) * (context + index % LENGTH_SPREAD) for index in range(count)]
     requests = [Request(each, SamplingParams(), MODEL.max_positions - len(each), 0, frozenset()) for each in prompts]
     engine.submit(requests)
 
@@ -128,7 +128,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8])
     parser.add_argument("--running", type=int, nargs="+", default=[256, 1024])
     parser.add_argument("--context", type=int, nargs="+", default=[128, 8192], help="tokens in each prompt")
-    parser.add_argument("--steps", type=int, default=400, help="measured in each case, at least")
+    parser.add_argument("--steps", type=int, default=400, help="the fewest steps to measure in each case")
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.serve is not None:

@@ -65,7 +65,7 @@ def spellings(name: str) -> list[str]:
 def _with_flags(
     parameter: str, flags: Sequence[Flag], build: Callable[..., Any], panel: str
 ) -> Callable[[Command], Command]:
-    """A decorator that turns a command's `parameter` into flags, and passes it what `build` makes of them."""
+    """A decorator that replaces a command's `parameter` with flags. The command gets `build(**flags)` for it."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

@@ -49,7 +49,8 @@ def config(model):
         "max_model_len": 32768,
         "max_num_seqs": MAX_NUM_SEQS,
     }
-    config["applications"][0]["args"] |= arguments | {"api_key": KEY, "min_replicas": 2, "served_model_name": "small"}
+    config["applications"][0]["args"] |= arguments | {"min_replicas": 2, "served_model_name": "small"}
+    config["applications"][0]["args"] |= {"api_key": [KEY, "second-key"], "allowed-origins": ["https://app.example"]}
     config["applications"][0]["args"] |= {"max_body_size": "1MiB", "max_n": 4, "max_waiting_requests": 2}
     config["applications"][0]["args"] |= {"max_worker_restarts": 0, "shutdown_timeout": 600}
     config["http_options"]["port"], config["grpc_options"]["port"] = spare_port(), spare_port()
@@ -92,6 +93,12 @@ def test_it_is_ready_only_once_an_engine_is(cluster):
     assert (200, False) not in cluster.while_loading
     assert grpc_health(cluster) == [True, True, True]
     assert "/v1/completions" in cluster.site.ok("/openapi.json")["paths"]
+
+
+def test_a_browser_of_an_allowed_origin_may_call_with_any_of_the_keys(site):
+    with site.open("/v1/models", origin="https://app.example", authorization="Bearer second-key") as connection:
+        response = connection.getresponse()
+        assert (response.status, response.getheader("access-control-allow-origin")) == (200, "https://app.example")
 
 
 def test_http_gives_what_the_engine_does_whole_and_streamed(site, llm):
