@@ -18,6 +18,7 @@ SETTINGS = (  # the engine settings that change the answers
     *("tokenizer", "skip_tokenizer_init", "chat_template", "load_format"),
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
+    *("hf_overrides", "generation_config", "override_generation_config"),
 )
 IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release, does not list the setting
     "quantization": None,
@@ -25,6 +26,9 @@ IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release
     "default_chat_template_kwargs": None,
     "tool_call_parser": None,
     "reasoning_parser": None,
+    "hf_overrides": None,
+    "generation_config": None,
+    "override_generation_config": None,
 }
 SAMPLES, SAMPLE_BYTES = 256, 4096
 

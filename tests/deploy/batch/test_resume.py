@@ -226,6 +226,8 @@ def test_a_job_that_was_stopped_in_format_version_1_resumes(tmp_path):
         run(folder / "model", folder / "in.jsonl", folder / "out.jsonl", load_format="dummy", kv_cache_dtype="fp8")
     with pytest.raises(ConfigError, match="another --tool-call-parser"):
         run(folder / "model", folder / "in.jsonl", folder / "out.jsonl", load_format="dummy", tool_call_parser="hermes")
+    with pytest.raises(ConfigError, match="another --generation-config"):
+        run(folder / "model", folder / "in.jsonl", folder / "out.jsonl", load_format="dummy", generation_config="auto")
     run(folder / "model", folder / "in.jsonl", folder / "out.jsonl", load_format="dummy")
     assert (folder / "out.jsonl").read_bytes().startswith(b"".join(kept))
     rows = [(row["custom_id"], row["error"] and row["error"]["code"]) for row in read_rows(folder / "out.jsonl")]

@@ -87,14 +87,14 @@ def test_sigterm_while_loading_ends_the_server_cleanly_and_its_worker_too(wordy,
 SWALLOWING_LOAD = """
 import contextlib, signal, sys
 from vattn.runtime.api.server import Server
-from vattn.runtime.config import ServerLimits
+from vattn.runtime.config import HttpSettings, ServerLimits
 
 def load():
     with contextlib.suppress(BaseException):  # as the callbacks of an import's locks do
         signal.raise_signal(int(sys.argv[1]))
     raise RuntimeError("It went on loading.")
 
-Server("127.0.0.1", 0, 0, None, None, None).run(load, ["model"], ServerLimits())
+Server("127.0.0.1", 0, 0, (), None, None, HttpSettings()).run(load, ["model"], ServerLimits())
 """
 
 
