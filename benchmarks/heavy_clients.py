@@ -13,6 +13,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -249,6 +250,8 @@ def main() -> None:
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ["VATTN_API_KEY"] = secrets.token_hex()  # Serve's gRPC proxy listens on every interface.
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # One case opens 1,000 connections.
     spawn, summaries = multiprocessing.get_context("spawn"), []
     share_event(spawn.Event())
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, share_event, (stop_probing,)) as light:
