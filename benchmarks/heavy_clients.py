@@ -39,6 +39,7 @@ from benchmarks.serving_overhead import HOST, serving
 
 WAYS = ["http", "grpc", "serve-http", "serve-grpc"]
 PROBE_INTERVAL_SECONDS, TIMEOUT_SECONDS = 0.02, 120
+QUEUE_FULL = ("429", "RESOURCE_EXHAUSTED")
 stop_probing: Any = None  # An event that the light client's process shares with this one.
 
 
@@ -103,7 +104,9 @@ def probe(target: Target, light: Message) -> list[list[float]]:
         waits: list[float] = []
         while not (waits and stop_probing.is_set()):
             start = time.monotonic()
-            if (outcome := await connection.send(message)) != "answered":
+            while (outcome := await connection.send(message)) in QUEUE_FULL:  # The wait goes on until it gets in.
+                await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+            if outcome != "answered":
                 raise RuntimeError(f"The light client's {message.path} got: {outcome}")
             waits.append(time.monotonic() - start)
             await asyncio.sleep(PROBE_INTERVAL_SECONDS)

@@ -21,6 +21,8 @@ class Gate:
         self.draining = False
         self.calls = 0  # The calls that are in progress.
         self._capacity = max_running + limits.max_waiting_requests
+        # Large calls cannot fill these places, so one client's many prompts do not lock the others out.
+        self._reserved = limits.max_waiting_requests // 16
         self._multi_request_calls: dict[object, list[Request]] = {}
         self._extra_requests = 0  # The requests of those calls, apart from the one that each call counts as.
 
@@ -56,12 +58,12 @@ class Gate:
         any room then, all of them get in, so a call that is larger than the queue can still run.
         """
         self._check_not_draining()
-        self._check_capacity(other_calls=self.calls)
+        self._check_capacity(self.calls, max_extra=self._capacity - self._reserved)
         call = object()
 
         def count_requests(generations: Sequence[Generation]) -> None:
             if len(requests := [request for each in generations for request in each.requests]) > 1:
-                self._check_capacity(other_calls=self.calls - 1)  # Other large calls may have entered meanwhile.
+                self._check_capacity(self.calls - 1, max_extra=self._capacity)
                 self._set_requests(call, requests)
 
         self.calls += 1
@@ -82,12 +84,13 @@ class Gate:
             self._multi_request_calls[call] = requests
             self._extra_requests += len(requests) - 1
 
-    def _check_capacity(self, other_calls: int) -> None:
+    def _check_capacity(self, other_calls: int, max_extra: int) -> None:
+        """Raise if the queue is full, counting at most `max_extra` of the extra requests."""
         # Finding the requests that have finished takes time, so it is done only when it could change the answer.
-        if other_calls < self._capacity <= other_calls + self._extra_requests:
+        if other_calls < self._capacity <= other_calls + min(self._extra_requests, max_extra):
             for call, requests in list(self._multi_request_calls.items()):
                 self._set_requests(call, [request for request in requests if not request.finish_reason])
-        if other_calls + self._extra_requests >= self._capacity:
+        if other_calls + min(self._extra_requests, max_extra) >= self._capacity:
             raise OverloadedError(
                 f"The server's queue of {self.limits.max_waiting_requests} requests is full. "
                 "Try again later, or raise --max-waiting-requests."

@@ -213,6 +213,19 @@ def test_finished_choices_and_refused_calls_leave_the_queue(llm):
     assert gate.calls == 0
 
 
+def test_a_call_that_fills_the_queue_leaves_a_few_places_for_calls_of_one_request(llm):
+    gate = gate_for(llm, max_waiting_requests=64)
+    large, pair = (llm._frontend.prepare("Hi", greedy(1, n=n)) for n in (1000, 2))
+    with contextlib.ExitStack() as calls:
+        calls.enter_context(gate.enter())([large])
+        with pytest.raises(OverloadedError), gate.enter() as count_requests:
+            count_requests([pair])
+        for _ in range(3):  # The large call itself has the fourth place.
+            calls.enter_context(gate.enter())
+        with pytest.raises(OverloadedError), gate.enter():
+            pass
+
+
 def test_the_client_tries_again_when_the_queue_is_full(tiny, monkeypatch):
     with (
         LLM(tiny, device="cpu", max_num_seqs=1) as llm,
