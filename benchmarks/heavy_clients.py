@@ -250,7 +250,9 @@ def main() -> None:
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="Multiplies each case's load.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seconds", type=float, help="Until heavy clients disconnect. Each case has its default.")
+    parser.add_argument("--executor", choices=["uni", "mp"], default="uni", help="Where `vattn serve` runs its worker.")
     options = parser.parse_args()
+    settings = ENGINE | {"distributed_executor_backend": options.executor}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ["VATTN_API_KEY"] = secrets.token_hex()  # Serve's gRPC proxy listens on every interface.
     max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -259,7 +261,7 @@ def main() -> None:
     share_event(spawn.Event())
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, share_event, (stop_probing,)) as light:
         model = save_model(folder)
-        for ways, start_server in ((WAYS[:2], lambda: serving(model, ENGINE)), (WAYS[2:], lambda: ray_serve(model))):
+        for ways, start_server in ((WAYS[:2], lambda: serving(model, settings)), (WAYS[2:], lambda: ray_serve(model))):
             if not (ways := [way for way in ways if way in options.ways]):
                 continue
             with start_server() as (server, ports):
