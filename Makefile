@@ -6,8 +6,9 @@ BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # Some GPU tests count the device's free memory, so with a GPU the tests run one at a time.
 PARALLEL := $(if $(GPU),,-n 2 --dist loadfile)
+PYTEST := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PARALLEL)
 
-.PHONY: setup run test format protos
+.PHONY: setup run lint quick test format protos
 
 setup: $(VENV)/.ready
 
@@ -26,11 +27,17 @@ endif
 run: setup
 	HF_HUB_OFFLINE=1 $(BIN)/vattn generate $(MODEL) "What is virtual memory? Answer in two sentences." --max-tokens 100
 
-test: setup
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PARALLEL)
+
+quick: lint
+	$(PYTEST) -m "not slow and not gpu"
+
+test: lint
+	$(PYTEST)
 
 format: setup
 	$(BIN)/ruff check --fix-only .

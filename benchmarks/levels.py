@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 
-from vattn.kvmem.devices import open_backend
+from vattn.kvmem.backends.devices import open_backend
 from vattn.workers.attention import AttentionBackend
 from vattn.workers.attention.choice import choose_backend
 

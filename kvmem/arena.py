@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vattn.kvmem.backend import Backend
+from vattn.kvmem.backends.base import Backend
 from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import round_up
 

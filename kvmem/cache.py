@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from vattn.kvmem.devices import fit_geometry, open_backend
+from vattn.kvmem.backends.devices import fit_geometry, open_backend
 from vattn.kvmem.errors import MappingError, OutOfMemoryError
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger

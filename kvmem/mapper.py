@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vattn.kvmem.backend import Backend, Mark
+from vattn.kvmem.backends.base import Backend, Mark
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.plan import Map, Plan, Unmap
 from vattn.kvmem.pool import Pool

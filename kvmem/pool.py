@@ -2,7 +2,7 @@
 
 import time
 
-from vattn.kvmem.backend import Backend
+from vattn.kvmem.backends.base import Backend
 from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import HUGE, LARGE
 

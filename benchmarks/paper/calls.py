@@ -14,8 +14,8 @@ from vattn import ConfigError
 from vattn.bench import results
 from vattn.bench.recording import recording
 from vattn.cli.options import Label, Output
-from vattn.kvmem.backend import Backend
-from vattn.kvmem.devices import open_backend
+from vattn.kvmem.backends.base import Backend
+from vattn.kvmem.backends.devices import open_backend
 
 SIZES = {"cuda": ("2MiB", "8MiB", "32MiB", "128MiB"), "cpu": ("64KiB", "256KiB", "2MiB", "8MiB")}
 

@@ -1,6 +1,9 @@
 """Resolves the settings that depend on the device, and gives the workers theirs."""
 
+import logging
+import os
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +12,26 @@ from vattn.runtime.config import EngineConfig
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.worker_config import WorkerConfig
 
+log = logging.getLogger(__name__)
+
+DEVICE_FILES = Path("/dev")
+
 
 def local_device(config: EngineConfig) -> str:
-    return config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    if config.device != "auto":
+        return config.device
+    if torch.cuda.is_available():
+        return "cuda"
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        try:
+            torch.cuda.init()
+        except (AssertionError, RuntimeError) as cause:  # a CPU build of torch, or a driver that is too old for it
+            log.warning(
+                "This machine has an NVIDIA GPU, but torch cannot use it, so the model runs on the CPU. "
+                "--device cpu hides this message. The cause: %s",
+                cause,
+            )
+    return "cpu"
 
 
 def with_worker_process(config: EngineConfig) -> EngineConfig:

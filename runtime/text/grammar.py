@@ -5,72 +5,31 @@ import json
 import random
 import re
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.json_text import read_json_text
-from vattn.runtime.sampling_params import StructuredOutputsParams, brief
+from vattn.runtime.sampling_params import brief
 from vattn.runtime.text.grammar_subprocess import check_in_subprocess
 from vattn.runtime.text.json_schema import Schema, map_schemas, too_large
-from vattn.runtime.text.schema_rewrite import MAX_PARSER_ITEMS, enforceable_schema
+from vattn.runtime.text.schema_rewrite import MAX_PARSER_ITEMS
+from vattn.runtime.text.subgrammars import Subgrammar, check_size, one_line
 from vattn.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-Subgrammar = dict[str, Any]  # {"lark_grammar": ...} or {"json_schema": ...}
-
-MAX_CHARACTERS = 1 << 20
 CACHED_GRAMMARS = 64
 LARGE_ENUM = 1000
 MAX_TRIED_VALUES = 32
 TRIED_TOKENS = 24
-# JSON is written on one line, spaced as json.dumps does it. Given the choice, a model may write white space until
-# max_tokens. The loose spacing is for continuing JSON that the caller has spaced in another way.
-FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-LOOSE_SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,64}"}
-
 _OVER_A_LIMIT = re.compile(r".*(items; max is|too many|too (big|large|complex)|fuel|size limit)", re.IGNORECASE)
 
 
 class Grammar(NamedTuple):
     initial_matcher: "LLMatcher"  # Requests share it, so each must advance its own copy.
     mask_words: int  # 32-bit words in a token mask. A tokenizer may have more tokens than its model.
-
-
-def lark_subgrammar(*rules: str) -> Subgrammar:
-    return {"lark_grammar": "\n".join(rules)}
-
-
-def json_subgrammar(schema: Schema, spacing: Mapping[str, object] = FIXED_SPACING) -> Subgrammar:
-    if not isinstance(options := schema.get("x-guidance", {}), Mapping):
-        raise InvalidRequestError("A schema's x-guidance must be an object.")
-    return {"json_schema": {**enforceable_schema(schema), "x-guidance": {**spacing, **options}}}
-
-
-def constraint_subgrammar(wanted: StructuredOutputsParams, spacing: Mapping[str, object] = FIXED_SPACING) -> Subgrammar:
-    from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    if wanted.regex is not None:
-        return lark_subgrammar(f"start: /{regex_to_lark(wanted.regex, 'dw')}/")
-    if wanted.choice is not None:
-        choices = (json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
-        return lark_subgrammar("start: CHOICE", "CHOICE: " + " | ".join(choices))
-    if wanted.grammar is not None:
-        check_size(len(wanted.grammar))
-        try:
-            return lark_subgrammar(any_to_lark(wanted.grammar))
-        except Exception as error:  # Its parser raises plain Exceptions.
-            raise InvalidRequestError(
-                f"The grammar has no Lark rule named start, and is not valid GBNF: {_one_line(str(error))}"
-            ) from None
-    schema = wanted.json if isinstance(wanted.json, str) else '{"type": "object"}'
-    check_size(len(schema))
-    return json_subgrammar(read_json_text(schema), spacing)
 
 
 class GrammarCompiler:
@@ -164,13 +123,4 @@ def matcher_error(matcher: "LLMatcher") -> str:
         return "No token can continue the output."
     if _OVER_A_LIMIT.match(error):
         return "It is too large. Use fewer alternatives and optional properties, or smaller bounds on repetition."
-    return _one_line(error)
-
-
-def _one_line(message: str) -> str:
-    return " ".join(message[:400].split())
-
-
-def check_size(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise InvalidRequestError(f"The schema or grammar has {characters} characters; the most is {MAX_CHARACTERS}.")
+    return one_line(error)

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from vattn.runtime.text.grammar import Subgrammar, check_size, lark_subgrammar
+from vattn.runtime.text.subgrammars import Subgrammar, check_size, lark_subgrammar
 from vattn.runtime.text.tool_formats.reader import MARKER, split_lexemes
 
 ANY_TEXT = "/(?s:.*)/"

@@ -8,7 +8,8 @@ from vattn.runtime.json_text import read_json_text
 from vattn.runtime.sampling_params import StructuredOutputsParams, brief
 from vattn.runtime.text.chat.reply_grammar import reply_subgrammars
 from vattn.runtime.text.chat.reply_spec import ReplySpec
-from vattn.runtime.text.grammar import FIXED_SPACING, LOOSE_SPACING, Grammar, GrammarCompiler, constraint_subgrammar
+from vattn.runtime.text.grammar import Grammar, GrammarCompiler
+from vattn.runtime.text.subgrammars import FIXED_SPACING, LOOSE_SPACING, constraint_subgrammar
 
 
 def compile_request_grammar(

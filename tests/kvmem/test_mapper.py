@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vattn.kvmem.devices import fit_geometry, open_backend
+from vattn.kvmem.backends.devices import fit_geometry, open_backend
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.mapper import Mapper

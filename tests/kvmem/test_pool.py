@@ -8,8 +8,8 @@ from tests.support import assert_greedy, greedy, random_prompts, save_random_lla
 from vattn import LLM
 from vattn.kvmem import OutOfMemoryError
 from vattn.kvmem import pool as pools
+from vattn.kvmem.backends.host import HostBackend
 from vattn.kvmem.geometry import HUGE, LARGE
-from vattn.kvmem.host import HostBackend
 from vattn.kvmem.pool import Pool
 
 PAGE = 4096

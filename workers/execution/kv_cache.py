@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from vattn.kvmem.backend import Backend
-from vattn.kvmem.devices import fit_geometry
+from vattn.kvmem.backends.base import Backend
+from vattn.kvmem.backends.devices import fit_geometry
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size

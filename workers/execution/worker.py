@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from vattn.kvmem.arena import Arena
-from vattn.kvmem.devices import open_backend
+from vattn.kvmem.backends.devices import open_backend
 from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.mapper import Mapper, Receipt
 from vattn.kvmem.pool import Gauge

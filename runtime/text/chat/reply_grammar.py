@@ -8,8 +8,8 @@ from vattn.runtime.text.chat.probe import PROBE_ID
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.chat.tool_call_parser import ID_LENGTH
 from vattn.runtime.text.chat.xml_grammar import xml_arguments_rule
-from vattn.runtime.text.grammar import Subgrammar, check_size, json_subgrammar
 from vattn.runtime.text.lark import ANY_TEXT, LarkBuilder, literal, text_without
+from vattn.runtime.text.subgrammars import Subgrammar, check_size, json_subgrammar
 
 
 def reply_subgrammars(

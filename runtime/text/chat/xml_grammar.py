@@ -1,10 +1,10 @@
 """Builds the grammar of a tool's arguments for the XML formats, in which strings are raw text and not JSON."""
 
 from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.text.grammar import json_subgrammar
 from vattn.runtime.text.json_schema import Schema, alternatives, standalone, types_of
 from vattn.runtime.text.lark import ANY_TEXT, LarkBuilder, literal, regex, text_without
 from vattn.runtime.text.schema_rewrite import enforceable_schema, string_patterns
+from vattn.runtime.text.subgrammars import json_subgrammar
 from vattn.runtime.text.tool_formats.xml_arguments import XmlArguments
 
 

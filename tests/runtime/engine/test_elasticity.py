@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.kvmem.support import system_count
 from tests.support import assert_greedy, greedy, random_prompts, wait_until
 from vattn import LLM
-from vattn.kvmem.host import HostBackend
+from vattn.kvmem.backends.host import HostBackend
 from vattn.kvmem.pool import MARGIN
 from vattn.workers.execution.worker import Worker
 

@@ -8,7 +8,7 @@ from tests.kvmem.support import Saboteur, kernels_mapped_bytes, system_count
 from tests.support import greedy, random_prompts, token_ids, wait_until
 from vattn import LLM, EngineError
 from vattn.kvmem import MappingError
-from vattn.workers.execution import worker
+from vattn.workers.execution import kv_cache, worker
 
 TIGHT = {"page_size": 4096, "kv_cache_memory": 24 * 4096, "max_model_len": 160}  # a page holds 8 tokens
 
@@ -23,7 +23,7 @@ def saboteurs(monkeypatch):
         return backend
 
     monkeypatch.setattr(worker, "open_backend", watched)
-    monkeypatch.setattr(worker, "SLOTS", 4)
+    monkeypatch.setattr(kv_cache, "MIN_SLOTS", 4)
     return made
 
 

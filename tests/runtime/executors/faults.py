@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from vattn.kvmem.host import HostBackend
+from vattn.kvmem.backends.host import HostBackend
 from vattn.kvmem.pool import MARGIN
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.execution import worker

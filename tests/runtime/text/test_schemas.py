@@ -15,8 +15,9 @@ from tests.runtime.text.chat.templates import tokenizer_with
 from tests.support import SMOLLM2
 from tests.text_models import EOS, TEMPLATE
 from vattn import InvalidRequestError, StructuredOutputsParams
-from vattn.runtime.text.grammar import GrammarCompiler, constraint_subgrammar
+from vattn.runtime.text.grammar import GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
+from vattn.runtime.text.subgrammars import constraint_subgrammar
 from vattn.runtime.text.tokenizer import Tokenizer
 from vattn.workers.spec.files import SMALL_FILES, locate
 

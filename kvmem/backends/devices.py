@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from vattn.kvmem.backend import Backend
+from vattn.kvmem.backends.base import Backend
+from vattn.kvmem.backends.host import HostBackend
 from vattn.kvmem.geometry import MAX_ROWS, Geometry
-from vattn.kvmem.host import HostBackend
 from vattn.kvmem.sizes import format_size
 
 
 def open_backend(device: torch.device) -> Backend:
     if device.type == "cuda":
-        from vattn.kvmem.cuda import CudaBackend  # late, since cuda-python is optional
+        from vattn.kvmem.backends.cuda import CudaBackend  # late, since cuda-python is optional
 
         return CudaBackend(device)
     if device.type == "cpu":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vattn.csrc import shared_library
-from vattn.kvmem.backend import Mark
+from vattn.kvmem.backends.base import Mark
 from vattn.kvmem.errors import MappingError, OutOfMemoryError
 
 try:
