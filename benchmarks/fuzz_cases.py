@@ -109,6 +109,8 @@ SAMPLING = {
     "min_tokens": st.integers(0, 2),
     "stop": st.lists(text, max_size=3),
     "stop_token_ids": tokens,
+    "bad_words": st.lists(text, max_size=3),
+    "allowed_token_ids": tokens,
     "prompt_logprobs": st.integers(0, 20),
     "cache_salt": text,
     "priority": st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1),

@@ -13,10 +13,10 @@ class Command(_message.Message):
     SLEEP_FIELD_NUMBER: _ClassVar[int]
     WAKE_UP_FIELD_NUMBER: _ClassVar[int]
     step: Step
-    masks: GrammarMasks
+    masks: TokenMasks
     sleep: Sleep
     wake_up: WakeUp
-    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[GrammarMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ...) -> None: ...
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[TokenMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("step", "control")
@@ -48,7 +48,7 @@ class Step(_message.Message):
     masked: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class GrammarMasks(_message.Message):
+class TokenMasks(_message.Message):
     __slots__ = ("bits",)
     BITS_FIELD_NUMBER: _ClassVar[int]
     bits: bytes

@@ -28,7 +28,7 @@ class WorkerServicer:
 
     def Run(self, request_iterator, context):
         """One stream for the life of the worker. Every command gets one result, in order. The exception is a step that
-        waits for grammar masks: the step and its masks have one result between them.
+        waits for token masks: the step and its masks have one result between them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

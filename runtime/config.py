@@ -47,6 +47,9 @@ class ServerLimits:
     max_stop_length: int = _setting(1024, parse.count, "The most characters in a stop string.")
     max_stop_token_ids: int = _setting(256, parse.number(int, 0), "The most entries in stop_token_ids.")
     max_logit_bias: int = _setting(4096, parse.number(int, 0), "The most entries in logit_bias.")
+    max_bad_words: int = _setting(128, parse.number(int, 0), "The most entries in bad_words.")
+    max_bad_word_length: int = _setting(1024, parse.count, "The most characters in one of bad_words.")
+    max_allowed_token_ids: int = _setting(2**18, parse.number(int, 0), "The most entries in allowed_token_ids.")
     max_waiting_requests: int = _setting(
         4096, parse.number(int, 0), "Requests that may wait, beyond those that can run at once. Each choice counts."
     )

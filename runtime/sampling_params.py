@@ -126,9 +126,11 @@ class SamplingParams:
     cache_salt: str | None = None
     structured_outputs: StructuredOutputsParams | None = None
     priority: int = 0  # A request with a lower number is admitted first.
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        """Checks everything that does not depend on the model. Afterwards `stop` and `stop_token_ids` are lists."""
+        """Checks everything that does not depend on the model. Afterwards each sequence is a list of its own."""
         for name, bounds in NUMBERS.items():
             if (value := getattr(self, name)) is not None or name not in OPTIONAL_NUMBERS:
                 setattr(self, name, bounds.check(name, value))
@@ -144,8 +146,14 @@ class SamplingParams:
             raise InvalidRequestError("A stop string must not be empty.")
         if self.stop and not self.detokenize:
             raise InvalidRequestError("Stop strings need detokenize=True.")
-        ids = _list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [COUNT.check("Each of stop_token_ids", token) for token in ids]
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        self.bad_words = [checked_text("Each of bad_words", word) for word in _list("bad_words", self.bad_words)]
+        if "" in self.bad_words:
+            raise InvalidRequestError("bad_words must not have an empty string.")
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise InvalidRequestError("allowed_token_ids is empty. Leave it out to allow every token.")
         if self.cache_salt is not None:
             checked_text("cache_salt", self.cache_salt)
         if self.logit_bias is not None:
@@ -161,6 +169,10 @@ class SamplingParams:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW or self.top_k == 1
+
+    def stop_ids(self, eos_token_ids: frozenset[int]) -> frozenset[int]:
+        """All the tokens that end the output."""
+        return frozenset(self.stop_token_ids or ()) | (frozenset() if self.ignore_eos else eos_token_ids)
 
 
 class _Brief(reprlib.Repr):
@@ -229,6 +241,13 @@ def _checked_structured_outputs(value: Any) -> StructuredOutputsParams:
 
 def _from_json_key(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isascii() and key.isdecimal() and len(key) < 20 else key
+
+
+def _token_ids(name: str, value: Any) -> list[int]:
+    ids = _list(name, value)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= COUNT.high:  # fast, for a whole vocabulary
+        return ids
+    return [COUNT.check(f"Each of {name}", token) for token in ids]
 
 
 def _list(name: str, value: Any) -> list[Any]:

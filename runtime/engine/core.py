@@ -13,10 +13,10 @@ from concurrent.futures import Future
 
 from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.grammar_masks import MaskBuilder
 from vattn.runtime.engine.occupancy import Occupancy, survey
 from vattn.runtime.engine.recovery import Recovery
 from vattn.runtime.engine.startup import context_limit, open_ledger
+from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
 from vattn.runtime.scheduling.request import Request

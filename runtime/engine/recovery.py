@@ -14,8 +14,8 @@ from dataclasses import replace
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.grammar_masks import MaskBuilder
 from vattn.runtime.engine.startup import open_ledger
+from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError, RequestFailedError
 from vattn.runtime.executors.base import RestartableExecutor, WorkersLostError
 from vattn.runtime.sampling_params import SamplingParams

@@ -17,6 +17,7 @@ from vattn.runtime.engine.startup import check_fit
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.factory import start_executor
 from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.request_filter import build_token_filter
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import RequestOutput
@@ -27,12 +28,14 @@ from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
 from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
+from vattn.runtime.token_filter import TokenFilter
 
 
 class _CheckedParams(NamedTuple):
     params: SamplingParams
     without_prompt_logprobs: SamplingParams  # for the choices after the first, since only the first scores the prompt
     grammar: Callable[[], Grammar | None]  # compiles the constraint of a prompt without reasoning or tools, once
+    token_filter: TokenFilter | None
 
 
 def _close_unreferenced(engine: Engine) -> None:
@@ -119,7 +122,9 @@ class Frontend:
         params = replace(given)  # a checked copy, which the caller cannot change
         self._check_params(params)
         without_prompt_logprobs = params if params.prompt_logprobs is None else replace(params, prompt_logprobs=None)
-        return _CheckedParams(params, without_prompt_logprobs, functools.cache(lambda: self._grammar(params, None)))
+        grammar = functools.cache(lambda: self._grammar(params, None))
+        token_filter = build_token_filter(params, self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        return _CheckedParams(params, without_prompt_logprobs, grammar, token_filter)
 
     def _prepare(
         self,
@@ -160,7 +165,7 @@ class Frontend:
             choice_seed = (seed + (index << 40)) % 2**64
             choice_params = checked.without_prompt_logprobs if index else params
             requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
-            request.grammar = grammar
+            request.grammar, request.token_filter = grammar, checked.token_filter
         empty_output = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
         return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 
@@ -214,6 +219,8 @@ class Frontend:
             raise InvalidRequestError("min_tokens cannot be reached: every token is a stop token.")
         if params.stop:
             self.need_tokenizer("A stop string")
+        if params.bad_words:
+            self.need_tokenizer("bad_words")
         most = min(self.config.max_logprobs, self.model.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > most:

@@ -10,6 +10,7 @@ from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.token_filter import TokenFilter
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -52,9 +53,10 @@ class Request:
         self.params, self.seed = params, seed
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_tokens
-        self.stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else eos_token_ids)
+        self.stop_ids = params.stop_ids(eos_token_ids)
         self._namespace = namespace(params.cache_salt)
         self.grammar: CompiledGrammar | None = None  # what its output must match
+        self.token_filter: TokenFilter | None = None  # its bad words and allowed token ids
 
         self.tokens = prompt[:]  # the prompt, then the committed output
         self.logprobs: list[Scored] = []

@@ -214,7 +214,7 @@ class Scheduler:
             count, drafts = length - computed, 0
             if count > 1:
                 count = self._chunk_size(request, len(self.running) - nth)
-            elif self.limits.draft_tokens and not request.grammar:
+            elif self.limits.draft_tokens and not (request.grammar or request.token_filter):
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
             if self._has_windows:  # never in the step that admits it, which may copy into the pages that would go
@@ -342,7 +342,7 @@ class Scheduler:
             self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)
             return
         request.scheduled_length += 1 + drafts
-        if request.grammar:
+        if request.grammar or request.token_filter:
             self._step.masked.append(len(self._requests) - 1)
         step_tokens = 1 + self.limits.draft_tokens
         if ledger.slots[req_id].capacity < computed + LOOKAHEAD_STEPS * step_tokens and request.max_tokens_left:

@@ -1,4 +1,4 @@
-"""Applies grammar masks: a token that the grammar does not allow gets a logit of minus infinity."""
+"""Applies token masks: a token that its request's mask does not allow gets a logit of minus infinity."""
 
 from collections.abc import Mapping
 

@@ -11,7 +11,13 @@ from vattn.runtime.sampling_params import SamplingParams
 
 CONTAINER_TYPES = frozenset({dict, list})
 MAX_LABEL_CHARACTERS = 1024  # A request_id is repeated in each event, and a cache_salt is hashed for each choice.
-LIMIT_OF_LIST = {"stop": "max_stop_strings", "stop_token_ids": "max_stop_token_ids", "logit_bias": "max_logit_bias"}
+LIMIT_OF_LIST = {
+    "stop": "max_stop_strings",
+    "stop_token_ids": "max_stop_token_ids",
+    "logit_bias": "max_logit_bias",
+    "bad_words": "max_bad_words",
+    "allowed_token_ids": "max_allowed_token_ids",
+}
 
 
 def check_body_size(limits: ServerLimits, size: int) -> None:
@@ -58,6 +64,8 @@ def check_params(limits: ServerLimits, params: SamplingParams) -> None:
     stops = params.stop or ()
     _check("n", params.n, limits.max_n, "--max-n")
     _check("A stop string's length", max(map(len, stops), default=0), limits.max_stop_length, "--max-stop-length")
+    longest_word = max(map(len, params.bad_words or ()), default=0)
+    _check("A bad word's length", longest_word, limits.max_bad_word_length, "--max-bad-word-length")
     if params.structured_outputs and isinstance(schema := params.structured_outputs.json, str):
         check_nesting(limits, "The JSON schema", read_json_text(schema))
 

@@ -34,9 +34,7 @@ IGNORED = frozenset(
 # a field of the same name supports it. So this also refuses a field that belongs to another route.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_special_tokens": (False,),
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
     "detokenize": (True,),
@@ -149,6 +147,8 @@ class GenerationBody(CallBody):
     cache_salt: Label | None = None
     structured_outputs: SkipValidation[StructuredOutputs | None] = None
     priority: Annotated[int, within(NUMBERS["priority"])] = SamplingParams.priority
+    bad_words: SkipValidation[list[NonEmptyText] | None] = None
+    allowed_token_ids: SkipValidation[Annotated[list[Count], Field(min_length=1)] | None] = None
 
     @field_validator("truncate_prompt_tokens")
     @classmethod

@@ -62,6 +62,12 @@ def test_bad_lines_get_rows_with_their_numbers_and_the_rest_run(tiny, tmp_path):
     assert answers(write_lines(tmp_path / "good", [rows[0], rows[-1]])) == expected_answers(tiny, good)
 
 
+def test_a_line_may_limit_its_tokens(tiny, tmp_path):
+    source = write_lines(tmp_path / "in", [{"prompt": [1], "max_tokens": 3, "allowed_token_ids": [7]}])
+    run(tiny, source, tmp_path / "out")
+    assert read_rows(tmp_path / "out")[0]["response"]["body"]["choices"][0]["token_ids"] == [7] * 3
+
+
 def test_a_job_whose_every_line_fails_is_an_error_until_the_models_name_is_given(tiny, tmp_path):
     source = write_lines(tmp_path / "in", [{"prompt": [1], "model": "gpt-4o"}])
     arguments = ["batch", tiny, "-i", str(source), "-o"]

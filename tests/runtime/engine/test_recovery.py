@@ -39,6 +39,7 @@ def test_kills_and_a_freeze_change_no_stream(wordy):
         SamplingParams(seed=1, max_tokens=300, ignore_eos=True, frequency_penalty=0.5, logprobs=0),
         SamplingParams(seed=2, max_tokens=300, structured_outputs=pattern, logprobs=1),
     ] * 2
+    params[-1] = greedy(300, allowed_token_ids=[263, 264, 288], bad_words=["cd", "cee"])  # the tokens d, e and ▁c
     prompts, rng = random_prompts([5, 200, 40, 9, 150, 30, 70, 3]), random.Random(0)
     with LLM(wordy, device="cpu", **SMALL) as llm:
         expected, enough = llm.generate(prompts, params), threading.Event()

@@ -18,6 +18,8 @@ BAD_PARAMS = [
     *[("n", 0), ("n", 10**9), ("max_tokens", 0), ("min_tokens", 17), ("ignore_eos", "no"), ("cache_salt", 5)],
     *[("logit_bias", value) for value in ({1: math.nan}, {1: 101}, {-1: 1}, {"a": 1}, [1])],
     *[("stop", ""), ("stop", [5]), ("stop", 5), ("stop_token_ids", 5), ("stop_token_ids", [-1])],
+    *[("bad_words", value) for value in ("word", [""], [5], ["\ud800"])],
+    *[("allowed_token_ids", value) for value in (5, [], [-1], [True], [1.0], [2**31])],
 ]
 BAD_REQUESTS = [
     ("", {}, "The prompt is empty"),
@@ -30,6 +32,9 @@ BAD_REQUESTS = [
     ("a", {"logit_bias": {315: 1}}, "logit_bias has 315"),
     ("a", {"stop_token_ids": [315]}, "stop_token_ids has 315"),
     ("a", {"stop_token_ids": range(315), "min_tokens": 1}, "every token is a stop token"),
+    ("a", {"allowed_token_ids": [315]}, "allowed_token_ids has 315"),
+    ("a", {"allowed_token_ids": [2], "bad_words": ["</s>"]}, "bad_words bans every token that is allowed"),
+    ("a", {"allowed_token_ids": [2, 9], "stop_token_ids": [9], "min_tokens": 1}, "that is allowed is a stop token"),
     ("a", {"logprobs": 21}, "logprobs is 21; the most is 20. See --max-logprobs"),
     ("a", {"prompt_logprobs": 21}, "prompt_logprobs is 21"),
     ([5] * 500, {"max_tokens": 13}, "512 tokens, but the prompt has 500 and the output may have 13"),

@@ -31,6 +31,8 @@ sampling = st.fixed_dictionaries(
         "min_tokens": st.integers(0, 9),
         "stop": st.lists(st.text(min_size=1, max_size=3), max_size=2),
         "stop_token_ids": ids,
+        "bad_words": st.lists(st.text(min_size=1, max_size=3), max_size=2),
+        "allowed_token_ids": st.lists(counts, min_size=1, max_size=3),
         "logprobs": st.integers(0, 3),
         "prompt_logprobs": st.integers(0, 3),
         "cache_salt": texts,

@@ -19,6 +19,7 @@ from vattn.protos.v1.inference_pb2_grpc import InferenceStub
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 SMALL = {"max_body_size": 5000, "max_json_depth": 6, "max_prompts": 3, "max_n": 4, "max_choices": 8}
 SMALL |= {"max_stop_strings": 2, "max_stop_length": 5, "max_stop_token_ids": 2, "max_logit_bias": 1}
+SMALL |= {"max_bad_words": 2, "max_bad_word_length": 3, "max_allowed_token_ids": 2}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,9 @@ def nested(depth):
         ((1, {"stop": "abcde"}), (1, {"stop": "abcdef"}), "--max-stop-length"),
         ((1, {"stop_token_ids": [1, 2]}), (1, {"stop_token_ids": [1, 2, 3]}), "--max-stop-token-ids"),
         ((1, {"logit_bias": {1: 1}}), (1, {"logit_bias": {1: 1, 2: 1}}), "--max-logit-bias"),
+        ((1, {"bad_words": ["a", "b"]}), (1, {"bad_words": ["a", "b", "c"]}), "--max-bad-words"),
+        ((1, {"bad_words": ["abc"]}), (1, {"bad_words": ["abcd"]}), "--max-bad-word-length"),
+        ((1, {"allowed_token_ids": [5, 6]}), (1, {"allowed_token_ids": [5, 6, 7]}), "--max-allowed-token-ids"),
         ((1, {"cache_salt": "s" * 1024}), (1, {"cache_salt": "s" * 1025}), "cache_salt has 1025"),
     ],
 )

@@ -68,6 +68,8 @@ def test_a_stream_adds_up_to_the_whole_reply(site, prompt, options):
         {"top_k": 5, "n": 2},
         {"top_p": 0.01, "min_p": 0.5},
         {"logit_bias": {"2": 100}, "min_tokens": 3},
+        {"allowed_token_ids": [500, 501]},
+        {"logit_bias": {"2": 100}, "bad_words": ["<|im_end|>"]},
         {"logit_bias": {"2": 100}, "ignore_eos": True, "skip_special_tokens": False},
         {"logit_bias": {"500": 100}, "stop_token_ids": [500], "include_stop_str_in_output": True},
         {"logit_bias": {"500": 13}, "repetition_penalty": 2, "presence_penalty": 1, "frequency_penalty": 1},
