@@ -1,15 +1,17 @@
 """Makes sure that every message reaches the prompt. Many templates skip what they do not expect, with no error."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.text.chat.probe import JsonObjects
 
 logger = logging.getLogger(__name__)
 
 _SYSTEM_ROLES = ("system", "developer")
+_TURN_ROLES = ("user", "assistant")
 # Each message's content is replaced by a label. It is made of digits, which filters for case or JSON do not change.
 _LABEL = "73910{}01937"
 _LABEL_PATTERN = re.compile(r"73910(\d{9})01937")
@@ -19,41 +21,47 @@ class MessageKeeper:
     """Serves one chat template. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     def arrange(self, messages: JsonObjects, render: Callable[[JsonObjects], str]) -> JsonObjects:
-        """Return the messages, rearranged if the template needs that to write all of them, or else raise an error.
+        """Return the messages, rearranged if the template needs that to write all of them.
 
-        `render` returns "" for messages that the template refuses.
+        What it omits in every arrangement is logged and not refused, since some templates mean to, such as one that
+        shows only the last turn. `render` returns "" for messages that the template refuses.
         """
-        acceptable: JsonObjects | None = None  # loses only text that accompanies tool calls
-        first_dropped: JsonObjects = []
+        accepted = []
         for candidate in _arrangements(messages):
             if (dropped := _dropped(candidate, render)) == []:
                 return candidate
-            if dropped and all("tool_calls" in message for message in dropped):
-                split = _with_text_before_tool_calls(candidate)
-                if _dropped(split, render) == []:
-                    return split
-                acceptable = acceptable or candidate
-            first_dropped = first_dropped or [each for each in dropped or () if "tool_calls" not in each]
-        if acceptable:
-            if not self._has_warned:
-                logger.warning(
-                    "The chat template has no place for the text of a message with tool calls, and omits it."
-                )
-            self._has_warned = True
-            return acceptable
-        if first_dropped:
-            raise InvalidRequestError(
-                f"The chat template would leave out a message with the role {first_dropped[0]['role']!r}, so the model "
-                "would never see it. Give it a role that the template knows, or see --chat-template."
-            )
-        return messages  # The template refuses them, and rendering them will report its reason.
+            if dropped:
+                accepted.append((candidate, dropped))
+        if not accepted:
+            return messages  # The template refuses them, and rendering them will report its reason.
+        messages, dropped = min(accepted, key=lambda each: len(each[1]))
+        for repair in (_with_text_before_tool_calls, _with_other_roles_as_user):
+            if (repaired := repair(messages, dropped)) != messages:
+                still_dropped = _dropped(repaired, render)
+                if still_dropped is not None and len(still_dropped) < len(dropped):
+                    messages, dropped = repaired, still_dropped
+        for index in dropped:
+            self._warn_of(messages[index])
+        return messages
+
+    def _warn_of(self, message: dict[str, Any]) -> None:
+        """Warn once for each kind of message. Clients choose the roles, so the unusual ones count as one kind."""
+        if "tool_calls" in message:
+            kind = "the text of a message with tool calls"
+        elif message["role"] in (*_SYSTEM_ROLES, *_TURN_ROLES, "tool"):
+            kind = f"a message with the role {message['role']}"
+        else:
+            kind = "a message with an unknown role"
+        if kind not in self._warnings:
+            self._warnings.add(kind)
+            logger.warning("The chat template has no place for %s, and omits it. See --chat-template.", kind)
 
 
-def _dropped(messages: JsonObjects, render: Callable[[JsonObjects], str]) -> JsonObjects | None:
-    """The messages whose content the template omits, or None if it refuses the conversation."""
+def _dropped(messages: JsonObjects, render: Callable[[JsonObjects], str]) -> list[int] | None:
+    """The indices of the messages whose content the template omits, or None if it refuses the conversation."""
     indices = [index for index, message in enumerate(messages) if message["content"]]
     labelled = list(messages)
     for index in indices:
@@ -61,7 +69,7 @@ def _dropped(messages: JsonObjects, render: Callable[[JsonObjects], str]) -> Jso
     if not (text := render(labelled)):
         return None
     written = set(map(int, _LABEL_PATTERN.findall(text)))
-    return [messages[index] for index in indices if index not in written]
+    return [index for index in indices if index not in written]
 
 
 def _arrangements(messages: JsonObjects) -> Iterator[JsonObjects]:
@@ -77,12 +85,31 @@ def _arrangements(messages: JsonObjects) -> Iterator[JsonObjects]:
         yield [others[0] | {"content": f"{system}\n\n{others[0]['content']}"}, *others[1:]]
 
 
-def _with_text_before_tool_calls(messages: JsonObjects) -> JsonObjects:
-    """Give the text of each message with tool calls a message of its own."""
+def _with_text_before_tool_calls(messages: JsonObjects, dropped: list[int]) -> JsonObjects:
+    """Give the dropped text of each message with tool calls a message of its own."""
     rewritten: JsonObjects = []
-    for message in messages:
-        if message["content"] and "tool_calls" in message:
+    indices = set(dropped)
+    for index, message in enumerate(messages):
+        if index in indices and "tool_calls" in message:
             rewritten.append({"role": message["role"], "content": message["content"]})
             message = message | {"content": ""}
         rewritten.append(message)
+    return rewritten
+
+
+def _with_other_roles_as_user(messages: JsonObjects, dropped: list[int]) -> JsonObjects:
+    """Turn each dropped message that is not the user's or the assistant's into a user message that names its role.
+
+    Consecutive user messages are then joined, because some templates demand that the roles alternate.
+    """
+    if not (indices := {index for index in dropped if messages[index]["role"] not in _TURN_ROLES}):
+        return messages
+    converted = (
+        {"role": "user", "content": f"{message['role']}: {message['content']}"} if index in indices else message
+        for index, message in enumerate(messages)
+    )
+    rewritten: JsonObjects = []
+    for role, group in itertools.groupby(converted, lambda message: message["role"]):
+        run = list(group)
+        rewritten += [run[0] | {"content": "\n\n".join(each["content"] for each in run)}] if role == "user" else run
     return rewritten

@@ -58,7 +58,7 @@ class ChatTemplate:
     ) -> None:
         self._apply, self._escaper, self._added_tokens = tokenizer.apply_chat_template, escaper, added_tokens
         self._source, self._settings = str(tokenizer.chat_template or ""), settings
-        self._reserved_variables = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
+        self._reserved_variables = {*inspect.signature(self._apply).parameters, "self", "messages", "conversations"}
         self._knows_developer_role = bool(re.search(r"""["']developer\\?["']""", self._source))
         self._keeper = MessageKeeper()
         self._has_warned_of_fallback = False

@@ -1,4 +1,4 @@
-"""Every message reaches the prompt, in a form that the template accepts, or the request is refused."""
+"""Every message reaches the prompt, in a form that the template accepts, or else the log says so."""
 
 import re
 
@@ -58,10 +58,30 @@ def test_a_published_template_gets_every_instruction(name, roles):
     assert sorted(re.findall(r"text\d", prompt)) == [f"text{index}" for index in range(len(roles))]
 
 
-@pytest.mark.parametrize("role", ["critic", "tool"])
-def test_a_message_that_the_template_would_skip_is_refused(role):
-    with pytest.raises(InvalidRequestError, match=f"would leave out a message with the role '{role}'"):
-        rendered(only_roles("system", "user"), messages("system", "user", role))
+@pytest.mark.parametrize("role", ["critic", "tool", "function"])
+def test_a_message_whose_role_the_template_would_skip_becomes_a_user_message(role, caplog):
+    conversation = messages("system", "user", "assistant", role, "user")
+    prompt = rendered(only_roles("system", "user", "assistant"), conversation)
+    assert prompt == f"<system>text0<user>text1<assistant>text2<user>{role}: text3\n\ntext4"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "deepseekv3", "glm4moe", "gptoss"])
+def test_a_published_template_gets_a_message_with_a_role_that_it_does_not_know(name):
+    prompt = rendered(source_of(name), messages("user", "assistant", "function"))
+    assert re.findall(r"text\d", prompt) == ["text0", "text1", "text2"]
+
+
+def test_a_template_that_shows_only_the_last_turn_is_followed_and_the_log_says_so_once(caplog):
+    source = "{{ messages[0].content if messages[0].role == 'system' }}<user>{{ messages[-1].content }}"
+    for _ in range(2):
+        assert rendered(source, messages("system", "user", "assistant", "user")) == "text0<user>text3"
+    assert re.findall(r"no place for a message with the role (\w+)", caplog.text) == ["user", "assistant"]
+
+
+def test_a_variable_named_self_is_a_bad_request():
+    with pytest.raises(InvalidRequestError, match="self"):
+        rendered(only_roles("user"), messages("user"), chat_template_kwargs={"self": 1})
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
