@@ -65,11 +65,12 @@ def _arguments_schema(name: str, parameters: Any) -> dict[str, Any]:
     """A tool takes only the arguments that it lists, unless its schema says otherwise.
 
     JSON Schema's default allows any others, and a model that is forced to call a tool may then invent them forever.
+    But {"type": "object"} with no `properties` describes free-form arguments, and closing it would leave only {}.
     """
-    parameters = {} if parameters is None else parameters
+    parameters = {"properties": {}} if parameters in (None, {}) else parameters
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise InvalidRequestError(f"The parameters of {name} must be the JSON schema of an object.")
-    listed, required = parameters.get("properties", {}), parameters.get("required", [])
+    listed, required = parameters.get("properties"), parameters.get("required", [])
     lists_all = isinstance(listed, dict) and isinstance(required, list) and listed.keys() >= {*map(str, required)}
     is_closed = lists_all and parameters.keys().isdisjoint(KEYWORDS_THAT_ALLOW_OTHER_ARGUMENTS)
     return {"type": "object", **parameters} | ({"additionalProperties": False} if is_closed else {})

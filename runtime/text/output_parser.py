@@ -34,9 +34,10 @@ class OutputParser:
         self._num_tokens = 0
         self._reasoning: ReasoningParser | None = None
         self._tool_calls: ToolCallParser | None = None
-        self._reasoning_end = reply.reasoning.end if reply and reply.reasoning else None
+        self._stop_at_reasoning_end: str | None = None
         if reply and reply.reasoning:
             self._reasoning = ReasoningParser(reply.reasoning, reply.prefilled_reasoning)
+            self._stop_at_reasoning_end = next((s for s in self._stops if s.strip() == reply.reasoning.end), None)
         if reply and reply.tool_format:
             self._tool_calls = ToolCallParser(reply.tool_format, reply.tools, reply.prefilled_answer, tool_call_deltas)
         self.stop_string: str | None = None  # the one that ended the output
@@ -67,7 +68,8 @@ class OutputParser:
         """Add one token, when there are stop strings.
 
         They apply to the answer. The exceptions are those that are exactly a special token or the reasoning's end
-        marker: a model does not write those in passing, so they also end the output during the reasoning.
+        marker: a model does not write those in passing, so they also end the output during the reasoning. The end
+        marker may have white space around it, since the matcher never sees that either.
         """
         self._num_tokens += 1
         reasoning, spelling = self._reasoning, self._tokenizer.special_tokens.get(token_id)
@@ -84,8 +86,8 @@ class OutputParser:
                     self.stop_string = matcher.found
         else:
             self._add_text(output, self._detokenizer.add(token_id))
-            if was_reasoning and reasoning and reasoning.found_end and self._stops_at(self._reasoning_end):
-                output.text, self.stop_string = "", self._reasoning_end
+            if was_reasoning and reasoning and reasoning.found_end and self._stops_at(self._stop_at_reasoning_end):
+                output.text, self.stop_string = "", self._stop_at_reasoning_end
 
     def _add_text(self, output: CompletionOutput, text: str, ended: bool = False) -> None:
         if self._reasoning:

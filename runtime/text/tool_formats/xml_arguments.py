@@ -11,7 +11,8 @@ from vattn.runtime.text.tool_formats.reader import OutputEndedError, Parse, Text
 
 _KEY_CHARACTERS = re.compile(r"[^<>\n]*")
 _NUMBER_CHARACTERS = re.compile(r"-?(\d[\d.eE+-]*)?")
-_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}  # Some templates write Python's words.
+# Some templates write Python's words. Other spellings are strings, as "none" is in an optional enum of levels.
+_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class _TypedValue:
 
     def finish(self) -> None:
         text = self._held.strip()
-        value = _WORDS.get(text.lower(), text)
+        value = _WORDS.get(text, text)
         if self._is_string:
             self._emit('"')
         else:
@@ -121,5 +122,5 @@ class _TypedValue:
             return ("object" if start[0] == "{" else "array") in self._types
         if _NUMBER_CHARACTERS.fullmatch(start):
             return bool(self._types & {"integer", "number"})
-        words = [value for word, value in _WORDS.items() if word.startswith(start.lower())]
+        words = [value for word, value in _WORDS.items() if word.startswith(start)]
         return any(("null" if value == "null" else "boolean") in self._types for value in words)

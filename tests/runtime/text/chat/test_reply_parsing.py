@@ -121,6 +121,7 @@ def test_mistrals_reasoning_is_split_from_the_answer(in_template):
         ("Question:", "Question: why?\n\nHm.", "So.\n\n"),
         ("\n\n", "Question: why?\n\nHm.", "So."),
         ("</think>", "Question: why?\n\nHm.", ""),
+        ("</think>\n\n", "Question: why?\n\nHm.", ""),
         ("</s>", "Question:", ""),
     ],
 )

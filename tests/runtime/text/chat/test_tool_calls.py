@@ -189,11 +189,17 @@ def test_an_unknown_format_is_refused_and_plain_chat_still_works(tmp_path):
         assert json.dumps(TOOLS) not in llm.chat(ASK, greedy(1), tools=TOOLS, tool_choice="none")[0].prompt
 
 
-@pytest.mark.parametrize("parameters", [{"type": "object", "properties": {}}, {"type": "object"}, {"required": []}])
+@pytest.mark.parametrize("parameters", [{"type": "object", "properties": {}}, {"properties": {}, "required": []}, {}])
 def test_a_forced_tool_that_lists_no_arguments_gets_none(llm, parameters):
     tool, options = function(parameters=parameters), {"chat_template_kwargs": {"think": "no"}}
     outputs = llm.chat(ASK, WILD, tools=[tool], tool_choice=tool, **options)[0].outputs
     assert {(*calls_of(output), output.finish_reason) for output in outputs} == {(("f", "{}"), "tool_calls")}
+
+
+def test_a_forced_tool_with_free_form_arguments_may_have_any(llm):
+    tool, begun = function(parameters={"type": "object"}), '<tool_call>\n{"name": "f", "arguments": {"any": 1}}'
+    (output,) = continued(llm, begun, replace(WILD, n=1), tools=[tool], tool_choice=tool).outputs
+    assert calls_of(output) == [("f", '{"any": 1}')]
 
 
 PERSON = {

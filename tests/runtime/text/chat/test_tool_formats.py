@@ -233,6 +233,8 @@ def test_arguments_stream_as_they_are_written(name, values):
         ({"type": "string"}, '{"a": 1}', '{"a": 1}'),
         ({"type": "string"}, "null", "null"),
         ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"enum": ["none", "low"]}, {"type": "null"}]}, "none", "none"),
+        ({"type": ["string", "null"]}, "NULL", "NULL"),
         ({"type": ["string", "null"]}, "Nonetheless", "Nonetheless"),
         ({"type": "integer"}, " 5 ", 5),
         ({"type": "integer"}, "five", "five"),
