@@ -41,6 +41,8 @@ class PendingRows:
         """Find this job's rows for the lines after `after_line`. A damaged row is skipped, so its line runs again."""
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             for data in file:
+                if not data.endswith(b"\n"):  # An earlier run was stopped in mid-row. `_open` cuts this off.
+                    break
                 if (row := read_row(data, job_id)) and row.line > after_line and row.line not in self._spans:
                     self._spans[row.line] = self._file_bytes, len(data)
                     self._row_bytes += len(data)
@@ -102,9 +104,7 @@ class PendingRows:
     def _open(self) -> io.FileIO:
         if not self._file:
             self._file = self.path.open("a+b", buffering=0)
-            # An earlier run may have been killed in mid-row. The next row must start on a line of its own.
-            if self._file_bytes and os.pread(self._file.fileno(), 1, self._file_bytes - 1) != b"\n":
-                self._file_bytes += self._file.write(b"\n")
+            self._file.truncate(self._file_bytes)
         return self._file
 
 

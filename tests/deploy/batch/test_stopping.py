@@ -148,6 +148,15 @@ def test_a_damaged_pending_row_is_run_again_and_the_others_are_not(tmp_path):
     assert save(tmp_path / "out", LINES) == [1, 5, 11, 12, 20]
 
 
+@pytest.mark.parametrize("kept", [1, 9, 40, -1])
+def test_a_pending_file_that_was_cut_in_its_first_row_takes_further_rows_and_resumes(tmp_path, kept):
+    save(path := tmp_path / "out", [1, 5])
+    pending = tmp_path / "out.job.pending"
+    pending.write_bytes(pending.read_bytes()[:kept])
+    save(path, [10, 11])
+    assert save(path, LINES) == [2, 5, 12, 20]
+
+
 def test_pending_rows_protect_an_empty_output_until_it_is_deleted(tmp_path):
     save(path := tmp_path / "out", [2, 5])
     with pytest.raises(ConfigError, match="belongs to a job with another model"):
