@@ -87,6 +87,10 @@ class Ledger:
         """Whether a sliding window has moved on far enough that the slot's first pages are unmapped."""
         return any(pages and pages[0].start for pages in self.slots[req_id].pages)
 
+    def exclusive_bytes(self, req_id: int) -> int:
+        """How much `room` would grow if this taken slot were freed."""
+        return sum(page.size for pages in self.slots[req_id].pages for page in pages if page.taken_holders == 1)
+
     def shareable_bytes(self, req_id: int, tokens: int) -> int:
         """The bytes of the first `tokens` tokens that a branch gets for free, as a taken slot has them already."""
         return sum(

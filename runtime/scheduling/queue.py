@@ -27,9 +27,9 @@ class _Entry(NamedTuple):
 
 
 class WaitingQueue:
-    def __init__(self, by_max_tokens: bool = True) -> None:
-        self._by_max_tokens = by_max_tokens
-        self._order: list[_Entry] = []  # sorted: each call's next request, and the requests that were put first
+    def __init__(self, by_max_tokens: bool = True, prefix_caching: bool = True) -> None:
+        self._by_max_tokens, self._prefix_caching = by_max_tokens, prefix_caching
+        self._order: list[_Entry] = []  # sorted: each call's next request, and the requests that were put back
         self._entries: dict[Request, _Entry] = {}
         self._calls: dict[Call, OrderedDict[Request, None]] = {}  # each one's requests; only the first has an entry
         self._clock, self._size, self._numbers = 0, 0, itertools.count()
@@ -76,6 +76,14 @@ class WaitingQueue:
         self._enter(_Entry(request.call.priority, AT_ONCE, -next(self._numbers), 0, request))
         self._size += 1
 
+    def put_in_turn(self, request: Request) -> None:
+        """Give a request, waiting or not, the deadline of a new call of its length."""
+        self.discard(request)
+        cost = request.committed_length
+        deadline = self._clock + cost * (len(self._calls) + 1)
+        self._enter(_Entry(request.call.priority, deadline, next(self._numbers), cost, request))
+        self._size += 1
+
     def admit(self, request: Request) -> None:
         """Remove a request that now runs."""
         cost = self._entries[request].cost if request in self._entries else request.prompt_length
@@ -99,7 +107,8 @@ class WaitingQueue:
             del self._calls[call]
             return
         # A prompt's further choices share its K and V. They cost next to nothing if they follow it closely.
-        cost = 1 if previous and previous.tokens == request.tokens else request.prompt_length
+        shares = self._prefix_caching and previous and previous.tokens == request.tokens
+        cost = 1 if shares else request.prompt_length
         self._enter(_Entry(call.priority, self._clock + cost * len(self._calls), next(self._numbers), cost, request))
 
     def _enter(self, entry: _Entry) -> None:
@@ -107,4 +116,5 @@ class WaitingQueue:
         bisect.insort(self._order, entry)
 
     def _requests_at(self, entry: _Entry) -> Iterator[Request]:
-        return iter([entry.request] if entry.deadline == AT_ONCE else self._calls[entry.request.call])
+        queued = self._calls.get(entry.request.call, ())
+        return iter(queued if entry.request in queued else [entry.request])

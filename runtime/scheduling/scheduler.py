@@ -16,7 +16,7 @@ from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_blocks import HostBlocks
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
-from vattn.runtime.scheduling.fairness import backfill_tokens, preemptions_for
+from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
 from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
@@ -25,7 +25,6 @@ from vattn.runtime.scheduling.token_budget import token_budget
 from vattn.workers.spec.wire import write_plan
 from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
-HEADROOM_TOKENS = 32  # a request is admitted only if each running one still has room to grow by this many
 MIN_OFFLOADED_TOKENS = 1024  # this many can be saved to host memory in the time of even the shortest step
 
 
@@ -56,7 +55,7 @@ class ScheduledStep:
 class Scheduler:
     def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True, by_max_tokens: bool = True) -> None:
         self.limits, self._prefix_caching = limits, prefix_caching
-        self.waiting = WaitingQueue(by_max_tokens)
+        self.waiting = WaitingQueue(by_max_tokens, prefix_caching)
         self.running: dict[Request, None] = {}  # by priority, and then oldest first
         self.stats = Stats()
         self.start_over(ledger)
@@ -68,9 +67,7 @@ class Scheduler:
         for request in self.waiting:
             request.req_id, request.num_computed_tokens = -1, 0
             request.drop_steps_before(0)
-        self._backfilled: set[Request] = set()  # running requests that passed one which waited for memory
-        self._blocked_bytes = 0  # what the first request needs that cannot start in this step for lack of memory
-        self._short_of_memory: set[Request] = set()  # waiting requests that found too little in the last step
+        self._fairness = Fairness(ledger, self.running)
         self.isolated: Request | None = None  # while it is set, no other request is admitted
         self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
         host = HostBlocks(limits.host_blocks, limits.host_block_tokens) if limits.host_blocks else None
@@ -119,6 +116,7 @@ class Scheduler:
         """The next step, or None if it would change nothing. With `shrink`, idle pages go back to the device."""
         max_budget = self.limits.max_num_batched_tokens
         self._preempt_for_waiting(max_budget)
+        self._fairness.start_round()
         self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
         if self._schedule_running():
             self._admit_waiting()
@@ -246,55 +244,55 @@ class Scheduler:
 
     def _preempt_for_waiting(self, max_budget: int) -> None:
         """Make room for waiting requests whose calls are smaller, or more urgent, than a running one."""
-        short_of_memory, self._short_of_memory = self._short_of_memory, set()
-        if self.isolated or not self.waiting or (self._free_sequences and not short_of_memory):
+        if self.isolated or not self.waiting:
             return
-        candidates = (request for request in self.waiting.candidates() if not request.has_tokens_in_flight)
-        pairs = list(preemptions_for(candidates, self.running, self._free_sequences, short_of_memory))
-        if pairs and any(request.is_prefilling for request in self.running):  # then only a short prompt could start
-            pairs = [(request, victim) for request, victim in pairs if 2 * request.committed_length <= max_budget]
-        for _, victim in pairs:
-            self._preempt(victim)
-        for request, _ in reversed(pairs):
+        plan, tokens = [], 0
+        for request, victims in self._fairness.preemptions(self.waiting.candidates(), self._free_sequences):
+            # Only a request that can start in this step may preempt. Beside a prefill, that takes a short prompt.
+            is_short = 2 * (tokens + request.committed_length) <= max_budget
+            if is_short or not (plan or any(each.is_prefilling for each in self.running)):
+                plan.append((request, victims))
+                tokens += request.committed_length
+        for request, victims in reversed(plan):
             self.waiting.put_first(request)
+            for victim in victims:
+                self._preempt(victim)
+                self.waiting.put_in_turn(
+                    victim
+                )  # first in the queue, it would take the next sequence and lose it again
 
     def _admit_waiting(self) -> None:
         skipped: set[Request] = set()
-        self._blocked_bytes = 0
         while self._budget_left and self._free_sequences and self._admit_next(skipped):
             pass
 
     def _admit_next(self, skipped: set[Request]) -> bool:
         """Admit the first candidate that can start in this step. Those that cannot are added to `skipped`."""
-        ledger, geometry, max_length = self.ledger, self.ledger.geometry, None
+        ledger, geometry, fairness = self.ledger, self.ledger.geometry, self._fairness
         for request in [self.isolated] if self.isolated else self.waiting.candidates(self._long_prompt):
             if request in skipped or request.req_id >= 0 or request.finish_reason:
                 continue
             skipped.add(request)
             if self._long_prompt and request.num_uncomputed_tokens > self._budget_left:
                 continue
-            if self._blocked_bytes:
-                if max_length is None:
-                    max_length = backfill_tokens(ledger, self._blocked_bytes, self._backfilled)
-                if request.committed_length > max_length:
-                    continue
-            # All of the prompt must fit, or the work on its first chunks would be thrown away.
-            size = whole_size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
+            if not fairness.may_start(request):
+                continue
             if request.has_tokens_in_flight:  # it was just preempted, and keeps its place until they arrive
-                self._blocked_bytes = self._blocked_bytes or whole_size
+                fairness.block(request)
                 continue
             match = self.slots.match(request, self._counts)
             if match.worth_waiting:
                 continue
+            # All of the prompt must fit, or the work on its first chunks would be thrown away.
+            size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
             size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
             if size > ledger.room:
-                self._short_of_memory.add(request)
-                if self._blocked_bytes:  # not even a short request fits
+                fairness.block(request, size - ledger.room)
+                if fairness.blocked is not request:  # not even a request that may pass it fits
                     return False
                 self._demand.growth += size if ledger.grant.refused else 0
-                self._blocked_bytes = whole_size
                 continue
             if self._admit(request, match):
                 return True
@@ -323,8 +321,7 @@ class Scheduler:
         for each in request, *reversed(less_urgent):
             self.running.pop(each, None)
             self.running[each] = None
-        if self._blocked_bytes:
-            self._backfilled.add(request)
+        self._fairness.admitted(request)
 
     def _add_to_step(self, request: Request, count: int, drafts: int = 0) -> None:
         """Schedule `count` of the request's tokens, and have pages mapped in the background for its next step."""
@@ -366,7 +363,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         del self.running[request]
-        self._backfilled.discard(request)
+        self._fairness.released(request)
         self._step.released.append(request.req_id)
         self.slots.release(request)
 

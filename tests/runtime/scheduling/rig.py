@@ -15,9 +15,9 @@ GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8
 
 
 class Rig:
-    def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True):
+    def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True, caching=True):
         ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
-        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY, draft_tokens=draft_tokens), True, by_max_tokens)
+        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY, draft_tokens=draft_tokens), caching, by_max_tokens)
         self.worker = SimulatedWorker(GEOMETRY, 1, device, draft_tokens)
 
     def add(self, prompt, output=1, priority=0):
@@ -38,10 +38,16 @@ class Rig:
         return request, [each for each in steps if each.requests]
 
 
-def call_of(rig, prompt_lengths, outputs, streaming=False, open_ended=False, same_prompt=False, seed=0):
+def call_of(rig, prompt_lengths, outputs, streaming=False, open_ended=False, same_prompt=False, seed=0, priority=0):
     prompts = random_prompts(prompt_lengths, seed)
     requests = [
-        Request(array("i", prompt), SamplingParams(max_tokens=None if open_ended else output), output, 0, frozenset())
+        Request(
+            array("i", prompt),
+            SamplingParams(max_tokens=None if open_ended else output, priority=priority),
+            output,
+            0,
+            frozenset(),
+        )
         for prompt, output in zip(prompts[:1] * len(prompts) if same_prompt else prompts, outputs, strict=True)
     ]
     for request in requests:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.runtime.scheduling.rig import Rig, call_of
 from tests.support import random_prompts
 from vattn import SamplingParams
+from vattn.runtime.scheduling import fairness
 from vattn.runtime.scheduling.queue import WaitingQueue
 from vattn.runtime.scheduling.request import Request
 
@@ -130,6 +131,62 @@ def test_memory_pressure_preempts_the_least_urgent_request_and_not_the_newest():
     while not rig.scheduler.stats.preemptions:
         rig.step()
     assert (lazy.req_id, urgent.req_id >= 0) == (-1, True)
+
+
+def test_less_urgent_requests_do_not_pass_an_urgent_one_that_preempted_them():
+    rig, (first, second) = Rig(pool_tokens=320), random_prompts([200, 150])
+    rig.add(first, 50, priority=5)
+    run_for(rig, 8)
+    call_of(rig, [4, 4], [200, 200], priority=5, seed=1)
+    run_for(rig, 3)
+    assert steps_for(rig, rig.add(second)) < 12
+    assert rig.scheduler.stats.preemptions <= 3  # none of them twice
+
+
+def test_a_backlog_of_single_requests_does_not_preempt_a_large_call_again_for_each():
+    rig = Rig()
+    call_of(rig, [40] * 4, [200] * 4)
+    run_for(rig, 10)
+    for request in [rig.add([token, 1], 4 + token % 3) for token in range(30)]:
+        steps_for(rig, request)
+    assert rig.scheduler.stats.preemptions <= 6
+
+
+def test_calls_of_similar_sizes_do_not_preempt_each_other():
+    rig = Rig()
+    call_of(rig, [3] * 4, [30] * 4)
+    run_for(rig, 4)
+    for request in call_of(rig, [3] * 2, [5] * 2, seed=1):
+        steps_for(rig, request)
+    assert rig.scheduler.stats.preemptions == 0
+
+
+def test_choices_are_not_preempted_for_memory_that_they_share(monkeypatch):
+    monkeypatch.setattr(fairness, "SHORT_PROMPT_TOKENS", 16)
+    rig = Rig(pool_tokens=360)
+    call_of(rig, [150] * 3, [40] * 3, same_prompt=True)
+    run_for(rig, 10)
+    rig.worker.device.capacity = rig.scheduler.ledger.geometry.bytes_for(300)
+    steps_for(rig, rig.add(random_prompts([149], seed=1)[0]))
+    assert rig.scheduler.stats.preemptions == 0
+
+
+def test_a_light_request_preempts_a_call_that_has_used_up_the_backfill_share():
+    rig, (first, second) = Rig(pool_tokens=330), random_prompts([100, 250])
+    rig.add(first, 150)
+    run_for(rig, 6)
+    rig.scheduler.waiting.put_first(rig.add(second))
+    call_of(rig, [8, 8], [100, 100], seed=1)
+    run_for(rig, 16)
+    assert len(rig.scheduler.running) == 3
+    assert light_steps(rig) <= 4
+
+
+def test_without_a_prefix_cache_a_prompts_choices_pay_their_way():
+    rig = Rig(caching=False)
+    call_of(rig, [30] * 200, [1] * 200, same_prompt=True)
+    run_for(rig, 3)
+    assert steps_for(rig, rig.add([1] * 20)) <= 4
 
 
 def admission_order(queue):
