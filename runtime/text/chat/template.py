@@ -91,9 +91,11 @@ class ChatTemplate:
 
         continued = chat.continue_final_message
         add_prompt = not continued if chat.add_generation_prompt is None else chat.add_generation_prompt
-        reasoning = self._unfinished_reasoning(chat) if len(messages) > 1 and not add_prompt else None
-        if reasoning is not None:
-            # Templates close or drop a last message's reasoning, so it is appended to the generation prompt instead.
+        # Templates close, respace or drop a last message's reasoning. It is then appended to the generation prompt.
+        parts = self._continued_reasoning(chat) if len(messages) > 1 and not add_prompt else []
+        if len(parts) == 2 and self._try_render(messages, tools, continue_final_message=True, **variables):
+            parts = []  # The reasoning is closed, and this template keeps it as it is.
+        if parts:
             messages, continued, add_prompt = messages[:-1], False, True
         variables["add_generation_prompt"] = add_prompt
         messages = self._keeper.arrange(messages, lambda each: self._try_render(each, tools and tools[:1], **variables))
@@ -102,13 +104,14 @@ class ChatTemplate:
         except Exception as error:  # A template may raise anything about messages that it does not accept.
             cause = self._escaper.unescape(str(error))[:MAX_ERROR_CHARACTERS]
             raise InvalidRequestError(f"The chat template refused the messages: {cause}") from None
-        return text if reasoning is None else self._with_reasoning_opened(text) + self._escaper.escape(reasoning)
+        return self._with_reasoning(text, parts) if parts else text
 
     def reply_spec(self, chat: Chat, prompt: str) -> ReplySpec | None:
         """What the reply may hold after `prompt`, which is the chat's unescaped rendering. None for plain text only."""
         tools, reasoning, stripped = chat.tool_config(), self._reasoning, prompt.rstrip()
         trailing_space = prompt[len(stripped) :]
-        prefilled_reasoning, prefilled_answer = self._unfinished_reasoning(chat), ""
+        parts = self._continued_reasoning(chat)
+        prefilled_reasoning, prefilled_answer = parts[0] if len(parts) == 1 else None, ""
         if prefilled_reasoning is None and reasoning and stripped.endswith(reasoning.start):
             prefilled_reasoning = ""
         if prefilled_reasoning is None and chat.continue_final_message:
@@ -153,23 +156,24 @@ class ChatTemplate:
             )
         return adapt_to_template(messages, tools, support), tools if tools and support.lists_tools else None
 
-    def _unfinished_reasoning(self, chat: Chat) -> str | None:
-        """The reasoning so far, if the chat continues a message that has opened its reasoning and not closed it."""
+    def _continued_reasoning(self, chat: Chat) -> list[str]:
+        """If the chat continues a message that begins with reasoning: that, and the answer if the reasoning ends."""
         if not (chat.continue_final_message and (format := self._reasoning)):
-            return None
+            return []
         last = chat.checked_messages()[-1]
         content: str = last["content"].lstrip()
-        is_open = last["role"] == "assistant" and content.startswith(format.start) and format.end not in content
-        return content.removeprefix(format.start) if is_open else None
+        has_reasoning = last["role"] == "assistant" and content.startswith(format.start)
+        return content.removeprefix(format.start).split(format.end, 1) if has_reasoning else []
 
-    def _with_reasoning_opened(self, prompt: str) -> str:
-        """Make a generation prompt end with the start marker, whatever it has written of the reasoning's markers."""
+    def _with_reasoning(self, prompt: str, parts: list[str]) -> str:
+        """Append `_continued_reasoning` to a generation prompt, whatever that has written of the markers."""
         format = self._reasoning
         assert format
+        text = format.end.join(self._escaper.escape(parts))
         prompt = prompt.rstrip().removesuffix(format.end) if prompt.rstrip().endswith(format.end) else prompt
         if (stripped := prompt.rstrip()).endswith(format.start):
-            return stripped
-        return prompt + _still_missing(format.space_before, prompt[len(stripped) :]) + format.start
+            return stripped + text
+        return prompt + _still_missing(format.space_before, prompt[len(stripped) :]) + format.start + text
 
     def _try_render(self, messages: JsonObjects, tools: JsonObjects | None, **variables: Any) -> str:
         try:

@@ -146,6 +146,17 @@ def test_a_message_that_ends_inside_its_reasoning_is_continued_there(name, think
     assert (output.reasoning, output.text) == (" see.", "Yes.")
 
 
+@pytest.mark.parametrize("prefilled", ["<think>\n\n</think>\n\nIt is", "<think>Hm.</think>It is"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe", "deepseekv3"])
+def test_a_message_that_is_past_its_reasoning_is_continued_in_its_answer(name, prefilled):
+    tokenizer = tokenizer_with(source_of(name))
+    chat = Chat([*ASK, {"role": "assistant", "content": prefilled}], continue_final_message=True)
+    prompt = prompt_of(tokenizer, chat)
+    assert (prompt.endswith(prefilled), prompt.count("think>")) == (True, 2)
+    output = parse_reply(tokenizer, reply_spec(tokenizer, chat), " so.")
+    assert (output.reasoning, output.text) == ("", " so.")
+
+
 @pytest.mark.parametrize("format", [*FORMATS, None], ids=lambda format: format and format.name)
 @settings(max_examples=60)
 @given(st.data(), st.lists(st.integers(0, 150), max_size=6), st.sampled_from([None, ""]), st.booleans())
