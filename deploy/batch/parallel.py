@@ -70,10 +70,7 @@ def engines_on_ray(
         raise ConfigError(
             "With --data-parallel-size, Ray places the workers. Leave out --distributed-executor-backend."
         )
-    config = replace(config, distributed_executor_backend="ray")
-    for name in ("model", "tokenizer", "chat_template"):  # an actor has another working directory
-        if (path := getattr(config, name)) and os.path.exists(path):
-            config = replace(config, **{name: os.path.abspath(path)})
+    config = replace(with_absolute_paths(config), distributed_executor_backend="ray")
     with ray_cluster.connect(), contextlib.ExitStack() as cleanup:
         if config.device == "auto":
             config = replace(config, device=ray_cluster.default_device())
@@ -90,6 +87,17 @@ def engines_on_ray(
             yield engines
         finally:
             ray.wait([engine.actor.close.remote() for engine in engines], num_returns=count, timeout=CLOSE_SECONDS)
+
+
+def with_absolute_paths(config: EngineConfig) -> EngineConfig:
+    """An actor may have another working directory."""
+    names = ["model", "tokenizer", "chat_template"]
+    if config.generation_config not in ("auto", "vllm"):
+        names.append("generation_config")
+    for name in names:
+        if (path := getattr(config, name)) and os.path.exists(path):
+            config = replace(config, **{name: os.path.abspath(path)})
+    return config
 
 
 def _check_gpus(config: EngineConfig, count: int) -> None:

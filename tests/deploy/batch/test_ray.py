@@ -22,6 +22,8 @@ from tests.deploy.batch.support import (
 )
 from tests.deploy.checkout import ROOT, copy_source
 from tests.support import SMOLLM2, spare_port, wait_until
+from vattn.deploy.batch.parallel import with_absolute_paths
+from vattn.runtime.config import EngineConfig
 
 UNSET = ["RAY_ADDRESS", "CUDA_VISIBLE_DEVICES"]
 PORTS = ["port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port"]
@@ -145,3 +147,12 @@ def test_what_cannot_work_in_a_ray_job_is_refused_and_not_waited_for(cluster, ti
     *logs, _ = finished(cluster.submit([sys.executable, "refusals.py"], checkout)).split("exit status 2\n")
     for log, (*_, cause) in zip(logs, REFUSALS, strict=True):
         assert cause in log
+
+
+def test_actors_get_absolute_paths_and_names_stay_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("defaults", "vllm"):
+        (tmp_path / name).mkdir()
+    config = with_absolute_paths(EngineConfig("org/model", generation_config="defaults"))
+    assert (config.model, config.generation_config) == ("org/model", str(tmp_path / "defaults"))
+    assert with_absolute_paths(EngineConfig("org/model", generation_config="vllm")).generation_config == "vllm"
