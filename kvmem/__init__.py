@@ -2,7 +2,7 @@
 
 `Geometry` says where each token lies, from a `CacheSpec` for each layer. `Ledger` decides which pages go where, in
 plain arithmetic. `Mapper` carries its plans out on a device, through a `Backend`. `KVCache` joins them for use outside
-the engine.
+the engine. `Arena` uses the same back ends for a model's weights.
 """
 
 from typing import TYPE_CHECKING

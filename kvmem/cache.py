@@ -11,7 +11,7 @@ from vattn.kvmem.backends.devices import fit_geometry, open_backend
 from vattn.kvmem.errors import MappingError, OutOfMemoryError
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
-from vattn.kvmem.mapper import Mapper, Receipt
+from vattn.kvmem.mapper import Mapper, PlanResult
 from vattn.kvmem.plan import Plan
 from vattn.kvmem.sizes import format_size, parse_size
 from vattn.kvmem.spec import CacheSpec
@@ -23,7 +23,7 @@ class KVCache:
     """`keys[layer]` and `values[layer]` are [max_requests, max_tokens or more, kv_heads, head_dim].
 
     `take` a reqId, call `step` with the new lengths before each forward pass, and `free` the reqId at the end.
-    Only the tokens that were stepped to may be touched (so do not print the tensors whole): any other faults.
+    Touching a token that was not stepped to crashes the process, so do not print the tensors whole.
     On a GPU, call from the stream that runs the kernels. The memory goes back when the cache is closed or dropped.
     """
 
@@ -66,7 +66,7 @@ class KVCache:
             eager_allocation=eager_allocation,
         )
         self._mapper = Mapper(backend, geometry, background=background_mapping)
-        self._unconfirmed: tuple[Plan, Receipt] | None = None
+        self._unconfirmed: tuple[Plan, PlanResult] | None = None
         self._failure: MappingError | None = None  # for the next call to raise
         self._lengths: dict[int, int] = {}
         self._close = weakref.finalize(self, self._mapper.close)
@@ -108,7 +108,7 @@ class KVCache:
         self._confirm()
         asked = False
         while [req_id for req_id, tokens in padded.items() if not ledger.grow(req_id, tokens)]:
-            refused, limit = asked and not ledger.growing, ledger.grant.limit
+            refused, limit = asked and not ledger.must_wait, ledger.grant.reachable_bytes
             self._commit(0)
             self._confirm()
             if refused:
@@ -164,9 +164,9 @@ class KVCache:
             failure, self._failure = self._failure, None
             raise failure
         if self._unconfirmed:
-            (plan, receipt), self._unconfirmed = self._unconfirmed, None
+            (plan, plan_result), self._unconfirmed = self._unconfirmed, None
             with self._rolling_back():
-                self._ledger.confirm(plan, receipt.held())
+                self._ledger.confirm(plan, plan_result.held())
 
     @contextmanager
     def _rolling_back(self) -> Iterator[None]:

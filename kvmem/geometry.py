@@ -8,9 +8,11 @@ from vattn.kvmem.spec import CacheSpec
 
 # How many small pages make a large one, and a huge one. A mapping call costs the same for any size, and a request that
 # shares a prefix needs one call for each of its pages.
-LARGE, HUGE = 16, 64
+PAGES_PER_LARGE, PAGES_PER_HUGE = 16, 64
 MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
-SPARED_TOKENS = 16  # a request may go on from this many tokens before the end of a slot, and take the slot over
+# A request may continue in an idle slot, without a branch, if that discards at most this many of its cached tokens.
+# Sliding windows keep this many extra tokens for the same purpose.
+MAX_DISCARDED_TOKENS = 16
 
 
 def round_up(value: int, unit: int) -> int:
@@ -34,8 +36,8 @@ class Group:
 @dataclass(frozen=True)
 class Geometry:
     specs: tuple[CacheSpec, ...]  # one for each layer
-    slots: int  # the paper's B
-    max_tokens: int  # in a slot; the paper's S, in tokens
+    slots: int  # B in the vAttention paper
+    max_tokens: int  # in a slot; S in that paper
     page_bytes: int  # of a small page
     interleaved: bool = True  # a token's layers lie side by side
     tile: int = 1  # kernels may read whole tiles of this many tokens
@@ -78,8 +80,8 @@ class Geometry:
             held = tokens * group.token_bytes
             if group.window:
                 # A step is mapped while the one before still needs its window, and a large page may overhang each end.
-                reach = group.window + SPARED_TOKENS + 2 * (self.step_tokens + self.tile)
-                held = min(held, reach * group.token_bytes + 2 * LARGE * self.page_bytes)
+                reach = group.window + MAX_DISCARDED_TOKENS + 2 * (self.step_tokens + self.tile)
+                held = min(held, reach * group.token_bytes + 2 * PAGES_PER_LARGE * self.page_bytes)
             size += round_up(held, self.page_bytes) * group.buffers
         return size
 

@@ -10,23 +10,23 @@ class Grant:
 
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
-        self.asked = 0  # the pool size in the last plan
-        self.held = 0  # what every rank is sure to hold, now and after the plans in flight
+        self.requested_bytes = 0  # the pool size in the last plan
+        self.confirmed_bytes = 0  # what every rank is sure to hold, now and after the plans in flight
         self.refused = False  # some device had less to give than was last asked of it
         self._last_reduced_step = -1  # the last step that was given to `mark_reduced`
         self._shrinks: deque[tuple[int, int]] = deque()  # (step, size) of unconfirmed plans that shrink the pool
 
     @property
-    def limit(self) -> int:
+    def reachable_bytes(self) -> int:
         """The size that the pool can be expected to reach."""
-        return self.held if self.refused else self.ceiling
+        return self.confirmed_bytes if self.refused else self.ceiling
 
     def ask(self, step: int, size: int) -> int:
         """Records that this step wants a pool of `size` bytes. Returns the size to put in its plan."""
         size = min(size, self.ceiling)
-        if size < self.asked:
+        if size < self.requested_bytes:
             self._shrinks.append((step, size))
-        self.asked, self.held = size, min(self.held, size)
+        self.requested_bytes, self.confirmed_bytes = size, min(self.confirmed_bytes, size)
         return size
 
     def mark_reduced(self, step: int) -> None:
@@ -38,4 +38,4 @@ class Grant:
         while self._shrinks and self._shrinks[0][0] <= plan.step:
             self._shrinks.popleft()
         self.refused = held < plan.pool_bytes or plan.step <= self._last_reduced_step
-        self.held = min(held, plan.pool_bytes, *(size for _, size in self._shrinks))
+        self.confirmed_bytes = min(held, plan.pool_bytes, *(size for _, size in self._shrinks))

@@ -16,7 +16,7 @@ class IdleSlots:
     def __init__(self, table: PageTable) -> None:
         self._table = table
         self.unmapped: dict[Slot, None] = {}  # slots with no pages
-        self.mapped: dict[Slot, None] = {}  # slots with pages, but no cached tokens
+        self.premapped: dict[Slot, None] = {}  # slots with pages, but no cached tokens
         self.cached: dict[Slot, None] = {}  # slots with cached tokens
         self._with_spare_pages: dict[Slot, None] = {}  # those of `cached` that have spare pages
         self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
@@ -26,8 +26,8 @@ class IdleSlots:
 
     def update(self, slot: Slot) -> None:
         """Puts a slot on the list for its state. If it is there already, it keeps its place."""
-        target = self.cached if slot.cached else self.mapped if any(slot.pages) else self.unmapped
-        for idle in (self.unmapped, self.mapped, self.cached):
+        target = self.cached if slot.cached else self.premapped if any(slot.pages) else self.unmapped
+        for idle in (self.unmapped, self.premapped, self.cached):
             if idle is target and not slot.taken:
                 idle[slot] = None
             else:
@@ -57,8 +57,8 @@ class IdleSlots:
 
     def eviction_candidates(self, size: int, slots: int) -> Iterator[tuple[Slot, int]]:
         """The cached tokens that freeing `size` bytes and `slots` slots would evict, as (slot, first token lost)."""
-        size -= sum(slot.size for slot in self.mapped)
-        slots -= len(self.unmapped) + len(self.mapped)
+        size -= sum(slot.size for slot in self.premapped)
+        slots -= len(self.unmapped) + len(self.premapped)
         dropped: Counter[Page] = Counter()  # a shared page is freed only when all its holders have dropped it
         spare = set()
         for slot, page in self._spare_pages():
@@ -96,7 +96,7 @@ class IdleSlots:
         if fits():
             return True
         touched = []
-        mapped, cached = (((slot, 0) for slot in idle) for idle in (self.mapped, self.cached))
+        mapped, cached = (((slot, 0) for slot in idle) for idle in (self.premapped, self.cached))
         for slot, keep in chain(mapped, self._slots_with_spare_pages(), cached):
             touched.append(slot)
             while not fits() and any(slot.pages):

@@ -1,7 +1,9 @@
 """Decides which slot a request gets, and which pages are mapped, shared and reclaimed. It holds no tensor.
 
-A *slot* is one request's range of addresses, and its index is the reqId. The *coming step* is the one whose plan is
-being written. The step before it may still be running.
+It does the job of vLLM's KVCacheManager. A *slot* is the address range of one whole sequence, not of one token as in
+vLLM's slot_mapping. Its index is the vAttention paper's *reqId*, so idle slots have one too, and a preempted request
+may get another. A *branch* is a slot that maps the pages of another slot's prefix, and copies the last, partly filled
+one. The *coming step* is the one whose plan is being written. The step before it may still be running.
 """
 
 import bisect
@@ -9,10 +11,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import takewhile
 from operator import attrgetter
 
-from vattn.kvmem.geometry import SPARED_TOKENS, Geometry, round_up
+from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, Geometry, round_up
 from vattn.kvmem.grant import Grant
 from vattn.kvmem.idle import IdleSlots
-from vattn.kvmem.pages import Page, PageTable, Slot, Span
+from vattn.kvmem.pages import Page, PageRange, PageTable, Slot
 from vattn.kvmem.plan import Copy, Map, Plan
 
 EAGER_PAGES = 16  # eager allocation maps this many pages in one idle slot, over all its buffers
@@ -46,7 +48,7 @@ class Ledger:
         if eager_allocation:
             pages = max(EAGER_PAGES, geometry.buffers)
             self.eager_tokens = min(pages * geometry.page_bytes // geometry.token_bytes, geometry.max_tokens)
-        self.growing = False  # the last `take` or `grow` failed only because it must wait for a later step
+        self.must_wait = False  # the last `take` or `grow` failed only because it must wait for a later step
         self._idle = IdleSlots(self.table)
         # `commit` clears the rest.
         self._prefetches: list[tuple[Slot, int, int]] = []  # the arguments of `prefetch`
@@ -60,9 +62,9 @@ class Ledger:
         return self._idle.truncated_req_ids
 
     @property
-    def room(self) -> int:
+    def available_bytes(self) -> int:
         """Bytes that taken slots could still get, by growing the pool or evicting idle slots."""
-        return self.grant.limit - self.table.taken_bytes
+        return self.grant.reachable_bytes - self.table.taken_bytes
 
     @property
     def idle_bytes(self) -> int:
@@ -88,7 +90,7 @@ class Ledger:
         return any(pages and pages[0].start for pages in self.slots[req_id].pages)
 
     def exclusive_bytes(self, req_id: int) -> int:
-        """How much `room` would grow if this taken slot were freed."""
+        """How much `available_bytes` would grow if this taken slot were freed."""
         return sum(page.size for pages in self.slots[req_id].pages for page in pages if page.taken_holders == 1)
 
     def shareable_bytes(self, req_id: int, tokens: int) -> int:
@@ -97,40 +99,40 @@ class Ledger:
             page.size for pages in self._whole_pages(self.slots[req_id], tokens) for page in pages if page.taken_holders
         )
 
-    def take(self, tokens: int, known: int = 0, source: int | None = None, keep: int = 0) -> int | None:
+    def take(self, tokens: int, known_length: int = 0, source: int | None = None, prefix_tokens: int = 0) -> int | None:
         """Takes a slot with `tokens` tokens mapped, and returns its reqId, or None if there is no room.
 
-        `known` is the length that the request is sure to reach, which decides the sizes of its pages. With a `source`,
-        the slot starts with that slot's first `keep` tokens: it is either the source itself or a branch of it.
+        `known_length` is the length that the request is sure to reach, which decides the sizes of its pages. With a
+        `source`, the slot starts with that slot's first `prefix_tokens`: it is the source itself or a branch of it.
         """
-        known = max(known, tokens)
+        known_length = max(known_length, tokens)
         if source is None:
-            slot = self._take_fresh(tokens, known)
-        elif self._can_take_in_place(self.slots[source], keep):
-            slot = self._take_in_place(self.slots[source], tokens, known)
+            slot = self._take_fresh(tokens, known_length)
+        elif self._can_take_in_place(self.slots[source], prefix_tokens):
+            slot = self._take_in_place(self.slots[source], tokens, known_length)
         else:
-            slot = self._branch(self.slots[source], keep, tokens, known)
+            slot = self._branch(self.slots[source], prefix_tokens, tokens, known_length)
         if slot is None:
             return None
         slot.last_step = self.table.plan.step
-        self._trims[slot] = max(known, self.eager_tokens)
+        self._trims[slot] = max(known_length, self.eager_tokens)
         return slot.req_id
 
-    def grow(self, req_id: int, tokens: int, known: int = 0) -> bool:
+    def grow(self, req_id: int, tokens: int, known_length: int = 0) -> bool:
         """Makes sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
         slot = self.slots[req_id]
         if slot in self._trims:
             self._trims[slot] = max(self._trims[slot], tokens)
-        if tokens > slot.capacity and not self._extend(slot, tokens, known):
+        if tokens > slot.capacity and not self._extend(slot, tokens, known_length):
             return False
         slot.last_step = self.table.plan.step
         return True
 
-    def prefetch(self, req_id: int, tokens: int, known: int = 0) -> None:
+    def prefetch(self, req_id: int, tokens: int, known_length: int = 0) -> None:
         """Maps `tokens` tokens in the background, for the step after the coming one."""
         slot = self.slots[req_id]
         if tokens > slot.capacity and self.background_mapping:
-            self._prefetches.append((slot, min(tokens, self.geometry.max_tokens), known))
+            self._prefetches.append((slot, min(tokens, self.geometry.max_tokens), known_length))
 
     def slide(self, req_id: int, position: int) -> None:
         """Unmaps the pages behind the sliding windows at `position`. No earlier query may be left to run."""
@@ -158,22 +160,22 @@ class Ledger:
         slot, pinned = self.slots[req_id], self._idle.pinned
         pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
 
-    def commit(self, expected: int = 0, shed: int = 0) -> Plan:
+    def commit(self, extra_bytes: int = 0, release_bytes: int = 0) -> Plan:
         """Finishes the coming step's plan.
 
-        The plan asks for a pool of `expected` more bytes than are mapped. It unmaps up to `shed` bytes of idle pages.
+        The plan asks for a pool of `extra_bytes` more than are mapped. It unmaps up to `release_bytes` of idle pages.
         """
         table, plan = self.table, self.table.plan
-        table.calls = plan.ahead
-        for slot, tokens, known in self._prefetches:
+        table.operations = plan.ahead
+        for slot, tokens, known_length in self._prefetches:
             if slot.taken:
-                self._extend(slot, tokens, known)
+                self._extend(slot, tokens, known_length)
         self._trim()
-        if shed:
-            self._idle.evict(table.mapped_bytes - shed, self.max_mappings)
+        if release_bytes:
+            self._idle.evict(table.mapped_bytes - release_bytes, self.max_mappings)
         elif self.eager_tokens:
             self._map_eagerly()
-        wanted = table.mapped_bytes + max(expected, self._shortfall)
+        wanted = table.mapped_bytes + max(extra_bytes, self._shortfall)
         plan.pool_bytes = self.grant.ask(plan.step, round_up(wanted, self.geometry.page_bytes))
         self._idle.pinned, self._prefetches, self._trims, self._slides, self._shortfall = {}, [], {}, {}, 0
         table.start_plan(plan.step + 1)
@@ -195,73 +197,78 @@ class Ledger:
             table.attach(table.slots[req_id], group, page)
         self.table, self.slots = table, table.slots
         self._idle = IdleSlots(table)
-        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.mapped, 0)
+        self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.premapped, 0)
         self.grant = Grant(self.grant.ceiling)
-        self.grant.asked = self.grant.held = held
+        self.grant.requested_bytes = self.grant.confirmed_bytes = held
 
     # Taking a slot
 
-    def _take_fresh(self, tokens: int, known: int) -> Slot | None:
+    def _take_fresh(self, tokens: int, known_length: int) -> Slot | None:
         """A slot for a request that reuses no tokens. One that has pages is preferred, as they cost no mapping call."""
-        mapped = [slot for slot in self._idle.mapped if slot not in self._idle.pinned]
-        slot = min(mapped, key=lambda slot: (slot.capacity < known, abs(slot.capacity - known)), default=None)
+        mapped = [slot for slot in self._idle.premapped if slot not in self._idle.pinned]
+        slot = min(
+            mapped, key=lambda slot: (slot.capacity < known_length, abs(slot.capacity - known_length)), default=None
+        )
         if slot is None:
             slot = self._idle.first_unpinned(self._idle.cached)
-            missing_bytes = self.table.mapped_bytes + self.geometry.bytes_for(known) - self.grant.limit
-            if (
-                not slot or slot.capacity > known or self._idle.can_free_without_loss(missing_bytes)
-            ):  # else eviction would empty it
+            missing_bytes = self.table.mapped_bytes + self.geometry.bytes_for(known_length) - self.grant.reachable_bytes
+            # A cached slot is reused only if eviction would empty it anyway.
+            if not slot or slot.capacity > known_length or self._idle.can_free_without_loss(missing_bytes):
                 slot = self._idle.first_unpinned(self._idle.unmapped) or slot
         if slot is None:
-            self.growing = bool(self._idle.pinned)
+            self.must_wait = bool(self._idle.pinned)
             return None
         for index, pages in enumerate(slot.pages):
             if pages and (pages[0].start > 0 or any(page.holders > 1 for page in pages)):
                 self.table.unmap_from(slot, index, 0)
         self._idle.forget(slot)
-        return self._take_in_place(slot, tokens, known)
+        return self._take_in_place(slot, tokens, known_length)
 
-    def _can_take_in_place(self, slot: Slot, keep: int) -> bool:
+    def _can_take_in_place(self, slot: Slot, prefix_tokens: int) -> bool:
         """Whether a request can take this slot itself: it loses few cached tokens, and writes no shared page."""
-        if slot.taken or slot in self._idle.pinned or slot.cached - keep > SPARED_TOKENS:
+        if slot.taken or slot in self._idle.pinned or slot.cached - prefix_tokens > MAX_DISCARDED_TOKENS:
             return False
         return not any(
-            page.holders > 1 and page.end > keep * group.token_bytes
+            page.holders > 1 and page.end > prefix_tokens * group.token_bytes
             for group, pages in zip(self.table.groups, slot.pages, strict=True)
             for page in pages
         )
 
-    def _take_in_place(self, slot: Slot, tokens: int, known: int) -> Slot | None:
+    def _take_in_place(self, slot: Slot, tokens: int, known_length: int) -> Slot | None:
         self._idle.pinned[slot] = self.geometry.max_tokens  # so that making room does not evict this very slot
-        fits = tokens <= slot.capacity or self._extend(slot, tokens, known)
+        fits = tokens <= slot.capacity or self._extend(slot, tokens, known_length)
         del self._idle.pinned[slot]
         return self._occupy(slot) if fits else None
 
-    def _branch(self, source: Slot, keep: int, tokens: int, known: int) -> Slot | None:
-        """Takes another slot for the source's first `keep` tokens. Whole pages are shared, and the rest is copied."""
+    def _branch(self, source: Slot, prefix_tokens: int, tokens: int, known_length: int) -> Slot | None:
+        """Takes another slot for the source's first `prefix_tokens`. Whole pages are shared, and the rest is copied."""
         table, earlier_pin = self.table, self._idle.pinned.get(source)
-        self._idle.pinned[source] = max(keep, earlier_pin or 0)
-        shared = self._whole_pages(source, keep)
+        self._idle.pinned[source] = max(prefix_tokens, earlier_pin or 0)
+        shared = self._whole_pages(source, prefix_tokens)
         ends = [whole[-1].end if whole else pages[0].start for whole, pages in zip(shared, source.pages, strict=True)]
         for index, pages in enumerate(shared):  # the source may still have pages behind the sliding window
             del pages[
-                : bisect.bisect_right(pages, self._window_start(index, keep - SPARED_TOKENS), key=attrgetter("end"))
+                : bisect.bisect_right(
+                    pages, self._window_start(index, prefix_tokens - MAX_DISCARDED_TOKENS), key=attrgetter("end")
+                )
             ]
         aliases = sum(len(pages) * group.buffers for pages, group in zip(shared, table.groups, strict=True))
-        slot = self._idle.first_unpinned(self._idle.unmapped, self._idle.mapped, self._idle.cached)
+        slot = self._idle.first_unpinned(self._idle.unmapped, self._idle.premapped, self._idle.cached)
         if slot is None:
-            self.growing = len(self._idle.pinned) > 1
+            self.must_wait = len(self._idle.pinned) > 1
         else:
             self._idle.clear(slot)
-        if slot is None or (spans := self._find_room(ends, tokens, known, aliases)) is None:
+        if slot is None or (spans := self._find_room(ends, tokens, known_length, aliases)) is None:
             if earlier_pin is None:
                 del self._idle.pinned[source]
             return None
         self._occupy(slot)
         for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
             table.alias(slot, index, pages, source)
-            if end < keep * group.token_bytes:
-                table.plan.copies.append(Copy(index, slot.req_id, end, keep * group.token_bytes, source.req_id))
+            if end < prefix_tokens * group.token_bytes:
+                table.plan.copies.append(
+                    Copy(index, slot.req_id, end, prefix_tokens * group.token_bytes, source.req_id)
+                )
                 source.last_step = table.plan.step
         for span in spans:
             table.map(slot, span)
@@ -283,31 +290,31 @@ class Ledger:
 
     # Finding memory
 
-    def _extend(self, slot: Slot, tokens: int, known: int) -> bool:
-        spans = self._find_room([slot.end(index) for index in range(len(slot.pages))], tokens, known)
+    def _extend(self, slot: Slot, tokens: int, known_length: int) -> bool:
+        spans = self._find_room([slot.end(index) for index in range(len(slot.pages))], tokens, known_length)
         for span in spans or ():
             self.table.map(slot, span)
         return spans is not None
 
-    def _find_room(self, ends: list[int], tokens: int, known: int, aliases: int = 0) -> list[Span] | None:
+    def _find_room(self, ends: list[int], tokens: int, known_length: int, aliases: int = 0) -> list[PageRange] | None:
         """The pages that take a slot from `ends` to `tokens`, after evicting to make room; None if they do not fit.
 
         `aliases` is the number of mappings that the slot needs for shared pages.
         """
         table, grant = self.table, self.grant
-        spans = table.spans(ends, tokens, known)
+        spans = table.pages_needed(ends, tokens, known_length)
         size, mappings = self._cost(spans)
-        self.growing = grant.held < min(table.mapped_bytes + size, grant.limit)
-        if grant.held < table.mapped_bytes + size:
+        self.must_wait = grant.confirmed_bytes < min(table.mapped_bytes + size, grant.reachable_bytes)
+        if grant.confirmed_bytes < table.mapped_bytes + size:
             self._shortfall += size
-        if self.growing:
+        if self.must_wait:
             return None
-        if self._idle.evict(grant.held - size, self.max_mappings - mappings - aliases):
+        if self._idle.evict(grant.confirmed_bytes - size, self.max_mappings - mappings - aliases):
             return spans
         # A large page may reach past what is needed now, so try again with no more than that.
-        return self._find_room(ends, tokens, tokens, aliases) if known > tokens else None
+        return self._find_room(ends, tokens, tokens, aliases) if known_length > tokens else None
 
-    def _cost(self, spans: list[Span]) -> tuple[int, int]:
+    def _cost(self, spans: list[PageRange]) -> tuple[int, int]:
         """In bytes, and in mappings."""
         buffers = [self.table.groups[group].buffers for group, _, _ in spans]
         return sum((end - start) * count for (_, start, end), count in zip(spans, buffers, strict=True)), sum(buffers)
@@ -324,9 +331,9 @@ class Ledger:
         table = self.table
         prefetched = {slot: tokens for slot, tokens, _ in self._prefetches}
         for slot, tokens in self._trims.items():
-            keep = max(tokens, slot.cached, prefetched.get(slot, 0), self._idle.pinned.get(slot, 0))
+            prefix_tokens = max(tokens, slot.cached, prefetched.get(slot, 0), self._idle.pinned.get(slot, 0))
             for index, group in enumerate(table.groups):
-                table.unmap_from(slot, index, keep * group.token_bytes)
+                table.unmap_from(slot, index, prefix_tokens * group.token_bytes)
             self._idle.update(slot)
         for slot, position in self._slides.items():
             if slot not in self._idle.pinned:
@@ -337,14 +344,14 @@ class Ledger:
     def _map_eagerly(self) -> None:
         """Keeps one idle slot mapped for the next request, if that needs no eviction."""
         slot = self._idle.first_unpinned(self._idle.unmapped)
-        if self._idle.mapped or slot is None:
+        if self._idle.premapped or slot is None:
             return
         table = self.table
-        spans = table.spans([0] * len(slot.pages), self.eager_tokens, 0)
+        spans = table.pages_needed([0] * len(slot.pages), self.eager_tokens, 0)
         size, mappings = self._cost(spans)
-        if table.mapped_bytes + size <= self.grant.held and table.mappings + mappings <= self.max_mappings:
+        if table.mapped_bytes + size <= self.grant.confirmed_bytes and table.mappings + mappings <= self.max_mappings:
             for span in spans:
                 table.map(slot, span)
             self._idle.update(slot)
-        elif table.mapped_bytes + size <= self.grant.limit:
+        elif table.mapped_bytes + size <= self.grant.reachable_bytes:
             self._shortfall += size

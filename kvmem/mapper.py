@@ -24,7 +24,7 @@ class _Backing:
 
 
 @dataclass
-class Receipt:
+class PlanResult:
     """The outcome of a plan that may still be running."""
 
     _held: Future[int]
@@ -58,7 +58,7 @@ class Mapper:
         self._mapped: dict[tuple[int, int, int], _Backing] = {}  # by (group, reqId, start)
         self._thread = SerialThread("vattn-mapper")
         self._last: Future[int] = self._thread.submit(int)
-        self._fences: deque[tuple[int, Mark]] = deque(maxlen=4)  # each mark lies behind the step that it names
+        self._fences: deque[tuple[int, Mark]] = deque(maxlen=4)  # (step, a mark recorded after it)
         self._failure: BaseException | None = None
 
     def tensors(self, dtype: torch.dtype) -> list[list[torch.Tensor]]:
@@ -71,14 +71,14 @@ class Mapper:
             by_layer |= {layer: views[count * nth : count * (nth + 1)] for nth, layer in enumerate(group.layers)}
         return [by_layer[layer] for layer in range(len(geometry.specs))]
 
-    def token_bytes(self, req_id: int, start: int, end: int) -> list[torch.Tensor]:
+    def token_views(self, req_id: int, start: int, end: int) -> list[torch.Tensor]:
         """All of a slot's tokens [start, end): for each group, [tokens, buffers, bytes]."""
         tokens = self.geometry.max_tokens
         return [
             buffers[:, req_id].unflatten(1, (tokens, -1))[:, start:end].transpose(0, 1) for buffers in self._buffers
         ]
 
-    def prepare(self, plan: Plan) -> Receipt:
+    def prepare(self, plan: Plan) -> PlanResult:
         """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""
         before = self.backend.mark()
         self._fences.append((plan.step - 1, before))
@@ -89,10 +89,10 @@ class Mapper:
             ready = self._last
         waits = not ready.done()
         ready.result()
-        receipt = Receipt(self._last, (before, self.backend.mark()) if waits else None)
+        plan_result = PlanResult(self._last, (before, self.backend.mark()) if waits else None)
         for group, req_id, start, end, source in plan.copies:
             self._buffers[group][:, req_id, start:end] = self._buffers[group][:, source, start:end]
-        return receipt
+        return plan_result
 
     def recover(self) -> tuple[list[tuple[Map, Hashable]], int]:
         """Drop what is left of a failed plan. Returns what `Ledger.restore` takes."""

@@ -3,10 +3,10 @@
 from collections import deque
 from dataclasses import dataclass
 
-from vattn.kvmem.geometry import HUGE, LARGE, Geometry, round_up
+from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE, Geometry, round_up
 from vattn.kvmem.plan import Map, Plan, Unmap
 
-Span = tuple[int, int, int]  # a page to be mapped: its group, and its start and end in bytes into the slot
+PageRange = tuple[int, int, int]  # a page to be mapped: its group, and its start and end in bytes into the slot
 
 
 @dataclass(slots=True, eq=False)
@@ -51,33 +51,35 @@ class PageTable:
 
     def start_plan(self, step: int) -> None:
         self.plan = Plan(step)
-        self.calls = self.plan.now  # where new calls go; `Ledger.commit` switches it to `plan.ahead`
+        self.operations = self.plan.now  # where new operations go; `Ledger.commit` switches it to `plan.ahead`
 
-    def spans(self, ends: list[int], tokens: int, known: int) -> list[Span]:
-        """The pages that take a slot from `ends` to `tokens`. Large ones are used where `known` tokens fill them."""
+    def pages_needed(self, ends: list[int], tokens: int, known_length: int) -> list[PageRange]:
+        """The pages that take a slot from `ends` to `tokens`. Large ones are used where `known_length` fills them."""
         spans = []
         for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
-            filled = round_up(known * group.token_bytes, self.page_bytes)
+            filled = round_up(known_length * group.token_bytes, self.page_bytes)
             # A branch must copy the page in which it leaves its source, so a huge page may be at most an eighth of the
             # prompt. A sliding window gets none, because it would keep one mapped long after it had passed most of it.
-            huge = filled >= 8 * HUGE * self.page_bytes and not group.window
-            sizes = [pages * self.page_bytes for pages in ((HUGE, LARGE) if huge else (LARGE,))]
+            huge = filled >= 8 * PAGES_PER_HUGE * self.page_bytes and not group.window
+            sizes = [
+                pages * self.page_bytes for pages in ((PAGES_PER_HUGE, PAGES_PER_LARGE) if huge else (PAGES_PER_LARGE,))
+            ]
             while end < tokens * group.token_bytes:
                 size = next((size for size in sizes if end + size <= filled), self.page_bytes)
                 spans.append((index, end, end + size))
                 end += size
         return spans
 
-    def map(self, slot: Slot, span: Span) -> None:
+    def map(self, slot: Slot, span: PageRange) -> None:
         group, start, end = span
         self.attach(slot, group, Page(start, end, (end - start) * self.groups[group].buffers))
-        self.calls.append(Map(group, slot.req_id, start, end))
+        self.operations.append(Map(group, slot.req_id, start, end))
 
     def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
         """Maps pages of `source` into `slot` too."""
         if pages:
             self.attach(slot, group, *pages)
-            self.calls.append(Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id))
+            self.operations.append(Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id))
 
     def unmap_last(self, slot: Slot, group: int) -> None:
         self._unmap(slot, group, slot.pages[group].pop())
@@ -106,7 +108,7 @@ class PageTable:
         self._add_holders(page, -1, -slot.taken)
         self._update_capacity(slot, -self.groups[group].buffers)
         # A plan never unmaps a page that its own step uses, so the unmap need wait for no later step than the last.
-        self.calls.append(Unmap(group, slot.req_id, page.start, min(slot.last_step, self.plan.step - 1)))
+        self.operations.append(Unmap(group, slot.req_id, page.start, min(slot.last_step, self.plan.step - 1)))
 
     def _add_holders(self, page: Page, holders: int, taken_holders: int) -> None:
         self.mapped_bytes += page.size * (bool(page.holders + holders) - bool(page.holders))

@@ -4,7 +4,7 @@ import time
 
 from vattn.kvmem.backends.base import Backend
 from vattn.kvmem.errors import OutOfMemoryError
-from vattn.kvmem.geometry import HUGE, LARGE
+from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE
 
 MARGIN = 256 << 20  # the pool leaves this much of the device free, for page tables and for exchanging page sizes
 LOW_WATER = 4 * MARGIN  # with less free than this, idle pages should be released before another process runs out
@@ -13,7 +13,7 @@ EXCHANGE_TIMEOUT_SECONDS = 30.0
 POLL_SECONDS = 0.04
 
 
-class Gauge:
+class LowMemoryMonitor:
     """Tells whether the device is low on memory. While it is not, the device is asked only every POLL_SECONDS."""
 
     def __init__(self, backend: Backend) -> None:
@@ -33,8 +33,8 @@ class Pool:
 
     def __init__(self, backend: Backend, page_bytes: int) -> None:
         self._backend = backend
-        self._small, self._large = page_bytes, LARGE * page_bytes
-        self._free: dict[int, list[int]] = {pages * page_bytes: [] for pages in (HUGE, LARGE, 1)}
+        self._small, self._large = page_bytes, PAGES_PER_LARGE * page_bytes
+        self._free: dict[int, list[int]] = {pages * page_bytes: [] for pages in (PAGES_PER_HUGE, PAGES_PER_LARGE, 1)}
         self.size = 0
 
     def resize(self, size: int) -> None:

@@ -73,7 +73,10 @@ def replay(rows: Sequence[traces.Row], geometry: Geometry, memory: int, ahead: b
         while waiting and preemptions == before:
             request = waiting[0]
             tokens = round_up(request.tokens, geometry.tile)
-            if geometry.bytes_for(tokens) > ledger.room or (req_id := ledger.take(tokens, request.tokens)) is None:
+            if (
+                geometry.bytes_for(tokens) > ledger.available_bytes
+                or (req_id := ledger.take(tokens, request.tokens)) is None
+            ):
                 break
             request.req_id = req_id
             running.append(waiting.popleft())

@@ -1,4 +1,4 @@
-"""Virtual memory on an NVIDIA GPU, through the driver's cuMem* calls."""
+"""Virtual memory on an NVIDIA GPU, through the CUDA driver's cuMem* calls."""
 
 import functools
 import threading
@@ -48,7 +48,7 @@ class _CudaMark:
 
 
 class CudaBackend:
-    address_bytes = 32 << 40  # the driver gives a process about 100 TiB
+    address_bytes = 32 << 40  # the CUDA driver gives a process about 100 TiB
     max_mappings = 2**62
 
     def __init__(self, device: torch.device) -> None:
@@ -71,7 +71,7 @@ class CudaBackend:
     def _bind_thread(self) -> None:
         """Give the calling thread this GPU's context, if it has none.
 
-        On such a thread a driver call would fail, and a runtime call would create a context on GPU 0.
+        On such a thread a CUDA driver call would fail, and a runtime call would create a context on GPU 0.
         """
         if not hasattr(self._thread, "has_context"):
             if not int(_checked(cu.cuCtxGetCurrent)):

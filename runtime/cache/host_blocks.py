@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from vattn.protos.worker_pb2 import Step, Transfer
-from vattn.runtime.cache.keys import NAMESPACE_BYTES, key_bytes, key_tokens
+from vattn.runtime.cache.keys import NAMESPACE_BYTES, key_size, num_tokens_in
 
 
 class _Progress(NamedTuple):
@@ -49,7 +49,7 @@ class HostBlocks:
             self._progress[req_id] = _Progress(key, self._hashes(key), set())
         _, hashes, saved = self._progress[req_id]
         end, size = 0, self._block_tokens
-        for index in reversed(range(first // size, key_tokens(key) // size)):
+        for index in reversed(range(first // size, num_tokens_in(key) // size)):
             if index in saved:
                 continue
             block_hash, start = hashes[index], index * size
@@ -74,7 +74,7 @@ class HostBlocks:
     def _hashes(self, key: bytes) -> list[bytes]:
         """For each whole block of a key, a digest of its tokens and of all before them."""
         digest, size, hashes = hashlib.blake2b(key[:NAMESPACE_BYTES], digest_size=16), self._block_tokens, []
-        for start in range(0, key_tokens(key) - size + 1, size):
-            digest.update(key[key_bytes(start) : key_bytes(start + size)])
+        for start in range(0, num_tokens_in(key) - size + 1, size):
+            digest.update(key[key_size(start) : key_size(start + size)])
             hashes.append(digest.digest())
         return hashes

@@ -22,20 +22,20 @@ def private_namespace() -> bytes:
     return secrets.token_bytes(NAMESPACE_BYTES)
 
 
-def key_bytes(tokens: int) -> int:
+def key_size(tokens: int) -> int:
     """The size of a key that has this many tokens."""
     return NAMESPACE_BYTES + tokens * TOKEN_BYTES
 
 
-def key_tokens(key: bytes) -> int:
+def num_tokens_in(key: bytes) -> int:
     return (len(key) - NAMESPACE_BYTES) // TOKEN_BYTES
 
 
-def common_tokens(a: bytes, b: bytes) -> int:
+def common_prefix_length(a: bytes, b: bytes) -> int:
     """The length of two keys' common prefix."""
-    if a[: key_bytes(1)] != b[: key_bytes(1)]:
+    if a[: key_size(1)] != b[: key_size(1)]:
         return 0
-    count = min(key_tokens(a), key_tokens(b))
+    count = min(num_tokens_in(a), num_tokens_in(b))
     differs = np.frombuffer(a, np.int32, count, NAMESPACE_BYTES) != np.frombuffer(b, np.int32, count, NAMESPACE_BYTES)
     first = int(differs.argmax())
     return first if differs[first] else count

@@ -5,7 +5,7 @@ Keys are kept in sorted order, where the longest common prefix of a new key is w
 
 import bisect
 
-from vattn.runtime.cache.keys import common_tokens, key_bytes, key_tokens
+from vattn.runtime.cache.keys import common_prefix_length, key_size, num_tokens_in
 
 
 class PrefixIndex:
@@ -15,7 +15,7 @@ class PrefixIndex:
 
     def put(self, req_id: int, key: bytes) -> None:
         self.remove(req_id)
-        if key_tokens(key) > 0:
+        if num_tokens_in(key) > 0:
             self._keys[req_id] = key
             bisect.insort(self._sorted, (key, req_id))
 
@@ -27,8 +27,8 @@ class PrefixIndex:
         return self._keys.get(req_id, b"")
 
     def truncate(self, req_id: int, tokens: int) -> None:
-        if key_tokens(key := self.key(req_id)) > tokens:
-            self.put(req_id, key[: key_bytes(tokens)])
+        if num_tokens_in(key := self.key(req_id)) > tokens:
+            self.put(req_id, key[: key_size(tokens)])
 
     def matches(self, key: bytes) -> dict[int, int]:
         """For a few slots, how many tokens each has in common with `key`.
@@ -37,9 +37,9 @@ class PrefixIndex:
         since a request can continue in such a slot without a copy.
         """
         at = bisect.bisect_left(self._sorted, (key, -1))
-        found = {req_id: common_tokens(key, other) for other, req_id in self._sorted[max(at - 1, 0) : at + 1]}
+        found = {req_id: common_prefix_length(key, other) for other, req_id in self._sorted[max(at - 1, 0) : at + 1]}
         best = max(found.values(), default=0)
         if best:
-            _, req_id = self._sorted[bisect.bisect_left(self._sorted, (key[: key_bytes(best)], -1))]
+            _, req_id = self._sorted[bisect.bisect_left(self._sorted, (key[: key_size(best)], -1))]
             found[req_id] = best
         return {req_id: tokens for req_id, tokens in found.items() if tokens}

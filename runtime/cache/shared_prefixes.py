@@ -4,7 +4,7 @@ import bisect
 from itertools import pairwise
 from typing import NamedTuple
 
-from vattn.runtime.cache.keys import common_tokens, key_bytes, key_tokens
+from vattn.runtime.cache.keys import common_prefix_length, key_size, num_tokens_in
 from vattn.runtime.cache.prefix_index import PrefixIndex
 
 
@@ -17,7 +17,7 @@ class SharedPrefixes(PrefixIndex):
         self._stale = False
 
     def put(self, req_id: int, key: bytes) -> None:
-        if key_tokens(key) >= self.MIN_LENGTH:
+        if num_tokens_in(key) >= self.MIN_LENGTH:
             super().put(req_id, key)
             self._stale |= self._shares_a_prefix(req_id)
 
@@ -30,14 +30,16 @@ class SharedPrefixes(PrefixIndex):
         if not self._stale:
             return None
         pairs = list(pairwise(key for key, _ in self._sorted))
-        self._common = {pair: self._common[pair] if pair in self._common else common_tokens(*pair) for pair in pairs}
+        self._common = {
+            pair: self._common[pair] if pair in self._common else common_prefix_length(*pair) for pair in pairs
+        }
         groups = _best_groups([self._common[pair] for pair in pairs], self.MIN_LENGTH)
         self._stale = False
         return [(length, [req_id for _, req_id in self._sorted[first:end]]) for length, first, end in groups]
 
     def _shares_a_prefix(self, req_id: int) -> bool:
         key = self._keys[req_id]
-        at, head = bisect.bisect_left(self._sorted, (key, req_id)), key[: key_bytes(self.MIN_LENGTH)]
+        at, head = bisect.bisect_left(self._sorted, (key, req_id)), key[: key_size(self.MIN_LENGTH)]
         return sum(other.startswith(head) for other, _ in self._sorted[max(at - 1, 0) : at + 2]) > 1
 
 

@@ -6,7 +6,7 @@ A finished request's slot stays mapped and in the index, so the idle slots are t
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from vattn.kvmem.geometry import SPARED_TOKENS
+from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.runtime.cache.host_blocks import HostBlocks
@@ -34,7 +34,7 @@ class SlotOwner(Protocol):
 class PrefixMatch(NamedTuple):
     source: int | None = None  # the reqId of the slot that has the prefix
     tokens: int = 0  # the prefix's length in that slot
-    worth_waiting: bool = False  # a running request is computing a much longer one
+    wait_for_longer_prefix: bool = False  # a running request is computing a much longer one
     restores: Sequence[Transfer] = ()  # they bring the tokens after those from host memory
 
     @property
@@ -62,22 +62,22 @@ class Slots:
         if not self._caching or not request.max_cached_tokens:
             return PrefixMatch()
         # The longest prefix wins, and then a slot that the request can continue in without a copy.
-        best, longest_soon = (0, False, -1), 0
+        best, longest_in_progress = (0, False, -1), 0
         key = request.cache_key(request.max_cached_tokens)
         for req_id, tokens in self._index.matches(key).items():
             if not ledger.reusable(req_id, tokens):
                 continue
-            longest_soon = max(longest_soon, tokens)
+            longest_in_progress = max(longest_in_progress, tokens)
             if owner := self._owners.get(req_id):
                 ready = owner.num_computed_tokens - scheduled.get(req_id, 0) - self._restoring.get(req_id, 0)
                 if ready >= tokens or ledger.reusable(req_id, ready):
                     best = max(best, (min(tokens, ready), False, req_id))
             else:
-                best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= SPARED_TOKENS, req_id))
+                best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= MAX_DISCARDED_TOKENS, req_id))
         tokens, _, source = best
         restores = self._host.find(key, tokens) if self._host else ()
         return PrefixMatch(
-            source if tokens else None, tokens, longest_soon - tokens >= MIN_TOKENS_TO_WAIT_FOR, restores
+            source if tokens else None, tokens, longest_in_progress - tokens >= MIN_TOKENS_TO_WAIT_FOR, restores
         )
 
     def take(self, request: SlotOwner, match: PrefixMatch, tokens: int, length: int, step: Step) -> bool:

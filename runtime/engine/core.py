@@ -13,7 +13,7 @@ from concurrent.futures import Future
 
 from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.occupancy import Occupancy, survey
+from vattn.runtime.engine.occupancy import Occupancy, measure_occupancy
 from vattn.runtime.engine.recovery import Recovery
 from vattn.runtime.engine.startup import context_limit, open_ledger
 from vattn.runtime.engine.token_masks import MaskBuilder
@@ -40,11 +40,11 @@ class Engine:
         except BaseException:
             executor.close()
             raise
-        settings, info = executor.config, executor.info
+        worker_config, info = executor.config, executor.info
         self.limits = Limits(
-            settings.max_num_seqs,
-            settings.max_num_batched_tokens,
-            settings.model.vocab_size,
+            worker_config.max_num_seqs,
+            worker_config.max_num_batched_tokens,
+            worker_config.model.vocab_size,
             info.decode_tile,
             info.host_blocks,
         )
@@ -58,9 +58,9 @@ class Engine:
         if config.max_worker_restarts and isinstance(executor, RestartableExecutor):
             self._recovery = Recovery(config, executor, self._scheduler, self._in_flight, self._serve_callers)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # made when nothing runs and nothing is mapped
+        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # True to sleep; they wait until it is idle
         self._resets: list[Future[None]] = []  # answered once no idle page is left
-        # Nothing enters the inbox after `error` is set. Re-entrant, since a collected stream aborts its request.
+        # Nothing enters the inbox after `error` is set. It is re-entrant, as the garbage collector may abort a stream.
         self._accepting = threading.RLock()
         self._changing_sleep = threading.Lock()
         self._thread = threading.Thread(target=self._main, name="vattn-engine", daemon=True)
@@ -91,7 +91,7 @@ class Engine:
     def occupancy(self) -> Occupancy:
         """Like `stats`, it does not wait for the step that is running."""
         computed = {each.req_id: each.num_computed_tokens for each in list(self._scheduler.running)}
-        return survey(self._scheduler.ledger, computed)
+        return measure_occupancy(self._scheduler.ledger, computed)
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached token, and give the pages back."""
@@ -191,7 +191,7 @@ class Engine:
                 poll = False
             if in_flight:
                 result = executor.receive().step
-                if busy:  # before recording: under load, every step ends some request, which leaves idle pages again
+                if busy:  # before `record`, which frees slots: under load, idle_bytes is never 0 after it
                     self._answer_resets()
                 scheduler.record(in_flight.popleft(), result)
                 memory_low = result.memory_low

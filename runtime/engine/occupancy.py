@@ -1,4 +1,4 @@
-"""What lies behind each slot, in counts of pages. Nothing here tells of a request's tokens."""
+"""Counts each slot's mapped pages, for /status. It exposes no token ids."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Occupancy:
     shared_pages: int  # each counted once
 
 
-def survey(ledger: Ledger, computed: dict[int, int]) -> Occupancy:
+def measure_occupancy(ledger: Ledger, computed: dict[int, int]) -> Occupancy:
     """`computed` has the tokens of each taken reqId. The ledger may change meanwhile, so slots can be a step apart."""
     table, unit = ledger.table, ledger.table.page_bytes
     slots, shared_pages = [], set()

@@ -13,7 +13,7 @@ from vattn.workers.spec.worker_config import WorkerInfo
 log = logging.getLogger(__name__)
 
 
-def check_fit(config: EngineConfig, model: ModelConfig) -> None:
+def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
     """Refuse settings that cannot work with this model, before any worker starts."""
     if config.max_model_len and config.max_model_len > model.max_positions:
         raise ConfigError(
@@ -21,7 +21,7 @@ def check_fit(config: EngineConfig, model: ModelConfig) -> None:
         )
     if config.dtype == "float16" and model.architecture.startswith("Gemma3"):
         raise ConfigError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32.")
-    if model.general and (model.quantization or config.quantization):
+    if model.runs_on_transformers and (model.quantization or config.quantization):
         raise ConfigError(f"{model.architecture} runs only unquantised. FP8 weights are for {', '.join(FAMILIES)}.")
     heads, kv_heads = model.heads, model.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]

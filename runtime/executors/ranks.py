@@ -19,7 +19,7 @@ from vattn.runtime.executors.settings import local_device
 from vattn.workers.transport.rank_process import LOOPBACK, Placement
 
 FROZEN_SECONDS = 10.0  # as long as the step stream's pings allow, which begin only once a rank has loaded
-DEATH_SECONDS = 30.0  # a process that is stuck in a device's driver outlives SIGKILL
+DEATH_SECONDS = 30.0  # a process that is stuck in the CUDA driver outlives SIGKILL
 
 
 class RankProcesses(Protocol):

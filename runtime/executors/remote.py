@@ -23,20 +23,20 @@ RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or t
 
 class RemoteExecutor:
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
-        self._settings, self._model = config, model
+        self._engine_config, self._model = config, model
         self._connection = contextlib.ExitStack()
         self._waking = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
         seconds = self._start(lambda: None)
         self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
-        self._settings = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
+        self._engine_config = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
         if config.distributed_executor_backend != "mp":
             from vattn.runtime.executors import ray_cluster
 
             self._connection.enter_context(ray_cluster.connect())  # so that a local Ray outlasts `stop`
 
     def start(self, check: Callable[[], None]) -> None:
-        if self._settings.distributed_executor_backend != "mp":
+        if self._engine_config.distributed_executor_backend != "mp":
             import ray
 
             if not ray.is_initialized():  # connecting would start a new local Ray
@@ -61,7 +61,7 @@ class RemoteExecutor:
 
     def _start(self, check: Callable[[], None]) -> float:
         """Start the workers. Returns the seconds that they took to load, not counting the wait for GPUs."""
-        config, placed_at = self._settings, math.inf
+        config, placed_at = self._engine_config, math.inf
 
         def check_time() -> None:
             check()

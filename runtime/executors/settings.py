@@ -52,7 +52,8 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "dtype": auto_dtype if config.dtype == "auto" else config.dtype,
         "max_model_len": config.max_model_len or model.max_positions,
         "max_num_batched_tokens": tokens,
-        "enforce_eager": config.enforce_eager or model.general,  # transformers' code may synchronise with the device
+        "enforce_eager": config.enforce_eager
+        or model.runs_on_transformers,  # transformers' code may synchronise with the device
         "max_num_seqs": seqs,
     }
     same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}

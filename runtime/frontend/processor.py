@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
-from vattn.runtime.engine.startup import check_fit
+from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.factory import start_executor
 from vattn.runtime.frontend.generation import Generation
@@ -58,7 +58,7 @@ class Frontend:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.model = config.read_model()
-        check_fit(config, self.model)
+        check_settings_for_model(config, self.model)
         self.sampling_defaults = read_sampling_defaults(config, self.model)
         log_unused_recommendations(config, self.model)
         self.tokenizer = load_tokenizer(config)

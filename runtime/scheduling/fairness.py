@@ -66,7 +66,7 @@ class Fairness:
         if request.call.priority > self.blocked.call.priority:
             return False
         if self._backfill_tokens is None:
-            pool, geometry = self._ledger.grant.limit, self._ledger.geometry
+            pool, geometry = self._ledger.grant.reachable_bytes, self._ledger.geometry
             held = sum(geometry.peak_bytes(each.committed_length + geometry.tile) for each in self._backfilled)
             beside = pool - geometry.peak_bytes(self.blocked.committed_length + geometry.tile)
             self._backfill_tokens = (min(int(pool * BACKFILL_SHARE), beside) - held) // geometry.token_bytes

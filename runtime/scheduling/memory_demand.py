@@ -9,11 +9,12 @@ from vattn.kvmem.plan import Plan
 from vattn.runtime.scheduling.queue import WaitingQueue
 from vattn.runtime.scheduling.request import Request
 
-LOOKAHEAD_STEPS = 4  # steps of growth to ask memory for: a grant takes two to arrive, and pages are mapped one early
+# Memory is requested this many steps ahead: the workers confirm it two steps later, and pages are mapped a step early.
+LOOKAHEAD_STEPS = 4
 MAX_LOOKAHEAD_REQUESTS = 256  # the most waiting requests that memory is asked for
 SHRINK_BYTES = 1 << 30  # the most that one step gives back, so that a new request never waits long behind that
-# An engine that cannot get enough memory to run anything holds what it has for so many polls, and then gives it up.
-HOLD_POLLS, YIELD_POLLS = 20, 3
+# An engine with too little memory to run anything retries HOLD_POLLS times, then releases it for RELEASE_POLLS retries.
+HOLD_POLLS, RELEASE_POLLS = 20, 3
 
 
 class MemoryDemand:
@@ -28,7 +29,7 @@ class MemoryDemand:
     def commit(self, shrink: bool, polled: bool) -> Plan:
         """Close the step's memory plan. With `shrink`, idle pages go back to the device."""
         ledger = self._ledger
-        if self._yields_memory(polled):
+        if self._should_release_memory(polled):
             plan = ledger.commit(0, SHRINK_BYTES)
             ledger.grant.mark_reduced(plan.step)
         else:
@@ -40,13 +41,13 @@ class MemoryDemand:
         """How much of the prefix cache may be evicted within the next few steps."""
         ledger = self._ledger
         growth = LOOKAHEAD_STEPS * self._max_budget * ledger.geometry.token_bytes
-        return max(ledger.table.mapped_bytes + growth - ledger.grant.limit, SHRINK_BYTES if shrink else 0)
+        return max(ledger.table.mapped_bytes + growth - ledger.grant.reachable_bytes, SHRINK_BYTES if shrink else 0)
 
-    def _yields_memory(self, polled: bool) -> bool:
+    def _should_release_memory(self, polled: bool) -> bool:
         """Without this, two engines on a GPU that each held part of what they need would deadlock."""
         starved = self._ledger.grant.refused and self._waiting and not self._running
         self._starved_polls = self._starved_polls + polled if starved else 0
-        return self._starved_polls % (HOLD_POLLS + YIELD_POLLS) >= HOLD_POLLS
+        return self._starved_polls % (HOLD_POLLS + RELEASE_POLLS) >= HOLD_POLLS
 
     def _expected_bytes(self, shrink: bool) -> int:
         """Memory to hold beyond what is mapped, so that no request waits for the pool to grow."""

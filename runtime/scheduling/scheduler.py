@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from vattn.kvmem.geometry import SPARED_TOKENS, round_up
+from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
@@ -22,7 +22,7 @@ from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.scheduling.token_budget import token_budget
-from vattn.workers.spec.wire import write_plan
+from vattn.workers.spec.plan_messages import write_plan
 from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
 MIN_OFFLOADED_TOKENS = 1024  # this many can be saved to host memory in the time of even the shortest step
@@ -121,7 +121,7 @@ class Scheduler:
         if self._schedule_running():
             self._admit_waiting()
         step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
-        asked = self.ledger.grant.asked
+        asked = self.ledger.grant.requested_bytes
         if self.limits.host_blocks:
             self._offload(shrink)
         plan = self._demand.commit(shrink and not step.saves, force)
@@ -216,11 +216,11 @@ class Scheduler:
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
             if self._has_windows:  # never in the step that admits it, which may copy into the pages that would go
-                ledger.slide(request.req_id, request.num_valid_tokens - SPARED_TOKENS)
+                ledger.slide(request.req_id, request.num_valid_tokens - MAX_DISCARDED_TOKENS)
             tokens = self._tokens_read(computed + count + drafts, count)
             while not ledger.grow(request.req_id, tokens, length):
                 had_memory = False
-                if ledger.growing or self._preempt(next(reversed(self.running))) is request:
+                if ledger.must_wait or self._preempt(next(reversed(self.running))) is request:
                     self._demand.growth += ledger.geometry.peak_bytes(length + drafts - computed + ledger.geometry.tile)
                     break
             else:
@@ -246,7 +246,8 @@ class Scheduler:
         """Make room for waiting requests whose calls are smaller, or more urgent, than a running one."""
         if self.isolated or not self.waiting:
             return
-        plan, tokens = [], 0
+        plan: list[tuple[Request, list[Request]]] = []
+        tokens = 0
         for request, victims in self._fairness.preemptions(self.waiting.candidates(), self._free_sequences):
             # Only a request that can start in this step may preempt. Beside a prefill, that takes a short prompt.
             is_short = 2 * (tokens + request.committed_length) <= max_budget
@@ -281,15 +282,15 @@ class Scheduler:
                 fairness.block(request)
                 continue
             match = self.slots.match(request, self._counts)
-            if match.worth_waiting:
+            if match.wait_for_longer_prefix:
                 continue
             # All of the prompt must fit, or the work on its first chunks would be thrown away.
             size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
             size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
-            if size > ledger.room:
-                fairness.block(request, size - ledger.room)
+            if size > ledger.available_bytes:
+                fairness.block(request, size - ledger.available_bytes)
                 if fairness.blocked is not request:  # not even a request that may pass it fits
                     return False
                 self._demand.growth += size if ledger.grant.refused else 0
@@ -297,7 +298,7 @@ class Scheduler:
             if self._admit(request, match):
                 return True
             # A branch needs its source's last page beside its own copy, which the smallest pool has no room for.
-            return not (self.running or ledger.growing) and self._admit(request, PrefixMatch())
+            return not (self.running or ledger.must_wait) and self._admit(request, PrefixMatch())
         return False
 
     def _admit(self, request: Request, match: PrefixMatch) -> bool:

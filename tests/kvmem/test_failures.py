@@ -21,7 +21,12 @@ def run(device, settings, nth, error):
             assert {slot.req_id for slot in ledger.slots if slot.taken} == set(lengths)
             assert ledger.table.mappings == len(saboteur.mappings)
             assert cache.mapped_bytes == sum(saboteur.handles[handle] for handle in saboteur.mappings.values())
-            assert cache.mapped_bytes <= ledger.grant.held <= cache._mapper._pool.size == sum(saboteur.handles.values())
+            assert (
+                cache.mapped_bytes
+                <= ledger.grant.confirmed_bytes
+                <= cache._mapper._pool.size
+                == sum(saboteur.handles.values())
+            )
             if used:
                 assert (used(), kernels_mapped_bytes(cache._mapper)) == (cache._mapper._pool.size, cache.mapped_bytes)
             for req_id, length in lengths.items():

@@ -17,9 +17,12 @@ def test_the_pool_holds_what_the_grant_allows_however_late_plans_are_confirmed(s
         plan = Plan(step, pool_bytes=grant.ask(step, wanted))
         pool = min(plan.pool_bytes, max(pool, available))
         answers.append((plan, pool))
-        assert grant.held <= pool <= CEILING
+        assert grant.confirmed_bytes <= pool <= CEILING
         while len(answers) > unanswered:
             grant.confirm(*answers.popleft())
-            assert grant.held <= pool
+            assert grant.confirmed_bytes <= pool
         if not answers:
-            assert (grant.held, grant.limit) == (pool, pool if pool < min(wanted, CEILING) else CEILING)
+            assert (grant.confirmed_bytes, grant.reachable_bytes) == (
+                pool,
+                pool if pool < min(wanted, CEILING) else CEILING,
+            )

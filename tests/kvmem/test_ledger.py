@@ -13,7 +13,7 @@ SPARE_TOKENS = POOL_TOKENS - 5 * PAGE_TOKENS  # what fits in the pages that hold
 
 
 def step(ledger):
-    plan = ledger.commit(expected=ledger.grant.ceiling)
+    plan = ledger.commit(extra_bytes=ledger.grant.ceiling)
     ledger.confirm(plan, plan.pool_bytes)
 
 
@@ -55,9 +55,9 @@ def test_no_token_is_an_eviction_candidate_while_spare_pages_would_do(ledger):
 
 
 def test_spare_pages_that_the_running_step_may_touch_are_not_waited_for(ledger):
-    req_id = ledger.take(4, source=3, keep=3)
+    req_id = ledger.take(4, source=3, prefix_tokens=3)
     step(ledger)
     ledger.free(req_id, 4)
-    plan = ledger.commit(shed=GEOMETRY.bytes_for(2 * EAGER_PAGES * PAGE_TOKENS))
+    plan = ledger.commit(release_bytes=GEOMETRY.bytes_for(2 * EAGER_PAGES * PAGE_TOKENS))
     assert {call.req_id for call in plan.ahead} == {0, 1, 2}
     assert all(call.fence < plan.step - 1 for call in plan.ahead)

@@ -30,18 +30,18 @@ def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays
 
 
 class SharedDevice(HostBackend):
-    """It has `room` for more pages. While it is `grabbing`, another process takes whatever is released."""
+    """It has `available_bytes` for more pages. While it is `grabbing`, another process takes whatever is released."""
 
     room, grabbing = 1 << 30, False
 
     def create(self, size):
-        if size > self.room:
+        if size > self.available_bytes:
             raise OutOfMemoryError
-        self.room -= size
+        self.available_bytes -= size
         return super().create(size)
 
     def release(self, handle, size):
-        self.room += 0 if self.grabbing else size
+        self.available_bytes += 0 if self.grabbing else size
         super().release(handle, size)
 
 

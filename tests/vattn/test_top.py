@@ -12,7 +12,7 @@ from vattn.cli.top_view import Reading, view
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec
-from vattn.runtime.engine.occupancy import SlotPages, survey
+from vattn.runtime.engine.occupancy import SlotPages, measure_occupancy
 
 
 def test_each_page_is_of_one_kind():
@@ -22,9 +22,9 @@ def test_each_page_is_of_one_kind():
     plan = ledger.commit(16000)  # ten tokens a page
     ledger.confirm(plan, plan.pool_bytes)
     source = ledger.take(55)
-    branch, chunked = ledger.take(41, source=source, keep=35), ledger.take(100, known=200)
+    branch, chunked = ledger.take(41, source=source, prefix_tokens=35), ledger.take(100, known_length=200)
     ledger.free(source, cached=45)
-    found = survey(ledger, {branch: 39, chunked: 100})
+    found = measure_occupancy(ledger, {branch: 39, chunked: 100})
     assert found.slots == [
         SlotPages(source, False, shared=3, live=0, cached=2, premapped=1),
         SlotPages(branch, True, shared=3, live=1, cached=0, premapped=1),

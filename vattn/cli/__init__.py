@@ -1,1 +1,1 @@
-"""The `vattn` command: one file for each subcommand."""
+"""The `vattn` command. `main.py` lists its subcommands."""

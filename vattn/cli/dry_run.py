@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from vattn.kvmem.sizes import format_size
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import check_fit
+from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
@@ -29,7 +29,7 @@ Rows = Iterator[tuple[str, str]]
 def report(config: EngineConfig, server_settings: Mapping[str, Any]) -> str:
     """It raises the errors that a start would raise before it loads weights. `server_settings` are only printed."""
     model = config.read_model()
-    check_fit(config, model)
+    check_settings_for_model(config, model)
     # The plan is for a GPU even on a machine without one, unless the user asks for a CPU.
     worker = worker_config(config, model, "cpu" if config.device == "cpu" else "cuda")
     resolved = {name: getattr(worker, name) for name in ("dtype", "max_num_seqs", "max_num_batched_tokens")}
@@ -57,7 +57,7 @@ def _shown(value: object) -> str:
 
 def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
     yield "name", config.model
-    yield "architecture", model.architecture + (", run by transformers' code" if model.general else "")
+    yield "architecture", model.architecture + (", run by transformers' code" if model.runs_on_transformers else "")
     yield "shape", f"{model.layers} layers, {model.heads} heads, {model.kv_heads} KV heads of {model.head_dim}"
     yield "positions", f"{model.max_positions:,}"
     log_unused_recommendations(config, model)
@@ -71,7 +71,9 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     itemsize, in_fp8 = ELEMENT_BYTES[worker.dtype], bool(config.quantization or model.quantization)
     matrices, others = _parameter_counts(model)
     weights = matrices * (1 if in_fp8 else itemsize) + others * itemsize
-    weights //= 1 if model.general else config.tensor_parallel_size  # The general path splits only attention.
+    weights //= (
+        1 if model.runs_on_transformers else config.tensor_parallel_size
+    )  # The Transformers fallback splits only attention.
     kind = f"FP8 and {worker.dtype}" if in_fp8 else worker.dtype
     yield "weights", f"about {format_size(weights)}, of {matrices + others:,} parameters in {kind}"
 

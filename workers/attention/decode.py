@@ -29,20 +29,20 @@ class SplitKvDecode:
     def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, num_sms: int) -> None:
         """`dtype` is the queries', and `keys` is the K of any layer that it will run for."""
         _, slot_tokens, self._kv_heads, dim = keys.shape
-        group, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
+        gqa_ratio, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
         # K and V tiles of 16 KB each keep a program under 100 KB, which every supported GPU can give it.
         tile = min(max(16384 // (dim_block * max(keys.element_size(), 2)), 16), 64)
         fp8 = keys.element_size() == 1
         large_smem = keys.is_cuda and torch.cuda.get_device_capability(keys.device) in ((8, 0), (9, 0), (10, 0))
-        queries = max(triton.next_power_of_2(group), 16)
+        queries = max(triton.next_power_of_2(gqa_ratio), 16)
         prefix_queries, prefix_stages = max(2 * tile if large_smem else tile, queries), 3 if large_smem else 2
-        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, group, dim, dim_block, fp8)
+        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, gqa_ratio, dim, dim_block, fp8)
         self._options = {"BLOCK_N": tile, "BLOCK_M": queries, "num_warps": 4, "num_stages": 3}
         self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_warps": 8, "num_stages": prefix_stages}
         self._merge_constants = (heads, dim, dim_block)
-        self._group, self._fp8 = group, fp8
+        self._gqa_ratio, self._fp8 = gqa_ratio, fp8
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
-        self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // group)
+        self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)
         self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
         if is_hopper(keys.device) and hopper_decode.supports(heads, dtype, keys):
             self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, self._constants[0])
@@ -69,8 +69,8 @@ class SplitKvDecode:
         inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
         if not (prefills and self._hopper) or shared:
             return inputs
-        # Reserved SMs pay by reading more than their share of the cache, and in FP8 they have no time to.
-        reserve = not self._fp8 and outlasts_prefill(lengths, *prefills, window, self._group)
+        # Reserving SMs helps only while decode is bound by memory. With an FP8 cache, each SM is busy converting it.
+        reserve = not self._fp8 and outlasts_prefill(lengths, *prefills, window, self._gqa_ratio)
         return inputs._replace(reserve_sms=np.array([reserve], int))
 
     def __call__(

@@ -83,13 +83,13 @@ def plan_decode(
     )
 
 
-def outlasts_prefill(lengths: Ints, queries: Ints, prefill_lengths: Ints, window: int | None, group: int) -> bool:
+def outlasts_prefill(lengths: Ints, queries: Ints, prefill_lengths: Ints, window: int | None, gqa_ratio: int) -> bool:
     """Whether decodes of these `lengths` take longer than the prefills, even if those run on fewer SMs.
 
-    A KV head has `group` query heads.
+    A KV head has `gqa_ratio` query heads.
     """
     read, seen = (np.minimum(each, window) if window else each for each in (lengths, prefill_lengths - queries // 2))
-    return bool(read.sum() * SCORES_PER_READ > (queries * (seen + QUERY_COST_KEYS)).sum() * group)
+    return bool(read.sum() * SCORES_PER_READ > (queries * (seen + QUERY_COST_KEYS)).sum() * gqa_ratio)
 
 
 def _plan_prefixes(

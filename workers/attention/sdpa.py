@@ -1,4 +1,4 @@
-"""Attention in plain torch, on views of the slots. The CPU's back end, and the oracle for the others."""
+"""Attention in plain torch, on views of the slots. The CPU's back end, and the reference for the others."""
 
 from itertools import pairwise
 

@@ -11,7 +11,7 @@ from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import Checkpoint
 
 # Dummy weights have the size of a trained model's. With much smaller ones every attention score is about 0, which
-# flatters a softmax that skips rescaling, and the GPU draws less power. Both would make benchmarks too fast.
+# unduly speeds up a softmax that skips rescaling, and the GPU draws less power. Both would make benchmarks too fast.
 DUMMY_STD = 0.02
 
 Load = Callable[[Sequence[Source]], None]  # fills a parameter's memory from its sources

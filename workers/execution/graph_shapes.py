@@ -1,4 +1,7 @@
-"""Which batch shapes get a CUDA graph, and which graph runs a batch. Beyond these, launches hide behind the kernels."""
+"""Which batch shapes get a CUDA graph, and which graph runs a batch.
+
+Larger batches need no graph, as their kernels take longer than their launches.
+"""
 
 import bisect
 from collections.abc import Sequence

@@ -62,7 +62,7 @@ class Offload:
     def _pairs(self, transfers: Sequence[Transfer]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each copy's two ends, on the device and on the host. Both are [tokens, buffers, bytes]."""
         for transfer in transfers:
-            views = self._mapper.token_bytes(transfer.req_id, transfer.start, transfer.end)
+            views = self._mapper.token_views(transfer.req_id, transfer.start, transfer.end)
             first = transfer.start % HOST_BLOCK_TOKENS
             parts = self._host[transfer.block].split([HOST_BLOCK_TOKENS * view[0].numel() for view in views])
             for view, part in zip(views, parts, strict=True):

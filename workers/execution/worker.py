@@ -10,8 +10,8 @@ import torch
 from vattn.kvmem.arena import Arena
 from vattn.kvmem.backends.devices import open_backend
 from vattn.kvmem.errors import OutOfMemoryError
-from vattn.kvmem.mapper import Mapper, Receipt
-from vattn.kvmem.pool import Gauge
+from vattn.kvmem.mapper import Mapper, PlanResult
+from vattn.kvmem.pool import LowMemoryMonitor
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
 from vattn.workers.batch import RunningRequests
@@ -26,7 +26,7 @@ from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.wire import read_plan
+from vattn.workers.spec.plan_messages import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Worker:
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
         self._activation_bytes = 0  # what torch's allocator gave up for sleep, and takes again on waking
-        self._gauge = Gauge(memory)
+        self._memory_monitor = LowMemoryMonitor(memory)
         self._requests = RunningRequests(geometry.slots)
         try:
             before = _torch_bytes(device)
@@ -108,32 +108,32 @@ class Worker:
         runner, sampler = self._parts
         batch, order = self._requests.advance(step)
         sampler.update(step)
-        receipt, output = self._mapper.prepare(read_plan(step.memory)), SamplerOutput(order)
+        plan_result, output = self._mapper.prepare(read_plan(step.memory)), SamplerOutput(order)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
             if len(order):
                 hidden = runner.run(batch, sampler.needs_every_token)
                 if not step.masked:
                     sampler.sample(hidden, batch, self._requests, output)
         if not step.masked:
-            return self._step_result(receipt, output)
+            return self._step_result(plan_result, output)
 
         def sample(masks: bytes) -> PendingResult:
             sampler.masks = read_masks(step, masks)
             sampler.sample(hidden, batch, self._requests, output)
-            return self._step_result(receipt, output)
+            return self._step_result(plan_result, output)
 
         self._sample_with_masks = sample
         return None
 
-    def _step_result(self, receipt: Receipt, output: SamplerOutput) -> PendingResult:
+    def _step_result(self, plan_result: PlanResult, output: SamplerOutput) -> PendingResult:
         done = self._mapper.backend.mark()
 
         def wait() -> Result:
             done.synchronize()
             result = Result()
             step = result.step
-            step.pool_bytes, step.stalled_seconds = receipt.held(), receipt.stalled_seconds()
-            step.memory_low = self._gauge.is_low()
+            step.pool_bytes, step.stalled_seconds = plan_result.held(), plan_result.stalled_seconds()
+            step.memory_low = self._memory_monitor.is_low()
             if self._shard.rank == 0:  # every rank samples the same tokens
                 output.write(step)
             return result

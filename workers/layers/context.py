@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.layers.quant.unquantized import Unquantized
+from vattn.workers.layers.quant.unquantized import QuantMethod
 from vattn.workers.shard import Shard
 from vattn.workers.spec.model_config import ModelConfig
 
@@ -13,4 +13,4 @@ class LayerContext:
     config: ModelConfig
     shard: Shard
     weights: Weights
-    quant: Unquantized  # the model's quantisation method, which declares a layer's parameters in `weights`
+    quant: QuantMethod  # the model's quantisation method, which declares a layer's parameters in `weights`

@@ -19,8 +19,10 @@ class MixtureOfExperts:
             expert = f"{name}.experts.{index}"
             gate_ups += [Source(f"{expert}.{each}.weight", (intermediate, hidden), part) for each in (gate, up)]
             downs.append(Source(f"{expert}.{down}.weight", (hidden, intermediate), part, dim=1))
-        self._router = context.quant.unquantized_matmul(Parameter([whole(f"{name}.gate.weight", moe.experts, hidden)]))
-        self._experts = context.quant.experts(
+        self._router = context.quant.declare_unquantized_matmul(
+            Parameter([whole(f"{name}.gate.weight", moe.experts, hidden)])
+        )
+        self._experts = context.quant.declare_experts(
             Parameter(gate_ups, experts=moe.experts), Parameter(downs, experts=moe.experts)
         )
         self._moe, self._shard, self._kernels = moe, context.shard, kernels_for(context.weights.device)

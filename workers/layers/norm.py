@@ -46,7 +46,7 @@ class RmsNorm:
         """It scales by `offset` plus the stored weight. Such a sum is held in float32, as 16 bits would round it."""
         width = context.config.hidden_size
         source = Source(f"{name}.weight", (width,), range(width), offset=offset, dummy_value=1)
-        self._weight = context.quant.tensor(Parameter([source], torch.float32 if offset else None))
+        self._weight = context.quant.declare_tensor(Parameter([source], torch.float32 if offset else None))
         self._eps = context.config.norm_eps
 
     def __call__(self, x: Residual | Activations) -> Normed:

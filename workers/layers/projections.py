@@ -41,7 +41,7 @@ class NormedQkvProjection(QkvProjection):
         # Attention always divides its scores by sqrt(head_dim). Scaling Q makes up for a model's own divisor.
         q = for_each_head("q_norm", config.heads, factor=(head_dim / config.attention_scalar) ** 0.5)
         k = for_each_head("k_norm", config.kv_heads, factor=1)
-        self._scales = context.quant.tensor(Parameter([q, k], torch.float32)).view(-1, head_dim)
+        self._scales = context.quant.declare_tensor(Parameter([q, k], torch.float32)).view(-1, head_dim)
         self._eps, self._kernels = config.norm_eps, kernels_for(context.weights.device)
 
     def __call__(self, x: Activations) -> Tensor:

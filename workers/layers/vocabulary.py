@@ -26,11 +26,11 @@ class Vocabulary:
             return Parameter([source], padding=self._rows - len(part))
 
         if tied := _tied_tensor(context, embedding, head):
-            self.embedding = context.quant.tensor(parameter(tied))
+            self.embedding = context.quant.declare_tensor(parameter(tied))
             self._head = matmul_with(self.embedding)
         else:
-            self.embedding = context.quant.tensor(parameter(embedding))
-            self._head = context.quant.unquantized_matmul(parameter(head))
+            self.embedding = context.quant.declare_tensor(parameter(embedding))
+            self._head = context.quant.declare_unquantized_matmul(parameter(head))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._shard.size == 1:

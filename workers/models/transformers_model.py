@@ -1,4 +1,4 @@
-"""The general path: any other decoder, run by transformers' own code with only its attention replaced.
+"""The Transformers fallback: any other decoder, run by transformers' own code with only its attention replaced.
 
 That code sees a step's tokens as one sequence, whose positions jump from request to request. Every rank holds all the
 weights, and computes attention for its share of the heads.
@@ -59,7 +59,7 @@ class GeneralVocabulary:
         return logits if self._scale == 1 else logits * self._scale
 
 
-class General:
+class TransformersModel:
     def __init__(self, context: LayerContext) -> None:
         config = self._config = context.config
         self._shard = context.shard

@@ -33,10 +33,10 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def config_problem(text: "PreTrainedConfig", general: bool) -> str | None:
+def config_problem(text: "PreTrainedConfig", fallback: bool) -> str | None:
     """What would keep a `ModelShape` from being read at all."""
     varying = set(getattr(text, "per_layer_attributes", None) or ())
-    if general:  # the model's own code sees to the other settings
+    if fallback:  # the model's own code handles the other settings
         varying &= {*SIZES, "head_dim", "num_key_value_heads", "sliding_window"}
     if varying:
         return f"layers that differ in {', '.join(sorted(varying))}"
@@ -70,7 +70,7 @@ def layer_problem(text: "PreTrainedConfig") -> str | None:
 
 
 def general_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
-    """What the general path would find too, but only after the weights were downloaded."""
+    """What the Transformers fallback would find too, but only after the weights were downloaded."""
     if getattr(text, "kv_lora_rank", None) and getattr(text, "v_head_dim", shape.head_dim) != shape.head_dim:
         return "latent attention (kv_lora_rank)"
     return None

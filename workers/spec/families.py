@@ -1,4 +1,4 @@
-"""Which code runs a model: a family's own file, or transformers' on the general path."""
+"""Which code runs a model: a family's own file, or transformers' on the Transformers fallback."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ FAMILIES = {
 
 
 def unsupported_model(name: str, problem: str) -> ConfigError:
-    """The error for a model that neither a family nor the general path can run."""
+    """The error for a model that neither a family nor the Transformers fallback can run."""
     return ConfigError(
         f"{name} has {problem}; vattn runs {', '.join(FAMILIES)}, and more slowly the other decoders in transformers "
         "that use its attention interface for plain causal attention."

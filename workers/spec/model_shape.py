@@ -33,7 +33,7 @@ class ModelShape:
     ropes: tuple[Rope, ...]  # for each layer
     windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees, its own included; None for all
     remote_code: bool = False  # the model runs on code that came with it, which the user trusts
-    # The general path leaves the rest at their defaults.
+    # The Transformers fallback leaves the rest at their defaults.
     intermediate_size: int = 0
     norm_eps: float = 0
     attention_scalar: float = 0  # attention scores are divided by its square root
@@ -43,6 +43,6 @@ class ModelShape:
     mlp_bias: bool = False
 
     @property
-    def general(self) -> bool:
-        """Whether the model has no family here, and so runs on the general path, which is transformers' code."""
+    def runs_on_transformers(self) -> bool:
+        """Whether the model has no family here, and so falls back to transformers' own code."""
         return self.architecture not in FAMILIES

@@ -42,13 +42,13 @@ def parse_shape(name: str, revision: str | None, path: Path, raw: Json, remote: 
 def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     text = whole.get_text_config()
     if architecture not in FAMILIES:
-        if problem := checks.config_problem(text, general=True) or checks.layer_problem(text):
+        if problem := checks.config_problem(text, fallback=True) or checks.layer_problem(text):
             raise unsupported_model(name, problem)
         shape = _general_shape(architecture, whole)
         if problem := checks.shape_problem(shape) or checks.general_problem(shape, text):
             raise unsupported_model(name, problem)
         return shape
-    if not (problem := checks.config_problem(text, general=False)):
+    if not (problem := checks.config_problem(text, fallback=False)):
         shape = _family_shape(architecture, whole)
         problem = checks.shape_problem(shape) or checks.layer_problem(text) or checks.family_problem(shape, text)
     if problem:
@@ -69,7 +69,8 @@ def _common_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
         kv_heads=text.num_attention_heads if kv_heads is None else kv_heads,
         head_dim=text.hidden_size // max(text.num_attention_heads, 1) if head_dim is None else head_dim,
         max_positions=text.max_position_embeddings,
-        ropes=({"rope_type": "none"},) * text.num_hidden_layers,  # on the general path, the model's code applies RoPE
+        ropes=({"rope_type": "none"},)
+        * text.num_hidden_layers,  # on the Transformers fallback, the model's code applies RoPE
         windows=tuple(text.sliding_window if each == SLIDING else None for each in layer_types_of(text)),
     )
 

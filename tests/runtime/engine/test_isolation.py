@@ -38,8 +38,8 @@ class Spoiler:
         if self.byte is None:
             return self._prepare(plan)
         mapper, calls = self._mapper, plan.now + plan.ahead
-        receipt = self._prepare(dataclasses.replace(plan, copies=[]))
-        receipt.held()
+        plan_result = self._prepare(dataclasses.replace(plan, copies=[]))
+        plan_result.held()
         fresh = {call[:3] for call in calls if isinstance(call, Map) and call.source is None}
         starts = dict(zip(self._batch.req_ids.tolist(), self._batch.starts.tolist(), strict=True))
         for (group, req_id, start), page in mapper._mapped.items():
@@ -60,7 +60,7 @@ class Spoiler:
             if isinstance(call, Unmap) and call.req_id in starts and call.start == 0 < starts[call.req_id]:
                 self.seen.add("slid")
         mapper.backend.mark().synchronize()  # the plans' fences know nothing of these writes
-        return receipt
+        return plan_result
 
 
 def scores(llm, scale):

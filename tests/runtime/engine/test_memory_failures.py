@@ -46,7 +46,10 @@ def test_no_request_is_lost_and_the_ledger_the_mappings_and_the_kernel_agree(tin
                 ledger.table.mappings == len(last.mappings) == len(mapper._mapped)
                 and ledger.table.mapped_bytes == shared_once
                 and behind_slots == kernels_mapped_bytes(mapper)
-                and ledger.grant.held == llm.stats().pool_bytes == sum(last.handles.copy().values()) == used()
+                and ledger.grant.confirmed_bytes
+                == llm.stats().pool_bytes
+                == sum(last.handles.copy().values())
+                == used()
             )
 
         for nth in itertools.count():

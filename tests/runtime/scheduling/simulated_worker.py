@@ -7,7 +7,7 @@ from vattn.kvmem.geometry import round_up
 from vattn.kvmem.plan import Map
 from vattn.kvmem.pool import MARGIN, Pool
 from vattn.protos.worker_pb2 import StepResult
-from vattn.workers.spec.wire import read_plan
+from vattn.workers.spec.plan_messages import read_plan
 
 VOCABULARY = 5
 

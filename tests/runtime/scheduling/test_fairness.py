@@ -75,7 +75,7 @@ def test_a_light_request_gets_a_sequence_from_calls_that_hold_them_all(sizes):
 def test_a_light_request_gets_memory_from_a_call_that_holds_it_all():
     rig = Rig(pool_tokens=320)
     call_of(rig, [90] * 20, [100] * 20)
-    while rig.scheduler.ledger.room > 60 * rig.scheduler.stats.token_bytes:
+    while rig.scheduler.ledger.available_bytes > 60 * rig.scheduler.stats.token_bytes:
         rig.step()
     assert len(rig.scheduler.running) < 4
     assert light_steps(rig) <= 5

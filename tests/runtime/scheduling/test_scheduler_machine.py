@@ -181,7 +181,9 @@ class Engine(RuleBasedStateMachine):
         table, slots = self.ledger.table, self.ledger.slots
         assert len(self.scheduler.waiting) == len(set(self.scheduler.waiting) - set(self.scheduler.running))
         assert {slot.req_id for slot in slots if slot.taken} == {each.req_id for each in self.scheduler.running}
-        assert table.mapped_bytes == self.worker.mapped_bytes <= self.ledger.grant.held <= self.worker.pool.size
+        assert (
+            table.mapped_bytes == self.worker.mapped_bytes <= self.ledger.grant.confirmed_bytes <= self.worker.pool.size
+        )
         assert self.worker.pool.size == self.worker.device.used <= self.ledger.grant.ceiling
         assert table.mappings == self.worker.mappings <= self.worker.peak_mappings <= self.ledger.max_mappings
         taken = {page for slot in slots if slot.taken for pages in slot.pages for page in pages}

@@ -15,7 +15,7 @@ from vattn import LLM, ConfigError
 from vattn.workers.checkpoint.reader import standard_name
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.layers.context import LayerContext
-from vattn.workers.layers.quant.unquantized import Unquantized
+from vattn.workers.layers.quant.unquantized import QuantMethod
 from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.models.gemma3 import Gemma3
 from vattn.workers.shard import Shard
@@ -133,7 +133,7 @@ def test_each_prefix_that_transformers_saves_gives_the_standard_name(prefix):
 def test_dummy_weights_have_a_trained_models_size_and_norms_that_scale_by_one(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY | {"model_type": "gemma3_text"}))
     weights = Weights(None, torch.bfloat16, None)
-    model = Gemma3(LayerContext(read_model_config(str(tmp_path)), Shard(), weights, Unquantized(weights)))
+    model = Gemma3(LayerContext(read_model_config(str(tmp_path)), Shard(), weights, QuantMethod(weights)))
     weights.load({})
     assert model.vocabulary.embedding.float().std().item() == pytest.approx(0.02, rel=0.05)
     x = torch.randn(3, 128)

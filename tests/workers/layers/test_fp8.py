@@ -17,7 +17,7 @@ from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import open_checkpoint
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels import fp8_reference
-from vattn.workers.layers.quant.fp8 import Fp8
+from vattn.workers.layers.quant.fp8 import Fp8Method
 from vattn.workers.spec.model_config import read_model_config
 
 SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
@@ -77,7 +77,7 @@ def test_a_part_that_begins_inside_a_block_gets_smaller_groups_or_is_dequantised
     config, parameter = read_model_config(folder), Parameter([Source(name, (256, 320), part, dim=1)])
     with open_checkpoint(config) as checkpoint:
         weights = Weights(checkpoint, torch.bfloat16, None)
-        method = Fp8(weights, config.quantization, keeps_fp8=True)
+        method = Fp8Method(weights, config.quantization, keeps_fp8=True)
         plain, weight = method.tensor(replace(parameter, dtype=torch.float32)), method.matmul(parameter, None)._weight
         weights.load({})
     assert torch.equal(plain, want)

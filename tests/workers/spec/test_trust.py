@@ -77,7 +77,7 @@ def test_a_tokenizers_code_runs_only_with_the_flag(folder, ran):
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_known_architecture_needs_none_of_the_code_that_it_brings(general, folder, ran, trusted):
-    for _ in ("a family", "the general path"):
+    for _ in ("a family", "the Transformers fallback"):
         change_json(folder / "config.json", auto_map=AUTO_MAP)
         output(folder, trust_remote_code=trusted, skip_tokenizer_init=True)
         shutil.copytree(general, folder, dirs_exist_ok=True)

@@ -20,7 +20,7 @@ from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, SkinnyMa
 from vattn.workers.kernels.hopper.tiled_matmul import TiledMatmul
 from vattn.workers.layers.deferred import Activations, computed_for_fp8, computed_for_skinny_matmul
 from vattn.workers.layers.quant.matmul import ExpertsMatmul, Matmul, suits_hopper_kernels
-from vattn.workers.layers.quant.unquantized import Unquantized
+from vattn.workers.layers.quant.unquantized import QuantMethod
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.quantization import Quantization
@@ -32,7 +32,7 @@ STORED_FP8 = "F8_E4M3"  # as safetensors names it
 GROUP_SIZES = (32, 64, 128)  # how many inputs may share a scale in the kernels
 
 
-class Fp8(Unquantized):
+class Fp8Method(QuantMethod):
     """Keeps the matrices that a checkpoint stores in FP8, or quantises those of an unquantised one as they load."""
 
     def __init__(self, weights: Weights, stored: Quantization | None, keeps_fp8: bool) -> None:
@@ -51,21 +51,21 @@ class Fp8(Unquantized):
             return cls(weights, stored, keeps_fp8=False)
         return None
 
-    def matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
+    def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         group_size = self._group_size(weight.sources)
         if group_size is None:
-            return super().matmul(weight, bias)
-        matrix, bias_tensor = self._fp8_weight(weight, group_size), self.tensor(bias) if bias else None
+            return super().declare_matmul(weight, bias)
+        matrix, bias_tensor = self._fp8_weight(weight, group_size), self.declare_tensor(bias) if bias else None
         if not group_size and suits_hopper_kernels(matrix.values, bias_tensor, self._weights.dtype):
             return HopperFp8Matmul(matrix, self._weights.dtype)
         return Fp8Matmul(matrix, bias_tensor)
 
-    def experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
+    def declare_experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
         # One kernel reads both, so they are in FP8 together or not at all.
         down_group_size = self._group_size([*gate_up.sources, *down.sources])
         gate_up_group_size = self._group_size(gate_up.sources)
         if down_group_size is None or gate_up_group_size is None:
-            return super().experts(gate_up, down)
+            return super().declare_experts(gate_up, down)
         return functools.partial(
             fp8_kernels_for(self._weights.device).fused_moe,
             gate_up=self._fp8_weight(gate_up, gate_up_group_size),

@@ -1,13 +1,13 @@
 """The table of quantisation methods."""
 
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.layers.quant.fp8 import Fp8
-from vattn.workers.layers.quant.unquantized import Unquantized
+from vattn.workers.layers.quant.fp8 import Fp8Method
+from vattn.workers.layers.quant.unquantized import QuantMethod
 from vattn.workers.shard import Shard
 from vattn.workers.spec.worker_config import WorkerConfig
 
-METHODS: tuple[type[Unquantized], ...] = (Fp8, Unquantized)  # a model gets the first that takes it
+METHODS: tuple[type[QuantMethod], ...] = (Fp8Method, QuantMethod)  # a model gets the first that takes it
 
 
-def choose_method(config: WorkerConfig, weights: Weights, shard: Shard) -> Unquantized:
+def choose_method(config: WorkerConfig, weights: Weights, shard: Shard) -> QuantMethod:
     return next(method for each in METHODS if (method := each.for_model(config, weights, shard)))

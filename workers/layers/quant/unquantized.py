@@ -23,11 +23,11 @@ from vattn.workers.spec.quantization import SUPPORTED_FORMATS
 from vattn.workers.spec.worker_config import WorkerConfig
 
 
-class Unquantized:
-    """The method of an unquantised model, and the base of the others, since they all leave some weights unquantised.
+class QuantMethod:
+    """The base of the quantisation methods. By itself it quantises nothing, as each does for some weights.
 
-    `matmul`, `experts`, `unquantized_matmul` and `tensor` each allocate a parameter's memory and declare how to load
-    it. A format overrides the first two, and `read` to dequantise what it cannot keep as it is stored.
+    Each `declare_` method allocates a parameter's memory, and says how to fill it when the checkpoint is loaded. A
+    format overrides `declare_matmul` and `declare_experts`, and `read` to dequantise what it cannot keep as stored.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -38,18 +38,18 @@ class Unquantized:
         """None if the model is not for this method."""
         return cls(weights)
 
-    def matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
+    def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         """For a linear layer of attention or of an MLP."""
-        return self.unquantized_matmul(weight, bias)
+        return self.declare_unquantized_matmul(weight, bias)
 
-    def experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
+    def declare_experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
         fused_moe = kernels_for(self._weights.device).fused_moe
-        return functools.partial(fused_moe, gate_up=self.tensor(gate_up), down=self.tensor(down))
+        return functools.partial(fused_moe, gate_up=self.declare_tensor(gate_up), down=self.declare_tensor(down))
 
-    def unquantized_matmul(self, weight: Parameter, bias: Parameter | None = None) -> Matmul:
+    def declare_unquantized_matmul(self, weight: Parameter, bias: Parameter | None = None) -> Matmul:
         """For a linear layer that is never quantised, such as a router or the output head."""
         if not _suits_one_dnn(self._weights.device, self._weights.dtype):
-            return matmul_with(self.tensor(weight), self.tensor(bias) if bias else None)
+            return matmul_with(self.declare_tensor(weight), self.declare_tensor(bias) if bias else None)
 
         def load(sources: Sequence[Source]) -> None:
             plain = self._weights.empty(weight.shape)
@@ -58,10 +58,10 @@ class Unquantized:
 
         self._check_shapes(weight)
         self._weights.declare(weight, load)
-        matmul = OneDnnMatmul(torch.empty(0), self.tensor(bias) if bias else None)
+        matmul = OneDnnMatmul(torch.empty(0), self.declare_tensor(bias) if bias else None)
         return matmul
 
-    def tensor(self, parameter: Parameter) -> Tensor:
+    def declare_tensor(self, parameter: Parameter) -> Tensor:
         """For a parameter that is held as a plain tensor, such as a norm's weight, a bias or the embedding."""
         self._check_shapes(parameter)
         tensor = self._weights.empty(parameter.shape, parameter.dtype)
