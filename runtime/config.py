@@ -215,7 +215,7 @@ class EngineConfig:
 
     def step_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most requests and the most tokens in a step, with the device's defaults."""
-        tokens = self.max_num_batched_tokens or (8192 if on_gpu else 1024)
+        tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
         return min(self.max_num_seqs or (1024 if on_gpu else 128), tokens), tokens
 
     @classmethod
