@@ -48,9 +48,14 @@ async def run_in_thread_if_large(kind: Kind, num_bytes: int, work: Callable[[], 
 
 @functools.cache
 def _pool(kind: Kind, size_class: int) -> ThreadPoolExecutor:
-    """Tokenizers and grammars release the GIL, so they gain from more threads. The largest jobs take much memory."""
-    is_parallel = kind in ("tokenize", "grammar") and size_class < len(SIZE_CLASS_BYTES)
-    threads = min(max(len(os.sched_getaffinity(0)) // 2, 2), 8) if is_parallel else 2
+    """Tokenizers and grammars release the GIL, so they gain from threads on up to half of the cores.
+
+    Other work is Python. A second thread would not finish it sooner, and would slow the engine and the loop further.
+    """
+    threads = min(len(os.sched_getaffinity(0)) // 2, 8) if kind in ("tokenize", "grammar") else 1
+    if size_class == len(SIZE_CLASS_BYTES):  # The largest jobs take much memory.
+        threads = min(threads, 2)
+    threads = max(threads, 1 if size_class else 2)  # Even a small grammar can be slow to compile.
     return ThreadPoolExecutor(threads, f"vattn-{kind}-{size_class}")
 
 

@@ -12,6 +12,7 @@ from vattn.deploy.serve.prefixes import SaltedPrompt
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
+from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.listening import find_api_keys
 from vattn.runtime.api.grpc.service import InferenceService
@@ -37,6 +38,7 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin):
         self._http_service = RemoteHttp(self._replicas, gate)
         self._asgi_app = build_app(self._http_service, settings.model_names[0], api_keys, gate.limits, settings.http)
         super().__init__(cast(InferenceService, RemoteGrpc(self._replicas, gate)), api_keys, gate.limits)
+        shorten_collections()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._asgi_app

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import weakref
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from ray import serve
 
 from vattn.deploy.serve.replica_client import ReplicaFullError
 from vattn.deploy.serve.stream_buffer import StreamBuffer
+from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.http.service import LocalService
@@ -42,7 +42,7 @@ class Replica(AsyncLLM):
         }
         self._num_streams = 0
         self._calls = weakref.WeakValueDictionary[str, asyncio.Task[Any]]()  # by call_id
-        gc.freeze()
+        shorten_collections()
 
     async def call(self, name: str, *args: Any, call_id: str = "", **hints: Any) -> Any:
         """Return the method's result. `cancel_calls` finds the call by `call_id`. Only the router reads `hints`."""

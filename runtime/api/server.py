@@ -5,7 +5,6 @@ They share an event loop on a thread of its own, so that they answer health chec
 
 import asyncio
 import contextlib
-import gc
 import ipaddress
 import logging
 import math
@@ -21,6 +20,7 @@ import uvicorn
 import uvloop
 
 from vattn.runtime.api.common.auth import ApiKeys
+from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.listening import drop_stalled_readers, hold_grpc_port, hold_port, read_tls
 from vattn.runtime.api.grpc.server import start_grpc
@@ -102,7 +102,7 @@ class Server:
 
         for each in STOP_SIGNALS:
             signal.signal(each, stop)
-        gc.freeze()  # a full collection would walk all of torch and transformers, while every stream waits
+        shorten_collections()
         gate.open(frontend)
         self._announce(model_name)
         wait_until(lambda: gate.draining)

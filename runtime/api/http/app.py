@@ -13,6 +13,7 @@ from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.error_reports import ErrorReport, report_of
 from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.http import metrics
+from vattn.runtime.api.http.large_bodies import LargeBodiesTakeTurns
 from vattn.runtime.api.http.openapi import describe
 from vattn.runtime.api.http.sending import PiecewiseResponse
 from vattn.runtime.api.http.service import HttpService
@@ -38,6 +39,7 @@ def build_app(
             raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
     app = FastAPI(title="vattn", version=__version__, openapi_url=None, root_path=settings.root_path or "")
+    app.add_middleware(LargeBodiesTakeTurns)
     if settings.allowed_origins:  # It answers a browser's preflight request, which never has the API key.
         app.add_middleware(
             CORSMiddleware,
