@@ -1,7 +1,10 @@
 """The classes that hold results. A stream yields *pieces*: the same classes, holding only what is new."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from vattn.runtime.scored_tokens import Scored, ScoredTokens
 
 
 @dataclass
@@ -12,6 +15,28 @@ class Logprob:
 
 
 TokenLogprobs = dict[int, Logprob]  # by token id: the token itself first, then the likeliest in order
+TokenText = Callable[[int], str]
+
+
+def token_logprobs(scored: Scored, token_text: TokenText | None) -> TokenLogprobs:
+    own_rank, token_ids, values = scored
+    return {
+        token: Logprob(value, rank or own_rank, token_text(token) if token_text else None)
+        for rank, (token, value) in enumerate(zip(token_ids, values, strict=True))
+    }
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """Iterating makes the items of `RequestOutput.prompt_logprobs` one at a time, so a server never holds them all."""
+
+    tokens: ScoredTokens = field(default_factory=ScoredTokens)  # from the second on; fewer if the request failed early
+    token_text: TokenText | None = None
+
+    def __iter__(self) -> Iterator[TokenLogprobs | None]:
+        yield None
+        for scored in self.tokens.rows():
+            yield token_logprobs(scored, self.token_text)
 
 
 @dataclass
@@ -74,10 +99,13 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # None for the first token; a stream's first piece has it
     num_cached_tokens: int = 0
     finished: bool = False
+    # The servers ask for this in place of `prompt_logprobs`.
+    prompt_scores: PromptScores | None = field(default=None, repr=False, compare=False)
 
     def add(self, piece: "RequestOutput") -> None:
         """Append a later piece of the same stream."""
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
+        self.prompt_scores = self.prompt_scores or piece.prompt_scores
         self.num_cached_tokens, self.finished = piece.num_cached_tokens, piece.finished
         by_index = {output.index: output for output in self.outputs}
         for new in piece.outputs:

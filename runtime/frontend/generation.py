@@ -3,12 +3,14 @@
 This runs on the thread that reads the output, not on the engine's, so detokenizing never delays a step.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.errors import EngineError
-from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs
-from vattn.runtime.scheduling.request import Request, Scored
+from vattn.runtime.outputs import CompletionOutput, PromptScores, RequestOutput, token_logprobs
+from vattn.runtime.scheduling.request import Request
+from vattn.runtime.scored_tokens import ScoredTokens
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.output_parser import OutputParser
 from vattn.runtime.text.tokenizer import Tokenizer
@@ -27,14 +29,29 @@ class Generation:
     ) -> None:
         self.request_id, self.prompt = empty_output.request_id, empty_output.prompt
         self.prompt_token_ids = empty_output.prompt_token_ids
+        self.prompt_length = requests[0].prompt_length
         self.requests, self.params = requests, requests[0].params
         self._engine, self._tokenizer = engine, tokenizer if self.params.detokenize else None
+        self._token_text = self._tokenizer.token_text if self._tokenizer else None
         # For each unfinished choice, the position in its request's tokens up to which `read` has returned them.
         self._read_positions = {index: request.prompt_length for index, request in enumerate(requests)}
         self._reply = reply
         self._parsers: dict[int, OutputParser] = {}
         self.streams_tool_calls = False  # Set it before the first `read`, to get `tool_call_deltas` in the pieces.
-        self._started = False
+        self._started = self._is_compact = False
+
+    @functools.cached_property
+    def prompt_token_ids(self) -> list[int]:
+        """Made from the request's array, if `compact` has dropped the list that it came with."""
+        return self.requests[0].tokens[: self.prompt_length].tolist()
+
+    def compact(self) -> None:
+        """Keep the prompt in arrays for as long as possible, as a server that holds thousands of prompts must.
+
+        Its ids become a list only when output is read, and pieces get `prompt_scores` in place of `prompt_logprobs`.
+        """
+        self._is_compact = True
+        del self.prompt_token_ids
 
     @property
     def finished(self) -> bool:
@@ -47,8 +64,8 @@ class Generation:
         A group ends with the choice that takes it past `max_items`.
         """
         params, groups, choices, items = self.params, [], list[int](), 0
-        if not self._started and params.prompt_logprobs is not None:
-            items = len(self.prompt_token_ids) * (params.prompt_logprobs + 2)
+        if not (self._started or self._is_compact) and params.prompt_logprobs is not None:
+            items = self.prompt_length * (params.prompt_logprobs + 2)
         items_per_token = 1 if params.logprobs is None else params.logprobs + 2
         for index, start in self._read_positions.items():
             if choices and items > max_items:
@@ -84,10 +101,14 @@ class Generation:
             return None
         piece.num_cached_tokens, piece.finished = first.cached_tokens or 0, self.finished
         if not self._started and self.params.prompt_logprobs is not None:
-            piece.prompt_logprobs = [None, *map(self._logprobs, first.prompt_logprobs)]
+            scores = PromptScores(first.prompt_logprobs, self._token_text)
+            if self._is_compact:
+                piece.prompt_scores = scores
+            else:
+                piece.prompt_logprobs = list(scores)
         self._started = True
         if first.finish_reason:  # The engine no longer needs them, and a large call lives on long after this prompt.
-            first.prompt_logprobs = []
+            first.prompt_logprobs = ScoredTokens()
         return piece
 
     def _read_choice(self, index: int) -> CompletionOutput | None:
@@ -118,18 +139,9 @@ class Generation:
                 self._engine.finish([request], "stop")
         self._read_positions[index] = end = start + len(output.token_ids)
         if self.params.logprobs is not None:
-            scored = request.logprobs[start - request.prompt_length : end - request.prompt_length]
-            output.logprobs = [*map(self._logprobs, scored)]
+            scored = request.logprobs.rows(start - request.prompt_length, end - request.prompt_length)
+            output.logprobs = [token_logprobs(each, self._token_text) for each in scored]
         if output.finish_reason:
             del self._read_positions[index]
-            request.logprobs = []  # They take kilobytes a token.
+            request.logprobs = ScoredTokens()  # A large call lives on long after this choice.
         return output
-
-    def _logprobs(self, scored: Scored) -> TokenLogprobs:
-        own_rank, token_ids, values = scored
-        entries: TokenLogprobs = {}
-        for rank, (token, value) in enumerate(zip(token_ids, values, strict=True)):
-            entries[token] = Logprob(
-                value, rank or own_rank, self._tokenizer.token_text(token) if self._tokenizer else None
-            )
-        return entries

@@ -50,8 +50,8 @@ _notifiers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopNotifier] 
 
 
 def count_items(piece: RequestOutput) -> int:
-    """The tokens and log-probabilities in a piece, as a measure of the time that it takes to serialize."""
-    items = sum(len(each or ()) for each in piece.prompt_logprobs) if piece.prompt_logprobs else 0
+    """The tokens and log-probabilities in a server's piece, as a measure of the time that it takes to serialize."""
+    items = len(piece.prompt_scores.tokens.values) if piece.prompt_scores else 0
     for output in piece.outputs:
         items += ITEMS_PER_CHOICE + len(output.token_ids) + (sum(map(len, output.logprobs)) if output.logprobs else 0)
     return items

@@ -10,12 +10,11 @@ from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scored_tokens import ScoredTokens
 from vattn.runtime.token_filter import TokenFilter
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-Scored = tuple[int, list[int], list[float]]  # a token's rank; its id and the most likely ids; their log-probabilities
 
 
 class CompiledGrammar(Protocol):
@@ -59,8 +58,8 @@ class Request:
         self.token_filter: TokenFilter | None = None  # its bad words and allowed token ids
 
         self.tokens = prompt[:]  # the prompt, then the committed output
-        self.logprobs: list[Scored] = []
-        self.prompt_logprobs: list[Scored] = []  # from the second token on
+        self.logprobs = ScoredTokens()
+        self.prompt_logprobs = ScoredTokens()  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.error: EngineError | None = None  # why the engine has failed
         self.fault: VattnError | None = None  # why this request alone has failed
@@ -145,16 +144,10 @@ class Request:
             sampling.prompt_logprobs_from = len(self.prompt_logprobs) + 1
 
     def add_logprobs(self, message: Logprobs) -> None:
-        width = len(message.values) // len(message.ranks)
-        token_ids, values = message.token_ids[:], message.values[:]
-        scored = [
-            (rank, token_ids[at : at + width], values[at : at + width])
-            for rank, at in zip(message.ranks, range(0, len(values), width), strict=True)
-        ]
         if message.position >= self.prompt_length:
-            self.logprobs += scored
+            self.logprobs.extend(message)
         else:  # after a preemption, some may come twice
-            self.prompt_logprobs += scored[len(self.prompt_logprobs) + 1 - message.position :]
+            self.prompt_logprobs.extend(message, skip=len(self.prompt_logprobs) + 1 - message.position)
 
     def add_tokens(self, token_ids: list[int]) -> str | None:
         """Commit a step's tokens, up to the first that ends the request. Returns why it ends, if it does."""

@@ -31,6 +31,8 @@ class Call:
             request_ids=request.request_ids,
             reserve_tokens=prompt_token_counter(limits) if limits else None,
         )
+        for generation in self.generations:
+            generation.compact()
         self.stream, self.score_only = request.stream, request.score_only
         self._frontend, self._token_by_token = frontend, request.stream and not request.whole_choices
         self._size = ResponseSize(limits, self.generations, request.prompt_in_each_choice) if limits else None
@@ -65,7 +67,7 @@ class Call:
                 if finished := [output for output in held.outputs if output.finish_reason]:
                     piece = replace(held, outputs=finished)
                     held.outputs = [output for output in held.outputs if not output.finish_reason]
-                    held.prompt_logprobs = None  # Only a prompt's first piece has them.
+                    held.prompt_scores = None  # Only a prompt's first piece has them.
                     yield index, piece
                 if held.finished:
                     del unfinished[index]

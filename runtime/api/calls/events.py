@@ -6,7 +6,7 @@ A choice's events begin with `Start` and end with `Finish`. The events of severa
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vattn.runtime.outputs import CompletionOutput, TokenLogprobs, ToolCall, ToolCallDelta
+from vattn.runtime.outputs import CompletionOutput, PromptScores, TokenLogprobs, ToolCall, ToolCallDelta
 
 
 @dataclass(eq=False)
@@ -15,7 +15,7 @@ class Start:
 
     prompt: str | None  # None if it was given as token ids, or truncated.
     prompt_token_ids: list[int]
-    prompt_logprobs: list[TokenLogprobs | None]  # Empty unless asked for, and short if the request failed early.
+    prompt_logprobs: PromptScores  # Empty unless asked for.
 
 
 @dataclass(slots=True)

@@ -11,7 +11,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
-ITEMS_PER_PART = 32  # With 20 log-probabilities in each, that takes under a millisecond.
+ITEMS_PER_PART = 8  # With 20 log-probabilities in each, that takes about as long as a thread waits for the GIL.
+SCALARS_PER_PART = 256
 PIECE_CHARACTERS = 2**18  # What is sent at a time.
 
 # It writes ASCII only, because some clients would end a line at U+2028.

@@ -9,7 +9,7 @@ from vattn.runtime.api.calls.events import Start, Usage, events_of
 from vattn.runtime.api.calls.json_parts import join_into_pieces
 from vattn.runtime.errors import VattnError
 from vattn.runtime.frontend.streaming import count_items, run_output_work
-from vattn.runtime.outputs import CompletionOutput, RequestOutput
+from vattn.runtime.outputs import CompletionOutput, PromptScores, RequestOutput
 
 
 class Response:
@@ -21,7 +21,7 @@ class Response:
     def __init__(self, call: Call, writer: ResponseWriter) -> None:
         self.faults: list[VattnError] = []  # Why choices have failed.
         self._call, self._writer = call, writer
-        self._usage = Usage(sum(len(generation.prompt_token_ids) for generation in call.generations))
+        self._usage = Usage(sum(generation.prompt_length for generation in call.generations))
         self._first_choices, self._num_choices = list[int](), 0  # The number of each prompt's first choice.
         for generation in call.generations:
             generation.streams_tool_calls = call.stream
@@ -65,7 +65,7 @@ class Response:
 
     def _start(self, index: int, piece: RequestOutput) -> Start:
         if index not in self._starts:
-            self._starts[index] = Start(piece.prompt, piece.prompt_token_ids, piece.prompt_logprobs or [])
+            self._starts[index] = Start(piece.prompt, piece.prompt_token_ids, piece.prompt_scores or PromptScores())
             self._usage.cached_tokens += piece.num_cached_tokens
         self._unstarted[index] -= 1
         return self._starts[index] if self._unstarted[index] else self._starts.pop(index)

@@ -35,8 +35,8 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
                 choice.stop_string = output.stop_reason
             elif output.stop_reason is not None:
                 choice.stop_token_id = output.stop_reason
-    if piece.prompt_logprobs:
-        message.prompt_logprobs.extend(map(_write_logprobs, piece.prompt_logprobs))
+    if prompt_logprobs := piece.prompt_scores or piece.prompt_logprobs:
+        message.prompt_logprobs.extend(map(_write_logprobs, prompt_logprobs))
     if piece.num_cached_tokens:
         message.num_cached_tokens = piece.num_cached_tokens
     if piece.finished:

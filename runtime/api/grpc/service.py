@@ -49,7 +49,7 @@ class InferenceService:
 
     async def generate_stream(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         async with self._admitted(request, stream=True) as call:
-            prompt_tokens = sum(len(generation.prompt_token_ids) for generation in call.generations)
+            prompt_tokens = sum(generation.prompt_length for generation in call.generations)
             yield await run_output_work(prompt_tokens, _acceptance_message, call.generations)
             async with contextlib.aclosing(call.outputs()) as pieces:
                 async for index, piece in pieces:

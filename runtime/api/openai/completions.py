@@ -128,9 +128,8 @@ class CompletionWriter(ChoicesWriter):
         if self._echo and self._tokenizer:
             text = start.prompt or self._tokenizer.decode(token_ids)
         if self._echo and self._logprobs:
-            unscored = [None] * (len(token_ids) - len(start.prompt_logprobs))  # The request may have failed early.
             offsets = prompt_offsets(self._tokenizer, start.prompt, token_ids, self._add_special_tokens)
-            logprobs = self._logprobs.for_completion(token_ids, start.prompt_logprobs + unscored, offsets)
+            logprobs = self._logprobs.for_echo(token_ids, start.prompt_logprobs.tokens, offsets)
         return _WrittenPrompt(fields, to_json(text)[:-1], len(text), logprobs)
 
 

@@ -199,7 +199,7 @@ class Engine(RuleBasedStateMachine):
             wanted = alone(tokens[:length], request.max_length, request.stop_ids)
             assert tokens == (wanted[: len(tokens)] if request.finish_reason == "abort" else wanted)
             if request.params.prompt_logprobs is not None and len(tokens) > length:
-                assert [rank for rank, _, _ in request.prompt_logprobs] == list(range(1, length))
+                assert list(request.prompt_logprobs.ranks) == list(range(1, length))
         self.run(4, shrink=True)
         assert (self.worker.device.used, self.worker.mappings, self.worker.sequences) == (0, 0, {})
         assert self.scheduler.schedule(shrink=True) is None

@@ -24,15 +24,15 @@ LIGHT = {"prompt": "Hi", "max_tokens": 2}
 
 
 def test_a_prompt_that_160_choices_echo_is_written_once_and_sent_in_pieces(site, monkeypatch):
-    positions, write = [], LogprobWriter.for_completion
-    monkeypatch.setattr(LogprobWriter, "for_completion", lambda *args: positions.append(len(args[1])) or write(*args))
+    positions, write = [], LogprobWriter.for_echo
+    monkeypatch.setattr(LogprobWriter, "for_echo", lambda *args: positions.append(len(args[1])) or write(*args))
     with site.open(COMPLETIONS, SCORING | {"prompt": list(range(100, 1100)), "n": 160}) as connection:
         response = connection.getresponse()
         assert (response.status, response.getheader("transfer-encoding")) == (200, "chunked")
         whole = json.load(response, object_hook=lambda each: each if {"index", "id", "tokens"} & each.keys() else None)
     assert [choice["index"] for choice in whole["choices"]] == list(range(160))
     assert {len(choice["logprobs"]["top_logprobs"]) for choice in whole["choices"]} == {1001}
-    assert sum(positions) == 1000 + 160
+    assert positions == [1000]
 
 
 def test_a_small_response_has_a_content_length(site):
@@ -85,15 +85,14 @@ def test_reading_and_sending_in_small_groups_changes_nothing(site, llm, monkeypa
 
 
 def test_writing_stops_when_the_client_disconnects(llm, monkeypatch):
-    release, written, write = threading.Event(), [], LogprobWriter.for_completion
+    release, written, write = threading.Event(), [], LogprobWriter.for_echo
 
     def held(writer, token_ids, *rest):
-        if len(token_ids) == 200:
-            written.append(token_ids[0])
-            release.wait(60)
+        written.append(token_ids[0])
+        release.wait(60)
         return write(writer, token_ids, *rest)
 
-    monkeypatch.setattr(LogprobWriter, "for_completion", held)
+    monkeypatch.setattr(LogprobWriter, "for_echo", held)
     with in_thread(llm) as site, contextlib.ExitStack() as cleanup:
         cleanup.callback(release.set)
         with site.open(COMPLETIONS, SCORING | {"prompt": [[token] * 200 for token in range(10, 14)]}):

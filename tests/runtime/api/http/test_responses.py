@@ -13,7 +13,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.runtime.api.http.serving import HELLO, in_thread
 from tests.support import greedy
 from vattn import LLM, Logprob, SamplingParams, __version__
+from vattn.protos.worker_pb2 import Logprobs
+from vattn.runtime.api.calls.json_parts import json_array
 from vattn.runtime.api.openai.logprobs import LogprobWriter, prompt_logprobs_json
+from vattn.runtime.outputs import PromptScores
+from vattn.runtime.scored_tokens import ScoredTokens
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 texts = st.text("ab é🙂\n\u2028", min_size=1, max_size=8)
@@ -210,3 +214,16 @@ def test_what_agents_send_is_accepted_and_priority_reaches_the_engine(site, llm,
     extras = {"reasoning_effort": "low", "store": True, "verbosity": "low", "priority": -5, "unheard_of": 1}
     site.ok(CHAT, {"messages": HELLO, "max_tokens": 1, **extras})
     assert [request.params.priority for request in submitted] == [-5]
+
+
+@pytest.mark.parametrize(("top", "computed"), [(0, 0), (3, 3), (2, 5)])
+def test_an_echo_written_from_arrays_has_what_an_output_with_those_scores_would_have(llm, top, computed):
+    ids, scored = [9, 5, 6, 7, 8], ScoredTokens()
+    likeliest, values = [6, 130, 131, 20, 21][:computed], [-1, -2, -3, -4, -math.inf][:computed]
+    for token, rank, value in [(5, 40, -math.inf), (6, 1, -1), (7, 9, -8.5)]:  # The request failed before the last.
+        scored.extend(Logprobs(ranks=[rank], token_ids=[token, *likeliest], values=[value, *values]))
+    writer = LogprobWriter(top, llm._frontend.tokenizer)
+    echo = writer.for_echo(ids, scored, range(5))
+    output = writer.for_completion(ids[1:4], list(PromptScores(scored))[1:], range(1, 4))
+    for name in ("token_logprobs", "top_logprobs"):
+        assert parsed(json_array([echo[name]])) == [None, *parsed(json_array([output[name]])), None]
