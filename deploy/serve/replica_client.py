@@ -113,7 +113,7 @@ class ReplicaClient:
     async def _prefix_hashes(self, prompt: PromptReader | None, num_bytes: int) -> list[int]:
         # A malformed call is routed without a prefix, and the replica then says what is wrong with it.
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):
-            if prompt and self._settings.max_replicas > 1 and self._settings.engine["enable_prefix_caching"]:
+            if prompt and self._settings.engine["enable_prefix_caching"]:
                 # On the event loop, parsing a huge body would pause every stream. `num_bytes` is the body's size.
                 return await run_in_thread("parse", num_bytes, lambda: prefix_hashes(*prompt()))
         return []
