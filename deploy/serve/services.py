@@ -12,7 +12,7 @@ from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.errors import UnavailableError
-from vattn.runtime.prompts import Chat, normalize_prompt
+from vattn.runtime.prompts import normalize_prompt
 from vattn.runtime.sampling_params import checked_text
 from vattn.runtime.scheduling.stats import Stats
 
@@ -29,9 +29,7 @@ class RemoteHttp:
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
         def first_prompt() -> SaltedPrompt:
             fields = dict(parse_json(body))
-            prompt = Chat(messages) if (messages := fields.get("messages")) else fields["prompt"]
-            if isinstance(prompt, list) and isinstance(prompt[0], str | list):
-                prompt = prompt[0]
+            prompt = CALL_ROUTES[path].body.prompt_for_routing(fields)
             return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
 
         call = self._replicas.stream(

@@ -1,5 +1,6 @@
 """The routes that take a JSON body. A new protocol is a folder beside `openai`, and a line here for each route."""
 
+from vattn.runtime.api.anthropic import count_tokens, messages
 from vattn.runtime.api.calls.adapter import CallBody, ErrorFormat, QueryBody, Route
 from vattn.runtime.api.openai import chat, completions, errors, tokenize
 
@@ -7,15 +8,18 @@ from vattn.runtime.api.openai import chat, completions, errors, tokenize
 CALL_ROUTES: dict[str, Route[CallBody]] = {
     "/v1/completions": completions.ROUTE,
     "/v1/chat/completions": chat.ROUTE,
+    "/v1/messages": messages.ROUTE,
 }
 # These are answered without the engine.
 QUERY_ROUTES: dict[str, Route[QueryBody]] = {
     "/tokenize": tokenize.TOKENIZE_ROUTE,
     "/detokenize": tokenize.DETOKENIZE_ROUTE,
+    "/v1/messages/count_tokens": count_tokens.ROUTE,
 }
 ROUTES: dict[str, Route[CallBody | QueryBody]] = {**CALL_ROUTES, **QUERY_ROUTES}
 
 
 def error_format(path: str) -> ErrorFormat:
-    """How a route reports errors. The routes that belong to no protocol, and unknown paths, do so as OpenAI's."""
-    return ROUTES[path].errors if path in ROUTES else errors.ERROR_FORMAT
+    """How a route reports errors, also for the paths under it. All other paths do so as OpenAI's routes."""
+    formats = (route.errors for known, route in ROUTES.items() if f"{path}/".startswith(f"{known}/"))
+    return next(formats, errors.ERROR_FORMAT)

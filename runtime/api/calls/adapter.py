@@ -15,6 +15,7 @@ from vattn.runtime.api.common.error_reports import ErrorReport
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import UnknownModelError
 from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.prompts import Prompt
 from vattn.runtime.sampling_params import brief
 
 
@@ -51,6 +52,14 @@ class Body(RequestModel):
 
 class CallBody(Body, ABC):
     """The body of a route that generates."""
+
+    @classmethod
+    def prompt_for_routing(cls, fields: Json) -> Prompt:
+        """The first prompt of a body that is not validated yet. Ray Serve picks the replica that has it cached.
+
+        If this raises, or the prompt is empty, the call goes to the least busy replica.
+        """
+        return ""
 
     @abstractmethod
     def adapt(self, context: CallContext) -> tuple[CallRequest, ResponseWriter]: ...

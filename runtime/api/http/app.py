@@ -35,8 +35,12 @@ def build_app(
     service: HttpService, model_name: str, api_keys: ApiKeys, limits: ServerLimits, settings: HttpSettings
 ) -> FastAPI:
     async def check_key(request: Request) -> None:
-        if not authorized(request.headers.get("authorization"), api_keys):
-            raise AuthenticationError("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+        # Anthropic's clients send x-api-key. Some send both headers, of which only one is meant for this server.
+        given = request.headers.get("authorization"), f"Bearer {request.headers.get('x-api-key', '')}"
+        if not any(authorized(header, api_keys) for header in given):
+            raise AuthenticationError(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+            )
 
     app = FastAPI(title="vattn", version=__version__, openapi_url=None, root_path=settings.root_path or "")
     app.add_middleware(LargeBodiesTakeTurns)
@@ -140,5 +144,6 @@ async def _error_response(request: Request, error: Exception) -> Response:
         report = ErrorReport(400, "The connection ended before the body did.")
     else:
         report = report_of(error)
-    body = error_format(getattr(request.scope.get("route"), "path", "")).body(report)
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    body = error_format(getattr(request.scope.get("route"), "path", path)).body(report)
     return JSONResponse(body, report.status, HEADERS_BY_STATUS.get(report.status, headers))

@@ -15,6 +15,7 @@ from vattn.runtime.api.openai.logprobs import LogprobWriter, prompt_logprobs_jso
 from vattn.runtime.api.openai.response_schemas import ChatResponse
 from vattn.runtime.api.openai.writer import ChoicesWriter
 from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.prompts import Chat, Prompt
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -25,6 +26,10 @@ class ChatBody(GenerationBody, ConversationFields):
     max_tokens: PositiveCount | None = None  # The older name.
     logprobs: Switch = False
     top_logprobs: Count = 0
+
+    @classmethod
+    def prompt_for_routing(cls, fields: Json) -> Prompt:
+        return Chat(fields["messages"])
 
     def adapt(self, context: CallContext) -> tuple[CallRequest, ResponseWriter]:
         if self.top_logprobs and not self.logprobs:

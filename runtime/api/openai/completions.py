@@ -35,6 +35,10 @@ class CompletionBody(GenerationBody):
     add_special_tokens: Switch = True
     best_of: PositiveCount = 1
 
+    @classmethod
+    def prompt_for_routing(cls, fields: Json) -> Prompt:
+        return _split_prompts(fields["prompt"])[0]
+
     def adapt(self, context: CallContext) -> tuple[CallRequest, ResponseWriter]:
         prompts, score_only = _split_prompts(self.prompt), self.max_tokens == 0
         if score_only and not self.echo:

@@ -119,6 +119,22 @@ def test_a_forced_tool_call_comes_back_over_http_and_grpc(site, client):
     assert client.chat(HELLO, greedy(60, ignore_eos=False), **options)[0].outputs[0].tool_calls[0].name == "rest"
 
 
+def test_an_agents_messages_go_to_the_replica_that_has_their_history(site):
+    tool = {"name": "rest", "input_schema": {"type": "object"}}
+    options = {"model": "small", "max_tokens": 60, "tools": [tool], "tool_choice": {"type": "tool", "name": "rest"}}
+    messages, history = [{"role": "user", "content": "Hello. " * 300}], 0
+    with site.anthropic() as client:
+        for _ in range(4):
+            with client.messages.stream(messages=messages, **options) as stream:
+                reply = stream.get_final_message()
+            assert (reply.stop_reason, reply.content[0].name) == ("tool_use", "rest")
+            assert reply.usage.cache_read_input_tokens >= history
+            history = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+            result = {"type": "tool_result", "tool_use_id": reply.content[0].id, "content": "Done."}
+            messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+        assert client.messages.count_tokens(model="small", messages=messages, tools=[tool]).input_tokens > history
+
+
 def test_http_refusals_keep_their_status_and_message(site):
     assert site.refusal(COMPLETIONS, {"prompt": [], "stream": True}) == "The prompt is empty."
     for prompt in (b"{", b"[1.5]", b"[1e99]", b'[{"a": 1}]', b"[" * 5000, rb'"\ud800"', b"[99999999999]", b"null"):

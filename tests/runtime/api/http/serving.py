@@ -11,6 +11,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
@@ -61,6 +62,9 @@ class Site:
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0)
 
     @contextlib.contextmanager
     def open(self, path, body=None, method=None, **headers):
