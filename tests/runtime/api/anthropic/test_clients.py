@@ -71,7 +71,8 @@ def test_pydantic_ai_completes_a_tool_loop(site, monkeypatch):
 
     def settings(_):  # So small a model calls a tool only when it must.
         step = {"max_tokens": 12} if asked else {"max_tokens": 40, "tool_choice": ["weather"]}
-        return step | {"extra_body": {"temperature": 0}}  # pydantic-ai does not send its own temperature setting.
+        # It sends a temperature only to this version of the API.
+        return step | {"temperature": 0, "extra_headers": {"anthropic-version": "2023-06-01"}}
 
     async def run():
         model = AnthropicModel("first", provider=AnthropicProvider(base_url=site.url, api_key=KEY))
