@@ -39,6 +39,7 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.config import EngineConfig
 
 HANG_SECONDS = 120
+EXPECTED_LOG_LINE = re.compile(r"Ignoring the unknown request field|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$")
 CHECKS = [not_a_server_error, checks.response_schema_conformance, checks.content_type_conformance]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
@@ -109,7 +110,8 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
                 body = draw(fuzz_cases.spoiled(body))
             return with_body[path].Case(body=json.dumps(body).encode(), media_type="application/json")
 
-        others = st.sampled_from([each.Case() for each in operations if each.path not in with_body])
+        without_body = [each for each in operations if each.path not in with_body]
+        others = st.one_of([each.as_strategy() if "{" in each.path else st.just(each.Case()) for each in without_body])
         from_schema = fuzz_cases.mostly(st.one_of(*valid.values(), *invalid), others)
 
         def send(case: Any, tally: Tally) -> None:
@@ -178,7 +180,7 @@ def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
 
 @contextlib.contextmanager
 def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
-    """The HTTP and gRPC addresses of a server, which must exit cleanly and log nothing but unknown fields."""
+    """The HTTP and gRPC addresses of a server, which must exit cleanly and log only requests and unknown fields."""
     command = [sys.executable, "-m", "vattn", "serve", model, "--device", "cpu", "--port", "0", "--grpc-port", "0"]
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
@@ -187,7 +189,7 @@ def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
                 time.sleep(0.1)
             yield found[1], found[2]
             lines = log.read_text()[found.end() :].splitlines()
-            assert all("Ignoring the unknown request field" in line for line in lines), lines
+            assert not (odd := [line for line in lines if not EXPECTED_LOG_LINE.search(line)]), odd
             server.terminate()
             assert server.wait(HANG_SECONDS) == 0
         except BaseException:

@@ -64,7 +64,7 @@ class ServerLimits:
 
 @dataclass(frozen=True)
 class HttpSettings:
-    """How the HTTP server appears to browsers and behind a proxy."""
+    """How the HTTP server appears to browsers, proxies and Prometheus, and what it logs."""
 
     allowed_origins: Sequence[str] | None = _setting(
         None, parse.text_list, "The origins whose pages may call the server from a browser, as a JSON list; * for all."
@@ -73,9 +73,23 @@ class HttpSettings:
     allowed_headers: Sequence[str] = _setting("*", parse.text_list, "The headers that those pages may send.")
     allow_credentials: bool = _setting(False, parse.switch, "Let those pages send cookies.")
     root_path: str | None = _setting(None, parse.url_path, "The path under which a proxy serves the routes.")
+    public_metrics: bool = _setting(False, parse.switch, "Answer /metrics without the API key.")
+    disable_uvicorn_access_log: bool = _setting(False, parse.switch, "Log no line for each HTTP request.")
+    disable_access_log_for_endpoints: str | None = _setting(
+        None, parse.text, "Routes to leave out of the access log, such as /health,/metrics."
+    )
+    uvicorn_log_level: str = _setting(
+        "info",
+        parse.choice("info", "warning", "error", "critical", debug="info", trace="info"),
+        "A level above info turns the access log off, and changes nothing else.",
+    )
 
     def __post_init__(self) -> None:
         _parse_settings(self)
+
+    @property
+    def writes_access_log(self) -> bool:
+        return self.uvicorn_log_level == "info" and not self.disable_uvicorn_access_log
 
 
 @dataclass(frozen=True)

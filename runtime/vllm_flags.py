@@ -70,6 +70,7 @@ TABLE = [
         enable-prefix-caching kv-offloading-size= attention-backend= enforce-eager tensor-parallel-size=
         distributed-executor-backend= host= port= grpc-port= api-key... served-model-name... ssl-keyfile= ssl-certfile=
         root-path= allowed-origins= allowed-methods= allowed-headers= allow-credentials shutdown-timeout=
+        uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints=
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -127,10 +128,10 @@ TABLE = [
     *_ignored(
         "only for vLLM's logs and metrics",
         """
-        log-level= logging-config= uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints=
-        disable-log-stats aggregate-engine-logging max-log-len= enable-log-deltas log-error-stack use-tqdm-on-load
-        enable-logging-iteration-details jit-monitor-mode= jit-monitor-verbose show-hidden-metrics-for-version=
-        kv-cache-metrics kv-cache-metrics-sample= cudagraph-metrics enable-mfu-metrics custom-histogram-buckets=
+        log-level= logging-config= disable-log-stats aggregate-engine-logging max-log-len= enable-log-deltas
+        log-error-stack use-tqdm-on-load enable-logging-iteration-details jit-monitor-mode= jit-monitor-verbose
+        show-hidden-metrics-for-version= kv-cache-metrics kv-cache-metrics-sample= cudagraph-metrics enable-mfu-metrics
+        custom-histogram-buckets=
         """,
     ),
     # Each of these tunes a feature that another flag turns on, and that other flag is refused.

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, cast
 
 from fastapi import FastAPI
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from vattn.deploy.serve.health import HealthServicer
@@ -36,7 +37,8 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin):
         self._replicas = ReplicaClient(handle, settings)
         gate = Gate(settings.limits, settings.max_num_seqs * settings.max_replicas)
         self._http_service = RemoteHttp(self._replicas, gate)
-        self._asgi_app = build_app(self._http_service, settings.model_names[0], api_keys, gate.limits, settings.http)
+        model_name, own_id = settings.model_names[0], serve.get_replica_context().replica_id.unique_id
+        self._asgi_app = build_app(self._http_service, model_name, api_keys, gate.limits, settings.http, own_id)
         super().__init__(cast(InferenceService, RemoteGrpc(self._replicas, gate)), api_keys, gate.limits)
         shorten_collections()
 

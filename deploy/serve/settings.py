@@ -21,6 +21,7 @@ OWN_ARGUMENTS = (
 )
 LIMIT_ARGUMENTS = [each.name for each in fields(ServerLimits)]
 HTTP_ARGUMENTS = [each.name for each in fields(HttpSettings)]
+ACCESS_LOG_ARGUMENTS = ("disable_uvicorn_access_log", "disable_access_log_for_endpoints", "uvicorn_log_level")
 ENGINE_ARGUMENTS = [each.name for each in fields(EngineConfig)]
 # The default shutdown_timeout. It is long because the autoscaler stops replicas that are in use, and nothing waits for
 # them to end.
@@ -48,6 +49,9 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
         raise ConfigError("The argument model is required: serve run vattn.deploy.serve:build model=MODEL")
     remaining = translate(remaining, [*OWN_ARGUMENTS, *LIMIT_ARGUMENTS, *HTTP_ARGUMENTS, *ENGINE_ARGUMENTS])
     api_keys = find_api_keys(_as_texts(remaining.pop("api_key") or "") if "api_key" in remaining else None)
+    for name in remaining.keys() & ACCESS_LOG_ARGUMENTS:
+        raise ConfigError(f"Cannot use {name}: Ray Serve writes its own access log. See its logging_config.")
+    remaining["disable_uvicorn_access_log"] = True
     http = HttpSettings(**{name: remaining.pop(name) for name in HTTP_ARGUMENTS if name in remaining})
     if http.root_path:
         raise ConfigError("Cannot use root_path: Ray Serve has its own, as route_prefix and in http_options.")

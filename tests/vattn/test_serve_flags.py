@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from tests.runtime.api.http.serving import ROOT, Site, vattn_serve
-from tests.support import greedy
+from tests.support import greedy, wait_until
 from vattn import AuthenticationError, Client, ConfigError, SamplingParams
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
@@ -32,6 +32,7 @@ def server(wordy, tmp_path_factory):
     flags = ["--config", folder / "serve.yaml", "--api-key", "revoked", "--api-key", "one", "two", "-pp", "1"]
     flags += ["--served_model_name", "a", "b", "--root-path", "/llm/", "--generation-config", "auto"]
     flags += ["--hf-overrides.max_position_embeddings", "300", "--max-model-len", "auto", "--allow-credentials"]
+    flags += ["--public-metrics", "--disable-access-log-for-endpoints", "/health, /metrics"]
     with vattn_serve(folder / "log", *flags) as (_, port, grpc_port):
         yield Site(port, "one"), f"127.0.0.1:{grpc_port}", (folder / "log").read_text
 
@@ -56,6 +57,21 @@ def test_the_routes_answer_with_the_root_path_and_without(server):
     assert site.ok("/llm/v1/models") == site.ok("/v1/models")
     assert site.ok("/openapi.json")["servers"] == [{"url": "/llm"}]
     Site(site.port, None).refusal("/llm/v1/models", status=401)
+
+
+def test_only_the_metrics_are_public(server):
+    keyless = Site(server[0].port, None)
+    assert keyless.metric("kv_cache_ceiling_bytes") > 0
+    keyless.refusal("/status", status=401)
+
+
+def test_the_access_log_has_routes_but_not_what_the_client_wrote(server):
+    site, _, log = server
+    site.ok("/health")
+    site.samples()
+    site.refusal("/llm/v1/models/secret?key=secret", status=404)
+    wait_until(lambda: re.search(r"^vattn: 127.0.0.1 GET /v1/models/\{model\} 404 \d+\.\d{3} s$", log(), re.MULTILINE))
+    assert not [word for word in ("secret", "/health", "/metrics") if word in log()]
 
 
 def test_a_browser_gets_permission_only_for_an_allowed_origin(server):

@@ -113,5 +113,5 @@ def _given_sampling(**flags: Any) -> dict[str, Any]:
 
 with_engine_flags = _with_flags("settings", _flags_of(EngineConfig), _checked, "Engine")
 with_limit_flags = _with_flags("limits", _flags_of(ServerLimits), ServerLimits, "Limits")
-with_http_flags = _with_flags("http", _flags_of(HttpSettings), HttpSettings, "Browsers and proxies")
+with_http_flags = _with_flags("http", _flags_of(HttpSettings), HttpSettings, "Browsers, proxies and logs")
 with_sampling_flags = _with_flags("sampling", SAMPLING, _given_sampling, "Sampling")

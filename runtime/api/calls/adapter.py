@@ -90,6 +90,11 @@ class Route(Generic[BodyType]):
     def read(self, value: Any, model_names: Sequence[str]) -> BodyType:
         """Validate a parsed body, or raise InvalidRequestError."""
         model = value.get("model") if isinstance(value, dict) else None
-        if model and isinstance(model, str) and model not in model_names:
-            raise UnknownModelError(f"The model {brief(model)} does not exist. Served: {', '.join(model_names)}.")
+        if model and isinstance(model, str):
+            check_model_name(model, model_names)
         return validate(self.body, value)
+
+
+def check_model_name(name: str, model_names: Sequence[str]) -> None:
+    if name not in model_names:
+        raise UnknownModelError(f"The model {brief(name)} does not exist. Served: {', '.join(model_names)}.")

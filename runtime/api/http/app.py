@@ -1,6 +1,7 @@
 """The HTTP routes. docs/http.md describes each."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -13,10 +14,12 @@ from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.error_reports import ErrorReport, report_of
 from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.http import metrics
+from vattn.runtime.api.http.access import AccessMiddleware, Outcome
 from vattn.runtime.api.http.large_bodies import LargeBodiesTakeTurns
 from vattn.runtime.api.http.openapi import describe
 from vattn.runtime.api.http.sending import PiecewiseResponse
 from vattn.runtime.api.http.service import HttpService
+from vattn.runtime.api.openai.models import MODELS_PATH
 from vattn.runtime.api.routes import ROUTES, error_format
 from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
@@ -32,8 +35,15 @@ HEADERS_BY_STATUS = {
 
 
 def build_app(
-    service: HttpService, model_name: str, api_keys: ApiKeys, limits: ServerLimits, settings: HttpSettings
+    service: HttpService,
+    model_name: str,
+    api_keys: ApiKeys,
+    limits: ServerLimits,
+    settings: HttpSettings,
+    server_name: str = "0",
 ) -> FastAPI:
+    """`server_name` tells the request counts of several servers apart, where they share an address."""
+
     async def check_key(request: Request) -> None:
         # Anthropic's clients send x-api-key. Some send both headers, of which only one is meant for this server.
         given = request.headers.get("authorization"), f"Bearer {request.headers.get('x-api-key', '')}"
@@ -52,6 +62,8 @@ def build_app(
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
         )
+    request_counts = Counter[Outcome]()
+    app.add_middleware(AccessMiddleware, request_counts, settings)  # The last one added sees a request first.
     for kind in (VattnError, HTTPException, ClientDisconnect, Exception):  # Starlette also logs the last kind.
         app.add_exception_handler(kind, _error_response)
     guarded = APIRouter(dependencies=[Depends(check_key)])
@@ -76,9 +88,10 @@ def build_app(
         routes = [*app.routes, *guarded.routes]
         return JSONResponse(describe(routes, bool(api_keys), request.scope.get("root_path", "")))
 
-    @guarded.get("/metrics")
+    @(app if settings.public_metrics else guarded).get("/metrics")
     async def read_metrics() -> Response:
-        return Response(metrics.render(model_name, await service.stats()), media_type=metrics.CONTENT_TYPE)
+        snapshot = metrics.Snapshot(model_name, await service.stats(), server_name, request_counts)
+        return Response(snapshot.render(), media_type=metrics.CONTENT_TYPE)
 
     @guarded.get("/status")
     async def status() -> Response:
@@ -88,7 +101,11 @@ def build_app(
     async def is_sleeping() -> Response:
         return JSONResponse({"is_sleeping": await service.is_sleeping()})
 
-    guarded.add_api_route("/v1/models", _answer_endpoint(service, "/v1/models", limits))
+    @guarded.get(MODELS_PATH + "/{model:path}")  # A model's name may have slashes.
+    async def model_card(model: str) -> Response:
+        return PiecewiseResponse(service.answer(f"{MODELS_PATH}/{model}", b"", None), error_format(MODELS_PATH))
+
+    guarded.add_api_route(MODELS_PATH, _answer_endpoint(service, MODELS_PATH, limits))
     for path in ROUTES:
         guarded.add_api_route(path, _answer_endpoint(service, path, limits), methods=["POST"])
     resetting, changing_sleep = asyncio.Lock(), asyncio.Lock()

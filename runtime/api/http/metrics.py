@@ -1,6 +1,11 @@
-"""The engines' statistics for Prometheus. A metric that vLLM also has keeps vLLM's name, after our prefix."""
+"""Statistics for Prometheus.
+
+Every metric of an engine has the prefix `vattn:`. One that vLLM also has keeps vLLM's name, and is exported a second
+time under `vllm:`, for the dashboards, autoscalers and gateways that were made for vLLM.
+"""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,21 +14,25 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from vattn.runtime.api.http.access import Outcome
 from vattn.runtime.scheduling.stats import Histogram, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-PREFIX = "vattn:"
 LABELS = ["model_name", "engine"]
-FINISH_REASONS = ("stop", "length", "abort")
+FINISH_REASONS = ("stop", "length", "abort", "error")
+VLLM_BLOCK_TOKENS = 16  # vattn's cache has no blocks, so its size is given in blocks of vLLM's usual size.
+NOT_COUNTED_BY_VLLM = ("/health", "/metrics", "/ping", "/version")
 
-Number = Callable[[Stats], float]
-GAUGES: dict[str, tuple[Number, str]] = {
+Numbers = dict[str, tuple[Callable[[Stats], float], str]]  # by name: how to read the value, and its help
+GAUGES: Numbers = {
     "num_requests_running": (lambda s: s.running, "Requests in the batch."),
     "num_requests_waiting": (lambda s: s.waiting, "Requests that wait for a slot or for memory."),
     "kv_cache_usage_perc": (
         lambda s: s.running_bytes / max(s.ceiling_bytes, 1),
         "The share of the cache's ceiling that running requests hold, from 0 to 1.",
     ),
+}
+OWN_GAUGES: Numbers = {
     "kv_cache_reserved_bytes": (lambda s: s.reserved_bytes, "Addresses reserved for one worker's cache."),
     "kv_cache_ceiling_bytes": (lambda s: s.ceiling_bytes, "The most memory that one worker's cache may take."),
     "kv_cache_pool_bytes": (lambda s: s.pool_bytes, "Physical memory that it holds, mapped or not yet mapped."),
@@ -31,12 +40,14 @@ GAUGES: dict[str, tuple[Number, str]] = {
     "kv_cache_running_bytes": (lambda s: s.running_bytes, "Mapped for running requests."),
     "kv_cache_live_bytes": (lambda s: s.live_bytes, "Filled by running requests' tokens."),
 }
-COUNTERS: dict[str, tuple[Number, str]] = {
+COUNTERS: Numbers = {
     "prompt_tokens": (lambda s: s.prompt_tokens, "Prompt tokens of admitted requests."),
     "generation_tokens": (lambda s: s.generation_tokens, "Tokens generated."),
     "prefix_cache_queries": (lambda s: s.prompt_tokens, "Prompt tokens that the prefix cache might have had."),
     "prefix_cache_hits": (lambda s: s.cached_tokens, "Prompt tokens that the prefix cache had."),
     "num_preemptions": (lambda s: s.preemptions, "Requests put back in the queue because memory ran out."),
+}
+OWN_COUNTERS: Numbers = {
     "worker_restarts": (lambda s: s.restarts, "Times that new workers took over from lost ones."),
     "steps": (lambda s: s.steps, "Steps run."),
     "mapping_stalls": (lambda s: s.stalled_steps, "Steps that waited for their pages."),
@@ -53,27 +64,38 @@ HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
 
 
 @dataclass
-class _Snapshot(Collector):
+class Snapshot(Collector):
     model_name: str
     engines: Mapping[str, Stats]
+    server_name: str
+    request_counts: Mapping[Outcome, int]
+
+    def render(self) -> bytes:
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._engine_metrics("vattn:", GAUGES | OWN_GAUGES, COUNTERS | OWN_COUNTERS)
+        yield from self._engine_metrics("vllm:", GAUGES, COUNTERS)
+        yield self._cache_config()
+        yield from self._http_metrics()
+
+    def _engine_metrics(self, prefix: str, gauges: Numbers, counters: Numbers) -> Iterator[Metric]:
         engines = [([self.model_name, engine], stats) for engine, stats in self.engines.items()]
-        for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+        for kind, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, (read, help) in table.items():
-                family = kind(PREFIX + name, help, labels=LABELS)
+                family = kind(prefix + name, help, labels=LABELS)
                 for labels, stats in engines:
                     family.add_metric(labels, read(stats))
                 yield family
 
-        ended = CounterMetricFamily(PREFIX + "request_success", "Requests ended.", labels=[*LABELS, "finished_reason"])
+        ended = CounterMetricFamily(prefix + "request_success", "Requests ended.", labels=[*LABELS, "finished_reason"])
         for labels, stats in engines:
             for reason in sorted({*FINISH_REASONS, *stats.finished}):
                 ended.add_metric([*labels, reason], stats.finished[reason])
         yield ended
 
         for name, (pick, help) in HISTOGRAMS.items():
-            histograms = HistogramMetricFamily(PREFIX + name, help, labels=LABELS)
+            histograms = HistogramMetricFamily(prefix + name, help, labels=LABELS)
             for labels, stats in engines:
                 each = pick(stats)
                 bounds = [*map(floatToGoString, each.bounds), "+Inf"]
@@ -82,6 +104,27 @@ class _Snapshot(Collector):
                 )
             yield histograms
 
+    def _cache_config(self) -> Metric:
+        """The Kubernetes inference gateway learns from this how many tokens an engine can cache."""
+        labels = ["engine", "block_size", "num_gpu_blocks"]
+        family = GaugeMetricFamily("vllm:cache_config_info", "The cache's ceiling, as blocks of tokens.", labels=labels)
+        for engine, stats in self.engines.items():
+            blocks = stats.ceiling_bytes // (stats.token_bytes * VLLM_BLOCK_TOKENS)
+            family.add_metric([engine, str(VLLM_BLOCK_TOKENS), str(blocks)], 1)
+        return family
 
-def render(model_name: str, engines: Mapping[str, Stats]) -> bytes:
-    return generate_latest(_Snapshot(model_name, engines))
+    def _http_metrics(self) -> Iterator[Metric]:
+        labels = ["model_name", "server", "method", "route", "status"]
+        exact = CounterMetricFamily("vattn:http_requests", "HTTP requests.", labels=labels)
+        grouped = Counter[tuple[str, str, str]]()
+        for (method, route, status), count in self.request_counts.items():
+            exact.add_metric([self.model_name, self.server_name, method, route, str(status)], count)
+            if not route.startswith(NOT_COUNTED_BY_VLLM):
+                grouped[method, route, f"{status // 100}xx"] += count
+        yield exact
+
+        labels = ["server", "method", "handler", "status"]
+        vllms = CounterMetricFamily("http_requests", "HTTP requests, apart from probes and scrapes.", labels=labels)
+        for values, count in grouped.items():
+            vllms.add_metric([self.server_name, *values], count)
+        yield vllms

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from vattn.runtime.api.calls.json_parts import Json
-from vattn.runtime.api.openai.response_schemas import ModelList
+from vattn.runtime.api.openai.response_schemas import ModelCard, ModelList
 from vattn.runtime.api.routes import CALL_ROUTES, ROUTES, error_format
 from vattn.runtime.version import __version__
 
@@ -21,6 +21,7 @@ class SleepState(BaseModel):
 
 
 RESPONSES: dict[str, type[BaseModel]] = {"/v1/models": ModelList, "/version": Version, "/is_sleeping": SleepState}
+RESPONSES["/v1/models/{model}"] = ModelCard
 RESPONSES |= {path: route.response_schema for path, route in ROUTES.items()}
 
 
@@ -36,16 +37,20 @@ def describe(routes: Iterable[object], has_key: bool, root: str) -> Json:
     paths: dict[str, Json] = {}
     for route in (route for route in routes if isinstance(route, APIRoute)):
         success: Json = {"description": "Done."}
-        if route.path in RESPONSES:
+        if route.path_format in RESPONSES:
             events: Json = {"text/event-stream": {}} if route.path in CALL_ROUTES else {}
-            success["content"] = content(RESPONSES[route.path]) | events
+            success["content"] = content(RESPONSES[route.path_format]) | events
         failure = {"description": "Refused, or failed.", "content": content(error_format(route.path).schema)}
         operation: Json = {"responses": {"200": success, "default": failure}}
         if route.path in ROUTES:
             operation["requestBody"] = {"required": True, "content": content(ROUTES[route.path].body)}
+        if names := route.param_convertors:
+            parameter = {"in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
+            operation["parameters"] = [{"name": name, **parameter} for name in names]
         if has_key and route.dependencies:
             operation["security"] = [{"key": []}]
-        paths.setdefault(route.path, {}).update({method.lower(): operation for method in sorted(route.methods or ())})
+        operations = {method.lower(): operation for method in sorted(route.methods or ())}
+        paths.setdefault(route.path_format, {}).update(operations)
     return {
         "openapi": "3.1.0",
         "info": {"title": "vattn", "version": __version__},

@@ -15,7 +15,7 @@ from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.limits import check_nesting
 from vattn.runtime.api.http.status import status_of
-from vattn.runtime.api.openai.models import model_list
+from vattn.runtime.api.openai.models import MODELS_PATH, describe_models
 from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.thread_offload import run_in_thread, run_in_thread_if_large
@@ -60,8 +60,8 @@ class LocalService:
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
         frontend = self._gate.frontend
-        if path == "/v1/models":
-            yield to_json(model_list(frontend, self._model_names, self._started))
+        if path.startswith(MODELS_PATH):
+            yield to_json(describe_models(path, frontend, self._model_names, self._started))
         elif path in QUERY_ROUTES:
             yield await run_in_thread("tokenize", len(body), lambda: self._answer_query(path, body))
         else:

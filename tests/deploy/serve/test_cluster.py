@@ -108,6 +108,9 @@ def test_http_gives_what_the_engine_does_whole_and_streamed(site, llm):
     chunks = site.ok("/v1/chat/completions", body | {"stream": True})
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == wanted
     assert site.ok("/v1/models")["data"][0]["id"] == "small"
+    assert site.ok("/v1/models/small")["id"] == "small"
+    assert "'org/large' does not exist" in site.refusal("/v1/models/org/large", status=404)
+    assert site.metric("http_requests_total", route="/v1/models/{model}", status="404") == 1
     assert site.ok("/detokenize", {"tokens": site.ok("/tokenize", {"prompt": "Hi"})["tokens"]}) == {"prompt": "Hi"}
 
 

@@ -52,6 +52,7 @@ def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
         ({"num_replica": 2}, "Did you mean num_replicas"),
         ({"enable-lora": "true"}, "Cannot use enable_lora"),
         ({"root_path": "/a"}, "route_prefix"),
+        ({"uvicorn_log_level": "error"}, "logging_config"),
         ({"api_key": []}, "not empty"),
         ({"api_key": ["a", None]}, "not empty"),
         ({"max_prompt": 2}, "Did you mean max_prompts"),

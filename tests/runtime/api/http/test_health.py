@@ -53,7 +53,7 @@ def test_a_server_tells_the_truth_from_loading_to_the_end_of_its_time_to_drain(w
 
         assert_refusing("loading")
         assert "loading" in site.refusal("/v1/models", status=503)
-        assert site.samples() == []
+        assert not [sample for sample in site.samples() if "engine" in sample.labels]
         template.write_text("{{ messages }}")
         wait_until(lambda: site.send("/health")[0] == 200)
         assert ready_and_live(port, address) == [True, True]

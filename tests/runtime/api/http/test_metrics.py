@@ -30,6 +30,23 @@ def test_metrics_count_what_was_served(site):
     assert site.metric("kv_cache_mapped_bytes") > 0
 
 
+def test_vllms_names_have_the_same_values_and_labels(site):
+    site.ok("/v1/completions", {"prompt": [7], "max_tokens": 2})
+    samples = site.samples()
+    ours = {(s.name, *s.labels.items()): s.value for s in samples}
+    (config,) = (s.labels for s in samples if s.name == "vllm:cache_config_info")
+    vllms = [s for s in samples if s.name.startswith("vllm:") and s.labels is not config]
+    assert all(s.value == ours[s.name.replace("vllm:", "vattn:"), *s.labels.items()] for s in vllms)
+    assert all({"model_name": "first", "engine": "0"}.items() <= s.labels.items() for s in vllms)
+    read_by_gateways = {"vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc"}
+    assert read_by_gateways <= {s.name for s in vllms}
+    assert "vllm:steps_total" not in {s.name for s in vllms}
+    stats = site.gate.frontend.engine.stats()
+    assert (
+        0 <= stats.ceiling_bytes // stats.token_bytes - int(config["block_size"]) * int(config["num_gpu_blocks"]) < 16
+    )
+
+
 def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(site):
     labels = {sample.name: sample.labels.keys() for sample in site.samples()}
     dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
@@ -45,5 +62,7 @@ def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(site):
 
 def test_the_manual_names_every_metric(site):
     manual = (ROOT / "docs/http.md").read_text()
-    names = {re.sub(r"^vattn:|_(bucket|count|sum)$", "", sample.name) for sample in site.samples()}
+    names = {
+        re.sub(r"^vattn:|^vllm:(?!cache_config)|_(bucket|count|sum)$", "", sample.name) for sample in site.samples()
+    }
     assert not [name for name in names if f"`{name}`" not in manual]

@@ -134,7 +134,7 @@ def test_max_tokens_over_the_context_is_a_cap_in_a_chat_and_refused_in_a_complet
 
 
 def test_the_key_guards_all_but_health(site):
-    reads = ["/v1/models", "/version", "/metrics", "/status", "/is_sleeping"]
+    reads = ["/v1/models", "/v1/models/first", "/version", "/metrics", "/status", "/is_sleeping"]
     for stranger in (replace(site, key=None), replace(site, key="wrong"), replace(site, key="é")):
         stranger.ok("/health")
         stranger.ok("/ping")

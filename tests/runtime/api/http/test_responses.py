@@ -196,6 +196,24 @@ def test_a_model_with_no_tokenizer_answers_in_token_ids(tiny):
         assert "needs a tokenizer" in site.refusal(CHAT, {"messages": HELLO})
 
 
+def test_a_model_is_found_by_a_name_with_slashes(llm):
+    names = ["org/model", "/models/é 1"]
+    with in_thread(llm, names) as site, site.openai() as client:
+        assert [client.models.retrieve(name) for name in names] == client.models.list().data
+        assert site.ok("/v1/models/org/model")["id"] == "org/model"
+        assert site.ok("/v1/models/") == site.ok("/v1/models")
+        assert "'org' does not exist" in site.refusal("/v1/models/org", status=404)
+
+
+def test_reasoning_effort_reaches_the_template(wordy):
+    with (
+        LLM(wordy, device="cpu", chat_template="{{ messages[0].content }} {{ reasoning_effort }}") as llm,
+        in_thread(llm) as site,
+    ):
+        body = {"messages": HELLO, "max_tokens": 1, "reasoning_effort": "high", "return_token_ids": True}
+        assert llm.get_tokenizer().decode(site.ok(CHAT, body)["prompt_token_ids"]) == "Hello high"
+
+
 def test_the_version_is_the_packages(site):
     assert site.ok("/version") == {"version": __version__}
 
