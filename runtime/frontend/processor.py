@@ -23,7 +23,7 @@ from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
-from vattn.runtime.scheduling.request import Request
+from vattn.runtime.scheduling.request import Choices, Request
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
@@ -159,13 +159,13 @@ class Frontend:
             reserve_tokens(len(tokens) * params.n)
         grammar = self._grammar(params, reply) if reply else checked.grammar()
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        requests = []
+        requests, choices = [], Choices(params.n)
         for index in range(params.n):
             # The choices' seeds lie far apart, so that choice 1 of seed s is not the same as choice 0 of seed s + 1.
             choice_seed = (seed + (index << 40)) % 2**64
             choice_params = checked.without_prompt_logprobs if index else params
             requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
-            request.grammar, request.token_filter = grammar, checked.token_filter
+            request.grammar, request.token_filter, request.choices = grammar, checked.token_filter, choices
         empty_output = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
         return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 

@@ -10,6 +10,7 @@ from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.scored_tokens import ScoredTokens
 from vattn.runtime.token_filter import TokenFilter
 
@@ -34,6 +35,14 @@ class Call:
     size: int = 1  # how many they are
     priority: int = 0  # the lowest goes first
     planned: bool = False  # it is scheduled by its requests' max_tokens; see `token_budget`
+
+
+@dataclass
+class Choices:
+    """The requests of one prompt, for the statistics."""
+
+    unfinished: int = 1
+    longest_output: int = 0
 
 
 class Request:
@@ -68,7 +77,8 @@ class Request:
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick
         self.streaming = False  # whether to notify at every step that yields tokens, or only at the end
         self.call = Call()
-        self.arrival_time = self.last_token_time = time.monotonic()
+        self.choices = Choices()
+        self.arrival_time = self.admission_time = self.first_token_time = self.last_token_time = time.monotonic()
 
         self.req_id = -1  # -1 while it has no slot
         self.scheduled_length = len(prompt)
@@ -148,6 +158,22 @@ class Request:
             self.logprobs.extend(message)
         else:  # after a preemption, some may come twice
             self.prompt_logprobs.extend(message, skip=len(self.prompt_logprobs) + 1 - message.position)
+
+    def count_as_finished(self, stats: Stats, reason: str) -> None:
+        output_length, choices = len(self.tokens) - self.prompt_length, self.choices
+        stats.finished[reason] += 1
+        stats.request_time.observe(time.monotonic() - self.arrival_time)
+        stats.request_prompt_tokens.observe(self.prompt_length)
+        stats.request_generation_tokens.observe(output_length)
+        if output_length:
+            stats.prefill_time.observe(self.first_token_time - self.admission_time)
+            stats.decode_time.observe(decode_time := self.last_token_time - self.first_token_time)
+            stats.inference_time.observe(self.last_token_time - self.admission_time)
+            if output_length > 1:
+                stats.time_per_output_token.observe(decode_time / (output_length - 1))
+        choices.unfinished, choices.longest_output = choices.unfinished - 1, max(choices.longest_output, output_length)
+        if not choices.unfinished:
+            stats.longest_choice_tokens.observe(choices.longest_output)
 
     def add_tokens(self, token_ids: list[int]) -> str | None:
         """Commit a step's tokens, up to the first that ends the request. Returns why it ends, if it does."""

@@ -105,10 +105,7 @@ class Scheduler:
         self.waiting.discard(request)
         if request in self.running:
             self._release(request)
-        self.stats.finished[reason] += 1
-        self.stats.request_time.observe(time.monotonic() - request.arrival_time)
-        self.stats.request_prompt_tokens.observe(request.prompt_length)
-        self.stats.request_generation_tokens.observe(request.committed_length - request.prompt_length)
+        request.count_as_finished(self.stats, reason)
         request.finish_reason = reason
         request.notify()
 
@@ -129,6 +126,8 @@ class Scheduler:
         self._update_gauges(bool(counts))
         if not (counts or step.released or step.saves or plan.now or plan.ahead or plan.pool_bytes != asked or force):
             return None
+        if counts:
+            self.stats.step_tokens.observe(sum(counts.values()))
         step.req_ids.extend(list(counts))
         step.counts.extend(list(counts.values()))
         write_plan(plan, step.memory)
@@ -162,6 +161,7 @@ class Scheduler:
                 request.num_computed_tokens -= max_count - count
             length = len(request.tokens)
             if length == request.prompt_length:
+                request.first_token_time = now
                 stats.time_to_first_token.observe(now - request.arrival_time)
             else:
                 previous_times.append(request.last_token_time)
@@ -310,10 +310,10 @@ class Scheduler:
         self._add_to_running(request)
         request.write_admission(self._step.admitted.add(), self.limits.vocab_size)
         if request.cached_tokens is None:
-            request.cached_tokens = cached
+            request.cached_tokens, request.admission_time = cached, time.monotonic()
             self.stats.prompt_tokens += request.prompt_length
             self.stats.cached_tokens += cached
-            self.stats.queue_time.observe(time.monotonic() - request.arrival_time)
+            self.stats.queue_time.observe(request.admission_time - request.arrival_time)
         self._add_to_step(request, count)
         return True
 

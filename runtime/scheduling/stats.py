@@ -55,5 +55,12 @@ class Stats:
     time_to_first_token: Histogram = field(default_factory=Histogram)
     time_between_tokens: Histogram = field(default_factory=Histogram)
     request_time: Histogram = field(default_factory=Histogram)
+    # These four are of requests that got a token. Time spent preempted counts.
+    prefill_time: Histogram = field(default_factory=Histogram)  # from the first admission to the first token
+    decode_time: Histogram = field(default_factory=Histogram)  # from the first token to the last
+    inference_time: Histogram = field(default_factory=Histogram)  # both together
+    time_per_output_token: Histogram = field(default_factory=Histogram)  # each one's mean, if it got two or more
+    step_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+    longest_choice_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))  # one value for each prompt
     request_prompt_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))
     request_generation_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))

@@ -58,6 +58,12 @@ HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
     "time_to_first_token_seconds": (lambda s: s.time_to_first_token, "From arrival to the first token."),
     "inter_token_latency_seconds": (lambda s: s.time_between_tokens, "From one token to the next."),
     "e2e_request_latency_seconds": (lambda s: s.request_time, "From arrival to the end."),
+    "request_prefill_time_seconds": (lambda s: s.prefill_time, "From admission to the first token."),
+    "request_decode_time_seconds": (lambda s: s.decode_time, "From the first token to the last."),
+    "request_inference_time_seconds": (lambda s: s.inference_time, "From admission to the last token."),
+    "request_time_per_output_token_seconds": (lambda s: s.time_per_output_token, "Each request's mean between tokens."),
+    "iteration_tokens_total": (lambda s: s.step_tokens, "Tokens that a step computes."),
+    "request_max_num_generation_tokens": (lambda s: s.longest_choice_tokens, "Each prompt's longest output."),
     "request_prompt_tokens": (lambda s: s.request_prompt_tokens, "Prompt lengths of finished requests."),
     "request_generation_tokens": (lambda s: s.request_generation_tokens, "Output lengths of finished requests."),
 }

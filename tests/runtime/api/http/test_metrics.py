@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from tests.runtime.api.http.serving import ROOT
 from tests.support import wait_until
 
@@ -18,6 +20,8 @@ def test_metrics_count_what_was_served(site):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
+        "iteration_tokens_total_count": 10,
+        "iteration_tokens_total_sum": 40 + 1 + 8,
     }
     before = {name: site.metric(name, model_name="first") for name in wanted}
     buckets = {bound: site.metric("request_prompt_tokens_bucket", le=bound) for bound in ("20.0", "50.0", "+Inf")}
@@ -28,6 +32,22 @@ def test_metrics_count_what_was_served(site):
     sizes = [site.metric(f"kv_cache_{name}_bytes") for name in ("live", "running", "mapped", "ceiling", "reserved")]
     assert sizes == sorted(sizes)
     assert site.metric("kv_cache_mapped_bytes") > 0
+
+
+def test_a_requests_phases_add_up(site):
+    def sums():
+        return {s.name.removeprefix("vllm:"): s.value for s in site.samples() if s.name.endswith("_sum")}
+
+    before = sums()
+    site.ok("/v1/completions", {"prompt": [7] * 9, "n": 3, "max_tokens": 5, "ignore_eos": True})
+    added = {name: value - before[name] for name, value in sums().items()}
+    phases = ("queue_time", "prefill_time", "decode_time", "inference_time", "time_per_output_token")
+    queue, prefill, decode, inference, per_token = (added[f"request_{each}_seconds_sum"] for each in phases)
+    assert min(queue, prefill, decode) > 0
+    assert queue + prefill == pytest.approx(added["time_to_first_token_seconds_sum"])
+    assert (decode, 4 * per_token) == pytest.approx([added["inter_token_latency_seconds_sum"]] * 2)
+    assert inference == pytest.approx(prefill + decode)
+    assert (added["request_generation_tokens_sum"], added["request_max_num_generation_tokens_sum"]) == (15, 5)
 
 
 def test_vllms_names_have_the_same_values_and_labels(site):
