@@ -9,13 +9,13 @@ from vattn import LLM
 from vattn.kvmem import OutOfMemoryError
 from vattn.kvmem import pool as pools
 from vattn.kvmem.backends.host import HostBackend
-from vattn.kvmem.geometry import HUGE, LARGE
+from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE
 from vattn.kvmem.pool import Pool
 
 PAGE = 4096
 
 
-@given(st.integers(0, 200), st.lists(st.sampled_from([1, LARGE, HUGE, None]), max_size=40))
+@given(st.integers(0, 200), st.lists(st.sampled_from([1, PAGES_PER_LARGE, PAGES_PER_HUGE, None]), max_size=40))
 def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays(pages, moves):
     with contextlib.closing(HostBackend()) as backend:
         pool, taken = Pool(backend, PAGE), []
@@ -46,7 +46,8 @@ class SharedDevice(HostBackend):
 
 
 @pytest.mark.parametrize(
-    ("pages", "room", "grabbing"), [(1, LARGE, True), (HUGE, HUGE, True), (1, 0, False), (HUGE, 3, False)]
+    ("pages", "room", "grabbing"),
+    [(1, PAGES_PER_LARGE, True), (PAGES_PER_HUGE, PAGES_PER_HUGE, True), (1, 0, False), (PAGES_PER_HUGE, 3, False)],
 )
 def test_page_sizes_are_exchanged_though_another_process_takes_what_is_released_or_fills_the_device(
     monkeypatch, pages, room, grabbing
@@ -54,10 +55,10 @@ def test_page_sizes_are_exchanged_though_another_process_takes_what_is_released_
     monkeypatch.setattr(pools, "EXCHANGE_TIMEOUT_SECONDS", 0)
     with contextlib.closing(SharedDevice()) as backend:
         pool = Pool(backend, PAGE)
-        pool.resize(HUGE * PAGE)
+        pool.resize(PAGES_PER_HUGE * PAGE)
         backend.room, backend.grabbing = room * PAGE, grabbing
         pool.take(pages * PAGE)
-        assert pool.size == HUGE * PAGE
+        assert pool.size == PAGES_PER_HUGE * PAGE
 
 
 @pytest.mark.parametrize("shared", [1024, 1000])
@@ -72,4 +73,4 @@ def test_branches_of_a_long_prompt_take_few_calls(tmp_path, monkeypatch, shared)
         (result,) = llm.generate([*prompt[:shared], 1, 2], greedy(2))
     assert result.num_cached_tokens == shared
     assert_greedy(model, result)
-    assert len(calls) <= 1024 // 128 + LARGE
+    assert len(calls) <= 1024 // 128 + PAGES_PER_LARGE
