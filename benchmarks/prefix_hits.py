@@ -19,10 +19,10 @@ from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec
 from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, Scheduler
+from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 
 LLAMA_8B = Geometry((CacheSpec(8, 128, 2),) * 32, slots=2048, max_tokens=131_072, page_bytes=2 << 20, tile=128)
-LIMITS = Limits(max_num_seqs=1024, max_num_batched_tokens=8192, vocab_size=2**31 - 1)
+LIMITS = SchedulerLimits(max_num_seqs=1024, max_num_batched_tokens=8192, vocab_size=2**31 - 1)
 POOL_TOKENS = 457_504  # what vLLM holds on an H100
 HASHED_TOKENS, BLOCK_TOKENS = 512, 16
 OUTPUT_TOKEN = 0  # No prompt has this token, since the trace does not say what was generated.

@@ -106,7 +106,9 @@ class RemoteGrpc:
         with self._gate.enter():
             async with contextlib.aclosing(call) as stream:
                 async for items in stream:
-                    if not accepted:  # the first response has no results, and only says that the call was accepted
+                    if (
+                        not accepted
+                    ):  # the first response has only the prompts' fields, and only says that the call was accepted
                         yield items[0]
                         accepted, items = True, items[1:]
                     if items:

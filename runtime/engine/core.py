@@ -20,7 +20,7 @@ from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, ScheduledStep, Scheduler
+from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
 from vattn.runtime.scheduling.stats import Stats
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Engine:
             executor.close()
             raise
         worker_config, info = executor.config, executor.info
-        self.limits = Limits(
+        self.limits = SchedulerLimits(
             worker_config.max_num_seqs,
             worker_config.max_num_batched_tokens,
             worker_config.model.vocab_size,
@@ -158,7 +158,7 @@ class Engine:
             self._read_inbox()
         finally:
             for request in [*self._scheduler.running, *self._scheduler.waiting]:
-                request.error, request.finish_reason = self.error, "error"
+                request.engine_error, request.finish_reason = self.error, "error"
                 request.notify()
             for done in [*self._resets, *(done for _, done in self._sleep_changes)]:
                 done.set_exception(EngineError(str(self.error)))

@@ -127,7 +127,7 @@ class Recovery:
 
     def _fail_request(self, request: Request, loss: WorkersLostError) -> None:
         if not request.finish_reason:
-            request.fault = RequestFailedError(
+            request.request_error = RequestFailedError(
                 f"The workers failed {LOSSES_TO_SUSPECT + 1} times on this request, last while it ran alone. {loss}"
             )
             self._scheduler.finish(request, "error")

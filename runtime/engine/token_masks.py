@@ -80,7 +80,7 @@ class MaskBuilder:
             self._fail(request, f"No token is left to sample at position {output_length} of the output, under {names}.")
 
     def _fail(self, request: Request, message: str) -> None:
-        request.fault = InvalidRequestError(message)
+        request.request_error = InvalidRequestError(message)
         self._scheduler.finish(request, "error")
 
     def _matcher(self, request: Request) -> "LLMatcher":

@@ -114,10 +114,10 @@ class Generation:
     def _read_choice(self, index: int) -> CompletionOutput | None:
         request, start = self.requests[index], self._read_positions[index]
         output = CompletionOutput(index, finish_reason=request.finish_reason)
-        if request.error:
-            raise EngineError(str(request.error))
-        if output.finish_reason and request.fault:
-            output.stop_reason = str(request.fault)
+        if request.engine_error:
+            raise EngineError(str(request.engine_error))
+        if output.finish_reason and request.request_error:
+            output.stop_reason = str(request.request_error)
         output.token_ids = request.tokens[start:].tolist()
         if output.token_ids and output.token_ids[-1] in request.stop_ids:  # The engine may not have marked it yet.
             output.finish_reason, last = "stop", output.token_ids[-1]

@@ -1,6 +1,6 @@
 """Keeps large requests and calls from holding up small ones, when memory is short or every sequence is taken.
 
-The queue gives the order of admission. This module has the two exceptions to waiting one's turn. A request may pass one
+The queue gives the order of admission. This module has the two exceptions to it. A request may overtake one
 that waits for memory, if it fits beside it (backfilling). And a small or urgent call may preempt a larger one.
 """
 
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Reversible
 
 from vattn.kvmem.ledger import Ledger
-from vattn.runtime.scheduling.request import Call, Request
+from vattn.runtime.scheduling.request import Request, RequestGroup
 
 HEADROOM_TOKENS = 32  # a request is admitted only if each running one still has room to grow by this many
 BACKFILL_SHARE = 1 / 8  # of the pool: the most that the backfilled requests may hold together
@@ -18,10 +18,10 @@ SHORT_PROMPT_TOKENS = 256  # if such a prompt finds that share used up, it may p
 class Fairness:
     def __init__(self, ledger: Ledger, running: Reversible[Request]) -> None:
         self._ledger, self._running = ledger, running
-        self._backfilled: set[Request] = set()  # those of the running requests that passed a blocked one
+        self._backfilled: set[Request] = set()  # those of the running requests that overtook a blocked one
         # These three describe the last round of admissions.
         self.blocked: Request | None = None  # the first request that could not start for lack of memory
-        self._backfill_tokens: int | None = None  # how long a request may be to pass it, once that is worked out
+        self._backfill_tokens: int | None = None  # how long a request may be to overtake it, once that is worked out
         self._shortfalls: dict[Request, int] = {}  # the bytes that waiting requests lacked
 
     def preemptions(
@@ -31,14 +31,14 @@ class Fairness:
         shortfalls = self._shortfalls
         if free_sequences and not shortfalls:
             return
-        held = Counter(request.call for request in self._running)
+        held = Counter(request.group for request in self._running)
         largest, preempted = _largest(held), set[Request]()
         for request in candidates:
             if (free_sequences and request not in shortfalls) or request.has_tokens_in_flight:
                 continue
-            if not (largest and (most := _preemptible(largest, held[largest], request.call))):
+            if not (largest and (most := _preemptible(largest, held[largest], request.group))):
                 continue
-            newest = [each for each in reversed(self._running) if each.call is largest and each not in preempted]
+            newest = [each for each in reversed(self._running) if each.group is largest and each not in preempted]
             if victims := self._victims(request, newest[:most], shortfalls.get(request, 0)):
                 preempted.update(victims)
                 held[largest] -= len(victims)
@@ -57,13 +57,13 @@ class Fairness:
             self.blocked, self._backfill_tokens = request, None
 
     def may_start(self, request: Request) -> bool:
-        """Whether it may pass the blocked request, if there is one.
+        """Whether it may overtake the blocked request, if there is one.
 
-        All that pass must together fit beside that one, so it starts at the latest when those before it have ended.
+        All that overtake must together fit beside that one, so it starts at the latest when those before it have ended.
         """
         if not self.blocked:
             return True
-        if request.call.priority > self.blocked.call.priority:
+        if request.group.priority > self.blocked.group.priority:
             return False
         if self._backfill_tokens is None:
             pool, geometry = self._ledger.grant.reachable_bytes, self._ledger.geometry
@@ -84,7 +84,7 @@ class Fairness:
 
     def _victims(self, request: Request, preemptible: list[Request], shortfall: int) -> list[Request]:
         """As few as give the request a sequence and the memory that it lacks. None, if all of them would not."""
-        if preemptible[0].call.priority > request.call.priority:
+        if preemptible[0].group.priority > request.group.priority:
             return preemptible[:1]  # one a step, of any call, until the urgent request fits
         ledger, token_bytes = self._ledger, self._ledger.geometry.token_bytes
         victim_tokens = ledger.exclusive_bytes(preemptible[0].req_id) // token_bytes
@@ -97,12 +97,12 @@ class Fairness:
         return []
 
 
-def _largest(held: Counter[Call]) -> Call | None:
+def _largest(held: Counter[RequestGroup]) -> RequestGroup | None:
     """The call with the worst priority, and then with the most running requests."""
     return max(+held, key=lambda call: (call.priority, held[call]), default=None)
 
 
-def _preemptible(running: Call, held: int, waiting: Call) -> int:
+def _preemptible(running: RequestGroup, held: int, waiting: RequestGroup) -> int:
     """How many of its `held` sequences a running call may lose to a waiting one.
 
     At one priority it keeps twice as many as the waiting call has requests, or one against a single request. So it

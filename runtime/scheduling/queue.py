@@ -2,7 +2,7 @@
 
 The queue's clock counts the prompt tokens that it has admitted. When a request becomes its call's next, it gets a
 deadline: the time at which its prompt would be done, if the calls that wait then had equal shares. The earliest
-deadline goes first. So a short prompt passes long ones, calls of many prompts take turns, and since deadlines stand
+deadline goes first. So a short prompt overtakes long ones, calls of many prompts take turns, and since deadlines stand
 while the clock advances, no request waits for ever.
 """
 
@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vattn.runtime.scheduling.request import Call, Request
+from vattn.runtime.scheduling.request import Request, RequestGroup
 
 MAX_CANDIDATES = 64  # a step looks at the next requests of this many calls, and then at as many others
 AT_ONCE = -1  # a deadline before all others
@@ -31,28 +31,30 @@ class WaitingQueue:
         self._by_max_tokens, self._prefix_caching = by_max_tokens, prefix_caching
         self._order: list[_Entry] = []  # sorted: each call's next request, and the requests that were put back
         self._entries: dict[Request, _Entry] = {}
-        self._calls: dict[Call, OrderedDict[Request, None]] = {}  # each one's requests; only the first has an entry
+        self._calls: dict[
+            RequestGroup, OrderedDict[Request, None]
+        ] = {}  # each one's requests; only the first has an entry
         self._clock, self._size, self._numbers = 0, 0, itertools.count()
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[Request]:
-        """Call by call. Calls of several requests will in fact take turns."""
+        """RequestGroup by call. Calls of several requests will in fact take turns."""
         return itertools.chain.from_iterable(map(self._requests_at, self._order))
 
-    def candidates(self, passing: Request | None = None) -> Iterator[Request]:
-        """The requests that a step may admit, in order. Only other calls' requests may pass a running long prompt."""
-        excluded, firsts = passing and passing.call, dict[Call, Request]()
+    def candidates(self, overtaking: Request | None = None) -> Iterator[Request]:
+        """The requests that a step may admit, in order. Only other calls may overtake a running long prompt."""
+        excluded, firsts = overtaking and overtaking.group, dict[RequestGroup, Request]()
         for entry in self._order:
-            if (call := entry.request.call) is not excluded and call not in firsts:
+            if (call := entry.request.group) is not excluded and call not in firsts:
                 firsts[call] = entry.request
                 yield entry.request
                 if len(firsts) == MAX_CANDIDATES:
                     return
-        entries = (entry for entry in self._order if entry.request.call is not excluded)
+        entries = (entry for entry in self._order if entry.request.group is not excluded)
         requests = itertools.chain.from_iterable(map(self._requests_at, entries))
-        yield from itertools.islice((each for each in requests if each is not firsts[each.call]), MAX_CANDIDATES)
+        yield from itertools.islice((each for each in requests if each is not firsts[each.group]), MAX_CANDIDATES)
 
     def add(self, requests: Sequence[Request]) -> None:
         """Queue one call's requests. If their priorities differ, those of each priority count as a call."""
@@ -61,11 +63,11 @@ class WaitingQueue:
             by_priority.setdefault(request.params.priority, []).append(request)
         for priority, group in by_priority.items():
             known_lengths = len(group) > 1 and all(each.params.max_tokens and not each.streaming for each in group)
-            call = Call(len(group), priority, planned=self._by_max_tokens and known_lengths)
-            if call.planned:  # it ends soonest if its longest outputs begin first
+            call = RequestGroup(len(group), priority, paced=self._by_max_tokens and known_lengths)
+            if call.paced:  # it ends soonest if its longest outputs begin first
                 group.sort(key=lambda request: -request.max_tokens_left)
             for request in group:
-                request.call = call
+                request.group = call
             self._calls[call] = OrderedDict.fromkeys(group)
             self._size += len(group)
             self._enter_next(call, None)
@@ -73,7 +75,7 @@ class WaitingQueue:
     def put_first(self, request: Request) -> None:
         """Put a request, waiting or not, before all others of its priority."""
         self.discard(request)
-        self._enter(_Entry(request.call.priority, AT_ONCE, -next(self._numbers), 0, request))
+        self._enter(_Entry(request.group.priority, AT_ONCE, -next(self._numbers), 0, request))
         self._size += 1
 
     def put_in_turn(self, request: Request) -> None:
@@ -81,7 +83,7 @@ class WaitingQueue:
         self.discard(request)
         cost = request.committed_length
         deadline = self._clock + cost * (len(self._calls) + 1)
-        self._enter(_Entry(request.call.priority, deadline, next(self._numbers), cost, request))
+        self._enter(_Entry(request.group.priority, deadline, next(self._numbers), cost, request))
         self._size += 1
 
     def admit(self, request: Request) -> None:
@@ -91,18 +93,18 @@ class WaitingQueue:
         self._clock += cost
 
     def discard(self, request: Request) -> None:
-        entry, queued = self._entries.pop(request, None), self._calls.get(request.call, ())
+        entry, queued = self._entries.pop(request, None), self._calls.get(request.group, ())
         if entry:
             del self._order[bisect.bisect_left(self._order, entry)]
         elif request not in queued:
             return
         self._size -= 1
         if request in queued:
-            del self._calls[request.call][request]
+            del self._calls[request.group][request]
             if entry:
-                self._enter_next(request.call, request)
+                self._enter_next(request.group, request)
 
-    def _enter_next(self, call: Call, previous: Request | None) -> None:
+    def _enter_next(self, call: RequestGroup, previous: Request | None) -> None:
         if (request := next(iter(self._calls[call]), None)) is None:
             del self._calls[call]
             return
@@ -116,5 +118,5 @@ class WaitingQueue:
         bisect.insort(self._order, entry)
 
     def _requests_at(self, entry: _Entry) -> Iterator[Request]:
-        queued = self._calls.get(entry.request.call, ())
+        queued = self._calls.get(entry.request.group, ())
         return iter(queued if entry.request in queued else [entry.request])

@@ -29,12 +29,12 @@ class CompiledGrammar(Protocol):
 
 
 @dataclass(eq=False)
-class Call:
-    """Requests that were submitted together."""
+class RequestGroup:
+    """The requests of one call that have one priority. The scheduler treats each group as a call."""
 
     size: int = 1  # how many they are
     priority: int = 0  # the lowest goes first
-    planned: bool = False  # it is scheduled by its requests' max_tokens; see `token_budget`
+    paced: bool = False  # it is scheduled by its requests' max_tokens; see `token_budget`
 
 
 @dataclass
@@ -70,13 +70,13 @@ class Request:
         self.logprobs = ScoredTokens()
         self.prompt_logprobs = ScoredTokens()  # from the second token on
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
-        self.error: EngineError | None = None  # why the engine has failed
-        self.fault: VattnError | None = None  # why this request alone has failed
+        self.engine_error: EngineError | None = None  # why the engine has failed
+        self.request_error: VattnError | None = None  # why this request alone has failed
         self.finish_reason: str | None = None
 
         self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick
         self.streaming = False  # whether to notify at every step that yields tokens, or only at the end
-        self.call = Call()
+        self.group = RequestGroup()
         self.choices = Choices()
         self.arrival_time = self.admission_time = self.first_token_time = self.last_token_time = time.monotonic()
 

@@ -29,14 +29,15 @@ MIN_OFFLOADED_TOKENS = 1024  # this many can be saved to host memory in the time
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     max_num_seqs: int
     max_num_batched_tokens: int
     vocab_size: int
     decode_tile: int = 1  # decode attention may read up to the next multiple of this many tokens
     host_blocks: int = 0
     host_block_tokens: int = HOST_BLOCK_TOKENS
-    draft_tokens: int = 0  # a step may yield up to this many tokens for a request beyond the one that it samples
+    # A step may yield up to this many tokens for a request beyond the one that it samples. No worker makes drafts yet.
+    draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class ScheduledStep:
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, limits: Limits, prefix_caching: bool = True, by_max_tokens: bool = True) -> None:
+    def __init__(
+        self, ledger: Ledger, limits: SchedulerLimits, prefix_caching: bool = True, by_max_tokens: bool = True
+    ) -> None:
         self.limits, self._prefix_caching = limits, prefix_caching
         self.waiting = WaitingQueue(by_max_tokens, prefix_caching)
         self.running: dict[Request, None] = {}  # by priority, and then oldest first
@@ -178,7 +181,7 @@ class Scheduler:
     def _retry_or_fail(self, request: Request) -> None:
         """Its logits were not finite. The cause may lie in a cache that it shared, so it gets one try without any."""
         if request.private:
-            request.fault = RequestFailedError(
+            request.request_error = RequestFailedError(
                 "The model's logits for this request are not finite (NaN or infinity). See --dtype."
             )
             return self.finish(request, "error")
@@ -215,9 +218,9 @@ class Scheduler:
             elif self.limits.draft_tokens and not (request.grammar or request.token_filter):
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
-            if self._has_windows:  # never in the step that admits it, which may copy into the pages that would go
+            if self._has_windows:  # not at admission: that step may copy a prefix into the pages that this unmaps
                 ledger.slide(request.req_id, request.num_valid_tokens - MAX_DISCARDED_TOKENS)
-            tokens = self._tokens_read(computed + count + drafts, count)
+            tokens = self._tokens_to_map(computed + count + drafts, count)
             while not ledger.grow(request.req_id, tokens, length):
                 had_memory = False
                 if ledger.must_wait or self._preempt(next(reversed(self.running))) is request:
@@ -237,7 +240,7 @@ class Scheduler:
             return request.num_uncomputed_tokens
         self._long_prompt, reserved = request, 0
         free_sequences = 0 if self.isolated else self._free_sequences
-        for other in self.waiting.candidates(passing=request):
+        for other in self.waiting.candidates(overtaking=request):
             if free_sequences and reserved + other.num_uncomputed_tokens <= budget // 2:
                 reserved, free_sequences = reserved + other.num_uncomputed_tokens, free_sequences - 1
         return budget - reserved
@@ -291,7 +294,7 @@ class Scheduler:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
             if size > ledger.available_bytes:
                 fairness.block(request, size - ledger.available_bytes)
-                if fairness.blocked is not request:  # not even a request that may pass it fits
+                if fairness.blocked is not request:  # not even a request that may overtake it fits
                     return False
                 self._demand.growth += size if ledger.grant.refused else 0
                 continue
@@ -304,7 +307,7 @@ class Scheduler:
     def _admit(self, request: Request, match: PrefixMatch) -> bool:
         length, cached = request.committed_length, match.num_cached_tokens
         count = min(length - cached, self._budget_left)
-        if not self.slots.take(request, match, self._tokens_read(cached + count, count), length, self._step):
+        if not self.slots.take(request, match, self._tokens_to_map(cached + count, count), length, self._step):
             return False
         self.waiting.admit(request)
         self._add_to_running(request)
@@ -318,7 +321,7 @@ class Scheduler:
         return True
 
     def _add_to_running(self, request: Request) -> None:
-        less_urgent = list(takewhile(lambda each: each.call.priority > request.call.priority, reversed(self.running)))
+        less_urgent = list(takewhile(lambda each: each.group.priority > request.group.priority, reversed(self.running)))
         for each in request, *reversed(less_urgent):
             self.running.pop(each, None)
             self.running[each] = None
@@ -335,7 +338,7 @@ class Scheduler:
         self._budget_left -= count + drafts
         if not samples:
             next_count = min(length - computed, self._budget)
-            ledger.prefetch(req_id, self._tokens_read(computed + next_count, next_count), length)
+            ledger.prefetch(req_id, self._tokens_to_map(computed + next_count, next_count), length)
             soon = min(length - computed, LOOKAHEAD_STEPS * self.limits.max_num_batched_tokens)
             self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)
             return
@@ -344,10 +347,10 @@ class Scheduler:
             self._step.masked.append(len(self._requests) - 1)
         step_tokens = 1 + self.limits.draft_tokens
         if ledger.slots[req_id].capacity < computed + LOOKAHEAD_STEPS * step_tokens and request.max_tokens_left:
-            ledger.prefetch(req_id, self._tokens_read(computed + step_tokens, 1))
+            ledger.prefetch(req_id, self._tokens_to_map(computed + step_tokens, 1))
             self._demand.growth += self._decode_growth
 
-    def _tokens_read(self, length: int, count: int) -> int:
+    def _tokens_to_map(self, length: int, count: int) -> int:
         """How far attention may read in a slot of `length` tokens, of which the step computes `count`, drafts aside."""
         tile = self.limits.decode_tile if count == 1 else self.ledger.geometry.tile
         return -(-length // tile) * tile
@@ -369,7 +372,7 @@ class Scheduler:
         self.slots.release(request)
 
     def _offload(self, shrink: bool) -> None:
-        """Save cached tokens to host memory before they are evicted, no faster than the step's own work hides."""
+        """Save cached tokens to host memory before they are evicted: as many as can be copied while the step runs."""
         max_tokens = MIN_OFFLOADED_TOKENS + 2 * (sum(self._counts.values()) or self.limits.max_num_batched_tokens)
         self.slots.offload(self._step, self._demand.bytes_evicted_soon(shrink), MAX_CANDIDATES, max_tokens)
 

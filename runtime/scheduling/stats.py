@@ -33,7 +33,7 @@ class Stats:
     token_bytes: int = 0
     reserved_bytes: int = 0  # addresses
     ceiling_bytes: int = 0  # the most that the pool may hold
-    pool_bytes: int = 0  # physical memory, mapped or in hand
+    pool_bytes: int = 0  # physical memory, mapped or not yet mapped
     mapped_bytes: int = 0
     running_bytes: int = 0  # mapped for running requests; the rest is idle slots'
     live_bytes: int = 0  # filled by running requests' tokens

@@ -1,6 +1,6 @@
 """Chooses a step's token budget. Two kinds of work are better served by less than --max-num-batched-tokens.
 
-A stream gets no token while a step runs, so steps are kept short while one is being answered. And a planned call, which
+A stream gets no token while a step runs, so steps are kept short while one is being answered. And a paced call, which
 has several unstreamed requests with known max_tokens, ends soonest if its prefill is spread over the steps that its
 decoding needs anyway: a step reads all the weights however few tokens it has.
 """
@@ -14,35 +14,37 @@ from vattn.runtime.scheduling.request import Request
 from vattn.workers.spec.step_sizes import EFFICIENT_STEP_TOKENS, MATMUL_TILE_ROWS, MAX_STEP_TOKENS_WHILE_STREAMING
 
 BACKLOG_STEPS = 4  # even while streaming, the budget is raised so that a backlog of prompts takes this many steps
-MAX_PLANNED_QUEUE = 1024  # waiting requests; going through more at every step costs more than planning gains
+MAX_PACED_QUEUE = 1024  # waiting requests; going through more at every step costs more than planning gains
 
 
 def token_budget(running: Collection[Request], waiting: WaitingQueue, free_sequences: int, max_budget: int) -> int:
     prefilling = [request for request in running if request.is_prefilling]
     if not (prefilling or (waiting and free_sequences)):
         return max_budget
-    budget = min(_for_a_planned_call(running, prefilling, waiting) or max_budget, max_budget)
+    budget = min(_for_a_paced_call(running, prefilling, waiting) or max_budget, max_budget)
     if any(request.streaming and not request.is_prefilling for request in running):
         prompts = [request.num_uncomputed_tokens for request in chain(prefilling, islice(waiting, free_sequences))]
-        short_prompt = _prompt_that_could_pass(prefilling, waiting, max_budget - len(running)) if free_sequences else 0
+        short_prompt = (
+            _overtaking_prompt_length(prefilling, waiting, max_budget - len(running)) if free_sequences else 0
+        )
         budget = min(budget, max(_while_streaming(len(running), prompts), len(running) + 2 * short_prompt))
     return budget
 
 
-def _for_a_planned_call(running: Collection[Request], prefilling: list[Request], waiting: WaitingQueue) -> int | None:
+def _for_a_paced_call(running: Collection[Request], prefilling: list[Request], waiting: WaitingQueue) -> int | None:
     """The least budget with which all of the call's requests end no later than its longest running one.
 
     None if the prompts cannot wait: they belong to another call, or one of them would end last.
     """
-    if len(waiting) > MAX_PLANNED_QUEUE:
+    if len(waiting) > MAX_PACED_QUEUE:
         return None
     call, prompt_tokens, tokens_per_step, steps_left = None, 0, 0, 0
     for request in chain(prefilling, waiting):
-        if call is None and request.call.planned:
-            call = request.call
-            decoding = (each for each in running if each.call is call and not each.is_prefilling)
+        if call is None and request.group.paced:
+            call = request.group
+            decoding = (each for each in running if each.group is call and not each.is_prefilling)
             steps_left = max((each.max_tokens_left for each in decoding), default=0)
-        if request.call is not call or request.max_tokens_left >= steps_left:
+        if request.group is not call or request.max_tokens_left >= steps_left:
             return None
         prompt_tokens += request.num_uncomputed_tokens
         tokens_per_step = max(tokens_per_step, prompt_tokens // (steps_left - request.max_tokens_left))
@@ -59,8 +61,8 @@ def _while_streaming(running: int, prompts: list[int]) -> int:
     return max(min(round_up(end, MATMUL_TILE_ROWS), MAX_STEP_TOKENS_WHILE_STREAMING), for_the_backlog)
 
 
-def _prompt_that_could_pass(prefilling: list[Request], waiting: WaitingQueue, max_budget: int) -> int:
-    """The length of a waiting prompt that could pass a long one in a full step, of which it may take half. Else 0."""
+def _overtaking_prompt_length(prefilling: list[Request], waiting: WaitingQueue, max_budget: int) -> int:
+    """The length of a waiting prompt that could overtake a long one, with up to half of a full step. Else 0."""
     long = next((request for request in prefilling if request.num_uncomputed_tokens > max_budget), None)
-    lengths = (request.num_uncomputed_tokens for request in (waiting.candidates(passing=long) if long else ()))
+    lengths = (request.num_uncomputed_tokens for request in (waiting.candidates(overtaking=long) if long else ()))
     return next((length for length in lengths if 2 * length <= max_budget), 0)

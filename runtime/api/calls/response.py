@@ -50,7 +50,7 @@ class Response:
         for output in piece.outputs:
             choice = self._first_choices[index] + output.index
             if output.finish_reason == "error" and (
-                fault := self._call.generations[index].requests[output.index].fault
+                fault := self._call.generations[index].requests[output.index].request_error
             ):
                 self.faults.append(fault)
             if self._call.score_only:

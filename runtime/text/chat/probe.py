@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vattn.runtime.text.chat.reasoning import ReasoningFormat
-from vattn.runtime.text.tool_formats.base import CallLayout, ToolFormat
+from vattn.runtime.text.tool_formats.base import ToolCallLayout, ToolFormat
 from vattn.runtime.text.tool_formats.hermes import HERMES
 from vattn.runtime.text.tool_formats.json_values import to_json
 from vattn.runtime.text.tool_formats.reader import split_lexemes
@@ -15,7 +15,7 @@ from vattn.runtime.text.tool_formats.registry import TOOL_FORMATS
 JsonObjects = list[dict[str, Any]]
 Render = Callable[[JsonObjects, JsonObjects | None], str]  # takes messages and tools; "" if the template refuses them
 
-PROBE_ID = "ProbeId00"  # In a CallLayout it stands for any tool call's id.
+PROBE_ID = "ProbeId00"  # In a ToolCallLayout it stands for any tool call's id.
 _QUESTION = {"role": "user", "content": "probe_question"}
 _NAMES = ("probe_first", "probe_second")
 _ARGUMENTS = {"probe_key": "probe_value"}
@@ -28,7 +28,7 @@ class ToolSupport:
     """How a chat template handles tools."""
 
     format: ToolFormat | None  # None if the template has a format that we do not know
-    layout: CallLayout | None
+    layout: ToolCallLayout | None
     space_before_calls: str
     is_fallback: bool  # The template has no notion of tools, so we chose the format.
     lists_tools: bool
@@ -84,7 +84,7 @@ def probe_tool_support(render: Render, source: str, parser: str | None, added_to
     )
 
 
-def _find_layout(format: ToolFormat, text: str) -> tuple[str, CallLayout] | None:
+def _find_layout(format: ToolFormat, text: str) -> tuple[str, ToolCallLayout] | None:
     """The white space before the probe's tool calls in `text`, and their layout. None if they are in another format."""
     usual, arguments = format.layout, re.escape(format.write_arguments(_ARGUMENTS))
     # Templates differ in their white space, and in whether they write the id. A JSON object has it as a last member.
@@ -98,7 +98,7 @@ def _find_layout(format: ToolFormat, text: str) -> tuple[str, CallLayout] | None
     )
     if not found or not re.search(format.signature, found[0]):
         return None
-    return found[1], CallLayout(found[2], found[3], found[4] or usual.between_calls, found[5])
+    return found[1], ToolCallLayout(found[2], found[3], found[4] or usual.between_calls, found[5])
 
 
 def _any_spacing(fixed_text: str) -> str:

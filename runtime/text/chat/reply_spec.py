@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from vattn.runtime.text.chat.reasoning import ReasoningFormat
-from vattn.runtime.text.tool_formats.base import CallLayout, ToolFormat
+from vattn.runtime.text.tool_formats.base import ToolCallLayout, ToolFormat
 from vattn.runtime.tool_choice import ToolConfig
 
 
@@ -11,7 +11,7 @@ from vattn.runtime.tool_choice import ToolConfig
 class ReplySpec:
     tools: ToolConfig = field(default_factory=ToolConfig)
     tool_format: ToolFormat | None = None  # None if no tool may be called
-    call_layout: CallLayout | None = None  # how the chat template spaces that format
+    call_layout: ToolCallLayout | None = None  # how the chat template spaces that format
     space_before_calls: str = ""  # what the template would write between the prompt and a tool call
     reasoning: ReasoningFormat | None = None  # None if the reply cannot have reasoning
     prefilled_reasoning: str | None = None  # The prompt ends inside the reasoning, after this much of it.

@@ -25,7 +25,7 @@ class ToolCallSink(Protocol):
         """Take the next fragment of the arguments, as JSON text."""
 
 
-class CallLayout(NamedTuple):
+class ToolCallLayout(NamedTuple):
     """The exact text around the names and the arguments of a reply's tool calls."""
 
     before_first_name: str
@@ -65,12 +65,12 @@ class ToolFormat(ABC):
         return MARKER.findall(self.write_calls([("f", {"k": "v"})] * 2))
 
     @property
-    def layout(self) -> CallLayout:
+    def layout(self) -> ToolCallLayout:
         """The usual layout. A chat template may space it differently."""
         before_name, after_name, after_arguments = self._text_in_call()
         call_start, call_end = self.call_start + before_name, after_arguments + self.call_end
         between_calls = call_end + self.separator + call_start
-        return CallLayout(self.list_start + call_start, after_name, between_calls, call_end + self.list_end)
+        return ToolCallLayout(self.list_start + call_start, after_name, between_calls, call_end + self.list_end)
 
     def write_arguments(self, arguments: Mapping[str, Any]) -> str:
         return self.xml_arguments.write(arguments) if self.xml_arguments else to_json(arguments)

@@ -9,7 +9,7 @@ from vattn import LLM, EngineError
 from vattn.runtime.executors import ranks
 
 
-def apart(model, backend, **settings):
+def in_a_subprocess(model, backend, **settings):
     return LLM(model, distributed_executor_backend="mp", attention_backend=f"{faults.__name__}:{backend}", **settings)
 
 
@@ -17,7 +17,7 @@ def test_a_device_error_a_frozen_start_and_a_hung_step_lose_no_request(tiny, dev
     (script := tmp_path / "script").write_text("error freeze hang")
     monkeypatch.setenv("VATTN_TEST_SCRIPT", str(script))
     monkeypatch.setattr(ranks, "FROZEN_SECONDS", 0.3)
-    with apart(tiny, "Scripted", device=device, dtype="float32", max_num_seqs=2, step_timeout=3) as llm:
+    with in_a_subprocess(tiny, "Scripted", device=device, dtype="float32", max_num_seqs=2, step_timeout=3) as llm:
         results = llm.generate(random_prompts([faults.RAISES, 9]), greedy(4))
         assert llm.stats().restarts == 2
     for result in results:
@@ -31,5 +31,5 @@ def test_a_device_error_a_frozen_start_and_a_hung_step_lose_no_request(tiny, dev
 def test_a_first_load_that_hangs_is_given_up(tiny):
     before = set(psutil.Process().children())
     with pytest.raises(EngineError, match="did not load in 1 s; see --load-timeout"):
-        apart(tiny, "NeverLoads", device="cpu", load_timeout=1)
+        in_a_subprocess(tiny, "NeverLoads", device="cpu", load_timeout=1)
     assert set(psutil.Process().children()) <= before

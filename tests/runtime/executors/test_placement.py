@@ -17,7 +17,7 @@ from vattn import LLM, ConfigError
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.executors import ray_cluster
 from vattn.runtime.executors.ray_ranks import RayRanks
-from vattn.workers.transport.rank_process import Seat
+from vattn.workers.transport.rank_process import Placement
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(tiny):
@@ -64,8 +64,8 @@ def test_each_rank_sees_its_groups_gpus_and_knows_its_own(on_ray):
     with contextlib.ExitStack() as cleanup:
         ranks = RayRanks(EngineConfig("none", tensor_parallel_size=4, ranks_per_gpu=2), cleanup)
     assert ranks.device == "cuda"
-    assert sorted(gpus := ranks.seats[0].gpus) == ["0", "1"]
-    assert ranks.seats == [Seat(SECOND_NODE, gpus, gpu, ranks_on_device=2) for gpu in (0, 0, 1, 1)]
+    assert sorted(gpus := ranks.placements[0].gpus) == ["0", "1"]
+    assert ranks.placements == [Placement(SECOND_NODE, gpus, gpu, ranks_on_device=2) for gpu in (0, 0, 1, 1)]
 
 
 def test_a_node_that_joins_ends_the_wait_and_a_managed_cluster_gets_the_long_one(on_ray, monkeypatch):

@@ -9,7 +9,7 @@ from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, Scheduler
+from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 
 GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8)
 
@@ -17,7 +17,9 @@ GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8
 class Rig:
     def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True, caching=True):
         ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
-        self.scheduler = Scheduler(ledger, Limits(4, 32, VOCABULARY, draft_tokens=draft_tokens), caching, by_max_tokens)
+        self.scheduler = Scheduler(
+            ledger, SchedulerLimits(4, 32, VOCABULARY, draft_tokens=draft_tokens), caching, by_max_tokens
+        )
         self.worker = SimulatedWorker(GEOMETRY, 1, device, draft_tokens)
 
     def add(self, prompt, output=1, priority=0):

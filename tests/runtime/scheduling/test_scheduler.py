@@ -67,7 +67,7 @@ def tokens_by_step(rig, requests):
     return [tokens for tokens in steps if tokens]
 
 
-def test_a_planned_call_begins_with_its_longest_output_and_spreads_the_other_prompts_over_it(monkeypatch):
+def test_a_paced_call_begins_with_its_longest_output_and_spreads_the_other_prompts_over_it(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     steps = tokens_by_step(rig, call_of(rig, [100, 100, 32], [5, 10, 60]))
@@ -105,7 +105,7 @@ def test_a_paced_prompt_is_mapped_one_of_its_own_steps_ahead(monkeypatch):
     assert 0 < rig.scheduler.ledger.slots[paced.req_id].capacity - paced.num_computed_tokens <= 8
 
 
-def test_another_call_does_not_wait_for_a_planned_call(monkeypatch):
+def test_another_call_does_not_wait_for_a_paced_call(monkeypatch):
     monkeypatch.setattr(token_budget, "EFFICIENT_STEP_TOKENS", 4)
     rig = Rig()
     call_of(rig, [200, 32], [5, 100])
@@ -143,7 +143,7 @@ def test_steps_stay_short_for_a_stream_and_end_with_a_prompt_unless_many_could_s
     assert sizes_with_prompts(streaming_rig, 4)[0] == size
 
 
-def test_a_planned_call_in_a_hurry_does_not_hold_up_a_stream(streaming_rig):
+def test_a_paced_call_in_a_hurry_does_not_hold_up_a_stream(streaming_rig):
     call_of(streaming_rig, [4, 200], [12, 2])
     assert max(sizes_with_prompts(streaming_rig, 12)) == 12
 

@@ -19,7 +19,7 @@ from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import Limits, Scheduler
+from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 
 STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
 MOSTLY = st.sampled_from([True, True, True, False])
@@ -81,7 +81,7 @@ class Engine(RuleBasedStateMachine):
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
         self.new_ledger = partial(Ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
         self.ledger = self.new_ledger()
-        limits = Limits(
+        limits = SchedulerLimits(
             seqs,
             budget,
             VOCABULARY,
