@@ -53,6 +53,10 @@ class ServerLimits:
     max_waiting_requests: int = _setting(
         4096, parse.number(int, 0), "Requests that may wait, beyond those that can run at once. Each choice counts."
     )
+    max_stored_responses: int = _setting(
+        10_000, parse.number(int, 0), "The most responses that /v1/responses keeps. 0 keeps none."
+    )
+    max_stored_size: int | str = _setting("256MiB", parse.size, "The most memory for those, with their conversations.")
     send_timeout: float = _setting(120, parse.seconds, "Seconds after which a client that reads nothing is dropped.")
     shutdown_timeout: float = _setting(
         30, parse.number(float, 0, 1e6), "Seconds that running requests have to finish, after SIGTERM."

@@ -11,7 +11,7 @@ from vattn.deploy.batch.reading import Line
 from vattn.runtime.errors import EngineError, InvalidRequestError
 from vattn.runtime.sampling_params import brief
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 ENVELOPE = {"custom_id", "method", "url", "body"}  # the fields around a request in OpenAI's batch format
 
 
@@ -108,10 +108,10 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         if ("prompt" in body) == ("messages" in body):
             raise InvalidRequestError(f"It must have either prompt or messages; it has {brief(list(body))}.")
         url = COMPLETIONS if "prompt" in body else CHAT
-    for known in (COMPLETIONS, CHAT):
+    for known in (COMPLETIONS, CHAT, RESPONSES):
         if url in (known, known.removeprefix("/v1")):  # Azure's files leave the version out
             return known, body
-    raise InvalidRequestError(f"url must be {CHAT} or {COMPLETIONS}, not {brief(url)}.")
+    raise InvalidRequestError(f"url must be {CHAT}, {COMPLETIONS} or {RESPONSES}, not {brief(url)}.")
 
 
 def _without_nulls(fields: dict[str, Any], names: Container[str]) -> dict[str, Any]:

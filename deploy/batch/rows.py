@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import NamedTuple
 
-from vattn.deploy.batch.entries import Entry
+from vattn.deploy.batch.entries import RESPONSES, Entry
 from vattn.runtime.api.calls.json_parts import Json, to_json
 from vattn.runtime.api.openai.errors import error_json
 
@@ -37,7 +37,8 @@ def could_start_row(data: bytes, job_id: str = "") -> bool:
 
 
 def answer_row(job_id: str, entry: Entry, body: Json) -> Row:
-    return Row(entry.line, _encode(job_id, entry, 200, body, None), None, body["usage"]["completion_tokens"])
+    tokens = body["usage"]["output_tokens" if entry.url == RESPONSES else "completion_tokens"]
+    return Row(entry.line, _encode(job_id, entry, 200, body, None), None, tokens)
 
 
 def error_row(job_id: str, entry: Entry, status: int, body: Json) -> Row:

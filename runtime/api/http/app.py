@@ -20,6 +20,8 @@ from vattn.runtime.api.http.openapi import describe
 from vattn.runtime.api.http.sending import PiecewiseResponse
 from vattn.runtime.api.http.service import HttpService
 from vattn.runtime.api.openai.models import MODELS_PATH
+from vattn.runtime.api.responses.body import PATH as RESPONSES_PATH
+from vattn.runtime.api.responses.conversations import Answer, Conversations
 from vattn.runtime.api.routes import ROUTES, error_format
 from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
@@ -105,9 +107,12 @@ def build_app(
     async def model_card(model: str) -> Response:
         return PiecewiseResponse(service.answer(f"{MODELS_PATH}/{model}", b"", None), error_format(MODELS_PATH))
 
-    guarded.add_api_route(MODELS_PATH, _answer_endpoint(service, MODELS_PATH, limits))
+    guarded.add_api_route(MODELS_PATH, _answer_endpoint(service.answer, MODELS_PATH, limits))
+    conversations = Conversations(service.answer, limits)
+    conversations.add_routes(guarded)
     for path in ROUTES:
-        guarded.add_api_route(path, _answer_endpoint(service, path, limits), methods=["POST"])
+        answer = conversations.answer if path == RESPONSES_PATH else service.answer
+        guarded.add_api_route(path, _answer_endpoint(answer, path, limits), methods=["POST"])
     resetting, changing_sleep = asyncio.Lock(), asyncio.Lock()
     commands = (
         (service.reset_prefix_cache, resetting),
@@ -120,12 +125,12 @@ def build_app(
     return app
 
 
-def _answer_endpoint(service: HttpService, path: str, limits: ServerLimits) -> Endpoint:
-    async def answer(request: Request) -> Response:
+def _answer_endpoint(answer: Answer, path: str, limits: ServerLimits) -> Endpoint:
+    async def respond(request: Request) -> Response:
         body = await _read_body(request, limits)
-        return PiecewiseResponse(service.answer(path, body, request.headers.get("x-request-id")), error_format(path))
+        return PiecewiseResponse(answer(path, body, request.headers.get("x-request-id")), error_format(path))
 
-    return answer
+    return respond
 
 
 async def _read_body(request: Request, limits: ServerLimits) -> bytes:

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -39,6 +40,16 @@ def test_the_example_in_the_docs_runs_as_written(tmp_path):
     assert "Paris" in ChatCompletion.model_validate(france).choices[0].message.content
     assert "Rome" in ChatCompletion.model_validate(italy).choices[0].message.content
     assert "five" in Completion.model_validate(count).choices[0].text
+
+
+def test_a_line_may_call_the_responses_api(wordy, tmp_path):
+    body = {"input": "Hi", "max_output_tokens": 3, "ignore_eos": True}
+    lines = [{"url": "/v1/responses", "body": body | more} for more in ({}, {"previous_response_id": "resp_1"})]
+    run(wordy, write_lines(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl", seed=0)
+    answered, refused = read_rows(tmp_path / "out.jsonl")
+    response = Response.model_validate(answered["response"]["body"], strict=True)
+    assert (response.status, response.usage.output_tokens, response.store) == ("incomplete", 3, False)
+    assert "stores no responses" in refused["error"]["message"]
 
 
 def test_bad_lines_get_rows_with_their_numbers_and_the_rest_run(tiny, tmp_path):
