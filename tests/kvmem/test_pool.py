@@ -35,13 +35,13 @@ class SharedDevice(HostBackend):
     room, grabbing = 1 << 30, False
 
     def create(self, size):
-        if size > self.available_bytes:
+        if size > self.room:
             raise OutOfMemoryError
-        self.available_bytes -= size
+        self.room -= size
         return super().create(size)
 
     def release(self, handle, size):
-        self.available_bytes += 0 if self.grabbing else size
+        self.room += 0 if self.grabbing else size
         super().release(handle, size)
 
 
