@@ -36,6 +36,7 @@ from vattn.deploy.batch.output import open_output
 from vattn.deploy.batch.progress import Progress
 from vattn.deploy.batch.reading import open_input
 from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
 
 HANG_SECONDS = 120
@@ -86,6 +87,29 @@ def _run(cases: st.SearchStrategy[Any], send: Callable[[Any, Tally], None], coun
     return tally
 
 
+def _check_choices_stream(text: str) -> None:
+    *events, done, _ = text.split("\n\n")
+    assert done == "data: [DONE]", text
+    *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
+    assert all("choices" in chunk for chunk in chunks)
+    assert "choices" in last or last["error"]["type"] == "invalid_request_error", last
+
+
+def _check_messages_stream(text: str) -> None:
+    events = [json.loads(event.partition("\ndata: ")[2]) for event in text.split("\n\n")[:-1]]
+    blocks = "(content_block_start (content_block_delta )+content_block_stop )*"
+    order = " ".join(event["type"] for event in events)
+    was_refused = events[-1].get("error", {}).get("type") == "invalid_request_error"
+    assert was_refused or re.fullmatch(f"message_start {blocks}message_delta message_stop", order), text
+
+
+STREAM_CHECKS = {
+    "/v1/completions": _check_choices_stream,
+    "/v1/chat/completions": _check_choices_stream,
+    "/v1/messages": _check_messages_stream,
+}
+
+
 def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
     with requests.Session() as session:
         session.trust_env = False
@@ -100,7 +124,7 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
         @st.composite
         def nearly_valid(draw: st.DrawFn) -> Any:
             """A body that would run, with at most one field drawn by schemathesis or spoiled."""
-            path = draw(st.sampled_from([*with_body, *[*with_body][:2] * 4]))
+            path = draw(st.sampled_from([*with_body, *[each for each in with_body if each in CALL_ROUTES] * 4]))
             body = draw(fuzz_cases.BODIES[path])
             if path.startswith("/v1") and draw(st.booleans()):
                 body |= {"stream": True, "stream_options": {"include_usage": draw(st.booleans())}}
@@ -117,18 +141,14 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
         def send(case: Any, tally: Tally) -> None:
             response = case.call(base_url=url, session=session, timeout=HANG_SECONDS)
             rejects = [checks.negative_data_rejection] if case.meta else []
-            streamed = response.content.startswith(b"data:")
+            streamed = response.content.startswith((b"data:", b"event:"))
             case.validate_response(response, checks=[not_a_server_error] if streamed else CHECKS + rejects)
             if streamed:
-                *events, done, _ = response.text.split("\n\n")
-                assert done == "data: [DONE]", response.text
-                *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
-                assert all("choices" in chunk for chunk in chunks)
-                assert "choices" in last or last["error"]["type"] == "invalid_request_error", last
+                STREAM_CHECKS[case.path](response.text)
             if case.path == "/sleep":
                 session.post(f"{url}/wake_up", timeout=HANG_SECONDS).raise_for_status()
             tally[str(response.status_code)] += 1
-            tally["generated"] += response.status_code == 200 and case.path.endswith("/completions")
+            tally["generated"] += response.status_code == 200 and case.path in CALL_ROUTES
             tally["from the schema alone"] += bool(case.meta)
 
         return _run(fuzz_cases.mostly(nearly_valid(), from_schema, 2), send, count, seed)

@@ -138,11 +138,56 @@ _prompt = st.fixed_dictionaries({"prompt": text | tokens | st.lists(text | token
 _messages = st.fixed_dictionaries({"messages": st.lists(merged(plain_message, extra), min_size=1, max_size=3)})
 _CHAT = dict.fromkeys(["logprobs", "continue_final_message", "parallel_tool_calls"], st.booleans())
 _CHAT["reasoning_effort"] = st.sampled_from(["none", "low", "high"]) | text
+
+# Anthropic's Messages API.
+_text_block = st.fixed_dictionaries({"type": st.just("text"), "text": text})
+_plain_content = text | st.lists(_text_block, max_size=2)
+_thinking = st.fixed_dictionaries({"type": st.just("thinking"), "thinking": text, "signature": text})
+_tool_use = st.fixed_dictionaries(
+    {
+        "type": st.just("tool_use"),
+        "id": text,
+        "name": st.just("f"),
+        "input": st.dictionaries(text, any_json, max_size=1),
+    }
+)
+_tool_result = st.fixed_dictionaries(
+    {"type": st.just("tool_result"), "tool_use_id": text},
+    optional={"content": _plain_content, "is_error": st.booleans()},
+)
+_turn = st.one_of(
+    st.fixed_dictionaries({"role": st.just(role), "content": text | st.lists(_text_block | blocks, max_size=3)})
+    for role, blocks in {"user": _tool_result, "assistant": _thinking | _tool_use, "system": _text_block}.items()
+)
+_custom_tool = st.fixed_dictionaries(
+    {"name": st.just("f"), "input_schema": parameters}, optional={"description": text, "strict": st.booleans()}
+)
+_tool_use_choice = st.fixed_dictionaries(
+    {"type": st.sampled_from(["auto", "any", "tool", "none"]), "name": st.just("f")},
+    optional={"disable_parallel_tool_use": st.booleans()},
+)
+_custom_tools = st.fixed_dictionaries({"tools": st.tuples(_custom_tool).map(list), "tool_choice": _tool_use_choice})
+_output_format = st.fixed_dictionaries({"type": st.just("json_schema"), "schema": schema})
+_ANTHROPIC = {name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "cache_salt")} | {
+    "system": _plain_content,
+    "stop_sequences": SAMPLING["stop"],
+    "thinking": st.fixed_dictionaries({"type": st.sampled_from(["enabled", "adaptive", "disabled"])}),
+    "output_config": some_of({"format": _output_format, "effort": text}, 2),
+    "metadata": any_json,
+}
+_anthropic_body = merged(
+    st.fixed_dictionaries({"messages": st.lists(_turn, min_size=1, max_size=3), "max_tokens": st.integers(0, 6)}),
+    mostly(st.just({}), _custom_tools, 3),
+    some_of(_ANTHROPIC, 3),
+)
+
 BODIES = {
     "/v1/completions": merged(
         _prompt, sampling, some_of(_BOTH | {"echo": st.booleans(), "logprobs": st.integers(0, 20)}, 3)
     ),
     "/v1/chat/completions": merged(_messages, sampling, tool_fields, some_of(_BOTH | _CHAT, 2)),
+    "/v1/messages": _anthropic_body,
+    "/v1/messages/count_tokens": _anthropic_body,
     "/tokenize": st.fixed_dictionaries({"prompt": text}) | merged(_messages, tool_fields),
     "/detokenize": st.fixed_dictionaries({"tokens": tokens}),
 }
