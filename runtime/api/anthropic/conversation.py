@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from vattn.runtime.api.calls.json_parts import Json
@@ -35,6 +35,12 @@ class _Part(NamedTuple):
 
     def switch(self, name: str) -> bool:
         return self.fields.get(name) is not None and _checked(f"{self.where}.{name}", self.fields[name], bool)
+
+
+class _Message(NamedTuple):
+    role: str
+    turn_role: str  # The role of the turn that it is part of.
+    blocks: Iterator[_Part]
 
 
 def _checked(where: str, value: Any, kind: type) -> Any:
@@ -77,34 +83,45 @@ def chat_messages(system: object, messages: object) -> list[Json]:
     A system message in the middle of the conversation counts as part of the user's turn. Many templates take system
     text only at the start. Agents add such a message with every turn, so moving it there would defeat the prefix cache.
     """
-    if not (given := [_with_role(message) for message in _parts("messages", messages)]):
+    if not _checked("messages", messages, list):
         raise InvalidRequestError("messages must be a list of at least one message.")
     instructions = [] if system is None else _texts("system", system)
-    start = next((index for index, (role, _) in enumerate(given) if role != "system"), len(given))
-    instructions += (block.text("text") for _, blocks in given[:start] for block in blocks)
+    converted: list[Json] = []
+    # Blocks are read one at a time. Holding an object for each would make the garbage collector stop every thread.
+    for turn_role, turn in itertools.groupby(_messages(messages), lambda message: message.turn_role):
+        if turn_role == "system":
+            instructions += (block.text("text") for message in turn for block in message.blocks)
+        else:
+            converted += [_assistant_message(turn)] if turn_role == "assistant" else _user_turn(turn)
     system_text = _joined([BILLING_LINE.sub("", text) for text in instructions])
-    converted = [{"role": "system", "content": system_text}] if system_text else []
-    for is_assistant, turn in itertools.groupby(given[start:], lambda message: message[0] == "assistant"):
-        blocks = [(role, block) for role, blocks in turn for block in blocks]
-        converted += [_assistant_message([block for _, block in blocks])] if is_assistant else _user_turn(blocks)
-    return converted
+    return [{"role": "system", "content": system_text}, *converted] if system_text else converted
 
 
-def _with_role(message: _Part) -> tuple[str, list[_Part]]:
-    role = message.fields.get("role")
-    if not isinstance(role, str) or role not in BLOCK_TYPES:
-        raise InvalidRequestError(f"{message.where}.role must be user, assistant or system, not {brief(role)}.")
-    return role, list(_blocks(f"{message.where}.content", message.fields.get("content"), BLOCK_TYPES[role]))
+def _messages(messages: object) -> Iterator[_Message]:
+    has_begun = False
+    for message in _parts("messages", messages):
+        role = message.fields.get("role")
+        if not isinstance(role, str) or role not in BLOCK_TYPES:
+            raise InvalidRequestError(f"{message.where}.role must be user, assistant or system, not {brief(role)}.")
+        has_begun |= role != "system"
+        blocks = _blocks(f"{message.where}.content", message.fields.get("content"), BLOCK_TYPES[role])
+        yield _Message(role, "user" if role == "system" and has_begun else role, blocks)
 
 
-def _assistant_message(blocks: list[_Part]) -> Json:
-    def of_type(kind: str) -> list[_Part]:
-        return [block for block in blocks if block.fields["type"] == kind]
-
-    message: Json = {"role": "assistant", "content": _joined([block.text("text") for block in of_type("text")])}
-    if reasoning := _joined([block.text("thinking") for block in of_type("thinking")]):
+def _assistant_message(turn: Iterable[_Message]) -> Json:
+    texts, thoughts, tool_calls = [], [], []
+    for block in (block for each in turn for block in each.blocks):
+        match block.fields["type"]:
+            case "text":
+                texts.append(block.text("text"))
+            case "thinking":
+                thoughts.append(block.text("thinking"))
+            case "tool_use":
+                tool_calls.append(_tool_call(block))
+    message: Json = {"role": "assistant", "content": _joined(texts)}
+    if reasoning := _joined(thoughts):
         message["reasoning"] = reasoning
-    if tool_calls := [_tool_call(block) for block in of_type("tool_use")]:
+    if tool_calls:
         message["tool_calls"] = tool_calls
     return message
 
@@ -114,12 +131,18 @@ def _tool_call(block: _Part) -> Json:
     return {"id": block.text("id"), "type": "function", "function": function}
 
 
-def _user_turn(blocks: list[tuple[str, _Part]]) -> list[Json]:
-    """One message for each tool result, and then one for the user's text. Each block comes with its message's role."""
-    results = [_tool_result(block) for _, block in blocks if block.fields["type"] == "tool_result"]
-    texts = [(role, block.text("text")) for role, block in blocks if block.fields["type"] == "text"]
-    text = _joined([text for _, text in texts])
-    if results and not any(role == "user" and text for role, text in texts):
+def _user_turn(turn: Iterable[_Message]) -> list[Json]:
+    """One message for each tool result, and then one for the user's text."""
+    results, texts, has_user_text = [], [], False
+    for message in turn:
+        for block in message.blocks:
+            if block.fields["type"] == "tool_result":
+                results.append(_tool_result(block))
+            elif text := block.text("text"):
+                texts.append(text)
+                has_user_text |= message.role == "user"
+    text = _joined(texts)
+    if results and not has_user_text:
         # To a template, a user message would start a new question, and it would drop the reasoning of the tool loop.
         results[-1]["content"] = _joined([results[-1]["content"], text])
         return results
