@@ -40,7 +40,9 @@ from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
 
 HANG_SECONDS = 120
-EXPECTED_LOG_LINE = re.compile(r"Ignoring the unknown request field|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$")
+EXPECTED_LOG_LINE = re.compile(
+    r"Ignoring the unknown request field|has no format for tool calls|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$"
+)
 CHECKS = [not_a_server_error, checks.response_schema_conformance, checks.content_type_conformance]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"

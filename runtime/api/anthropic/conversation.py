@@ -91,8 +91,10 @@ def chat_messages(system: object, messages: object) -> list[Json]:
     for turn_role, turn in itertools.groupby(_messages(messages), lambda message: message.turn_role):
         if turn_role == "system":
             instructions += (block.text("text") for message in turn for block in message.blocks)
+        elif turn_role == "assistant":
+            converted.append(_assistant_message(turn))
         else:
-            converted += [_assistant_message(turn)] if turn_role == "assistant" else _user_turn(turn)
+            converted += _user_turn(turn)
     system_text = _joined([BILLING_LINE.sub("", text) for text in instructions])
     return [{"role": "system", "content": system_text}, *converted] if system_text else converted
 
