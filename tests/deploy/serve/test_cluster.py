@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from tests.deploy.serve.cluster import SERVE, serve_run, wait_for_processes
 from tests.runtime.api.http.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
+from tests.runtime.api.responses.support import respond
 from tests.support import SMOLLM2, greedy, random_prompts, spare_port, token_ids, wait_until
 from vattn import LLM, AuthenticationError, Client, InvalidRequestError, OverloadedError
 from vattn.protos.v1 import inference_pb2 as pb
@@ -136,6 +138,20 @@ def test_an_agents_messages_go_to_the_replica_that_has_their_history(site):
             result = {"type": "tool_result", "tool_use_id": reply.content[0].id, "content": "Done."}
             messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
         assert client.messages.count_tokens(model="small", messages=messages, tools=[tool]).input_tokens > history
+
+
+def test_either_replica_continues_a_stored_response(cluster, site):
+    options = {"max_output_tokens": 2, "ignore_eos": True}
+    first = respond(site, True, input="Remember this. " * 200, **options)
+    assert site.ok(f"/v1/responses/{first['id']}") == first
+    options |= {"input": "Go on.", "previous_response_id": first["id"]}
+    history = first["usage"]["input_tokens"]
+    assert respond(site, **options)["usage"]["input_tokens_details"]["cached_tokens"] >= history
+
+    before = cluster.by_engine("prompt_tokens_total")
+    while any(tokens == before[engine] for engine, tokens in cluster.by_engine("prompt_tokens_total").items()):
+        # With a new salt, the router picks a replica at random.
+        assert respond(site, cache_salt=uuid.uuid4().hex, **options)["usage"]["input_tokens"] > history
 
 
 def test_http_refusals_keep_their_status_and_message(site):
