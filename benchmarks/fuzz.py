@@ -105,9 +105,18 @@ def _check_messages_stream(text: str) -> None:
     assert was_refused or re.fullmatch(f"message_start {blocks}message_delta message_stop", order), text
 
 
+def _check_responses_stream(text: str) -> None:
+    events = [json.loads(event.partition("\ndata: ")[2]) for event in text.split("\n\n")[:-1]]
+    assert [event["sequence_number"] for event in events] == [*range(len(events))], text
+    response = events[-1]["response"]
+    assert (events[0]["type"], events[-1]["type"]) == ("response.created", f"response.{response['status']}"), text
+    assert response["status"] in ("completed", "incomplete") or response["error"]["code"] == "invalid_prompt", text
+
+
 STREAM_CHECKS = {
     "/v1/completions": _check_choices_stream,
     "/v1/chat/completions": _check_choices_stream,
+    "/v1/responses": _check_responses_stream,
     "/v1/messages": _check_messages_stream,
 }
 
@@ -131,7 +140,7 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
             if path.startswith("/v1") and draw(st.booleans()):
                 body |= {"stream": True, "stream_options": {"include_usage": draw(st.booleans())}}
             if (change := draw(st.integers(0, 3))) == 2:
-                body |= dict([draw(st.sampled_from([*draw(valid[path]).body.items()]))])
+                body |= dict([draw(st.sampled_from([*(draw(valid[path]).body or body).items()]))])
             elif change == 3:
                 body = draw(fuzz_cases.spoiled(body))
             return with_body[path].Case(body=json.dumps(body).encode(), media_type="application/json")
@@ -140,13 +149,20 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
         others = st.one_of([each.as_strategy() if "{" in each.path else st.just(each.Case()) for each in without_body])
         from_schema = fuzz_cases.mostly(st.one_of(*valid.values(), *invalid), others)
 
+        stored_id = fuzz_cases.LAST_STORED
+
         def send(case: Any, tally: Tally) -> None:
+            nonlocal stored_id
+            if isinstance(case.body, bytes):
+                case.body = case.body.replace(fuzz_cases.LAST_STORED, stored_id)
             response = case.call(base_url=url, session=session, timeout=HANG_SECONDS)
             rejects = [checks.negative_data_rejection] if case.meta else []
             streamed = response.content.startswith((b"data:", b"event:"))
             case.validate_response(response, checks=[not_a_server_error] if streamed else CHECKS + rejects)
             if streamed:
                 STREAM_CHECKS[case.path](response.text)
+            if case.path == "/v1/responses" and (found := re.search(rb'"id":"(resp_\w+)"', response.content)):
+                stored_id = found[1]
             if case.path == "/sleep":
                 session.post(f"{url}/wake_up", timeout=HANG_SECONDS).raise_for_status()
             tally[str(response.status_code)] += 1

@@ -181,11 +181,48 @@ _anthropic_body = merged(
     some_of(_ANTHROPIC, 3),
 )
 
+# OpenAI's Responses API.
+LAST_STORED = b"resp_last"  # The fuzzer replaces this with the id of the last response.
+_parts = st.lists(st.fixed_dictionaries({"type": st.just("input_text"), "text": text}), max_size=2)
+_named = st.fixed_dictionaries({"name": st.just("f"), "call_id": st.just("c")}, optional={"namespace": text})
+_item = st.one_of(
+    st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "developer"]), "content": text | _parts}),
+    st.fixed_dictionaries({"type": st.just("reasoning"), "content": _parts}),
+    merged(_named, st.fixed_dictionaries({"type": st.just("function_call"), "arguments": arguments | text})),
+    merged(_named, st.fixed_dictionaries({"type": st.just("custom_tool_call"), "input": text})),
+    merged(_named, st.fixed_dictionaries({"type": st.just("function_call_output"), "output": text | _parts})),
+)
+_flat_tools = st.tuples(merged(function, st.fixed_dictionaries({"type": st.sampled_from(["function", "custom"])})))
+_namespace = st.fixed_dictionaries({"type": st.just("namespace"), "name": st.just("n"), "tools": _flat_tools.map(list)})
+_named_choice = {"type": "function", "name": "f"}
+_allowed_tools = {"type": "allowed_tools", "mode": "required", "tools": [_named_choice]}
+_responses_tools = st.fixed_dictionaries(
+    {
+        "tools": (_flat_tools | st.tuples(_namespace)).map(list),
+        "tool_choice": st.sampled_from(["auto", "none", "required", _named_choice, _allowed_tools]),
+    }
+)
+_RESPONSES = {name: SAMPLING[name] for name in ("temperature", "top_p", "stop", "seed")} | {
+    "instructions": text,
+    "text": st.fixed_dictionaries({"format": _output_format}),
+    "reasoning": st.fixed_dictionaries({"effort": _CHAT["reasoning_effort"]}),
+    "metadata": st.dictionaries(text, any_json, max_size=1),
+    "store": st.booleans(),
+}
+_responses_body = merged(
+    st.fixed_dictionaries({"input": text | st.lists(_item, min_size=1, max_size=4)}),
+    st.fixed_dictionaries({"max_output_tokens": st.integers(1, 6) | st.just(60)}),
+    mostly(st.just({}), st.just({"previous_response_id": LAST_STORED.decode()}), 4),
+    mostly(st.just({}), _responses_tools, 3),
+    some_of(_RESPONSES, 3),
+)
+
 BODIES = {
     "/v1/completions": merged(
         _prompt, sampling, some_of(_BOTH | {"echo": st.booleans(), "logprobs": st.integers(0, 20)}, 3)
     ),
     "/v1/chat/completions": merged(_messages, sampling, tool_fields, some_of(_BOTH | _CHAT, 2)),
+    "/v1/responses": _responses_body,
     "/v1/messages": _anthropic_body,
     "/v1/messages/count_tokens": _anthropic_body,
     "/tokenize": st.fixed_dictionaries({"prompt": text}) | merged(_messages, tool_fields),
@@ -279,7 +316,7 @@ def _request(url: str) -> Strategy:
     return merged(label, BODIES[url] | envelope)
 
 
-_requests = _request("/v1/completions") | _request("/v1/chat/completions")
+_requests = st.one_of(map(_request, ["/v1/completions", "/v1/chat/completions", "/v1/responses"]))
 _ODD_LINES = ["", " \t", "\ufeff", "\x1a", "{", "[" * 2000, '{"prompt": NaN}', '{"prompt": 1e999}', "9" * 5000]
 _DEEP = '{"messages": [{"role": "user", "content": "a", "x": %s}], "max_tokens": 1}'
 _line = mostly(
