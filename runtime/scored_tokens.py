@@ -14,6 +14,8 @@ class ScoredTokens:
     One thread may append while another reads.
     """
 
+    __slots__ = "ranks", "token_ids", "values", "width"
+
     def __init__(self) -> None:
         self.ranks, self.token_ids, self.values = array("i"), array("i"), array("f")
         self.width = 0  # A token has this many of `token_ids` and of `values`, with its own first.

@@ -1,5 +1,7 @@
 """Converts outputs to messages and back. The client imports this too, so it must load no torch."""
 
+from collections.abc import Callable, Iterable
+
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, TokenLogprobs, ToolCall
 
@@ -24,7 +26,7 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
     for output in piece.outputs:
         choice = message.outputs.add(index=output.index, text=output.text, token_ids=output.token_ids)
         if output.logprobs:
-            choice.logprobs.extend(map(_write_logprobs, output.logprobs))
+            _write_logprobs(choice.logprobs.add, output.logprobs)
         if output.reasoning:
             choice.reasoning = output.reasoning
         for tool_call in output.tool_calls:
@@ -36,7 +38,7 @@ def write_piece(message: pb.RequestOutput, index: int, piece: RequestOutput) -> 
             elif output.stop_reason is not None:
                 choice.stop_token_id = output.stop_reason
     if prompt_logprobs := piece.prompt_scores or piece.prompt_logprobs:
-        message.prompt_logprobs.extend(map(_write_logprobs, prompt_logprobs))
+        _write_logprobs(message.prompt_logprobs.add, prompt_logprobs)
     if piece.num_cached_tokens:
         message.num_cached_tokens = piece.num_cached_tokens
     if piece.finished:
@@ -60,11 +62,11 @@ def read_piece(message: pb.RequestOutput, empty_output: RequestOutput, with_logp
     return piece
 
 
-def _write_logprobs(entries: TokenLogprobs | None) -> pb.TokenLogprobs:
-    message = pb.TokenLogprobs()
-    for token, each in (entries or {}).items():
-        message.entries.add(token_id=token, logprob=each.logprob, rank=each.rank, decoded_token=each.decoded_token)
-    return message
+def _write_logprobs(add_position: Callable[[], pb.TokenLogprobs], positions: Iterable[TokenLogprobs | None]) -> None:
+    for entries in positions:
+        add_entry = add_position().entries.add
+        for token, each in (entries or {}).items():
+            add_entry(token_id=token, logprob=each.logprob, rank=each.rank, decoded_token=each.decoded_token)
 
 
 def _read_logprobs(message: pb.TokenLogprobs) -> TokenLogprobs:

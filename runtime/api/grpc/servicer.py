@@ -10,12 +10,15 @@ from google.protobuf.message import DecodeError, Message
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.limits import check_body_size
+from vattn.runtime.api.common.turns import Turns
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.status import status_of
 from vattn.runtime.api.grpc.whole_response import SerializedMessage
 from vattn.runtime.api.grpc.write_order import WriteQueue
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
+
+LARGE_MESSAGE_BYTES = 6000  # about 3,000 token ids
 
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out")
@@ -31,7 +34,7 @@ class Servicer:
 
     def __init__(self, service: InferenceService, api_keys: ApiKeys, limits: ServerLimits) -> None:
         self._service, self._api_keys, self._limits = service, api_keys, limits
-        self._write_queue = WriteQueue()
+        self._write_queue, self._turns = WriteQueue(), Turns()
         self._failing: set[asyncio.Task[None]] = set()  # The loop keeps only weak references to tasks.
         self._resetting = asyncio.Lock()  # A reset holds a thread until the engine has done it.
 
@@ -44,7 +47,7 @@ class Servicer:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task
         try:
-            self._check_request(request, grpc_context)
+            await self._admit(request, grpc_context)
             async with contextlib.aclosing(self._service.generate_stream(request)) as responses:
                 async for response in responses:
                     await self._write_queue.wait()
@@ -80,7 +83,7 @@ class Servicer:
 
     async def _answer(self, method: Callable[[In], Awaitable[Out]], request: In, context: Any) -> Out:
         try:
-            self._check_request(request, context)
+            await self._admit(request, context)
             return await method(request)
         except Exception as error:
             await fail(context, error)
@@ -96,12 +99,15 @@ class Servicer:
         failing.add_done_callback(self._failing.discard)
         stream.cancel()
 
-    def _check_request(self, request: Message | DecodeError, context: Any) -> None:
+    async def _admit(self, request: Message | DecodeError, context: Any) -> None:
+        """Check the key and the message. A large one waits for its turn."""
         check_key(context.invocation_metadata(), self._api_keys)
         if isinstance(request, DecodeError):
             raise InvalidRequestError(f"The request is not a valid message. {request}")
         size = request.ByteSize()
         check_body_size(self._limits, size)  # gRPC's own limit may be higher, as under Serve.
+        if size > LARGE_MESSAGE_BYTES:
+            await self._turns.wait()
         request.DiscardUnknownFields()
         if request.ByteSize() != size:
             raise InvalidRequestError("The request has a field that this server does not know. Is the client newer?")
