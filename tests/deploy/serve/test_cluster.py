@@ -125,8 +125,9 @@ def test_a_forced_tool_call_comes_back_over_http_and_grpc(site, client):
 
 
 def test_an_agents_messages_go_to_the_replica_that_has_their_history(site):
-    tool = {"name": "rest", "input_schema": {"type": "object"}}
-    options = {"model": "small", "max_tokens": 60, "tools": [tool], "tool_choice": {"type": "tool", "name": "rest"}}
+    schema = {"type": "object", "properties": {"days": {"enum": [1]}}, "required": ["days"]}
+    tool = {"name": "rest", "input_schema": schema}
+    options = {"model": "small", "max_tokens": 99, "tools": [tool], "tool_choice": {"type": "tool", "name": "rest"}}
     messages, history = [{"role": "user", "content": "Hello. " * 300}], 0
     with site.anthropic() as client:
         for _ in range(4):
