@@ -15,11 +15,48 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.register_profile("long", max_examples=3000, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
+# `make quick` leaves these out. They start Ray, servers or worker processes, run real weights, or compile kernels.
+SLOW = (
+    "benchmarks/",
+    "deploy/batch/",
+    "deploy/serve/test_c",
+    "deploy/serve/test_serve_run",
+    "deploy/test_packaging",
+    "runtime/api/anthropic/test_clients",
+    "runtime/api/grpc/test_client",
+    "runtime/api/grpc/test_smollm2",
+    "runtime/api/http/",
+    "runtime/api/responses/test_clients",
+    "runtime/cache/test_offload",
+    "runtime/cache/test_sharing",
+    "runtime/engine/test_recovery",
+    "runtime/engine/test_windows",
+    "runtime/engine/test_worker_faults",
+    "runtime/executors/test_endings",
+    "runtime/executors/test_failures",
+    "runtime/executors/test_output",
+    "runtime/executors/test_placement",
+    "runtime/frontend/test_smollm2",
+    "runtime/frontend/test_text",
+    "runtime/text/chat/test_tool_calls",
+    "vattn/test_bench",
+    "vattn/test_cli",
+    "vattn/test_load",
+    "vattn/test_offline_example",
+    "vattn/test_serve_flags",
+    "workers/kernels/",
+    "workers/models/test_families",
+)
 FROZEN_MODULES = pytest.StashKey[int]()
 
 
 def pytest_unconfigure():
     gc.unfreeze()  # frozen objects are never freed, and Triton's extension would report them as leaks at exit
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

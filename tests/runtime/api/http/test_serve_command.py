@@ -101,7 +101,8 @@ def test_tls_and_the_environments_key_cover_both_ports(tiny, pair, tmp_path):
 
 
 def test_sigterm_lets_a_running_stream_finish(wordy_model, tmp_path):
-    with vattn_serve(tmp_path / "log", wordy_model, "--tokenizer", SMOLLM2) as (process, port, _):
+    flags = "--tokenizer", SMOLLM2, "--shutdown-timeout", "600"  # however slow the machine is
+    with vattn_serve(tmp_path / "log", wordy_model, *flags) as (process, port, _):
         body = ENDLESS | {"max_tokens": 500, "stream": True, "stream_options": {"include_usage": True}}
         with Site(port).open("/v1/completions", body) as connection:
             response = connection.getresponse()
