@@ -78,7 +78,8 @@ def test_a_part_that_begins_inside_a_block_gets_smaller_groups_or_is_dequantised
     with open_checkpoint(config) as checkpoint:
         weights = Weights(checkpoint, torch.bfloat16, None)
         method = Fp8Method(weights, config.quantization, keeps_fp8=True)
-        plain, weight = method.tensor(replace(parameter, dtype=torch.float32)), method.matmul(parameter, None)._weight
+        plain = method.declare_tensor(replace(parameter, dtype=torch.float32))
+        weight = method.declare_matmul(parameter, None)._weight
         weights.load({})
     assert torch.equal(plain, want)
     if group:

@@ -119,13 +119,13 @@ def test_waiting_sleep_calls_hold_one_thread(site, llm, monkeypatch):
 
 
 def test_large_schemas_leave_threads_for_small_schemas_and_for_large_prompts(site, monkeypatch):
-    release, held, compile_grammar = threading.Event(), [], GrammarCompiler.compile
+    release, held, ended, compile_grammar = threading.Event(), [], [], GrammarCompiler.compile
 
     def slow(grammars, *parts, **named):
         if len(str(parts)) < 680_000:
             return compile_grammar(grammars, *parts, **named)
         held.append(1)
-        release.wait(60)
+        ended.append(release.wait(60))
         raise InvalidRequestError("Too large.")
 
     monkeypatch.setattr(GrammarCompiler, "compile", slow)
@@ -135,7 +135,8 @@ def test_large_schemas_leave_threads_for_small_schemas_and_for_large_prompts(sit
             calls.enter_context(
                 site.open(COMPLETIONS, LIGHT | {"structured_outputs": {"json": {"const": "x" * 680_000}}})
             )
-        wait_until(lambda: len(held) >= 2)
+        wait_until(lambda: held)
         site.ok(CHAT, {"messages": HELLO, "max_tokens": 2, "response_format": {"type": "json_object"}})
         site.ok(COMPLETIONS, LIGHT | {"metadata": "x" * 680_000})
         assert len(held) <= 8
+        assert not ended

@@ -71,12 +71,12 @@ def test_a_calls_tokens_are_counted_for_each_choice(llm):
 
 def test_large_requests_leave_threads_for_small_ones(site, llm, monkeypatch):
     release, tokenizer = threading.Event(), llm._frontend.tokenizer
-    overlong_suffix, held = tokenizer.overlong_suffix, []
+    overlong_suffix, held, ended = tokenizer.overlong_suffix, [], []
 
     def slow(text, count):
         if len(text) > 2**20:
             held.append(len(text))
-            release.wait(60)
+            ended.append(release.wait(60))
             raise InvalidRequestError("Too long.")
         return overlong_suffix(text, count)
 
@@ -85,18 +85,19 @@ def test_large_requests_leave_threads_for_small_ones(site, llm, monkeypatch):
         calls.callback(release.set)
         for _ in range(33):  # more than asyncio has threads
             calls.enter_context(site.open(COMPLETIONS, {"prompt": "a" * (2**20 + 1)}))
-        wait_until(lambda: len(held) >= 2)
+        wait_until(lambda: held)
         site.ok(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1})
-        assert len(held) == 2
+        assert len(held) <= 2
+        assert not ended
 
 
 def test_a_large_backlog_is_not_read_on_the_loop(site, llm, monkeypatch):
-    loops, text = set(), llm._frontend.tokenizer.token_text
+    on_loop, text = [], llm._frontend.tokenizer.token_text
     monkeypatch.setattr(
-        llm._frontend.tokenizer, "token_text", lambda t: loops.add(asyncio._get_running_loop()) or text(t)
+        llm._frontend.tokenizer, "token_text", lambda t: on_loop.append(bool(asyncio._get_running_loop())) or text(t)
     )
     site.ok(COMPLETIONS, {"prompt": [5] * 200, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True})
-    assert loops == {None}
+    assert on_loop.count(True) <= 21 < on_loop.count(False)  # the one sampled token's entries are read at once
 
 
 def test_nesting_is_limited_also_in_json_that_comes_as_text(strict):

@@ -97,5 +97,5 @@ class Script:
             await asyncio.sleep(0.001)
         if self.error:
             await asyncio.sleep(0.05)
-            request.error = self.error
+            request.engine_error, request.finish_reason = self.error, "error"
             request.notify()
