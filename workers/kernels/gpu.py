@@ -1,6 +1,6 @@
 """The kernels of `reference`, for a GPU. All are in Triton."""
 
-from vattn.workers.kernels.triton_ops.activation import gelu_mul, silu_mul
+from vattn.workers.kernels.triton_ops.activation import gelu_mul, sigmoid_mul, silu_mul
 from vattn.workers.kernels.triton_ops.max_logit import max_logit
 from vattn.workers.kernels.triton_ops.moe import fused_moe, select_experts
 from vattn.workers.kernels.triton_ops.norm import qk_norm, rms_norm
@@ -16,5 +16,6 @@ __all__ = [
     "rope_and_cache",
     "sample",
     "select_experts",
+    "sigmoid_mul",
     "silu_mul",
 ]

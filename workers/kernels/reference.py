@@ -22,6 +22,11 @@ def qk_norm(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
     return qkv
 
 
+def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
+    """`gate` may be some of the columns of a wider tensor."""
+    return (gate.float().sigmoid() * x).to(x.dtype)
+
+
 def silu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(gate_up.dtype)
@@ -54,12 +59,16 @@ def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor
 def rope_and_cache(
     qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim]."""
+    """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim].
+
+    If `rope` is narrower than a head, only that many of each head's first dimensions are rotated. `qkv` may be some of
+    the columns of a wider tensor.
+    """
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.unflatten(1, (-1, head_dim))
     cos, sin = rope[positions, None].chunk(2, dim=-1)
-    x1, x2 = heads[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(qkv.dtype)
+    x1, x2, rest = heads[:, :-kv_heads].tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
+    rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=-1).to(qkv.dtype)
     for cache, new in ((keys, rotated[:, -kv_heads:]), (values, heads[:, -kv_heads:])):
         cache[req_ids, positions] = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if cache.dtype == FP8 else new
     return rotated[:, :-kv_heads]

@@ -37,8 +37,8 @@ def fp8_weight(gpu, *shape, group_size=0):
     return Fp8Weight(gpu.empty(*shape, dtype=FP8), gpu.empty(*shape[:-2], groups, shape[-2], dtype=F32), group_size)
 
 
-def launch_rope(gpu, cache_dtype):
-    qkv, rope, ids = gpu.empty(8, 48 * 128), gpu.empty(8192, 128, dtype=F32), gpu.empty(8, dtype=I32)
+def launch_rope(gpu, cache_dtype, rotary_dim=DIM):
+    qkv, rope, ids = gpu.empty(8, 48 * 128), gpu.empty(8192, rotary_dim, dtype=F32), gpu.empty(8, dtype=I32)
     kernels_for(gpu.device).rope_and_cache(qkv, rope, ids, ids, *cache(gpu, cache_dtype))
 
 
@@ -64,7 +64,9 @@ def launch_16_and_32_bit_kernels(gpu):
     kernels.qk_norm(gpu.empty(8, 40 * 128), gpu.empty(36, 128, dtype=F32), 1e-6)
     kernels.silu_mul(gpu.empty(8, 2 * INNER))
     kernels.gelu_mul(gpu.empty(8, 2 * INNER))
+    kernels.sigmoid_mul(gpu.empty(8, 3 * HIDDEN)[:, -HIDDEN:], x)
     launch_rope(gpu, BF16)
+    launch_rope(gpu, BF16, rotary_dim=32)
     setting = gpu.empty(8, dtype=F32)
     kernels.sample(gpu.empty(8, VOCAB), setting, setting, setting, gpu.empty(8, 2, dtype=I32))
     gate_up, down = gpu.empty(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)

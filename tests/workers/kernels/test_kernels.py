@@ -41,6 +41,7 @@ def test_norm_and_activation(gpu, rows, width, dtype):
     gate_up = randn(rows, 2 * width, dtype=dtype)
     assert_near(gpu.silu_mul(gate_up), reference.silu_mul(gate_up))
     assert_near(gpu.gelu_mul(gate_up), reference.gelu_mul(gate_up))
+    assert_near(gpu.sigmoid_mul(gate_up[:, width:], x), reference.sigmoid_mul(gate_up[:, width:], x))
 
 
 @pytest.mark.parametrize(("count", "rows", "width", "dtype"), [(4, 3, 4096, HALF), (1, 37, 577, torch.float32)])
@@ -89,9 +90,13 @@ def test_the_max_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabular
     assert 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "dtype"), [(32, 8, 128, HALF), (9, 3, 40, torch.float32)])
-def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, dtype):
-    qkv, rope = randn(5, (heads + 2 * kv_heads) * dim, dtype=dtype), randn(16, dim, dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary_dim", "dtype"),
+    [(32, 8, 128, 128, HALF), (9, 3, 40, 40, torch.float32), (24, 4, 256, 64, HALF), (2, 1, 40, 10, torch.float32)],
+)
+def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, rotary_dim, dtype):
+    qkv = randn(5, (heads + 2 * kv_heads + 1) * dim, dtype=dtype)[:, :-dim]
+    rope = randn(16, rotary_dim, dtype=torch.float32)
     req_ids, positions = ints([2, 2, 0, 1, -1]), ints([3, 4, 15, 0, 0])
     got = randn(4, 16, 2, kv_heads, dim, dtype=dtype)
     want = got.clone()

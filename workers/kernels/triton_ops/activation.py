@@ -1,4 +1,4 @@
-"""The activations of a gated MLP."""
+"""The activations of a gated MLP, and the gate on attention's output."""
 
 import triton
 import triton.language as tl
@@ -45,3 +45,28 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 def gelu_mul(gate_up: Tensor) -> Tensor:
     return _act_and_mul(gate_up, gelu=True)
+
+
+@triton.jit
+def _sigmoid_mul_kernel(
+    gate: tl.tensor,  # [rows, WIDTH], whose rows are GATE_STRIDE apart
+    x: tl.tensor,  # [rows, WIDTH]
+    out: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_and_wait(USE_PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, offsets = columns < WIDTH, row * WIDTH + columns
+    factor = tl.sigmoid(tl.load(gate + row * GATE_STRIDE + columns, mask).to(tl.float32))
+    tl.store(out + offsets, factor * tl.load(x + offsets, mask).to(tl.float32), mask)
+
+
+def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
+    (rows, width), out = x.shape, x.new_empty(x.shape)
+    _sigmoid_mul_kernel[(rows, triton.cdiv(width, BLOCK))](
+        gate, x.contiguous(), out, GATE_STRIDE=gate.stride(0), WIDTH=width, BLOCK=BLOCK, **pdl_options(x.device)
+    )
+    return out

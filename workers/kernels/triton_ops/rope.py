@@ -12,18 +12,20 @@ BLOCK_HEADS = 16  # heads for each program
 
 @triton.jit
 def _rope_and_cache_kernel(
-    qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
-    rope: tl.tensor,  # [positions, DIM]: the cosines, then the sines
+    qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM], whose tokens are QKV_STRIDE apart
+    rope: tl.tensor,  # [positions, ROTARY_DIM]: the cosines, then the sines
     req_ids: tl.tensor,
     positions: tl.tensor,
     key_address: tl.int64,
     value_address: tl.int64,
     q: tl.tensor,  # the output, [tokens, HEADS, DIM]
+    QKV_STRIDE: tl.constexpr,
     SLOT_TOKENS: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,  # how many of a head's first dimensions are rotated
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     FP8: tl.constexpr,  # whether the cache is in FP8; stores into it then saturate
@@ -33,27 +35,32 @@ def _rope_and_cache_kernel(
     token = tl.program_id(0).to(tl.int64)
     req_id, position = tl.load(req_ids + token).to(tl.int64), tl.load(positions + token).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # Q's heads, then K's, then V's
-    d = tl.arange(0, BLOCK_HALF)[None, :]  # dimension d is rotated with dimension d + half
+    d = tl.arange(0, BLOCK_HALF)[None, :]  # the pairs of dimensions that are rotated together
     half: tl.constexpr = DIM // 2
+    rotary_half: tl.constexpr = ROTARY_DIM // 2
+    is_rotated = d < rotary_half
+    first, second = d, d + rotary_half
+    if ROTARY_DIM < DIM:  # the other dimensions are paired too, and rotated by an angle of zero
+        first, second = tl.where(is_rotated, first, d + rotary_half), tl.where(is_rotated, second, d + half)
     mask = (head < HEADS + 2 * KV_HEADS) & (d < half)
-    offsets = head * DIM + d
-    source = qkv + token * (HEADS + 2 * KV_HEADS) * DIM + offsets
-    x1, x2 = tl.load(source, mask).to(tl.float32), tl.load(source + half, mask).to(tl.float32)
-    cos = tl.load(rope + position * DIM + d, d < half)
-    sin = tl.load(rope + position * DIM + half + d, d < half)
+    offsets = head * DIM
+    source = qkv + token * QKV_STRIDE + offsets
+    x1, x2 = tl.load(source + first, mask).to(tl.float32), tl.load(source + second, mask).to(tl.float32)
+    cos = tl.load(rope + position * ROTARY_DIM + d, is_rotated, 1.0)
+    sin = tl.load(rope + position * ROTARY_DIM + rotary_half + d, is_rotated, 0.0)
     rotated1, rotated2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
     is_q = mask & (head < HEADS)
-    tl.store(q + token * HEADS * DIM + offsets, rotated1, is_q)
-    tl.store(q + token * HEADS * DIM + offsets + half, rotated2, is_q)
+    tl.store(q + token * HEADS * DIM + offsets + first, rotated1, is_q)
+    tl.store(q + token * HEADS * DIM + offsets + second, rotated2, is_q)
     if req_id >= 0:  # the padding rows of a CUDA graph have no slot
         keys, values = cache_pointer(key_address, q, DIM, FP8), cache_pointer(value_address, q, DIM, FP8)
         cache_offsets = (req_id * SLOT_TOKENS + position) * TOKEN_STRIDE + offsets - HEADS * DIM
         is_k, is_v = mask & (head >= HEADS) & (head < HEADS + KV_HEADS), mask & (head >= HEADS + KV_HEADS)
-        tl.store(keys + cache_offsets, rotated1, is_k)
-        tl.store(keys + cache_offsets + half, rotated2, is_k)
-        tl.store(values + cache_offsets - KV_HEADS * DIM, x1, is_v)
-        tl.store(values + cache_offsets - KV_HEADS * DIM + half, x2, is_v)
+        tl.store(keys + cache_offsets + first, rotated1, is_k)
+        tl.store(keys + cache_offsets + second, rotated2, is_k)
+        tl.store(values + cache_offsets - KV_HEADS * DIM + first, x1, is_v)
+        tl.store(values + cache_offsets - KV_HEADS * DIM + second, x2, is_v)
 
 
 def rope_and_cache(
@@ -70,11 +77,13 @@ def rope_and_cache(
         keys.data_ptr(),
         values.data_ptr(),
         q,
+        QKV_STRIDE=qkv.stride(0),
         SLOT_TOKENS=slot_tokens,
         TOKEN_STRIDE=keys.stride(1),
         HEADS=q.shape[1],
         KV_HEADS=kv_heads,
         DIM=dim,
+        ROTARY_DIM=rope.shape[1],
         BLOCK_HEADS=BLOCK_HEADS,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         FP8=keys.element_size() == 1,
