@@ -40,6 +40,7 @@ from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
 
 HANG_SECONDS = 120
+STARTED = re.compile(r"(http://\S+), and gRPC at (\S+)\.\n.*Only this machine can connect.*\n")
 EXPECTED_LOG_LINE = re.compile(
     r"Ignoring the unknown request field|has no format for tool calls|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$"
 )
@@ -222,7 +223,7 @@ def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
     command = [sys.executable, "-m", "vattn", "serve", model, "--device", "cpu", "--port", "0", "--grpc-port", "0"]
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
-            while not (found := re.search(r"(http://\S+), and gRPC at (\S+)\.\n", log.read_text())):
+            while not (found := STARTED.search(log.read_text())):
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.1)
             yield found[1], found[2]
