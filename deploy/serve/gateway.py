@@ -9,7 +9,6 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from vattn.deploy.serve.health import HealthServicer
-from vattn.deploy.serve.prefixes import SaltedPrompt
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
@@ -19,6 +18,7 @@ from vattn.runtime.api.common.listening import find_api_keys
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer
 from vattn.runtime.api.http.app import build_app
+from vattn.runtime.engine.routing import SaltedPrompt
 from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Params, Prompt, normalize_prompt, normalize_prompts

@@ -11,8 +11,8 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from vattn.deploy.serve.prefixes import SaltedPrompt, prefix_hashes
 from vattn.deploy.serve.settings import Settings
+from vattn.runtime.engine.routing import SaltedPrompt, prefix_hashes
 from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
 from vattn.runtime.thread_offload import run_in_thread
 

@@ -7,7 +7,7 @@ from typing import Any
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from vattn.deploy.serve.prefixes import PrefixTable
+from vattn.runtime.engine.routing import PrefixTable
 
 # So many of a replica's max_ongoing_requests are left unused by the router. Broadcasts, such as metrics and aborts,
 # then need not wait for a request to end.

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from vattn.deploy.serve.prefixes import SaltedPrompt
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.routes import CALL_ROUTES
+from vattn.runtime.engine.routing import SaltedPrompt
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.prompts import normalize_prompt
 from vattn.runtime.sampling_params import checked_text

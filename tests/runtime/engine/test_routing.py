@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn.deploy.serve.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS, PrefixTable, prefix_hashes
+from vattn.runtime.engine.routing import BLOCK_BYTES, MAX_PROMPT_BLOCKS, PrefixTable, prefix_hashes
 from vattn.runtime.prompts import Chat
 
 words = st.text("abc", max_size=5)  # a letter stands for a block

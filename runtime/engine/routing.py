@@ -1,4 +1,7 @@
-"""Finds the replica that has been sent the longest prefix of a prompt. It needs no tokenizer and no Ray."""
+"""Chooses a replica by a prompt's prefix and by load, for --data-parallel-size and for the Ray Serve application.
+
+It needs no tokenizer and no Ray.
+"""
 
 import random
 import zlib
