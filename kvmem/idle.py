@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, takewhile
+from operator import attrgetter
 
 from vattn.kvmem.pages import Page, PageTable, Slot
 
@@ -19,6 +20,7 @@ class IdleSlots:
         self.premapped: dict[Slot, None] = {}  # slots with pages, but no cached tokens
         self.cached: dict[Slot, None] = {}  # slots with cached tokens
         self._with_spare_pages: dict[Slot, None] = {}  # those of `cached` that have spare pages
+        self.snapshots: set[Slot] = set()  # those of `cached` that `Ledger.snapshot` made
         self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
         self.truncated_req_ids: set[int] = set()
         for slot in table.slots:
@@ -32,10 +34,22 @@ class IdleSlots:
                 idle[slot] = None
             else:
                 idle.pop(slot, None)
+        if slot not in self.cached:
+            self.snapshots.discard(slot)
         if slot in self.cached and any(self._pages_past(slot, slot.cached)):
             self._with_spare_pages[slot] = None
         else:
             self._with_spare_pages.pop(slot, None)
+
+    def rank(self, slot: Slot, worth: float) -> None:
+        """Moves a cached slot in the order of eviction, by GreedyDual: it ranks `worth` above the next one to go.
+
+        So with equal worths the least recently ranked slot goes first, and a slot of half the worth lasts half as long.
+        """
+        del self.cached[slot]
+        slot.rank = worth + next((first.rank for first in self.cached), 0.0)
+        order = (*self.cached, slot) if worth else (slot, *self.cached)
+        self.cached = dict.fromkeys(sorted(order, key=attrgetter("rank")))
 
     def first_unpinned(self, *lists: Iterable[Slot]) -> Slot | None:
         return next((slot for slots in lists for slot in slots if slot not in self.pinned), None)
@@ -70,14 +84,14 @@ class IdleSlots:
         for slot in self.cached:
             if size <= 0 and slots <= 0:
                 return
-            first = slot.cached
+            first = 0 if self._table.has_states else slot.cached
             for group, pages in zip(self._table.groups, slot.pages, strict=True):
                 for page in takewhile(lambda page: not page.taken_holders, reversed(pages)):
                     if size <= 0 and slots <= 0:
                         break
                     if (slot, page) in spare:
                         continue
-                    first = min(first, page.start // group.token_bytes)
+                    first = min(first, group.tokens_in(page.start))
                     dropped[page] += 1
                     size -= page.size * (dropped[page] == page.holders)
             slots -= 1
@@ -101,7 +115,7 @@ class IdleSlots:
             touched.append(slot)
             while not fits() and any(slot.pages):
                 position, group = max(
-                    (pages[-1].start / group.token_bytes, index)
+                    (group.tokens_in(pages[-1].start), index)
                     for index, (group, pages) in enumerate(zip(table.groups, slot.pages, strict=True))
                     if pages
                 )
@@ -130,6 +144,6 @@ class IdleSlots:
     def _pages_past(self, slot: Slot, tokens: int) -> Iterator[Page]:
         for group, pages in zip(self._table.groups, slot.pages, strict=True):
             for page in reversed(pages):
-                if page.start < tokens * group.token_bytes:
+                if page.start < group.bytes_for(tokens):
                     break
                 yield page

@@ -3,7 +3,8 @@
 It does the job of vLLM's KVCacheManager. A *slot* is the address range of one whole sequence, not of one token as in
 vLLM's slot_mapping. Its index is the vAttention paper's *reqId*, so idle slots have one too, and a preempted request
 may get another. A *branch* is a slot that maps the pages of another slot's prefix, and copies the last, partly filled
-one. The *coming step* is the one whose plan is being written. The step before it may still be running.
+one and any recurrent state. A *snapshot* is an idle branch, which keeps a point that its source is about to lose. The
+*coming step* is the one whose plan is being written. The step before it may still be running.
 """
 
 import bisect
@@ -15,7 +16,7 @@ from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, Geometry, round_up
 from vattn.kvmem.grant import Grant
 from vattn.kvmem.idle import IdleSlots
 from vattn.kvmem.pages import Page, PageRange, PageTable, Slot
-from vattn.kvmem.plan import Copy, Map, Plan
+from vattn.kvmem.plan import Copy, Map, Plan, Unmap
 
 EAGER_PAGES = 16  # eager allocation maps this many pages in one idle slot, over all its buffers
 
@@ -54,6 +55,8 @@ class Ledger:
         self._prefetches: list[tuple[Slot, int, int]] = []  # the arguments of `prefetch`
         self._trims: dict[Slot, int] = {}  # slots whose pages beyond this many tokens will be unmapped
         self._slides: dict[Slot, int] = {}  # the arguments of `slide`
+        # The coming step's snapshots, each with its shared pages. Nothing reads those yet, so they are mapped last.
+        self._new_snapshots: dict[Slot, list[Map]] = {}
         self._shortfall = 0  # bytes that were wanted while the pool was too small for them
 
     @property
@@ -71,6 +74,14 @@ class Ledger:
         return self.table.mapped_bytes - self.table.taken_bytes
 
     @property
+    def num_snapshots(self) -> int:
+        """With recurrent states, every cached slot counts: it holds the state at its last token."""
+        return len(self._idle.cached if self.table.has_states else self._idle.snapshots)
+
+    def is_snapshot(self, req_id: int) -> bool:
+        return self.slots[req_id] in self._idle.snapshots
+
+    @property
     def longest_request(self) -> int:
         """The most tokens that a request running alone is sure to get."""
         geometry = self.geometry
@@ -79,11 +90,9 @@ class Ledger:
         return bisect.bisect_right(lengths, limit, key=geometry.peak_bytes) * geometry.tile
 
     def reusable(self, req_id: int, tokens: int) -> bool:
-        """Whether a request can continue after the slot's first `tokens` tokens. A sliding window may be past them."""
-        return all(
-            bool(pages) and pages[0].start <= self._window_start(index, tokens)
-            for index, pages in enumerate(self.slots[req_id].pages)
-        )
+        """Whether a request can continue after the slot's first `tokens` tokens. A window or state may be past them."""
+        slot = self.slots[req_id]
+        return self._has_windows_at(slot, tokens) and (tokens == slot.cached or not self.table.has_states)
 
     def has_slid(self, req_id: int) -> bool:
         """Whether a sliding window has moved on far enough that the slot's first pages are unmapped."""
@@ -108,15 +117,36 @@ class Ledger:
         known_length = max(known_length, tokens)
         if source is None:
             slot = self._take_fresh(tokens, known_length)
-        elif self._can_take_in_place(self.slots[source], prefix_tokens):
-            slot = self._take_in_place(self.slots[source], tokens, known_length)
         else:
-            slot = self._branch(self.slots[source], prefix_tokens, tokens, known_length)
+            slot = self._continue(self.slots[source], prefix_tokens, tokens, known_length)
         if slot is None:
             return None
         slot.last_step = self.table.plan.step
         self._trims[slot] = max(known_length, self.eager_tokens)
         return slot.req_id
+
+    def snapshot(self, req_id: int, tokens: int) -> int | None:
+        """Caches a taken slot's first `tokens` tokens in another slot. Returns that, or None if there is no room.
+
+        A recurrent state is copied as it is before the coming step, so it must then have seen just those tokens.
+        """
+        source, aliases = self.slots[req_id], list[Map]()
+        self.must_wait = False
+        if not (self.deferred_reclamation and self._has_windows_at(source, tokens)):
+            return None
+        if self.available_bytes < self.geometry.state_bytes:  # then evicting would be in vain
+            return None
+        if not (slot := self._branch(source, tokens, tokens, tokens, aliases)):
+            return None
+        self.free(slot.req_id, tokens)
+        self.pin(slot.req_id, tokens)
+        self._idle.snapshots.add(slot)
+        self._new_snapshots[slot] = aliases
+        return slot.req_id
+
+    def rank(self, req_id: int, worth: float) -> None:
+        """Has a cached slot evicted the later, the more it is worth for its bytes. With 0, it is the next to go."""
+        self._idle.rank(self.slots[req_id], worth)
 
     def grow(self, req_id: int, tokens: int, known_length: int = 0) -> bool:
         """Makes sure that the coming step finds `tokens` tokens mapped. False if there is no room."""
@@ -167,6 +197,8 @@ class Ledger:
         """
         table, plan = self.table, self.table.plan
         table.operations = plan.ahead
+        while self._new_snapshots:
+            plan.ahead.extend(self._new_snapshots.popitem()[1])
         for slot, tokens, known_length in self._prefetches:
             if slot.taken:
                 self._extend(slot, tokens, known_length)
@@ -224,12 +256,24 @@ class Ledger:
         self._idle.forget(slot)
         return self._take_in_place(slot, tokens, known_length)
 
+    def _continue(self, source: Slot, prefix_tokens: int, tokens: int, known_length: int) -> Slot | None:
+        """The source itself or a branch of it. Others may want a snapshot too, so it is taken only if no branch fits."""
+        in_place, now = self._can_take_in_place(source, prefix_tokens), self.table.plan.now
+        if not in_place or source in self._idle.snapshots:
+            if source in self._new_snapshots:
+                now += self._new_snapshots[source]
+                self._new_snapshots[source] = []
+            slot = self._branch(source, prefix_tokens, tokens, known_length, now)
+            if slot or self.must_wait or not in_place or source.cached < prefix_tokens:
+                return slot
+        return self._take_in_place(source, tokens, known_length)
+
     def _can_take_in_place(self, slot: Slot, prefix_tokens: int) -> bool:
         """Whether a request can take this slot itself: it loses few cached tokens, and writes no shared page."""
         if slot.taken or slot in self._idle.pinned or slot.cached - prefix_tokens > MAX_DISCARDED_TOKENS:
             return False
         return not any(
-            page.holders > 1 and page.end > prefix_tokens * group.token_bytes
+            page.holders > 1 and page.end > group.bytes_for(prefix_tokens)
             for group, pages in zip(self.table.groups, slot.pages, strict=True)
             for page in pages
         )
@@ -240,8 +284,13 @@ class Ledger:
         del self._idle.pinned[slot]
         return self._occupy(slot) if fits else None
 
-    def _branch(self, source: Slot, prefix_tokens: int, tokens: int, known_length: int) -> Slot | None:
-        """Takes another slot for the source's first `prefix_tokens`. Whole pages are shared, and the rest is copied."""
+    def _branch(
+        self, source: Slot, prefix_tokens: int, tokens: int, known_length: int, sharing: list[Map] | list[Map | Unmap]
+    ) -> Slot | None:
+        """Takes another slot for the source's first `prefix_tokens`. Whole pages are shared, and the rest is copied.
+
+        The operations that map the shared pages are added to `sharing`.
+        """
         table, earlier_pin = self.table, self._idle.pinned.get(source)
         self._idle.pinned[source] = max(prefix_tokens, earlier_pin or 0)
         shared = self._whole_pages(source, prefix_tokens)
@@ -264,11 +313,10 @@ class Ledger:
             return None
         self._occupy(slot)
         for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
-            table.alias(slot, index, pages, source)
-            if end < prefix_tokens * group.token_bytes:
-                table.plan.copies.append(
-                    Copy(index, slot.req_id, end, prefix_tokens * group.token_bytes, source.req_id)
-                )
+            if pages:
+                sharing.append(table.alias(slot, index, pages, source))
+            if end < group.bytes_for(prefix_tokens):
+                table.plan.copies.append(Copy(index, slot.req_id, end, group.bytes_for(prefix_tokens), source.req_id))
                 source.last_step = table.plan.step
         for span in spans:
             table.map(slot, span)
@@ -281,12 +329,18 @@ class Ledger:
         return slot
 
     def _whole_pages(self, slot: Slot, tokens: int) -> list[list[Page]]:
-        """For each group, the pages that the slot's first `tokens` tokens fill completely."""
+        """For each group, the pages that the slot's first `tokens` tokens fill for good. A state has none."""
 
         def before(pages: Iterable[Page], end: int) -> list[Page]:
             return list(takewhile(lambda page: page.end <= end, pages))
 
-        return [before(p, tokens * group.token_bytes) for group, p in zip(self.table.groups, slot.pages, strict=True)]
+        ends = (0 if group.is_state else group.bytes_for(tokens) for group in self.table.groups)
+        return [before(pages, end) for pages, end in zip(slot.pages, ends, strict=True)]
+
+    def _has_windows_at(self, slot: Slot, tokens: int) -> bool:
+        return all(
+            pages and pages[0].start <= self._window_start(index, tokens) for index, pages in enumerate(slot.pages)
+        )
 
     # Finding memory
 
@@ -311,6 +365,9 @@ class Ledger:
             return None
         if self._idle.evict(grant.confirmed_bytes - size, self.max_mappings - mappings - aliases):
             return spans
+        if self._new_snapshots:  # they can be evicted in the next step, which is better than preempting a request
+            self.must_wait = True
+            return None
         # A large page may reach past what is needed now, so try again with no more than that.
         return self._find_room(ends, tokens, tokens, aliases) if known_length > tokens else None
 
@@ -324,7 +381,7 @@ class Ledger:
     def _window_start(self, index: int, position: int) -> int:
         """The first byte that a query at `position` may read in a group."""
         group, tile = self.table.groups[index], self.geometry.tile
-        return 0 if group.window is None else max(0, position - group.window) // tile * tile * group.token_bytes
+        return 0 if group.window is None else group.bytes_for(max(0, position - group.window) // tile * tile)
 
     def _trim(self) -> None:
         """Unmaps a reused slot's pages beyond what its request needs, and the pages behind sliding windows."""
@@ -333,7 +390,7 @@ class Ledger:
         for slot, tokens in self._trims.items():
             prefix_tokens = max(tokens, slot.cached, prefetched.get(slot, 0), self._idle.pinned.get(slot, 0))
             for index, group in enumerate(table.groups):
-                table.unmap_from(slot, index, prefix_tokens * group.token_bytes)
+                table.unmap_from(slot, index, group.bytes_for(prefix_tokens))
             self._idle.update(slot)
         for slot, position in self._slides.items():
             if slot not in self._idle.pinned:

@@ -1,5 +1,6 @@
 """One device's virtual tensors, and the thread that maps pages behind them as the ledger's plans say."""
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
@@ -12,6 +13,9 @@ from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.plan import Map, Plan, Unmap
 from vattn.kvmem.pool import Pool
 from vattn.kvmem.serial import SerialThread
+from vattn.kvmem.spec import StateSpec
+
+STATE_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.float32}  # by the size of an element
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +56,7 @@ class Mapper:
         self._pool = Pool(backend, geometry.page_bytes)
         self._buffers: list[torch.Tensor] = []  # for each group: bytes, [buffers, slots, slot bytes]
         for group in geometry.groups:
-            size = group.buffers * geometry.slots * geometry.max_tokens * group.token_bytes
+            size = group.buffers * geometry.slots * group.bytes_for(geometry.max_tokens)
             self._buffers.append(backend.reserve(size).view(group.buffers, geometry.slots, -1))
         self._bases = [(buffers.data_ptr(), *buffers.stride()[:2]) for buffers in self._buffers]
         self._mapped: dict[tuple[int, int, int], _Backing] = {}  # by (group, reqId, start)
@@ -62,21 +66,34 @@ class Mapper:
         self._failure: BaseException | None = None
 
     def tensors(self, dtype: torch.dtype) -> list[list[torch.Tensor]]:
-        """Each layer's tensors, which are [slots, max_tokens, *its spec's token_shape]. An unmapped token faults."""
+        """Each layer's tensors, which are [slots, max_tokens, *its spec's token_shape]. An unmapped token faults.
+
+        A recurrent layer has one tensor for each shape of its spec, [slots, *shape], contiguous within a slot. It is
+        float32 if its elements have 4 bytes, and else int16 or uint8, for the caller to `view` as its own dtype.
+        """
         geometry = self.geometry
         by_layer: dict[int, list[torch.Tensor]] = {}
-        for group, buffers in zip(geometry.groups, self._buffers, strict=True):
+        for group, buffers in zip(geometry.kv_groups, self._buffers, strict=False):
             shape, count = (geometry.slots, geometry.max_tokens, -1, *group.spec.token_shape), group.spec.tensors
             views = [view for buffer in buffers.view(dtype) for view in buffer.view(shape).unbind(2)]
             by_layer |= {layer: views[count * nth : count * (nth + 1)] for nth, layer in enumerate(group.layers)}
+        offset = 0
+        for layer, spec in enumerate(geometry.specs):
+            if isinstance(spec, StateSpec):
+                for shape, element_bytes, size in zip(spec.shapes, spec.element_bytes, spec.tensor_bytes, strict=True):
+                    flat = self._buffers[-1][0, :, offset : offset + math.prod(shape) * element_bytes]
+                    by_layer.setdefault(layer, []).append(flat.view(STATE_DTYPES[element_bytes]).unflatten(1, shape))
+                    offset += size
         return [by_layer[layer] for layer in range(len(geometry.specs))]
 
     def token_views(self, req_id: int, start: int, end: int) -> list[torch.Tensor]:
-        """All of a slot's tokens [start, end): for each group, [tokens, buffers, bytes]."""
-        tokens = self.geometry.max_tokens
-        return [
-            buffers[:, req_id].unflatten(1, (tokens, -1))[:, start:end].transpose(0, 1) for buffers in self._buffers
-        ]
+        """All of a slot's tokens [start, end): for each group with K and V, [tokens, buffers, bytes]."""
+        tokens, kv_buffers = self.geometry.max_tokens, self._buffers[: len(self.geometry.kv_groups)]
+        return [buffers[:, req_id].unflatten(1, (tokens, -1))[:, start:end].transpose(0, 1) for buffers in kv_buffers]
+
+    def state_view(self, req_id: int) -> torch.Tensor:
+        """The bytes of a slot's recurrent state."""
+        return self._buffers[-1][0, req_id]
 
     def prepare(self, plan: Plan) -> PlanResult:
         """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""

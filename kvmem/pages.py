@@ -28,6 +28,7 @@ class Slot:
     capacity: int = 0  # in tokens, up to the end of its pages
     cached: int = 0  # while it is idle, the number of tokens whose K and V it still holds
     last_step: int = -1  # the last step that reads or writes it
+    rank: float = 0.0  # see `IdleSlots.rank`
 
     def end(self, group: int) -> int:
         return self.pages[group][-1].end if self.pages[group] else 0
@@ -43,6 +44,7 @@ class PageTable:
     def __init__(self, geometry: Geometry) -> None:
         self.groups = geometry.groups
         self.page_bytes = geometry.page_bytes
+        self.has_states = bool(geometry.state_bytes)
         self.slots = [Slot(req_id, [deque() for _ in self.groups]) for req_id in range(geometry.slots)]
         self.mapped_bytes = 0  # here and below, a shared page counts once
         self.taken_bytes = 0  # those that a taken slot maps
@@ -57,14 +59,15 @@ class PageTable:
         """The pages that take a slot from `ends` to `tokens`. Large ones are used where `known_length` fills them."""
         spans = []
         for index, (group, end) in enumerate(zip(self.groups, ends, strict=True)):
-            filled = round_up(known_length * group.token_bytes, self.page_bytes)
+            filled = round_up(group.bytes_for(max(known_length, group.is_state)), self.page_bytes)
             # A branch must copy the page in which it leaves its source, so a huge page may be at most an eighth of the
             # prompt. A sliding window gets none, because it would keep one mapped long after it had passed most of it.
             huge = filled >= 8 * PAGES_PER_HUGE * self.page_bytes and not group.window
             sizes = [
                 pages * self.page_bytes for pages in ((PAGES_PER_HUGE, PAGES_PER_LARGE) if huge else (PAGES_PER_LARGE,))
             ]
-            while end < tokens * group.token_bytes:
+            wanted = group.bytes_for(tokens)
+            while end < wanted:
                 size = next((size for size in sizes if end + size <= filled), self.page_bytes)
                 spans.append((index, end, end + size))
                 end += size
@@ -75,11 +78,10 @@ class PageTable:
         self.attach(slot, group, Page(start, end, (end - start) * self.groups[group].buffers))
         self.operations.append(Map(group, slot.req_id, start, end))
 
-    def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
-        """Maps pages of `source` into `slot` too."""
-        if pages:
-            self.attach(slot, group, *pages)
-            self.operations.append(Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id))
+    def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> Map:
+        """Maps pages of `source` into `slot` too. The caller adds the result to the plan."""
+        self.attach(slot, group, *pages)
+        return Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id)
 
     def unmap_last(self, slot: Slot, group: int) -> None:
         self._unmap(slot, group, slot.pages[group].pop())
@@ -118,5 +120,6 @@ class PageTable:
 
     def _update_capacity(self, slot: Slot, mappings: int) -> None:
         self.mappings += mappings
-        slot.capacity = min([slot.end(index) // group.token_bytes for index, group in enumerate(self.groups)])
-        slot.cached = min(slot.cached, slot.capacity)
+        slot.capacity = min([group.tokens_in(slot.end(index)) for index, group in enumerate(self.groups)])
+        if slot.cached > slot.capacity:  # a recurrent state is of no use with fewer tokens than it has seen
+            slot.cached = 0 if self.has_states else slot.capacity

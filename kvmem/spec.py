@@ -1,5 +1,6 @@
 """What one layer keeps in the cache. Layers with equal specs share buffers, and all buffers draw on one pool."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,3 +25,23 @@ class CacheSpec:
     def token_bytes(self) -> int:
         """One token's bytes, over all its tensors."""
         return self.tensors * self.kv_heads * self.head_dim * self.element_bytes
+
+
+STATE_ALIGNMENT = 128  # each tensor of a state starts at a multiple of this many bytes
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer's state: tensors of a fixed size, which every token of the sequence overwrites."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    element_bytes: tuple[int, ...]  # for each shape
+
+    @property
+    def tensor_bytes(self) -> list[int]:
+        """What each tensor takes, with its padding."""
+        sizes = (math.prod(shape) * each for shape, each in zip(self.shapes, self.element_bytes, strict=True))
+        return [size + -size % STATE_ALIGNMENT for size in sizes]
+
+
+LayerSpec = CacheSpec | StateSpec

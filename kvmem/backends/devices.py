@@ -23,7 +23,7 @@ def open_backend(device: torch.device) -> Backend:
 def fit_geometry(backend: Backend, geometry: Geometry, min_slots: int) -> Geometry:
     """Fit a geometry to a device: choose a page size if it has none, align it, and drop slots that do not fit."""
     page = geometry.page_bytes or geometry.default_page_bytes(backend.granularity)
-    while not geometry.page_bytes and page * backend.max_mappings < geometry.max_tokens * geometry.token_bytes:
+    while not geometry.page_bytes and page * backend.max_mappings < geometry.slot_bytes:
         page *= 2  # otherwise one long request would run out of mappings
     if page % backend.granularity:
         raise ValueError(
@@ -31,8 +31,7 @@ def fit_geometry(backend: Backend, geometry: Geometry, min_slots: int) -> Geomet
             f"but it is {format_size(page)}."
         )
     geometry = replace(geometry, page_bytes=page).aligned()
-    slot_bytes = geometry.max_tokens * geometry.token_bytes
-    most = min(MAX_ROWS // geometry.max_tokens, backend.address_bytes // slot_bytes)
+    most = min(MAX_ROWS // geometry.max_tokens, backend.address_bytes // geometry.slot_bytes)
     if most < min_slots:
         raise ValueError(f"There are addresses for {most} slots of {geometry.max_tokens} tokens, not {min_slots}.")
     return replace(geometry, slots=min(geometry.slots, most))

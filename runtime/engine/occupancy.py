@@ -35,7 +35,7 @@ def measure_occupancy(ledger: Ledger, computed: dict[int, int]) -> Occupancy:
             if not (held := list(pages)):  # copied in one go
                 continue
             start, end, aliased = held[0].start, held[-1].end, [page for page in held if page.holders > 1]
-            mark = min(max(round_up(tokens * group.token_bytes, unit), aliased[-1].end if aliased else start), end)
+            mark = min(max(round_up(group.bytes_for(tokens), unit), aliased[-1].end if aliased else start), end)
             size = sum([page.size for page in aliased])
             shared += size // unit
             filled += ((mark - start) * group.buffers - size) // unit

@@ -59,7 +59,7 @@ def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapp
     geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
     tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
     groups = []
-    for group in geometry.groups:
+    for group in geometry.kv_groups:
         decode = None
         if device.type == "cuda":
             from vattn.workers.attention.decode import SplitKvDecode  # late, since it loads Triton
