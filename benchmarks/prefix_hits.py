@@ -30,13 +30,17 @@ OUTPUT_TOKEN = 0  # No prompt has this token, since the trace does not say what 
 Trace = list[dict[str, Any]]
 
 
+def prompt_of(line: dict[str, Any]) -> "array[int]":
+    prompt = array("i")
+    for hash_id in line["hash_ids"]:
+        prompt += array("i", [hash_id + 1]) * HASHED_TOKENS
+    return prompt[: line["input_length"]]
+
+
 def scheduler_hits(trace: Trace, pool_tokens: int) -> int:
     scheduler = Scheduler(Ledger(LLAMA_8B, pool_tokens * LLAMA_8B.token_bytes), LIMITS)
     for line in trace:
-        prompt = array("i")
-        for hash_id in line["hash_ids"]:
-            prompt += array("i", [hash_id + 1]) * HASHED_TOKENS
-        request = Request(prompt[: line["input_length"]], SamplingParams(), line["output_length"], 0, frozenset())
+        request = Request(prompt_of(line), SamplingParams(), line["output_length"], 0, frozenset())
         scheduler.add(request)
         while not request.finish_reason:
             scheduled = scheduler.schedule(force=True)

@@ -23,11 +23,14 @@ class IdleSlots:
         self.snapshots: set[Slot] = set()  # those of `cached` that `Ledger.snapshot` made
         self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
         self.truncated_req_ids: set[int] = set()
+        self._evicted_rank = 0.0  # the highest of any slot that has lost its tokens
         for slot in table.slots:
             self.update(slot)
 
     def update(self, slot: Slot) -> None:
         """Puts a slot on the list for its state. If it is there already, it keeps its place."""
+        if slot in self.cached and not (slot.cached or slot.taken):
+            self._evicted_rank = max(self._evicted_rank, slot.rank)
         target = self.cached if slot.cached else self.premapped if any(slot.pages) else self.unmapped
         for idle in (self.unmapped, self.premapped, self.cached):
             if idle is target and not slot.taken:
@@ -42,12 +45,12 @@ class IdleSlots:
             self._with_spare_pages.pop(slot, None)
 
     def rank(self, slot: Slot, worth: float) -> None:
-        """Moves a cached slot in the order of eviction, by GreedyDual: it ranks `worth` above the next one to go.
+        """Moves a cached slot in the order of eviction, by GreedyDual: it ranks `worth` above the last one evicted.
 
         So with equal worths the least recently ranked slot goes first, and a slot of half the worth lasts half as long.
         """
         del self.cached[slot]
-        slot.rank = worth + next((first.rank for first in self.cached), 0.0)
+        slot.rank = self._evicted_rank + worth
         order = (*self.cached, slot) if worth else (slot, *self.cached)
         self.cached = dict.fromkeys(sorted(order, key=attrgetter("rank")))
 

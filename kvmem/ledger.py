@@ -55,7 +55,7 @@ class Ledger:
         self._prefetches: list[tuple[Slot, int, int]] = []  # the arguments of `prefetch`
         self._trims: dict[Slot, int] = {}  # slots whose pages beyond this many tokens will be unmapped
         self._slides: dict[Slot, int] = {}  # the arguments of `slide`
-        # The coming step's snapshots, each with its shared pages. Nothing reads those yet, so they are mapped last.
+        # The coming step's snapshots, each with its shared pages. Those are mapped beside the step.
         self._new_snapshots: dict[Slot, list[Map]] = {}
         self._shortfall = 0  # bytes that were wanted while the pool was too small for them
 
@@ -189,6 +189,7 @@ class Ledger:
         """Keeps an idle slot's first `tokens` tokens from eviction, because the coming step reads them."""
         slot, pinned = self.slots[req_id], self._idle.pinned
         pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
+        self._map_before_the_step(slot)
 
     def commit(self, extra_bytes: int = 0, release_bytes: int = 0) -> Plan:
         """Finishes the coming step's plan.
@@ -257,16 +258,20 @@ class Ledger:
         return self._take_in_place(slot, tokens, known_length)
 
     def _continue(self, source: Slot, prefix_tokens: int, tokens: int, known_length: int) -> Slot | None:
-        """The source itself or a branch of it. Others may want a snapshot too, so it is taken only if no branch fits."""
-        in_place, now = self._can_take_in_place(source, prefix_tokens), self.table.plan.now
+        """The source itself or a branch of it. A snapshot may serve others, so it is taken only if no branch fits."""
+        in_place = self._can_take_in_place(source, prefix_tokens)
         if not in_place or source in self._idle.snapshots:
-            if source in self._new_snapshots:
-                now += self._new_snapshots[source]
-                self._new_snapshots[source] = []
-            slot = self._branch(source, prefix_tokens, tokens, known_length, now)
+            self._map_before_the_step(source)
+            slot = self._branch(source, prefix_tokens, tokens, known_length, self.table.plan.now)
             if slot or self.must_wait or not in_place or source.cached < prefix_tokens:
                 return slot
         return self._take_in_place(source, tokens, known_length)
+
+    def _map_before_the_step(self, slot: Slot) -> None:
+        """The coming step reads this slot, so if it is a new snapshot, its shared pages cannot wait."""
+        if slot in self._new_snapshots:
+            self.table.plan.now += self._new_snapshots[slot]
+            self._new_snapshots[slot] = []
 
     def _can_take_in_place(self, slot: Slot, prefix_tokens: int) -> bool:
         """Whether a request can take this slot itself: it loses few cached tokens, and writes no shared page."""

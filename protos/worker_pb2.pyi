@@ -63,16 +63,18 @@ class WakeUp(_message.Message):
     def __init__(self) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("req_id", "start", "end", "block")
+    __slots__ = ("req_id", "start", "end", "block", "state_block")
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCK_FIELD_NUMBER: _ClassVar[int]
     req_id: int
     start: int
     end: int
     block: int
-    def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ...) -> None: ...
+    state_block: int
+    def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ..., state_block: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling")

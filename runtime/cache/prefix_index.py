@@ -4,6 +4,9 @@ Keys are kept in sorted order, where the longest common prefix of a new key is w
 """
 
 import bisect
+import sys
+from collections.abc import Iterator
+from itertools import islice, takewhile
 
 from vattn.runtime.cache.keys import common_prefix_length, key_size, num_tokens_in
 
@@ -23,12 +26,33 @@ class PrefixIndex:
         if req_id in self._keys:
             del self._sorted[bisect.bisect_left(self._sorted, (self._keys.pop(req_id), req_id))]
 
+    def clear(self) -> None:
+        self._keys.clear()
+        self._sorted.clear()
+
     def key(self, req_id: int) -> bytes:
         return self._keys.get(req_id, b"")
 
     def truncate(self, req_id: int, tokens: int) -> None:
         if num_tokens_in(key := self.key(req_id)) > tokens:
             self.put(req_id, key[: key_size(tokens)])
+
+    def prefixes_of(self, key: bytes) -> Iterator[tuple[int, int]]:
+        """The slots whose tokens are a prefix of `key`, or all of it, as (reqId, length). The longest comes first."""
+        end = len(self._sorted)
+        while end := bisect.bisect_right(self._sorted, (key, sys.maxsize), hi=end):
+            end -= 1
+            other, req_id = self._sorted[end]
+            if not (common := common_prefix_length(key, other)):
+                return
+            if common == num_tokens_in(other):
+                yield req_id, common
+            key = key[: key_size(common)]  # a prefix that sorts before `other` is also one of `other`
+
+    def extensions_of(self, key: bytes) -> list[int]:
+        """The reqIds of the slots whose tokens begin with all of the key's."""
+        after = islice(self._sorted, bisect.bisect_left(self._sorted, (key, -1)), None)
+        return [req_id for _, req_id in takewhile(lambda entry: entry[0].startswith(key), after)]
 
     def matches(self, key: bytes) -> dict[int, int]:
         """For a few slots, how many tokens each has in common with `key`.

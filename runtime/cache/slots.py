@@ -10,8 +10,10 @@ from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Step, Transfer
 from vattn.runtime.cache.host_blocks import HostBlocks
+from vattn.runtime.cache.keys import common_prefix_length
 from vattn.runtime.cache.prefix_index import PrefixIndex
 from vattn.runtime.cache.shared_prefixes import SharedPrefixes
+from vattn.runtime.cache.snapshots import Snapshots
 
 MIN_TOKENS_TO_WAIT_FOR = 16  # a request waits if a running one is about to compute this many more of its tokens
 
@@ -21,6 +23,8 @@ class SlotOwner(Protocol):
 
     req_id: int
     num_computed_tokens: int
+    snapshot_position: int
+    output_is_dropped: bool
 
     @property
     def num_valid_tokens(self) -> int: ...
@@ -36,6 +40,7 @@ class PrefixMatch(NamedTuple):
     tokens: int = 0  # the prefix's length in that slot
     wait_for_longer_prefix: bool = False  # a running request is computing a much longer one
     restores: Sequence[Transfer] = ()  # they bring the tokens after those from host memory
+    branch_point: int = 0  # where the request leaves the tokens of another, if a snapshot there might serve a third
 
     @property
     def num_cached_tokens(self) -> int:
@@ -51,6 +56,9 @@ class Slots:
         self._host = host if prefix_caching else None
         self._restoring: dict[int, int] = {}  # by reqId: tokens that the coming step restores from host memory
         self.shared_prefixes = SharedPrefixes()
+        self._has_states = ledger.table.has_states
+        needs_snapshots = self._has_states or any(group.window for group in ledger.geometry.groups)
+        self.snapshots = Snapshots(ledger, self._index, self._host) if needs_snapshots and prefix_caching else None
 
     def match(self, request: SlotOwner, scheduled: Mapping[int, int]) -> PrefixMatch:
         """The best prefix for the request.
@@ -64,7 +72,13 @@ class Slots:
         # The longest prefix wins, and then a slot that the request can continue in without a copy.
         best, longest_in_progress = (0, False, -1), 0
         key = request.cache_key(request.max_cached_tokens)
-        for req_id, tokens in self._index.matches(key).items():
+        matches = self._index.matches(key)
+        candidates = list(matches.items())
+        if self.snapshots:
+            planned = list(self.snapshots.planned_prefixes(key))
+            longest_in_progress = max((position for _, position in planned), default=0)
+            candidates += [*self._index.prefixes_of(key), *planned]
+        for req_id, tokens in candidates:
             if not ledger.reusable(req_id, tokens):
                 continue
             longest_in_progress = max(longest_in_progress, tokens)
@@ -76,9 +90,11 @@ class Slots:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= MAX_DISCARDED_TOKENS, req_id))
         tokens, _, source = best
         restores = self._host.find(key, tokens) if self._host else ()
-        return PrefixMatch(
-            source if tokens else None, tokens, longest_in_progress - tokens >= MIN_TOKENS_TO_WAIT_FOR, restores
-        )
+        branch_point = max(matches.values(), default=0) if self.snapshots else 0
+        if best[1] and tokens == branch_point:  # it only goes on where an idle slot ends
+            branch_point = 0
+        wait = longest_in_progress - tokens >= MIN_TOKENS_TO_WAIT_FOR
+        return PrefixMatch(source if tokens else None, tokens, wait, restores, branch_point)
 
     def take(self, request: SlotOwner, match: PrefixMatch, tokens: int, length: int, step: Step) -> bool:
         """Give the request a slot with `tokens` tokens mapped, of its `length`. False if there is no room."""
@@ -99,6 +115,15 @@ class Slots:
             step.restores.extend(match.restores)
         return True
 
+    def plan_snapshots(self, request: SlotOwner, match: PrefixMatch, following: SlotOwner | None) -> None:
+        """For a request that has just taken its slot. `following` is next in the queue, and may share a prefix."""
+        assert self.snapshots
+        if match.source is not None and match.source != request.req_id:
+            self.snapshots.ranks.hit(match.source)
+        key = self._index.key(request.req_id)
+        branch_points = {match.branch_point, common_prefix_length(key, following.cache_key()) if following else 0}
+        self.snapshots.plan(request.req_id, key, match.num_cached_tokens, branch_points, request.snapshot_position)
+
     def offload(self, step: Step, size: int, slots: int, max_tokens: int) -> None:
         """Have the step save the cached tokens that freeing `size` bytes and `slots` slots would evict.
 
@@ -111,21 +136,33 @@ class Slots:
         for req_id, first in self._ledger.eviction_candidates(size, slots):
             if self._ledger.has_slid(req_id):  # a block holds every layer, and is useless without those before it
                 continue
+            if self.snapshots and req_id in self.snapshots.ranks.superseded:
+                continue
             if end := self._host.save(step, req_id, self._index.key(req_id), first, max_tokens):
                 self._ledger.pin(req_id, end)
 
-    def release(self, request: SlotOwner) -> None:
+    def release(self, request: SlotOwner, preempted: bool) -> None:
         req_id, request.req_id = request.req_id, -1
         cached = request.num_valid_tokens if self._caching and req_id not in self._stale else 0
+        if self._has_states and request.num_computed_tokens > cached:  # its state has seen a token that we have not
+            cached = 0
         del self._owners[req_id]
         self._stale.discard(req_id)
         self._ledger.free(req_id, cached)
         self._index.put(req_id, request.cache_key(self._ledger.slots[req_id].cached))
         self.shared_prefixes.remove(req_id)
+        if self.snapshots:
+            self.snapshots.cancel(req_id)
+            self.snapshots.ranks.rank(req_id)
+            if request.output_is_dropped and not preempted:
+                self.snapshots.ranks.supersede(req_id)
 
     def reset(self) -> None:
         """Make sure that nothing that was computed so far is reused."""
-        self._index, self._stale = PrefixIndex(), set(self._owners)
+        self._index.clear()
+        self._stale = set(self._owners)
+        if self.snapshots:
+            self.snapshots.cancel_all()
         for slot in self._ledger.slots:
             if slot.cached:
                 self._ledger.forget(slot.req_id)

@@ -16,6 +16,8 @@ class SlotPages(NamedTuple):
     live: int  # its own, with a running request's tokens
     cached: int  # its own, with the tokens that an idle slot remembers
     premapped: int  # its own, with nothing in them yet
+    state: int = 0  # a running request's recurrent state
+    snapshot: int = 0  # the recurrent state that an idle slot remembers
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ def measure_occupancy(ledger: Ledger, computed: dict[int, int]) -> Occupancy:
     slots, shared_pages = [], set()
     for slot in table.slots:
         tokens, shared, filled, empty = computed.get(slot.req_id, slot.cached), 0, 0, 0
+        state = ledger.geometry.state_bytes // unit if tokens or slot.req_id in computed else 0
         for group, pages in zip(table.groups, slot.pages, strict=True):
+            if group.is_state and state:
+                continue
             if not (held := list(pages)):  # copied in one go
                 continue
             start, end, aliased = held[0].start, held[-1].end, [page for page in held if page.holders > 1]
@@ -43,5 +48,6 @@ def measure_occupancy(ledger: Ledger, computed: dict[int, int]) -> Occupancy:
             shared_pages.update(aliased)
         if shared or filled or empty:
             running = slot.req_id in computed
-            slots.append(SlotPages(slot.req_id, running, shared, *((filled, 0) if running else (0, filled)), empty))
+            pages_by_use = (filled, 0, empty, state, 0) if running else (0, filled, empty, 0, state)
+            slots.append(SlotPages(slot.req_id, running, shared, *pages_by_use))
     return Occupancy(unit, slots, sum(page.size for page in shared_pages) // unit)

@@ -24,6 +24,7 @@ from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.request import Choices, Request
+from vattn.runtime.text.chat.prompt_end import last_shared_position
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
@@ -160,12 +161,16 @@ class Frontend:
         grammar = self._grammar(params, reply) if reply else checked.grammar()
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         requests, choices = [], Choices(params.n)
+        snapshot_position = last_shared_position(tokens, self.tokenizer.added_tokens if self.tokenizer else {})
+        # A template keeps a thought in the history only while the model calls tools.
+        output_is_dropped = is_chat and snapshot_position < len(tokens) - 1 and not (reply and reply.tool_format)
         for index in range(params.n):
             # The choices' seeds lie far apart, so that choice 1 of seed s is not the same as choice 0 of seed s + 1.
             choice_seed = (seed + (index << 40)) % 2**64
             choice_params = checked.without_prompt_logprobs if index else params
             requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
             request.grammar, request.token_filter, request.choices = grammar, checked.token_filter, choices
+            request.snapshot_position, request.output_is_dropped = snapshot_position, output_is_dropped
         empty_output = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
         return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 

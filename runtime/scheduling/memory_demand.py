@@ -40,7 +40,7 @@ class MemoryDemand:
     def bytes_evicted_soon(self, shrink: bool) -> int:
         """How much of the prefix cache may be evicted within the next few steps."""
         ledger = self._ledger
-        growth = LOOKAHEAD_STEPS * self._max_budget * ledger.geometry.token_bytes
+        growth = LOOKAHEAD_STEPS * (self._max_budget * ledger.geometry.token_bytes + 2 * ledger.geometry.state_bytes)
         return max(ledger.table.mapped_bytes + growth - ledger.grant.reachable_bytes, SHRINK_BYTES if shrink else 0)
 
     def _should_release_memory(self, polled: bool) -> bool:
@@ -56,6 +56,7 @@ class MemoryDemand:
         for request in islice(self._waiting, min(self._max_num_seqs - len(self._running) + 1, MAX_LOOKAHEAD_REQUESTS)):
             count = min(request.committed_length, max_tokens - tokens)
             size += geometry.bytes_for(round_up(count + LOOKAHEAD_STEPS, geometry.tile))
+            size += geometry.state_bytes  # for the snapshot at its prompt's end
             tokens += count
             if tokens == max_tokens:
                 break

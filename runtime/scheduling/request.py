@@ -65,6 +65,8 @@ class Request:
         self._namespace = namespace(params.cache_salt)
         self.grammar: CompiledGrammar | None = None  # what its output must match
         self.token_filter: TokenFilter | None = None  # its bad words and allowed token ids
+        self.snapshot_position = len(prompt) - 1  # where a retry, another choice or the next turn can go on from
+        self.output_is_dropped = False  # its next turn will not repeat its output, which begins with a thought
 
         self.tokens = prompt[:]  # the prompt, then the committed output
         self.logprobs = ScoredTokens()

@@ -13,7 +13,7 @@ from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.plan import Plan
 from vattn.protos.worker_pb2 import Step, StepResult
-from vattn.runtime.cache.host_blocks import HostBlocks
+from vattn.runtime.cache.host_states import host_memory
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
@@ -73,8 +73,9 @@ class Scheduler:
         self._fairness = Fairness(ledger, self.running)
         self.isolated: Request | None = None  # while it is set, no other request is admitted
         self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
-        host = HostBlocks(limits.host_blocks, limits.host_block_tokens) if limits.host_blocks else None
+        host = host_memory(geometry, limits.host_blocks, limits.host_block_tokens)
         self.slots = Slots(ledger, self._prefix_caching, host)
+        stats.state_bytes = geometry.state_bytes
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
         stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
         self._demand = MemoryDemand(
@@ -82,7 +83,7 @@ class Scheduler:
         )
         self._max_running = min(limits.max_num_seqs, geometry.slots - 1)
         self._has_windows = any(group.window for group in geometry.groups)
-        self._decode_growth = geometry.bytes_for(LOOKAHEAD_STEPS * (1 + limits.draft_tokens))
+        self._decode_growth = geometry.growth_bytes(LOOKAHEAD_STEPS * (1 + limits.draft_tokens))
         self._open_step()
         self._update_gauges(computes=False)
 
@@ -205,16 +206,19 @@ class Scheduler:
 
     def _schedule_running(self) -> bool:
         """Schedule the running requests in order, and preempt the last ones. False if one of them lacked memory."""
-        ledger, had_memory = self.ledger, True
+        ledger, snapshots, had_memory = self.ledger, self.slots.snapshots, True
         for nth, request in enumerate(list(self.running), 1):
             if request.req_id < 0 or not self._budget_left:  # it was just preempted, and so were all after it
                 break
             length, computed = request.scheduled_length, request.num_computed_tokens
             if length == request.max_length:  # its last token may be in flight
                 continue
+            if snapshots and not snapshots.take_due(request.req_id, request.num_valid_tokens):
+                had_memory = False
+                continue
             count, drafts = length - computed, 0
             if count > 1:
-                count = self._chunk_size(request, len(self.running) - nth)
+                count = self._up_to_snapshot(request, self._chunk_size(request, len(self.running) - nth))
             elif self.limits.draft_tokens and not (request.grammar or request.token_filter):
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
@@ -244,6 +248,10 @@ class Scheduler:
             if free_sequences and reserved + other.num_uncomputed_tokens <= budget // 2:
                 reserved, free_sequences = reserved + other.num_uncomputed_tokens, free_sequences - 1
         return budget - reserved
+
+    def _up_to_snapshot(self, request: Request, count: int) -> int:
+        snapshots, start = self.slots.snapshots, request.num_computed_tokens
+        return snapshots.chunk_end(request.req_id, start, start + count) - start if snapshots else count
 
     def _preempt_for_waiting(self, max_budget: int) -> None:
         """Make room for waiting requests whose calls are smaller, or more urgent, than a running one."""
@@ -310,6 +318,8 @@ class Scheduler:
         if not self.slots.take(request, match, self._tokens_to_map(cached + count, count), length, self._step):
             return False
         self.waiting.admit(request)
+        if self.slots.snapshots:
+            self.slots.plan_snapshots(request, match, following=next(self.waiting.candidates(), None))
         self._add_to_running(request)
         request.write_admission(self._step.admitted.add(), self.limits.vocab_size)
         if request.cached_tokens is None:
@@ -317,7 +327,7 @@ class Scheduler:
             self.stats.prompt_tokens += request.prompt_length
             self.stats.cached_tokens += cached
             self.stats.queue_time.observe(request.admission_time - request.arrival_time)
-        self._add_to_step(request, count)
+        self._add_to_step(request, self._up_to_snapshot(request, count))
         return True
 
     def _add_to_running(self, request: Request) -> None:
@@ -340,7 +350,7 @@ class Scheduler:
             next_count = min(length - computed, self._budget)
             ledger.prefetch(req_id, self._tokens_to_map(computed + next_count, next_count), length)
             soon = min(length - computed, LOOKAHEAD_STEPS * self.limits.max_num_batched_tokens)
-            self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)
+            self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)  # its state is for a snapshot
             return
         request.scheduled_length += 1 + drafts
         if request.grammar or request.token_filter:
@@ -362,14 +372,14 @@ class Scheduler:
 
     def _requeue(self, request: Request) -> None:
         """It keeps its tokens, and its slot keeps their K and V until that memory is needed."""
-        self._release(request)
+        self._release(request, preempted=True)
         self.waiting.put_first(request)
 
-    def _release(self, request: Request) -> None:
+    def _release(self, request: Request, preempted: bool = False) -> None:
         del self.running[request]
         self._fairness.released(request)
         self._step.released.append(request.req_id)
-        self.slots.release(request)
+        self.slots.release(request, preempted)
 
     def _offload(self, shrink: bool) -> None:
         """Save cached tokens to host memory before they are evicted: as many as can be copied while the step runs."""
@@ -379,7 +389,7 @@ class Scheduler:
     def _update_gauges(self, computes: bool) -> None:
         stats, table = self.stats, self.ledger.table
         unused = sum([table.slots[request.req_id].capacity - request.num_computed_tokens for request in self.running])
-        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.running, stats.waiting, stats.snapshots = len(self.running), len(self.waiting), self.ledger.num_snapshots
         stats.mapped_bytes, stats.running_bytes = table.mapped_bytes, table.taken_bytes
         stats.live_bytes = table.taken_bytes - unused * stats.token_bytes
         stats.peak_mapped_bytes = max(stats.peak_mapped_bytes, table.mapped_bytes)

@@ -36,7 +36,7 @@ class Stats:
     pool_bytes: int = 0  # physical memory, mapped or not yet mapped
     mapped_bytes: int = 0
     running_bytes: int = 0  # mapped for running requests; the rest is idle slots'
-    live_bytes: int = 0  # filled by running requests' tokens
+    live_bytes: int = 0  # filled by running requests' tokens and states
 
     # Since the start.
     steps: int = 0
@@ -64,3 +64,7 @@ class Stats:
     longest_choice_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))  # one value for each prompt
     request_prompt_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))
     request_generation_tokens: Histogram = field(default_factory=lambda: Histogram(TOKENS))
+
+    # Now, for models with recurrent layers or sliding windows.
+    state_bytes: int = 0  # of one recurrent state; each running request and each snapshot has one
+    snapshots: int = 0

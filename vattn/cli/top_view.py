@@ -13,7 +13,8 @@ from vattn.bench.remote import printable
 Status = dict[str, Any]  # one engine's entry in the response of /status
 
 # Each kind of page has a character of its own as well as a colour, for terminals without colour.
-PAGE_KINDS = {"shared": ("▓", "magenta"), "live": ("█", "green"), "cached": ("▒", "blue"), "premapped": ("░", "yellow")}
+KV_KINDS = {"shared": ("▓", "magenta"), "live": ("█", "green"), "cached": ("▒", "blue"), "premapped": ("░", "yellow")}
+PAGE_KINDS = {"state": ("■", "cyan"), "snapshot": ("□", "cyan")} | KV_KINDS  # An older server sends only KV_KINDS.
 LATENCIES = {"queue": "queue_time", "first token": "time_to_first_token", "between tokens": "time_between_tokens"}
 MIN_SLOT_WIDTH = 38  # in characters
 
@@ -74,19 +75,29 @@ def _size(size: float) -> str:
 
 def _memory(now: Status, width: int) -> Iterator[Text]:
     page, ceiling = now["page_bytes"], now["ceiling_bytes"]
-    pages = {kind: sum(slot[kind] for slot in now["slots"]) for kind in PAGE_KINDS} | {"shared": now["shared_pages"]}
+    pages = {kind: sum(slot.get(kind, 0) for slot in now["slots"]) for kind in PAGE_KINDS} | {
+        "shared": now["shared_pages"]
+    }
     mapped = sum(pages.values()) * page
     sizes = f"{_size(mapped)} mapped, {_size(now['pool_bytes'])} held, {_size(ceiling)} at most"
     yield _row("memory", f"{sizes}; a page is {charts.size(page)}")
     bar = _bar(pages, max(ceiling, mapped) / page, max(width - 11, len(PAGE_KINDS)))
     yield _row("", bar, ("·" * (width - 11 - len(bar)), "dim"))
-    legend = [Text.assemble(style, f" {pages[kind]:,} {kind}  ") for kind, style in PAGE_KINDS.items()]
+    legend = [Text.assemble(style, f" {pages[kind]:,} {kind}  ") for kind, style in KV_KINDS.items()]
     yield _row("pages", *legend)
+    if state_bytes := now.get("state_bytes"):
+        running, cached = (
+            (PAGE_KINDS["state"], f" {now['running']} running  "),
+            (PAGE_KINDS["snapshot"], f" {now['snapshots']} in snapshots"),
+        )
+        yield _row("states", *running, *cached, f", of {_size(state_bytes)} each")
+    elif now.get("snapshots"):
+        yield _row("snapshots", f"{now['snapshots']} of sliding windows")
 
 
 def _bar(pages: Mapping[str, int], full: float, width: int) -> Text:
     """A bar on which `full` pages take the whole width. Every kind that has pages gets at least one character."""
-    widths = {kind: max(round(pages[kind] * width / full), 1) for kind in PAGE_KINDS if pages[kind]}
+    widths = {kind: max(round(pages[kind] * width / full), 1) for kind in PAGE_KINDS if pages.get(kind)}
     while sum(widths.values()) > width:
         widths[max(widths, key=widths.__getitem__)] -= 1
     return Text.assemble(*((PAGE_KINDS[kind][0] * count, PAGE_KINDS[kind][1]) for kind, count in widths.items()))
@@ -104,7 +115,7 @@ def _slots(slots: list[Status], width: int, height: int) -> Iterator[Text]:
     hidden = f"; {len(slots) - len(shown)} not shown" if len(shown) < len(slots) else ""
     yield Text()
     yield _row("slots", f"{len(running)} running and {len(idle)} idle, as reqId and pages{hidden}")
-    sizes = [sum(slot[kind] for kind in PAGE_KINDS) for slot in shown]
+    sizes = [sum(slot.get(kind, 0) for kind in PAGE_KINDS) for slot in shown]
     cells, largest = [], max(sizes)
     for slot, size in zip(shown, sizes, strict=True):
         bar = _bar(slot, largest, max(cell - 13, len(PAGE_KINDS)))

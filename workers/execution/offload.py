@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from vattn.kvmem.geometry import round_up
 from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Step, Transfer
@@ -20,8 +21,9 @@ class Offload:
         self._mapper, self._device = mapper, mapper.backend.device
         block_bytes = HOST_BLOCK_TOKENS * mapper.geometry.token_bytes
         self.blocks = size // block_bytes
-        if not self.blocks:
-            raise ConfigError(f"--kv-offloading-size must give each worker at least {format_size(block_bytes)}.")
+        least = block_bytes + round_up(mapper.geometry.state_bytes, block_bytes)
+        if size < least:
+            raise ConfigError(f"--kv-offloading-size must give each worker at least {format_size(least)}.")
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         try:
             self._host = torch.empty(self.blocks, block_bytes, dtype=torch.uint8)
@@ -60,8 +62,13 @@ class Offload:
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
     def _pairs(self, transfers: Sequence[Transfer]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each copy's two ends, on the device and on the host. Both are [tokens, buffers, bytes]."""
+        """Each copy's two ends, on the device and on the host. Both are [tokens, buffers, bytes], or [bytes]."""
         for transfer in transfers:
+            if transfer.HasField("state_block"):
+                block = self._host[transfer.block]
+                state = self._mapper.state_view(transfer.req_id)[transfer.state_block * len(block) :][: len(block)]
+                yield state, block[: len(state)]
+                continue
             views = self._mapper.token_views(transfer.req_id, transfer.start, transfer.end)
             first = transfer.start % HOST_BLOCK_TOKENS
             parts = self._host[transfer.block].split([HOST_BLOCK_TOKENS * view[0].numel() for view in views])

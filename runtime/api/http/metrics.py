@@ -38,7 +38,10 @@ OWN_GAUGES: Numbers = {
     "kv_cache_pool_bytes": (lambda s: s.pool_bytes, "Physical memory that it holds, mapped or not yet mapped."),
     "kv_cache_mapped_bytes": (lambda s: s.mapped_bytes, "Mapped for running requests and cached prefixes."),
     "kv_cache_running_bytes": (lambda s: s.running_bytes, "Mapped for running requests."),
-    "kv_cache_live_bytes": (lambda s: s.live_bytes, "Filled by running requests' tokens."),
+    "kv_cache_live_bytes": (lambda s: s.live_bytes, "Filled by running requests' tokens and states."),
+    "recurrent_state_bytes": (lambda s: s.running * s.state_bytes, "Of that, running requests' recurrent states."),
+    "snapshots": (lambda s: s.snapshots, "Cached points that a recurrent state or a sliding window can resume from."),
+    "snapshot_state_bytes": (lambda s: s.snapshots * s.state_bytes, "The recurrent states of those snapshots."),
 }
 COUNTERS: Numbers = {
     "prompt_tokens": (lambda s: s.prompt_tokens, "Prompt tokens of admitted requests."),

@@ -52,6 +52,14 @@ def test_a_slot_that_has_slid_is_continued_but_not_branched_behind_its_window(ge
         assert answer(llm, gemma, [*prompt[:200], 1, 2, 3]).num_cached_tokens == 0
 
 
+def test_snapshots_keep_a_window_at_a_prompts_end_and_at_a_shared_system_prompt(gemma):
+    system, *questions = random_prompts([200, 90, 70, 80])
+    with engine(gemma) as llm:
+        results = [answer(llm, gemma, system + question, 60) for question in (*questions, questions[0])]
+        assert [result.num_cached_tokens for result in results] == [0, 0, 200, 289]
+        assert llm.stats().snapshots == 4
+
+
 def test_requests_that_come_together_share_a_prompt_longer_than_the_window(gemma):
     (prompt,) = random_prompts([224])
     with engine(gemma) as llm:

@@ -15,12 +15,21 @@ GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8
 
 
 class Rig:
-    def __init__(self, pool_tokens=1000, device=None, draft_tokens=0, by_max_tokens=True, caching=True):
-        ledger = Ledger(GEOMETRY, GEOMETRY.bytes_for(pool_tokens), eager_allocation=False)
+    def __init__(
+        self,
+        pool_tokens=1000,
+        device=None,
+        draft_tokens=0,
+        by_max_tokens=True,
+        caching=True,
+        geometry=GEOMETRY,
+        host_blocks=0,
+    ):
+        ledger = Ledger(geometry, geometry.bytes_for(pool_tokens), eager_allocation=False)
         self.scheduler = Scheduler(
-            ledger, SchedulerLimits(4, 32, VOCABULARY, draft_tokens=draft_tokens), caching, by_max_tokens
+            ledger, SchedulerLimits(4, 32, VOCABULARY, 1, host_blocks, 8, draft_tokens), caching, by_max_tokens
         )
-        self.worker = SimulatedWorker(GEOMETRY, 1, device, draft_tokens)
+        self.worker = SimulatedWorker(geometry, 1, device, draft_tokens, block_tokens=8)
 
     def add(self, prompt, output=1, priority=0):
         request = Request(array("i", prompt), SamplingParams(priority=priority), output, 0, frozenset())

@@ -58,7 +58,8 @@ class Sequence:
 
 
 class SimulatedWorker:
-    def __init__(self, geometry, decode_tile, device=None, draft_tokens=0):
+    def __init__(self, geometry, decode_tile, device=None, draft_tokens=0, block_tokens=0):
+        self.block_tokens = block_tokens
         self.geometry, self.decode_tile, self.draft_tokens = geometry, decode_tile, draft_tokens
         self.device = device or Device()
         self.pool = Pool(self.device, geometry.page_bytes)
@@ -108,17 +109,21 @@ class SimulatedWorker:
             assert [len(head) for head in heads] == [1 + length], "a group does not share its prefix"
 
     def _transfer(self, step):
-        widths = [group.token_bytes for group in self.geometry.groups]
         for each in step.restores:
-            for group, width in enumerate(widths):
-                cells = self.host[each.block][group][-(each.end - each.start) * width :]
-                self._write(group, each.req_id, each.start * width, cells)
+            for group, start, end in self._ranges(each):
+                self._write(group, each.req_id, start, self.host[each.block][group][start - end :])
         for each in step.saves:
             assert each.req_id not in step.req_ids, "a block is saved while its slot is written"
-            self.host[each.block] = [
-                self._read(group, each.req_id, each.start * width, each.end * width)
-                for group, width in enumerate(widths)
-            ]
+            self.host[each.block] = {at[0]: self._read(at[0], each.req_id, *at[1:]) for at in self._ranges(each)}
+
+    def _ranges(self, transfer):
+        """(group, start, end) for the bytes of a slot that a transfer copies."""
+        geometry = self.geometry
+        if transfer.HasField("state_block"):
+            size = self.block_tokens * geometry.token_bytes
+            start = transfer.state_block * size
+            return [(len(geometry.kv_groups), start, min(start + size, geometry.state_bytes))]
+        return [(n, *map(each.bytes_for, (transfer.start, transfer.end))) for n, each in enumerate(geometry.kv_groups)]
 
     def _compute(self, index, req_id, count, result):
         sequence = self.sequences[req_id]
@@ -132,7 +137,12 @@ class SimulatedWorker:
             tokens.append(next_token(digest + (digest // VOCABULARY % 3 == 0)))
         chain = digests(tokens)
         reach = round_up(end, self.decode_tile if count - drafts == 1 else self.geometry.tile)
-        for group, layers in enumerate(self.geometry.groups):
+        if size := self.geometry.state_bytes:
+            group = len(self.geometry.kv_groups)
+            if start:
+                assert self._read(group, req_id, 0, size) == [(chain[start - 1], sequence.label)] * size, "wrong state"
+            self._write(group, req_id, 0, [(chain[-1], sequence.label)] * size)
+        for group, layers in enumerate(self.geometry.kv_groups):
             width, tile = layers.token_bytes, self.geometry.tile
             first = max(start - layers.window + 1, 0) // tile * tile * width if layers.window else 0
             wanted = [cell for digest in chain for cell in [(digest, sequence.label)] * width]
@@ -182,7 +192,7 @@ class SimulatedWorker:
                 self._count(call.group, pages.pop(call.start), -1)
 
     def _map(self, call, pages):
-        assert call.end <= self.geometry.max_tokens * self.geometry.groups[call.group].token_bytes
+        assert call.end <= self.geometry.groups[call.group].bytes_for(self.geometry.max_tokens)
         assert all(call.end <= at or at + len(page.content) <= call.start for at, page in pages.items())
         at = call.start
         while at < call.end:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import cycle
 from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -16,12 +17,14 @@ from tests.runtime.scheduling.simulated_worker import VOCABULARY, SimulatedWorke
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
-from vattn.kvmem.spec import CacheSpec
+from vattn.kvmem.spec import CacheSpec, StateSpec
+from vattn.runtime.cache import snapshots
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 
 STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
+SNAPSHOT_SIZES = {"MIN_SAVED_TOKENS": 3, "MIN_INTERVAL": 20}
 MOSTLY = st.sampled_from([True, True, True, False])
 GEOMETRIES = st.builds(
     Geometry,
@@ -62,6 +65,7 @@ class Engine(RuleBasedStateMachine):
         blocks=st.sampled_from([0, 0, 3, 40]),
         headroom=st.sampled_from([0, 0, scheduler.HEADROOM_TOKENS]),  # with none, preemption is common
         drafts=st.sampled_from([0, 0, 1, 4]),
+        recurrent=st.booleans(),
     )
     def start(
         self,
@@ -76,8 +80,11 @@ class Engine(RuleBasedStateMachine):
         blocks,
         headroom,
         drafts,
+        recurrent,
     ):
         geometry = replace(geometry, step_tokens=budget)
+        if recurrent:  # nothing can undo a rejected draft in a state yet
+            geometry, drafts = replace(geometry, specs=(StateSpec(((1,),), (1,)), *geometry.specs)), 0
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
         self.new_ledger = partial(Ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
         self.ledger = self.new_ledger()
@@ -92,7 +99,7 @@ class Engine(RuleBasedStateMachine):
         )
         self.scheduler = Scheduler(self.ledger, limits, caching)
         self.scheduler.slots.shared_prefixes.MIN_LENGTH = 3
-        self.worker = SimulatedWorker(geometry, limits.decode_tile, draft_tokens=drafts)
+        self.worker = self.new_worker()
         self.headroom = mock.patch.object(scheduler, "HEADROOM_TOKENS", headroom)
         self.requests, self.in_flight, self.resets = [], deque(), 0
 
@@ -109,8 +116,9 @@ class Engine(RuleBasedStateMachine):
         turns=st.integers(0, 6),
         streaming=st.sampled_from([False, False, True]),
         priority=st.sampled_from([0, 0, 0, -1, 1]),
+        thought=st.sampled_from([0, 0, 3]),
     )
-    def add(self, parent, dropped, added, random, output, n, stops, scored, salt, turns, streaming, priority):
+    def add(self, parent, dropped, added, random, output, n, stops, scored, salt, turns, streaming, priority, thought):
         """A prompt that continues or branches from an earlier request's tokens."""
         stem = list(self.requests[parent % len(self.requests)].tokens) if self.requests else []
         prompt = stem[: max(len(stem) - dropped, 0)] + random.choices(range(VOCABULARY), k=added)
@@ -122,6 +130,8 @@ class Engine(RuleBasedStateMachine):
             )
             self.requests.append(Request(prompt, params, max(output >> 2 * nth, 1), 0, frozenset()))
             self.requests[-1].streaming = streaming
+            self.requests[-1].snapshot_position -= thought
+            self.requests[-1].output_is_dropped = bool(thought)
         self.scheduler.add(*self.requests[-n:])
         self.run(turns, shrink=False)
 
@@ -153,8 +163,7 @@ class Engine(RuleBasedStateMachine):
         self.in_flight.clear()
         self.ledger = self.new_ledger()
         self.scheduler.start_over(self.ledger)
-        limits = self.scheduler.limits
-        self.worker = SimulatedWorker(self.ledger.geometry, limits.decode_tile, draft_tokens=limits.draft_tokens)
+        self.worker = self.new_worker()
         assert list(self.scheduler.waiting) == sorted(requests, key=lambda request: request.params.priority)
 
     @precondition(lambda self: self.requests)
@@ -204,6 +213,12 @@ class Engine(RuleBasedStateMachine):
         assert (self.worker.device.used, self.worker.mappings, self.worker.sequences) == (0, 0, {})
         assert self.scheduler.schedule(shrink=True) is None
 
+    def new_worker(self):
+        limits = self.scheduler.limits
+        return SimulatedWorker(
+            self.ledger.geometry, limits.decode_tile, None, limits.draft_tokens, limits.host_block_tokens
+        )
+
     def unfinished(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
@@ -233,6 +248,12 @@ class Engine(RuleBasedStateMachine):
             labels = {request.req_id: (request.params.cache_salt, self.resets) for request in scheduled.requests}
             self.in_flight.append((scheduled, self.worker.run(scheduled.step, labels)))
         return scheduled
+
+
+@pytest.fixture(autouse=True)
+def _snapshots_of_short_prompts():
+    with mock.patch.multiple(snapshots, **SNAPSHOT_SIZES):
+        yield
 
 
 TestEngine = Engine.TestCase

@@ -1,0 +1,18 @@
+"""Finds where a conversation's next turn will leave the current prompt."""
+
+from collections.abc import Mapping, Sequence
+
+from vattn.runtime.text.chat.reasoning import REASONING_FORMATS
+
+THOUGHT_STARTS = {each.start for each in REASONING_FORMATS.values()}
+MAX_THOUGHT_TOKENS = 8  # the most that a template writes of a thought that it opens, or opens and closes
+
+
+def last_shared_position(prompt: Sequence[int], added_tokens: Mapping[str, int]) -> int:
+    """Before a thought that the template opened, since it drops that from the history. Else before the last token.
+
+    It reads token ids, so it also works for a chat that the client has rendered itself.
+    """
+    markers = {added_tokens.get(text) for text in THOUGHT_STARTS}
+    tail = range(max(len(prompt) - MAX_THOUGHT_TOKENS, 0), len(prompt))
+    return next((position for position in tail if prompt[position] in markers), len(prompt) - 1)
