@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import read_json_text
@@ -18,8 +19,29 @@ def compile_request_grammar(
     reply: ReplySpec | None,
     added_tokens: Mapping[str, int],
 ) -> Grammar:
-    """Either there is a constraint, or the reply's tool calls must match their schemas."""
+    """Either there is a constraint, or the reply's tool calls must match their schemas.
 
+    Agents offer strict tools beside those of MCP servers, whose schemas may have any keyword. If those cannot be
+    enforced and no tool call is forced, the tools that are not strict may have any arguments, as in OpenAI's API.
+    """
+    try:
+        return _compile(compiler, constraint, reply, added_tokens)
+    except InvalidRequestError:
+        if not reply or reply.tools.required:
+            raise
+        strict = {tool["function"]["name"] for tool in reply.tools.tools if tool["function"].get("strict")}
+        if not (free := {name: {"type": "object"} for name in reply.tools.schemas if name not in strict}):
+            raise
+    tools = replace(reply.tools, schemas=reply.tools.schemas | free)
+    return _compile(compiler, constraint, replace(reply, tools=tools), added_tokens)
+
+
+def _compile(
+    compiler: GrammarCompiler,
+    constraint: StructuredOutputsParams | None,
+    reply: ReplySpec | None,
+    added_tokens: Mapping[str, int],
+) -> Grammar:
     def compile_with(spacing: Mapping[str, object]) -> Grammar:
         answer = constraint_subgrammar(constraint, spacing) if constraint else None
         if reply and (reply.reasoning or reply.tool_format):

@@ -30,12 +30,15 @@ class MessageKeeper:
         shows only the last turn. `render` returns "" for messages that the template refuses.
         """
         accepted = []
-        for candidate in _arrangements(messages):
-            if (dropped := _dropped(candidate, render)) == []:
-                return candidate
-            if dropped:
-                accepted.append((candidate, dropped))
-        if not accepted:
+        for candidates in (_arrangements(messages), map(_with_alternating_roles, _arrangements(messages))):
+            for candidate in candidates:
+                if (dropped := _dropped(candidate, render)) == []:
+                    return candidate
+                if dropped:
+                    accepted.append((candidate, dropped))
+            if accepted:
+                break
+        else:
             return messages  # The template refuses them, and rendering them will report its reason.
         messages, dropped = min(accepted, key=lambda each: len(each[1]))
         for repair in (_with_text_before_tool_calls, _with_other_roles_as_user):
@@ -98,18 +101,22 @@ def _with_text_before_tool_calls(messages: JsonObjects, dropped: list[int]) -> J
 
 
 def _with_other_roles_as_user(messages: JsonObjects, dropped: list[int]) -> JsonObjects:
-    """Turn each dropped message that is not the user's or the assistant's into a user message that names its role.
-
-    Consecutive user messages are then joined, because some templates demand that the roles alternate.
-    """
+    """Turn each dropped message that is not the user's or the assistant's into a user message that names its role."""
     if not (indices := {index for index in dropped if messages[index]["role"] not in _TURN_ROLES}):
         return messages
-    converted = (
+    converted = [
         {"role": "user", "content": f"{message['role']}: {message['content']}"} if index in indices else message
         for index, message in enumerate(messages)
-    )
+    ]
+    return _with_alternating_roles(converted)
+
+
+def _with_alternating_roles(messages: JsonObjects) -> JsonObjects:
+    """Join consecutive messages of the user's, or of the assistant's. Gemma's and Mistral's templates demand that."""
     rewritten: JsonObjects = []
-    for role, group in itertools.groupby(converted, lambda message: message["role"]):
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
-        rewritten += [run[0] | {"content": "\n\n".join(each["content"] for each in run)}] if role == "user" else run
+        if role in _TURN_ROLES and not any("tool_calls" in each for each in run[:-1]):
+            run = [run[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in run)))}]
+        rewritten += run
     return rewritten

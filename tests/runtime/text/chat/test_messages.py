@@ -58,6 +58,24 @@ def test_a_published_template_gets_every_instruction(name, roles):
     assert sorted(re.findall(r"text\d", prompt)) == [f"text{index}" for index in range(len(roles))]
 
 
+def test_consecutive_messages_are_joined_only_if_the_template_demands_that_the_roles_alternate():
+    conversation = messages("system", "developer", "user", "user", "assistant", "assistant", "user")
+    must_alternate = "{{ raise_exception('Alternate.') if not loop.changed(m.role) }}{% if m.role in"
+    source = only_roles("system", "user", "assistant")
+    assert rendered(source, conversation).count("<user>") == 3
+    joined = rendered(source.replace("{% if m.role in", must_alternate), conversation)
+    assert joined == "<system>text0\n\ntext1<user>text2\n\ntext3<assistant>text4\n\ntext5<user>text6"
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, "gemma3"])
+def test_a_published_template_takes_a_coding_agents_conversation(name):
+    """Codex begins with several messages of the user's, and Claude Code adds text after a tool's result."""
+    conversation = messages("system", "developer", "user", "user", "assistant")
+    conversation += [calling("a", content="text5"), result("a", "text6"), {"role": "user", "content": "text7"}]
+    prompt = rendered(source_of(name), conversation, tools=TOOLS)
+    assert re.findall(r"text\d|tool0", prompt) == [*(f"text{index}" for index in range(6)), "tool0", "text6", "text7"]
+
+
 @pytest.mark.parametrize("role", ["critic", "tool", "function"])
 def test_a_message_whose_role_the_template_would_skip_becomes_a_user_message(role, caplog):
     conversation = messages("system", "user", "assistant", role, "user")

@@ -200,6 +200,18 @@ def test_with_a_strict_tool_the_model_may_write_text_and_then_a_valid_tool_call(
     assert not accepts(tokenizer, chat, "So." + text.replace("count", "other"))
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict_or_a_tool_call_is_forced(name):
+    tokenizer, schema = tokenizer_with(OWN[name]), {"properties": {"x": {"type": "integer", "not": {"const": 1}}}}
+    tools = [tool("edit", EDIT, strict=True), tool("search", schema)]
+    for call, is_allowed in [(("search", {"x": 2}), True), (("edit", EXAMPLE), True), (("edit", {"x": 2}), False)]:
+        assert accepts(tokenizer, Chat(ASK, tools=tools), written_by_template(tokenizer, [call])[1]) == is_allowed
+    both_strict = [tools[0], tool("search", schema, strict=True)]
+    for chat in (Chat(ASK, tools=both_strict), Chat(ASK, tools=tools, tool_choice="required")):
+        with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+            grammar_of(tokenizer, chat)
+
+
 @pytest.mark.parametrize("name", OWN)
 def test_a_tool_call_that_is_cut_off_anywhere_is_never_complete(name):
     tokenizer = tokenizer_with(OWN[name])
