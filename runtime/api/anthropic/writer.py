@@ -80,7 +80,11 @@ class MessageWriter(_Writer):
 
 
 class StreamWriter(_Writer):
-    """One content block is open at a time. It is closed when the next one opens, or when the reply ends."""
+    """A content block is closed when the next one opens, or when the reply ends.
+
+    The block of an incomplete tool call is closed only at the end, last one first. Anthropic's beta client deletes such
+    a block from its list as it is closed, and would then look for the later blocks at the wrong indices.
+    """
 
     def __init__(self, context: CallContext, max_tokens: int) -> None:
         super().__init__(context, max_tokens)
@@ -89,6 +93,7 @@ class StreamWriter(_Writer):
         self._open_type: str | None = None
         self._tool_call: ToolCallStart | None = None  # The one in the open block, until it is complete.
         self._has_arguments = False
+        self._incomplete_indices: list[int] = []
 
     def write(self, choice: int, events: Sequence[Event], usage: Usage) -> list[str]:
         if self._tool_call:  # A group of events has its text first, also if that was written after this tool call.
@@ -122,6 +127,8 @@ class StreamWriter(_Writer):
     def end(self, usage: Usage) -> list[str]:
         stop_fields = self._stop_fields(usage)
         self._close_block()
+        for index in reversed(self._incomplete_indices):
+            self._add_event("content_block_stop", index=index, incomplete=True)
         self._add_event("message_delta", delta=stop_fields, usage=_usage_json(usage))
         self._add_event("message_stop")
         return self._take_parts()
@@ -143,7 +150,7 @@ class StreamWriter(_Writer):
             # parse the arguments, which lack their last brace. It would take no arguments at all for an empty object.
             if not self._has_arguments:
                 self._add_delta("input_json_delta", "partial_json", "{")
-            self._add_event("content_block_stop", index=self._index, incomplete=True)
+            self._incomplete_indices.append(self._index)
         elif self._open_type:
             if self._open_type == "thinking":
                 self._add_delta("signature_delta", "signature", SIGNATURE)

@@ -54,9 +54,16 @@ def streamed_message(text):
     """The message that a stream builds. An incomplete tool call keeps its `partial_json`."""
     first, *events, delta, stop = stream_events(text)
     assert [each["type"] for each in (first, delta, stop)] == ["message_start", "message_delta", "message_stop"]
-    message, block = first["message"], None
+    message, block, unfinished = first["message"], None, []
     assert (message["content"], message["stop_reason"]) == ([], None)
     for event in events:
+        if block and block["type"] == "tool_use" and (event.get("incomplete") or "content_block" in event):
+            unfinished.append(len(message["content"]))
+            message["content"].append(block)
+            block = None
+        if event.get("incomplete"):
+            assert event["index"] == unfinished.pop()
+            continue
         assert event["index"] == len(message["content"])
         assert (block is None) == (event["type"] == "content_block_start")
         if block is None:
@@ -66,11 +73,11 @@ def streamed_message(text):
             assert field in DELTA_FIELDS[block["type"]]
             block[field] = block.get(field, "") + event["delta"][field]
         else:
-            if block["type"] == "tool_use" and not event.get("incomplete"):
+            if block["type"] == "tool_use":
                 block["input"] = json.loads(block.pop("partial_json"))
             message["content"].append(block)
             block = None
-    assert block is None
+    assert (block, unfinished) == (None, [])
     assert message["usage"] | {"output_tokens": 0} == delta["usage"] | {"output_tokens": 0}
     return message | delta["delta"] | {"usage": delta["usage"]}
 

@@ -3,6 +3,8 @@
 import json
 from types import SimpleNamespace
 
+import anthropic
+import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +28,10 @@ cuts = st.sets(st.integers(1, len(REPLY)), max_size=8)
 
 def written(text, cuts=None, finish_reason="stop"):
     """The message, which is streamed if there are `cuts`."""
+    return (whole_message if cuts is None else streamed_message)(response_text(text, cuts, finish_reason))
+
+
+def response_text(text, cuts, finish_reason):
     tokenizer, stream = tokenizer_with(OWN["hermes"], reasoning_parser="qwen3"), cuts is not None
     token_ids, ends = tokenizer.encode(text, add_special_tokens=False), [*sorted(cuts or ()), None]
     parser = OutputParser(tokenizer, [], SamplingParams(), (), reply_spec(tokenizer, CHAT), stream)
@@ -34,7 +40,7 @@ def written(text, cuts=None, finish_reason="stop"):
         piece = CompletionOutput(0, token_ids=token_ids[start:end], finish_reason=None if end else finish_reason)
         parser.parse(piece)
         parts += writer.write(0, [Start(None, [], [])] * (start == 0) + events_of(piece, stream), Usage(5))
-    return (streamed_message if stream else whole_message)("".join(parts + writer.end(Usage(5, 0, len(token_ids)))))
+    return "".join(parts + writer.end(Usage(5, 0, len(token_ids))))
 
 
 @settings(max_examples=60)
@@ -64,3 +70,19 @@ def test_a_tool_call_that_is_cut_off_or_broken_never_looks_complete(ending, fini
             with pytest.raises(json.JSONDecodeError):
                 json.loads(block["partial_json"])
     assert began > 20
+
+
+def test_the_clients_stream_helpers_read_on_after_a_broken_tool_call():
+    broken = FIRST.replace("}}}", "}} oops")
+    text = f"{broken}Again.{broken}{SECOND}Bye."
+    events = response_text(text, range(1, len(text)), "stop")
+    assert [block.get("partial_json") for block in streamed_message(events)["content"]].count('{"a": {"b": "x y"}') == 2
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=events))
+    with anthropic.Anthropic(
+        base_url="http://127.0.0.1", api_key="-", http_client=httpx2.Client(transport=transport)
+    ) as client:
+        for messages in (client.messages, client.beta.messages):
+            with messages.stream(model="model", messages=CHAT.messages, max_tokens=1) as stream:
+                message = stream.get_final_message()
+            assert (message.stop_reason, message.content[-1].text) == ("end_turn", "Bye.")
+    assert [block.input for block in message.content if block.type == "tool_use"] == [{}]  # Only the complete one.
