@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from vattn.runtime.api.calls.json_parts import Json
+from vattn.runtime.api.calls.tool_results import note_in_place_of
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_text
 
@@ -14,6 +15,7 @@ BLOCK_TYPES = {
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
+RESULT_BLOCK_TYPES = ("text", "image", "document", "tool_reference")
 KIND_NAMES: dict[type, str] = {dict: "a JSON object", list: "a list", bool: "true or false"}
 # Claude Code begins its system prompt with this line. It changes with each request, so no prefix would ever be cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -69,10 +71,6 @@ def _blocks(where: str, content: object, types: tuple[str, ...]) -> Iterator[_Pa
         yield block
 
 
-def _texts(where: str, content: object) -> list[str]:
-    return [block.text("text") for block in _blocks(where, content, ("text",))]
-
-
 def _joined(texts: list[str]) -> str:
     return "\n".join(filter(None, texts))
 
@@ -85,7 +83,7 @@ def chat_messages(system: object, messages: object) -> list[Json]:
     """
     if not _checked("messages", messages, list):
         raise InvalidRequestError("messages must be a list of at least one message.")
-    instructions = [] if system is None else _texts("system", system)
+    instructions = [] if system is None else [block.text("text") for block in _blocks("system", system, ("text",))]
     converted: list[Json] = []
     # Blocks are read one at a time. Holding an object for each would make the garbage collector stop every thread.
     for turn_role, turn in itertools.groupby(_messages(messages), lambda message: message.turn_role):
@@ -105,6 +103,8 @@ def _messages(messages: object) -> Iterator[_Message]:
         role = message.fields.get("role")
         if not isinstance(role, str) or role not in BLOCK_TYPES:
             raise InvalidRequestError(f"{message.where}.role must be user, assistant or system, not {brief(role)}.")
+        if role == "system" and message.fields.get("content") is None and message.fields.get("output_config"):
+            continue  # It only changes the effort.
         has_begun |= role != "system"
         blocks = _blocks(f"{message.where}.content", message.fields.get("content"), BLOCK_TYPES[role])
         yield _Message(role, "user" if role == "system" and has_begun else role, blocks)
@@ -153,9 +153,23 @@ def _user_turn(turn: Iterable[_Message]) -> list[Json]:
 
 def _tool_result(block: _Part) -> Json:
     content = block.fields.get("content")
-    text = "" if content is None else _joined(_texts(f"{block.where}.content", content))
+    blocks = () if content is None else _blocks(f"{block.where}.content", content, RESULT_BLOCK_TYPES)
+    text = _joined([_result_text(each) for each in blocks])
     failed = block.switch("is_error") or block.fields.get("status") == "failed"
     return {"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": FAILURE_PREFIX * failed + text}
+
+
+def _result_text(block: _Part) -> str:
+    match block.fields:
+        case {"type": "image"}:
+            return note_in_place_of("image")
+        case {"type": "document", "source": {"type": "text"}}:
+            return _Part(f"{block.where}.source", block.object("source")).text("data")
+        case {"type": "document"}:
+            return note_in_place_of("file")
+        case {"type": "tool_reference"}:  # The client's tool search has found it. The prompt lists deferred tools too.
+            return f"You can call the tool {block.text('tool_name')}."
+    return block.text("text")
 
 
 def chat_tools(tools: object) -> list[Json]:

@@ -32,10 +32,19 @@ class ToolUseBlock(TypedDict):
     input: dict[str, Any]
 
 
+class MediaBlock(TypedDict):
+    type: Literal["image", "document"]
+
+
+class ToolReferenceBlock(TypedDict):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
 class ToolResultBlock(TypedDict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: NotRequired[str | list[TextBlock] | None]
+    content: NotRequired[str | list[TextBlock | MediaBlock | ToolReferenceBlock] | None]
     is_error: NotRequired[bool | None]
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, SkipValidation, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, SkipValidation, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from vattn.runtime.api.calls.adapter import CallContext, ResponseWriter, Route
@@ -24,7 +24,15 @@ from vattn.runtime.sampling_params import SamplingParams, brief
 
 PATH = "/v1/responses"
 # A response has no place for what these fields ask for. Each has its value that asks for nothing.
-COMPLETION_FIELDS = {"n": 1, "prompt_logprobs": None, "response_format": None, "return_token_ids": False}
+COMPLETION_FIELDS = {"n": 1, "prompt_logprobs": None, "return_token_ids": False}
+# A chat completion's fields that have another name here.
+RENAMED_FIELDS = {
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
 
 
 class TextOptions(RequestModel):
@@ -60,9 +68,8 @@ class ResponsesBody(GenerationBody):
         "context_management": ([],),
         "conversation": (),
         "logprobs": (False,),
-        "max_tokens": (),
-        "reasoning_effort": (),
-        "truncation": ("disabled",),
+        **dict.fromkeys(RENAMED_FIELDS, ()),
+        "truncation": ("disabled", "auto"),  # Nothing is ever dropped: an input that does not fit is refused.
     }
     # max_tool_calls limits only built-in tools.
     ignored: ClassVar[frozenset[str]] = IGNORED | {"client_metadata", "max_tool_calls"}
@@ -83,6 +90,14 @@ class ResponsesBody(GenerationBody):
     previous_response_id: Text | None = None
     # The items of the conversation that previous_response_id names. `Conversations` adds them to the body.
     previous_items: SkipJsonSchema[SkipValidation[list[Json] | None]] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_renamed_field(cls, fields: object) -> object:
+        for theirs, ours in RENAMED_FIELDS.items():
+            if isinstance(fields, dict) and fields.get(theirs) is not None:
+                raise InvalidRequestError(f"{theirs} is not supported on {PATH}. Use {ours}.")
+        return fields
 
     @field_validator("include")
     @classmethod

@@ -1,8 +1,10 @@
 """Turns a request's instructions and input items into a chat's messages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vattn.runtime.api.calls.json_parts import Json
+from vattn.runtime.api.calls.tool_results import note_in_place_of
 from vattn.runtime.api.responses.tools import CUSTOM_ARGUMENT, function_name, objects_in
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief, checked_text
@@ -109,14 +111,8 @@ class _Reader:
         if tool_call := self._cut_off.pop(call_id, None):
             self._reply.tool_calls.append(tool_call)
         self.end_reply()
-        content = _text(f"{where}.output", item.get("output"))
+        content = _text(f"{where}.output", item.get("output"), _result_part_text)
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
-
-
-def _text(where: str, content: object) -> str:
-    if isinstance(content, str):
-        return checked_text(where, content)
-    return "\n".join(_part_text(*each) for each in objects_in(where, content, "text or a list of parts"))
 
 
 def _part_text(where: str, part: Json) -> str:
@@ -124,3 +120,20 @@ def _part_text(where: str, part: Json) -> str:
         raise InvalidRequestError(f"{where} has the type {brief(kind)}; only text is supported.")
     name = "refusal" if kind == "refusal" else "text"
     return checked_text(f"{where}.{name}", part.get(name))
+
+
+def _result_part_text(where: str, part: Json) -> str:
+    match part.get("type"):
+        case "input_image":
+            return note_in_place_of("image")
+        case "input_file":
+            return note_in_place_of("file")
+        case "input_audio":
+            return note_in_place_of("audio")
+    return _part_text(where, part)
+
+
+def _text(where: str, content: object, text_of: Callable[[str, Json], str] = _part_text) -> str:
+    if isinstance(content, str):
+        return checked_text(where, content)
+    return "\n".join(text_of(*each) for each in objects_in(where, content, "text or a list of parts"))

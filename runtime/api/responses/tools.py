@@ -45,7 +45,7 @@ class Toolbox:
         for where, tool in objects_in("tools", tools):
             if tool.get("type") == "namespace":
                 self._add_namespace(where, tool)
-            else:
+            elif not _searches_nothing(tool):
                 self._add(where, tool)
         self.choice = self._read_choice(choice)
 
@@ -61,6 +61,10 @@ class Toolbox:
             raise InvalidRequestError(
                 f"{where} has the type {brief(kind)}, which is not supported. The server has no built-in tools; it "
                 "takes the types function, custom and namespace."
+            )
+        if "function" in tool and "name" not in tool:
+            raise InvalidRequestError(
+                f"{where} has a chat completion's form. Put its name and parameters beside its type."
             )
         function: Json = {"name": function_name(where, tool | {"namespace": namespace})}
         if description := "\n\n".join(filter(None, [preface, _description(where, tool)])):
@@ -91,6 +95,11 @@ class Toolbox:
         if (name := function_name(where, choice)) not in self.by_function_name:
             raise InvalidRequestError(f"{where} names {brief(name)}, which is not among the tools.")
         return name
+
+
+def _searches_nothing(tool: Json) -> bool:
+    """Codex offers this tool by default. It may search only the server's cache of web pages, and vattn has none."""
+    return tool.get("type") == "web_search" and tool.get("external_web_access") is False
 
 
 def _description(where: str, tool: Json) -> str:

@@ -71,6 +71,27 @@ def test_each_prompt_of_claude_codes_tool_loop_extends_the_one_before(name):
         previous = prompt[: prompt.index(f"Note {path}")]
 
 
+@pytest.mark.parametrize(
+    ("block", "shown"),
+    [
+        ({"type": "image", "source": {"type": "base64", "data": "AAAA"}}, "returned image content, which you cannot"),
+        ({"type": "document", "source": {"type": "base64", "data": "AAAA"}}, "returned file content, which you cannot"),
+        ({"type": "document", "source": {"type": "text", "data": "Page one"}}, "Page one"),
+        ({"type": "tool_reference", "tool_name": "grep"}, "You can call the tool grep."),
+    ],
+)
+def test_a_tools_result_that_is_not_text_does_not_end_the_conversation(block, shown):
+    turns = ("user", "Read it."), ("assistant", [use("a")]), ("user", [result("a", content=[text("Here:"), block])])
+    first_line, rest = chat(*turns).messages[-1]["content"].split("\n")
+    assert (first_line, shown in rest, "AAAA" in rest) == ("Here:", True, False)
+
+
+def test_a_system_message_that_only_sets_the_effort_adds_nothing():
+    hello = {"role": "user", "content": "Hi"}
+    body = {"messages": [hello, {"role": "system", "output_config": {"effort": "low"}}]}
+    assert validate(CountTokensBody, body).chat().messages == [hello]
+
+
 def test_a_last_assistant_message_is_continued_unless_it_is_empty():
     continued, empty = chat(("user", "Hi"), ("assistant", [text("Well,")])), chat(("user", "Hi"), ("assistant", ""))
     assert (continued.continue_final_message, continued.messages[-1]["content"]) == (True, "Well,")

@@ -132,7 +132,7 @@ RESULT, USE = {"type": "tool_result", "tool_use_id": "1"}, {"type": "tool_use", 
     [
         (user(IMAGE), "messages[0].content[0] has the type 'image'"),
         (user({"type": "document"}), "'document'"),
-        (user(RESULT | {"content": [IMAGE]}), "messages[0].content[0].content[0] has the type 'image'"),
+        (user(RESULT | {"content": [USE]}), "messages[0].content[0].content[0] has the type 'tool_use'"),
         (user(USE), "'tool_use', which is not supported there"),
         (user(RESULT | {"is_error": "yes"}), "is_error must be true or false"),
         (user({"type": "text", "text": "\ud800"}), "content[0].text is not valid Unicode"),

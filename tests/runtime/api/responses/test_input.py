@@ -27,7 +27,8 @@ def test_a_coding_agents_request_gives_the_prompt_of_the_same_chat(site, script,
     items += [{"role": "user", "content": "Thanks"}]
     options = {"include": ["reasoning.encrypted_content"], "store": False, "text": {"verbosity": "low"}}
     options |= {"reasoning": {"effort": "none", "summary": "auto"}, "prompt_cache_key": "k", "client_metadata": {}}
-    respond(site, True, instructions="Be brief.", input=items, tools=[WEATHER], **options)
+    offline_search = {"type": "web_search", "external_web_access": False}
+    respond(site, True, instructions="Be brief.", input=items, tools=[WEATHER, offline_search], **options)
     assert "unknown request field" not in caplog.text
 
     function = {"name": "weather", "arguments": CALL["arguments"]}
@@ -47,6 +48,17 @@ def test_a_coding_agents_request_gives_the_prompt_of_the_same_chat(site, script,
     assert script.prompts[0] == script.prompts[1]
     assert "<think>Hm.</think>I will look." in script.prompts[0]
     assert script.prompts[0].endswith("<think></think>")
+
+
+@pytest.mark.parametrize("kind", ["image", "file", "audio"])
+def test_a_tools_output_that_is_not_text_does_not_end_the_conversation(site, script, kind):
+    output = [{"type": "input_text", "text": "Here:"}, {"type": f"input_{kind}", "file_id": "file_1"}]
+    respond(site, input=[message("user", "Hi"), CALL, RESULT | {"output": output}])
+    assert f"Here:\n[The tool returned {kind} content, which you cannot see." in script.prompts[0]
+
+
+def test_automatic_truncation_is_taken_while_the_input_fits(site, script):
+    assert respond(site, input="Hi", truncation="auto")["truncation"] == "disabled"
 
 
 def test_a_tool_call_that_was_cut_off_is_left_out_unless_it_is_answered(site, script):
@@ -102,7 +114,8 @@ def test_a_client_that_disconnects_aborts_its_request(site):
         ({"input": [{"id": "msg_1"}]}, "item_reference, which is not supported"),
         ({"input": [RESULT]}, "input[0] answers the call_id 'c1'"),
         ({"tools": [WEATHER, {"type": "web_search"}]}, "tools[1] has the type 'web_search'"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name must be text"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0] has a chat completion's form"),
+        ({"tools": [{"type": "function"}]}, "tools[0].name must be text"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice has the type 'file_search'"),
         ({"tool_choice": {"type": "function", "name": "f"}}, "not among the tools"),
         ({"text": {"format": {"type": "json_schema"}}}, 'text.format needs "schema"'),
@@ -112,8 +125,10 @@ def test_a_client_that_disconnects_aborts_its_request(site):
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt is not supported"),
-        ({"truncation": "auto"}, "truncation is not supported"),
-        ({"max_tokens": 5}, "max_tokens is not supported"),
+        ({"truncation": "middle"}, "truncation is not supported"),
+        ({"truncation": "auto", "input": "word " * 33_000}, "maximum context length"),
+        ({"max_tokens": 5}, "max_tokens is not supported on /v1/responses. Use max_output_tokens."),
+        ({"response_format": {"type": "json_object"}}, "Use text.format."),
         ({"n": 2}, "n is not supported"),
         ({"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
         ({"max_output_tokens": 0}, "max_output_tokens must be"),
