@@ -15,6 +15,8 @@ from vattn.runtime.vllm_flags import FLAGS, IGNORED_VALUES, RENAMED, TUNES_VLLM,
 log = logging.getLogger(__name__)
 
 HF_OVERRIDE_KEYS = ("rope_scaling", "rope_theta")  # vLLM once had a flag for each of these keys of a model's config.
+# In vLLM, None asks for the default of these. vattn's defaults for them are not None.
+NONE_IS_DEFAULT = ("attention_backend", "distributed_executor_backend", "enable_prefix_caching", "enforce_eager")
 
 
 def flag_spelling(name: str) -> str:
@@ -36,6 +38,8 @@ def translate(given: Mapping[str, Any], own: Collection[str], as_flags: bool = F
     """
     latest: dict[str, tuple[str, Any]] = {}  # The last spelling of a setting counts. It is kept for the messages.
     for name, value in given.items():
+        if value is None and name in NONE_IS_DEFAULT:
+            continue
         shown = flag_spelling(name) if as_flags else name
         if name not in own and (switch := negated_switch(name)):
             name, value = switch, not _checked(shown, parse.switch, value)
@@ -53,6 +57,8 @@ def translate(given: Mapping[str, Any], own: Collection[str], as_flags: bool = F
             settings[name] = value
         elif name == "served_model_name":  # vLLM's LLM takes it too, as a label for its metrics.
             ignored["only for a server"].append(shown)
+        elif name in ("tokenizer_revision", "code_revision") and _is_the_models_revision(value, given):
+            ignored["the same as the model's revision"].append(shown)
         elif flag.support is Support.WORKS:
             refused["it is a flag of `vattn serve` alone"].append(shown)
         elif flag.support is Support.IGNORED:
@@ -83,6 +89,12 @@ def _checked(shown: str, parser: parse.Parser, value: Any) -> Any:
         return parser(value)
     except ValueError as expected:
         raise ConfigError(f"{shown} must be {expected}, not {value!r}.") from None
+
+
+def _is_the_models_revision(revision: Any, given: Mapping[str, Any]) -> bool:
+    """A tokenizer that is not the model's is read from its main branch."""
+    has_own_tokenizer = given.get("tokenizer") is not None
+    return bool(revision == (given.get("revision") or "main")) and (revision == "main" or not has_own_tokenizer)
 
 
 def _asks_for_nothing(flag: Flag, value: Any) -> bool:

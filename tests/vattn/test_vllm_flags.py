@@ -115,9 +115,32 @@ def test_vllms_spellings_and_the_released_ones(line, expected):
 
 def test_json_values_may_be_given_whole_or_key_by_key():
     line = """m --hf-overrides '{"a": {"b_c": 1}}' --hf_overrides.a.d_e=x.y --hf-overrides.f 0.5 --rope-theta 1e6
-        --hf-overrides.architectures+ A,B --hf-overrides.architectures+=C"""
+        --hf-overrides.architectures+ A,B --hf-overrides.architectures+=C --hf-overrides.g 128K --hf-overrides.h mask"""
     wanted = {"a": {"b_c": 1, "d_e": "x.y"}, "f": 0.5, "architectures": ["A", "B", "C"], "rope_theta": 1e6}
-    assert json.loads(parsed(line)["hf_overrides"]) == wanted
+    assert json.loads(parsed(line)["hf_overrides"]) == wanted | {"g": 131072, "h": "mask"}
+
+
+def test_a_number_with_an_exponent_in_a_config_file_is_a_number(tmp_path):
+    (tmp_path / "a.yaml").write_text("revision: 12e45\nhf-overrides:\n  a: 1e6\n  b: -2.5E-3\n  c: '1e6'\n")
+    values = parsed(f"m --config {tmp_path}/a.yaml")
+    assert (values["revision"], json.loads(values["hf_overrides"])) == ("12e45", {"a": 1e6, "b": -0.0025, "c": "1e6"})
+
+
+def test_another_revision_flag_is_refused_only_if_it_differs_from_the_models():
+    assert parsed("m --revision a --tokenizer-revision a --code-revision a") == {"model": "m", "revision": "a"}
+    assert parsed("m --tokenizer-revision main") == {"model": "m"}
+    for line in (
+        "--code-revision a",
+        "--revision a --code-revision main",
+        "--revision a --tokenizer t --code-revision a",
+    ):
+        with pytest.raises(ConfigError, match="Cannot use --code-revision"):
+            parsed(f"m {line}")
+
+
+def test_none_asks_for_the_default_where_it_does_in_vllm():
+    keywords = dict.fromkeys(["enable_prefix_caching", "distributed_executor_backend", "attention_backend"])
+    assert EngineConfig.of("m", enforce_eager=None, **keywords) == EngineConfig("m")
 
 
 def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():

@@ -1,5 +1,6 @@
 """Reads the YAML file of --config."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,13 @@ from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.files import read_text
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does. PyYAML takes it for text unless it is written 1.0e+6."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789")
+
+
 def read_config_file(path: str) -> dict[str, Any]:
     """The file's values by key. Each is None, a JSON object, or text or a list of texts as a command line has them.
 
@@ -16,7 +24,7 @@ def read_config_file(path: str) -> dict[str, Any]:
     """
     text = read_text(Path(path).expanduser())
     try:
-        typed, as_written = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
+        typed, as_written = yaml.load(text, _Loader) or {}, yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold an API key.
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from None

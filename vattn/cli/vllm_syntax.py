@@ -4,6 +4,7 @@ vLLM's syntax has --model, --config, several values after one flag, dotted keys 
 a flag. `runtime/vllm_flags.py` says what becomes of each of its flags.
 """
 
+import contextlib
 import difflib
 import json
 import re
@@ -173,8 +174,11 @@ class _CommandLine:
         if key.endswith("+"):
             earlier = target.get(key[:-1])
             target[key[:-1]] = (earlier if isinstance(earlier, list) else []) + text.split(",")
-        else:
-            target[key] = from_json_or_text(text)
+            return
+        target[key] = from_json_or_text(text)
+        if text.endswith(tuple("kKmM")):  # As in vLLM, 128k is a number.
+            with contextlib.suppress(ValueError):
+                target[key] = parse.token_count(text)
 
     def _resolve(self, spelled: str) -> _Spelling | None:
         spelled = spelled.replace("_", "-")
