@@ -149,7 +149,7 @@ class EngineConfig:
     )
     max_num_seqs: int | None = _setting(None, parse.count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
     max_num_batched_tokens: int | None = _setting(
-        None, parse.token_count, "Tokens in a step: 8192 on a GPU, 1024 on a CPU."
+        None, parse.token_count, "Tokens in a step: 8192 on a GPU, 512 on a CPU."
     )
     schedule_by_max_tokens: bool = _setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."

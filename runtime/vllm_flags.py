@@ -91,7 +91,7 @@ TABLE = [
         "always on in vattn",
         """
         enable-auto-tool-choice enable-chunked-prefill async-scheduling enable-prompt-tokens-details enable-sleep-mode
-        enable-extensible-kv-cache scheduling-policy= language-model-only
+        enable-extensible-kv-cache scheduling-policy= language-model-only exclude-tools-when-tool-choice-none
         """,
     ),
     *_ignored(
@@ -224,7 +224,7 @@ TABLE = [
         "vattn's API does not have this",
         """
         chat-template-content-format=auto|string trust-request-chat-template response-role=assistant
-        reasoning-effort-map= anthropic-disabled-thinking-effort=auto exclude-tools-when-tool-choice-none
+        reasoning-effort-map= anthropic-disabled-thinking-effort=auto
         tool-strict-level=auto tool-server= return-tokens-as-token-ids enable-force-include-usage
         enable-per-request-metrics enable-server-load-tracking enable-tokenizer-info-endpoint enable-request-id-headers
         sse-keep-alive-interval= fingerprint-mode=none tokens-only enable-scale-out

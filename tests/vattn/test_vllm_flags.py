@@ -105,6 +105,7 @@ def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_sec
         ("m --kv-cache-memory-bytes 2g", {"kv_cache_memory": "2gB"}),
         ("m -O3 -O 2 -O.mode=3 -cc.pass_config.fuse=true -cc.custom_ops+ -rms_norm --no-async-scheduling", {}),
         ("m --attention-backend FLASH_ATTN --load-format fastsafetensors", {}),
+        ("m --exclude-tools-when-tool-choice-none", {}),
         ("m --attention-backend flash-attn", {"attention_backend": "flash-attn"}),
         ("m --chat-template '--x {{ a.b }}=c'", {"chat_template": "--x {{ a.b }}=c"}),
     ],
