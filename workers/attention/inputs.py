@@ -6,6 +6,7 @@ on the batch's shape, so that a CUDA graph can replay it. Entries past the real 
 
 from typing import Generic, NamedTuple
 
+from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.transfer import Array
 
 
@@ -48,7 +49,7 @@ class LastLayerInputs(NamedTuple, Generic[Array]):
     """Only a request's last token is sampled from. So the last layer needs nothing of the others but their K and V."""
 
     output_rows: Array  # [requests]: the index of each one's last token
-    decode: DecodeInputs[Array] | None  # for those tokens' queries
+    decode: DecodeInputs[Array] | None  # for those tokens' queries, if the layer has K and V
 
 
 class AttentionInputs(NamedTuple, Generic[Array]):
@@ -58,3 +59,4 @@ class AttentionInputs(NamedTuple, Generic[Array]):
     positions: Array  # [tokens]
     groups: tuple[GroupInputs[Array], ...]
     last_layer: LastLayerInputs[Array] | None  # None if it computes every token
+    recurrent: RecurrentInputs[Array] | None = None  # for a model with Gated DeltaNet layers

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,9 @@ from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.inputs import AttentionInputs, LastLayerInputs
 from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels.dispatch import Kernels
+from vattn.workers.recurrent.inputs import plan_recurrent
+from vattn.workers.recurrent.layer import Projections, RecurrentLayer
+from vattn.workers.recurrent.weights import GatedDeltaWeights
 from vattn.workers.transfer import Ints, padded
 
 
@@ -24,9 +28,13 @@ class AttentionLayer(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
-    layers: Sequence[AttentionLayer]
-    groups: Sequence[AttentionGroup]
+    layers: Sequence[AttentionLayer | RecurrentLayer]
+    groups: Sequence[AttentionGroup]  # of the layers that have K and V, of which a model needs at least one
     kernels: Kernels
+
+    @cached_property
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return [layer for layer in self.layers if isinstance(layer, RecurrentLayer)]
 
     @property
     def prefills_in_graphs(self) -> bool:
@@ -40,15 +48,20 @@ class Attention:
         """The step's inputs, padded for `graph`. Unless `every_token`, the model returns each request's last alone."""
         exact = self.shape_of(batch)
         shape, ends = graph or exact, np.cumsum(batch.counts)
-        last_layer = None
+        last_layer = recurrent = None
         if exact.prefills and not every_token and (graph or exact.tokens > exact.requests):
-            decode = self.groups[self.layers[-1].group].plan_last_tokens(batch, exact.prefills, shape.requests)
+            decode = None
+            if isinstance(last := self.layers[-1], AttentionLayer):
+                decode = self.groups[last.group].plan_last_tokens(batch, exact.prefills, shape.requests)
             last_layer = LastLayerInputs(padded(ends - 1, shape.requests), decode)
+        if self.recurrent_layers:
+            recurrent = plan_recurrent(batch, exact.prefills, shape, self.recurrent_layers[0].block_tokens)
         return AttentionInputs(
             req_ids=padded(np.repeat(batch.req_ids, batch.counts), shape.tokens, -1),
             positions=padded(np.arange(exact.tokens) + np.repeat(batch.lengths - ends, batch.counts), shape.tokens),
             groups=tuple([group.plan(batch, exact.prefills, shape, bool(graph)) for group in self.groups]),
             last_layer=last_layer,
+            recurrent=recurrent,
         )
 
     def for_step(self, batch: Batch, graph: BatchShape | None, inputs: AttentionInputs[Tensor]) -> "StepAttention":
@@ -78,14 +91,29 @@ class StepAttention:
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [output rows, heads * head_dim].
         """
-        attention, inputs = self.attention, self.inputs
-        keys, values, rope, index = attention.layers[layer]
+        attention, inputs, cache = self.attention, self.inputs, self.attention.layers[layer]
+        assert isinstance(cache, AttentionLayer)
+        keys, values, rope, index = cache
         group, spans = attention.groups[index], self.spans[index]
         q = attention.kernels.rope_and_cache(qkv, rope, inputs.req_ids, inputs.positions, keys, values)
         if (last := self._last_layer(layer)) and last.decode:
             return group.attend(q[last.output_rows], keys, values, None, last.decode, mixed=True).flatten(1)
         out = group.attend(q, keys, values, spans, inputs.groups[index].decode, mixed=spans is not None)
         return self.output_rows(layer, out).flatten(1)
+
+    def gated_delta(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GatedDeltaWeights
+    ) -> Tensor:
+        """A Gated DeltaNet layer between its projections: the convolution, the gated delta rule and the gated norm.
+
+        `qkv` is [tokens, 2 * k_heads * k_dim + v_heads * v_dim], `z` is [tokens, v_heads * v_dim], and `b` and `a` are
+        [tokens, v_heads]. Each may be a slice of a wider tensor's columns. The result is [output rows, z's width].
+        """
+        inputs, recurrent = self.inputs, self.attention.layers[layer]
+        assert isinstance(recurrent, RecurrentLayer)
+        assert inputs.recurrent
+        out = recurrent(Projections(qkv, z, b, a), weights, inputs.req_ids, inputs.positions, inputs.recurrent)
+        return self.output_rows(layer, out)
 
     def output_rows(self, layer: int, x: Tensor) -> Tensor:
         """The rows of x that go on after this layer's attention: all, but in the last layer only those to sample."""

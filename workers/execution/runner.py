@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from vattn.workers.attention.step import Attention
+from vattn.workers.attention.step import Attention, AttentionLayer
 from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape
 from vattn.workers.execution.graph_shapes import GraphShapes
 from vattn.workers.execution.graphs import Graphs, StepInputs
@@ -18,7 +18,7 @@ class Runner:
         """Batches of up to `graph_requests` requests and `graph_tokens` tokens may run as CUDA graphs."""
         self.model: Model | None = model  # None while the worker sleeps
         self._attention = attention
-        keys = attention.layers[0].keys
+        keys = next(layer.keys for layer in attention.layers if isinstance(layer, AttentionLayer))
         self._device = keys.device
         self.last_tokens = torch.zeros(len(keys), dtype=torch.int64, device=self._device)  # by reqId; the sampler's
         self.graphs = None
