@@ -9,7 +9,7 @@ from vattn.kvmem.backends.devices import fit_geometry
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size
-from vattn.kvmem.spec import CacheSpec
+from vattn.kvmem.spec import CacheSpec, LayerSpec
 from vattn.workers.attention.backend import AttentionBackend
 from vattn.workers.attention.choice import choose_backend
 from vattn.workers.attention.dequantizing import for_fp8_cache
@@ -18,6 +18,7 @@ from vattn.workers.attention.step import Attention, AttentionLayer
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.layers.rope import rope_tables
+from vattn.workers.recurrent.layer import RecurrentLayer
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig
@@ -28,10 +29,11 @@ CPU_SHARE = 0.25  # of the host's memory, for the cache
 Backends = dict[int, AttentionBackend]  # by head_dim
 
 
-def choose_backends(config: WorkerConfig, specs: tuple[CacheSpec, ...], device: torch.device) -> Backends:
+def choose_backends(config: WorkerConfig, specs: tuple[LayerSpec, ...], device: torch.device) -> Backends:
     backends, dtype = {}, getattr(torch, config.dtype)
-    for head_dim in dict.fromkeys(spec.head_dim for spec in specs):
-        windows = [spec.window for spec in specs if spec.head_dim == head_dim]
+    kv_specs = [spec for spec in specs if isinstance(spec, CacheSpec)]
+    for head_dim in dict.fromkeys(spec.head_dim for spec in kv_specs):
+        windows = [spec.window for spec in kv_specs if spec.head_dim == head_dim]
         backend = choose_backend(config.attention_backend, device, dtype, head_dim, any(windows))
         if config.kv_cache_dtype == "fp8":
             backend = for_fp8_cache(backend, config, device, head_dim, windows)
@@ -39,7 +41,7 @@ def choose_backends(config: WorkerConfig, specs: tuple[CacheSpec, ...], device: 
     return backends
 
 
-def cache_geometry(config: WorkerConfig, specs: tuple[CacheSpec, ...], backends: Backends, memory: Backend) -> Geometry:
+def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends: Backends, memory: Backend) -> Geometry:
     wanted = Geometry(
         specs,
         slots=max(MIN_SLOTS, 2 * config.max_num_seqs),
@@ -67,10 +69,19 @@ def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapp
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
             decode = SplitKvDecode(config.model.heads // shard.size, dtype, tensors[group.layers[0]][0], num_sms)
         groups.append(AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode))
-    group_of = {layer: index for index, group in enumerate(geometry.groups) for layer in group.layers}
+    group_of = {layer: index for index, group in enumerate(geometry.kv_groups) for layer in group.layers}
     ropes = rope_tables(config.model, config.max_model_len, device)
-    layers = [AttentionLayer(keys, values, ropes[n], group_of[n]) for n, (keys, values) in enumerate(tensors)]
+    layers = [
+        AttentionLayer(first, second, ropes[n], group_of[n])
+        if n in group_of
+        else recurrent_layer(first.view(dtype), second)
+        for n, (first, second) in enumerate(tensors)
+    ]
     return Attention(layers, groups, kernels_for(device))
+
+
+def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor) -> RecurrentLayer:
+    return RecurrentLayer(conv_states, states)
 
 
 def cache_ceiling(config: WorkerConfig, shard: Shard, memory: Backend, used: int) -> int:

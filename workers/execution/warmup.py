@@ -45,6 +45,8 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
     if req_id is None:
         raise ConfigError(f"The model's weights leave no memory for a KV cache on {mapper.backend.device}.")
     apply_plan()
+    if geometry.state_bytes:
+        mapper.state_view(req_id).zero_()  # some rows resume from it before any has written it
 
     def batch(prefills: list[int], decodes: int, shared: bool = False) -> Batch:
         counts = np.array(prefills + [1] * decodes)
