@@ -81,6 +81,10 @@ def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapp
 
 
 def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor) -> RecurrentLayer:
+    if states.is_cuda:
+        from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer  # late, since it loads Triton
+
+        return GpuRecurrentLayer(conv_states, states)
     return RecurrentLayer(conv_states, states)
 
 

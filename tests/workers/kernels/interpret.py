@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-FILES = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_fp8_kernels.py")]
+FILES = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_fp8_kernels.py", "test_delta_kernels.py")]
 LAUNCHED = "Launched kernels:"
 
 
@@ -25,6 +25,16 @@ def round_to_fp8_as_a_gpu_does(interpreter):
         return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     interpreter._convert_float = rounded
+
+
+def broadcast_conditions_as_booleans(interpreter):
+    """The interpreter broadcasts a comparison of two scalars in their dtype, and then refuses it as a mask."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def typed_splat(builder, result_type, scalar):
+        return splat(builder, result_type, interpreter.TensorHandle(scalar.data, result_type.scalar))
+
+    interpreter.InterpreterBuilder.create_splat = typed_splat
 
 
 def record_launches(interpreter):
@@ -61,6 +71,7 @@ def main():
     from triton.runtime import interpreter
 
     round_to_fp8_as_a_gpu_does(interpreter)
+    broadcast_conditions_as_booleans(interpreter)
     patch_the_language_once_a_launch(interpreter)
     launched = record_launches(interpreter)
     # These tests use no shared fixture, and conftest.py would import the whole engine.
