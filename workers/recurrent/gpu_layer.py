@@ -37,10 +37,11 @@ class GpuRecurrentLayer(RecurrentLayer):
             "BLOCK_WIDTH": triton.next_power_of_2(past_tokens + 1),
         }
         self._block_k, self._block_v = (max(triton.next_power_of_2(dim), MIN_DOT_SIZE) for dim in (k_dim, v_dim))
+        # It is this layer's own, since the decode kernel counts in it before it waits for the kernels of other layers.
         self._readers = states.new_zeros(slots, k_heads, dtype=torch.int32)
         if conv_states.dtype == torch.float32:  # it does not use tensor cores, and large tiles would not fit
             self.block_tokens, self._scan_v, self._scan_stages = MIN_DOT_SIZE, MIN_DOT_SIZE, 1
-        else:  # Hopper's fast matmuls need 64 rows
+        else:  # Hopper's fast matmuls need 64 rows. Smaller tiles fit the shared memory of all other GPUs.
             self._scan_v, self._scan_stages = (64, 3) if is_hopper(states.device) else (32, 2)
 
     def __call__(
@@ -72,6 +73,7 @@ class GpuRecurrentLayer(RecurrentLayer):
             **self._heads,
             BLOCK_K=self._block_k,
             BLOCK_V=self._block_v,
+            num_warps=4,  # with more threads than a head has dimensions, Triton repeats the convolution in each of them
             **pdl_options(out.device),
         )
         return out
@@ -112,7 +114,7 @@ class GpuRecurrentLayer(RecurrentLayer):
             B_STRIDE=x.b.stride(0),
             A_STRIDE=x.a.stride(0),
             BLOCK_K=self._block_k,
-            maxnreg=168,
+            maxnreg=168 if is_hopper(out.device) else None,  # so that three programs fit an SM
             **common,
         )
         slices = triton.cdiv(v_dim, self._scan_v)

@@ -14,6 +14,10 @@ from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
+from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
+from vattn.workers.recurrent.inputs import RecurrentInputs
+from vattn.workers.recurrent.layer import Projections
+from vattn.workers.recurrent.weights import GatedDeltaWeights
 from vattn.workers.transfer import upload_nested
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels are compiled and run on it")
@@ -57,6 +61,15 @@ def launch_decode(gpu, dtype, cache_dtype, steps):
         decode(q, keys, values, torch.empty_like(q), upload_nested(torch.device("cpu"), tables))
 
 
+def launch_gated_delta(gpu):
+    """With the shapes of Qwen3.5 27B."""
+    layer = GpuRecurrentLayer(gpu.empty(256, 3, 10240), gpu.empty(256, 48, 128, 128, dtype=F32))
+    x, ids = Projections(*gpu.empty(64, 16480).split([10240, 6144, 48, 48], 1)), gpu.empty(64, dtype=I32)
+    per_head, table = gpu.empty(48, dtype=F32), gpu.empty(32, 5, dtype=I32)
+    weights = GatedDeltaWeights(gpu.empty(10240, 4), per_head, per_head, gpu.empty(128), 1e-6)
+    layer(x, weights, ids, ids, RecurrentInputs(gpu.empty(3, dtype=I32), table, table))
+
+
 def launch_16_and_32_bit_kernels(gpu):
     kernels, x, norm = kernels_for(gpu.device), gpu.empty(8, HIDDEN), gpu.empty(HIDDEN)
     kernels.rms_norm(x, norm, 1e-5)
@@ -74,6 +87,7 @@ def launch_16_and_32_bit_kernels(gpu):
         launch_moe(gpu, kernels, tokens, gate_up, down)
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
     launch_decode(gpu, F32, F32, [(64, True)])
+    launch_gated_delta(gpu)
 
 
 def launch_fp8_kernels(gpu):

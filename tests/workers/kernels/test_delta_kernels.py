@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.workers.kernels.support import DEVICE, HALF, INTERPRETED
+from tests.workers.kernels.support import DEVICE, INTERPRETED
 from tests.workers.recurrent.support import Requests, Sizes, random_projections
 from vattn.workers.batch import BatchShape
 from vattn.workers.recurrent import gpu_layer
@@ -60,16 +60,16 @@ def replay(graphs, shape, launch, x, inputs):
 
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
-    [(Sizes(2, 4, 16, 48), HALF), (Sizes(1, 3, 24, 16, width=3), torch.float32)],
-    ids=["half", "float32"],
+    [(Sizes(2, 4, 16, 48), torch.float16), (Sizes(1, 3, 24, 16, width=3), torch.float32)],
+    ids=["float16", "float32"],
 )
 def test_small_heads_in_every_kind_of_step(sizes, dtype, monkeypatch):
     monkeypatch.setattr(gpu_layer, "SCAN_PROGRAMS", 1)  # so that a program takes several requests in turn
     monkeypatch.setattr(gpu_layer, "MIXED_DECODE_PROGRAMS", 1)
     mixed, decoding = BatchShape(72, 8, 4), BatchShape(4, 4, 0)
     steps = [
-        (None, {0: 131 if dtype == HALF else 35, 1: 2, 2: 1}),
-        (mixed, {2: 2, 1: 65 if dtype == HALF else 17, 0: 1, 3: 1}),
+        (None, {0: 131 if dtype == torch.float16 else 35, 1: 2, 2: 1}),
+        (mixed, {2: 2, 1: 65 if dtype == torch.float16 else 17, 0: 1, 3: 1}),
         (mixed, {0: 3}),
         (decoding, {3: 1, 4: 1, 1: 1}),
         (decoding, {1: 1, 0: 1}),
@@ -90,4 +90,4 @@ def test_the_heads_of_qwen_27b_in_every_kind_of_step():
         (decoding, dict.fromkeys(range(5), 1) | decodes(40)),
         (decoding, decodes(2)),
     ]
-    run_steps(QWEN_27B, HALF, steps)
+    run_steps(QWEN_27B, torch.bfloat16, steps)

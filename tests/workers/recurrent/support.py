@@ -15,8 +15,8 @@ from vattn.workers.recurrent import reference
 from vattn.workers.recurrent.layer import Projections
 from vattn.workers.recurrent.weights import GatedDeltaWeights
 
-# Of one token's output, or one head's state, relative to its norm.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Of one token's output, or one head's state, relative to its norm. Float16 is for small heads, whose errors vary more.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 2e-2}
 
 
 class Sizes(NamedTuple):
@@ -43,7 +43,7 @@ def random_weights(sizes, dtype, device):
         a_log=torch.linspace(-6, 2.5, sizes.v_heads, device=device),
         dt_bias=torch.randn(sizes.v_heads, device=device),
         norm=(torch.rand(sizes.v_dim, device=device) + 0.5).to(dtype),
-        eps=1e-6,
+        eps=1e-4,  # a smaller one would magnify the rounding errors of a head whose output is nearly zero
     )
 
 
