@@ -65,8 +65,10 @@ def gated_delta(
     tokens, (heads, k_dim, v_dim) = len(qkv), state.shape
     window = torch.cat([conv_state, qkv]).float()
     conv_state.copy_(window[tokens:])
-    taps = weights.conv.float().T.contiguous()
-    x = F.silu(torch.stack([window[n : n + tokens] * tap for n, tap in enumerate(taps)]).sum(0))
+    x = torch.zeros_like(window[:tokens])
+    for n, tap in enumerate(weights.conv.float().T):
+        x.addcmul_(window[n : n + tokens], tap.contiguous())
+    F.silu(x, inplace=True)
 
     qk, v = x[:, : -heads * v_dim].unflatten(1, (2, -1, k_dim)), x[:, -heads * v_dim :].unflatten(1, (heads, v_dim))
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
