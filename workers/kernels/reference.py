@@ -37,10 +37,20 @@ def gelu_mul(gate_up: Tensor) -> Tensor:
     return (F.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
 
 
-def select_experts(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Each token's `top_k` likeliest experts, and the weight of each in its output. Both are [tokens, top_k]."""
-    topk_weights, topk_ids = logits.float().softmax(-1).topk(top_k)
-    return topk_ids, topk_weights / topk_weights.sum(-1, keepdim=True) if renormalize else topk_weights
+def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` likeliest experts, and the weight of each in its output. Both are [tokens, top_k].
+
+    If `shared`, the last column of `logits` is the gate of a shared expert, which is the last expert. Every token gets
+    it as one more choice, and its weight is the gate's sigmoid.
+    """
+    experts = logits.shape[1] - shared
+    topk_weights, topk_ids = logits[:, :experts].float().softmax(-1).topk(top_k)
+    if renormalize:
+        topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
+    if shared:
+        topk_ids = F.pad(topk_ids, (0, 1), value=experts)
+        topk_weights = torch.cat([topk_weights, logits[:, experts:].float().sigmoid()], 1)
+    return topk_ids, topk_weights
 
 
 def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

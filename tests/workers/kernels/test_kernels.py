@@ -78,6 +78,16 @@ def test_experts_with_uneven_loads_and_a_padding_row(gpu, tokens, experts, count
     assert_near(gpu.fused_moe(x, topk_ids, topk_weights, gate_up, down)[:-1], want)
 
 
+@pytest.mark.parametrize(("experts", "count", "renormalize"), [(256, 8, True), (512, 10, True), (6, 2, False)])
+def test_a_shared_expert_is_every_tokens_last_choice(gpu, experts, count, renormalize):
+    logits = randn(3, experts + 8, dtype=torch.float32)[:, 2 : experts + 3]
+    routed = reference.select_experts(logits[:, :-1], count, renormalize)
+    for kernels in (gpu, reference):
+        topk_ids, topk_weights = kernels.select_experts(logits, count, renormalize, shared=True)
+        assert topk_ids.tolist() == [[*row, experts] for row in routed[0].tolist()]
+        assert_near(topk_weights, torch.cat([routed[1], logits[:, -1:].sigmoid()], 1))
+
+
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, HALF), (300, torch.float32)])
 def test_the_max_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
     logits = randn(6, vocabulary + 3, dtype=dtype)[:, :vocabulary]
