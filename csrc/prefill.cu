@@ -3,6 +3,7 @@
 //
 // Long prompts run at the GPU's power limit, so the kernel is built to move little data. A cluster of two blocks takes
 // 256 of a KV head's queries, and each block multicasts half of every tile of K and V. The queries stay in registers.
+// With heads of 256 the output takes up most of those, so the queries are in shared memory, and a tile is half as long.
 //
 // With an FP8 cache the queries are quantised too, each row with a scale of its own. wgmma cannot transpose FP8, so
 // three more warps convert V to float16.
@@ -10,15 +11,16 @@
 // This kernel lets the next one start only after its own inputs are ready, so decode.cu can run beside it without
 // waiting. If `reserve_sms` says so, a third of the clusters exit at once and leave their SMs to decode.cu.
 //
-// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), COPY_TOKENS, and two wgmmas:
-// WGMMA_QK into `scores`, and WGMMA_PV into `acc`.
+// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), TILE (the tokens in a stage),
+// COPY_TOKENS, QUERY_BYTES (the queries' shared memory, or 0), and two wgmmas: WGMMA_QK into `scores`, and WGMMA_PV
+// into `acc`.
 
 #if FP8
 #define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
 #endif
 #include "hopper.cuh"
 
-constexpr int TILE = 128, GROUP = HEADS / KV_HEADS;  // tokens in a stage, and query heads for each KV head
+constexpr int GROUP = HEADS / KV_HEADS;  // query heads for each KV head
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
 constexpr int PANEL_BYTES = TILE * 128;  // a tile is laid out in panels, each with 128 bytes of every token
 constexpr int TILE_BYTES = TILE * HEAD_BYTES, UPCAST_TILE_BYTES = TILE * DIM * 2;
@@ -157,6 +159,29 @@ INLINE float load_query(const u32* q, u32* fragment) {
   return amax * (1.f / 448);
 }
 
+#if QUERY_BYTES
+static_assert(HEAD_BYTES == 32 * 16 && TILE == 64, "a lane copies 16 bytes of a row, and a warpgroup has TILE rows");
+
+INLINE void warpgroup_sync(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(3 + warpgroup) : "memory"); }
+
+// Copies a warp's 16 rows of Q to its warpgroup's `tile` in shared memory, which is laid out as a tile of K is.
+// `row_address` gives the address in Q of the warp's i-th row.
+template <typename RowAddress>
+INLINE void stage_queries(RowAddress row_address, u32 tile, int warp) {
+  const int lane = threadIdx.x % 32;
+  const u32 to = tile + lane / 8 * PANEL_BYTES + warp % 4 * 16 * 128;
+  warpgroup_sync(warp / 4);  // no warp still multiplies by the queries that were here before
+#pragma unroll
+  for (int i = 0; i < 16; ++i)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 :
+                 : "r"(to + i * 128 + (lane % 8 ^ i % 8) * 16), "l"(__cvta_generic_to_global(row_address(i) + 4 * lane))
+                 : "memory");
+  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+  warpgroup_sync(warp / 4);
+}
+#endif
+
 // Online softmax with conditional rescaling. A thread has two rows, 8 apart, and two columns in every eight.
 //
 // A row's P is relative to `row_max`, its greatest score at the time of the last rescale. It is rescaled again only
@@ -236,11 +261,18 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
             row % GROUP) *
            DIM;
   };
-  u32 queries[HEAD_BYTES / 8], p[TILE / 4];
+  u32 p[TILE / 4];
   float scores[TILE / 2], acc[DIM / 2] = {};
   Softmax softmax{{work.position(row), work.position(row + 8)}, window};
+#if QUERY_BYTES
+  const u32 query_tile = shared_memory() + warpgroup * TILE_BYTES;
+  stage_queries([&](int i) { return q + row_offset(first_row + i) / 2; }, query_tile, warp);
+  softmax.scales[0] = softmax.scales[1] = SCALE;
+#else
+  u32 queries[HEAD_BYTES / 8];
 #pragma unroll
   for (int j = 0; j < 2; ++j) softmax.scales[j] = SCALE * load_query(q + row_offset(row + 8 * j) / 2, queries + j);
+#endif
 
   const int min_position = work.position(first_row), max_position = work.position(first_row + 15);  // of this warp
   const auto release = [&](u32 n, int buffer) {  // a buffer that is multicast is released in both blocks
@@ -249,9 +281,14 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
   };
   const auto gemm_qk = [&](u32 n) {
 #pragma unroll
-    for (int i = 0; i < HEAD_BYTES / 32; ++i)
-      WGMMA_QK(queries + 4 * i, smem_descriptor(stages.address(n, K)) + i / 4 * PANEL_BYTES / 16 + i % 4 * 2,
-               int(i > 0));
+    for (int i = 0; i < HEAD_BYTES / 32; ++i) {
+      const auto columns = [&](u32 tile) { return smem_descriptor(tile) + i / 4 * PANEL_BYTES / 16 + i % 4 * 2; };
+#if QUERY_BYTES
+      WGMMA_QK(columns(query_tile), columns(stages.address(n, K)), int(i > 0));
+#else
+      WGMMA_QK(queries + 4 * i, columns(stages.address(n, K)), int(i > 0));
+#endif
+    }
   };
   const auto gemm_pv = [&](u32 n) {
 #pragma unroll
@@ -279,10 +316,13 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
     wait_turn(warpgroup);
     wgmma_fence(), gemm_qk(n), gemm_pv(n - 1), wgmma_commit();
     end_turn(warpgroup);
-    wait_for_next_turn_inputs(tile);  // this costs nothing here, as the warp must wait for its wgmmas anyway
+    // Waiting costs nothing here, as the warp must wait for its wgmmas anyway. But with only two stages, those copies
+    // have just begun.
+    if (STAGES > 2) wait_for_next_turn_inputs(tile);
     wgmma_wait<0>(scores), fence_operand(acc);
     release(n, K), release(n - 1, V);
     softmax_step(tile, false);
+    if (STAGES <= 2) wait_for_next_turn_inputs(tile);
   }
   if (work.end_tile * TILE > work.length) zero_tail(work.length % TILE, stages.address(n, V), warpgroup);
   wgmma_fence(), gemm_pv(n), wgmma_commit();
@@ -308,7 +348,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
             const int* reserve_sms, int spans, int window) {
   const int clusters = gridDim.x / 2 - (reserve_sms && *reserve_sms ? gridDim.x / 6 : 0);
   if (blockIdx.x / 2 >= clusters) return;
-  const Stages stages{shared_memory()};
+  const Stages stages{shared_memory() + QUERY_BYTES};
   TileScheduler scheduler{query_starts, key_starts, lengths, spans, window, clusters};
   if (threadIdx.x == 0) {  // the counts are of warps: those of both blocks for a buffer that is multicast
     stages.pipeline(K).init(16), stages.pipeline(STORED_V).init(FP8 ? 6 : 16);

@@ -62,10 +62,11 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
             ]
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
+        kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256))
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
-    assert [code[:4] for code in first] == [b"\x7fELF"] * 8
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 9
     monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 

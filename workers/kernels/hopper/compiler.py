@@ -74,11 +74,18 @@ class Kernel:
     """A CUDA kernel. It compiles in the background, and is always launched with PDL (see triton_ops/pdl.py)."""
 
     def __init__(
-        self, name: str, threads: int, stage_bytes: int, macros: dict[str, object], shared_bytes: int = MAX_SHARED_BYTES
+        self,
+        name: str,
+        threads: int,
+        stage_bytes: int,
+        macros: dict[str, object],
+        shared_bytes: int = MAX_SHARED_BYTES,
+        other_bytes: int = 0,
     ) -> None:
-        """The macro STAGES is defined as the number of pipeline stages that fit in `shared_bytes` of shared memory."""
-        stages = min(shared_bytes // stage_bytes, MAX_STAGES)
-        self._name, self._threads, self._shared_bytes = name, threads, stages * (stage_bytes + BARRIER_BYTES)
+        """The macro STAGES is defined as the pipeline stages that fit in `shared_bytes`, beside `other_bytes`."""
+        stages = min((shared_bytes - other_bytes) // stage_bytes, MAX_STAGES)
+        self._name, self._threads = name, threads
+        self._shared_bytes = other_bytes + stages * (stage_bytes + BARRIER_BYTES)
         self._function: Any = None
         self._code = _compile_pool.submit(compile_kernel, name, macros | {"STAGES": stages})
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import tensor_map, wgmma_macro
 
-TILE = 128  # tokens of K and V in a pipeline stage
+BLOCK_ROWS = 128  # queries that a block attends with
 COPY_TOKENS = 32  # tokens in one TMA copy; the kernel reads up to the next multiple of this past a span's end
 NO_WINDOW = 2**31 - 1
 
@@ -17,11 +17,14 @@ NO_WINDOW = 2**31 - 1
 @functools.cache
 def _kernel(dtype: torch.dtype, stored: torch.dtype, heads: int, kv_heads: int, dim: int) -> Kernel:
     pv_dtype = dtype if stored == dtype else torch.float16  # the kernel converts an FP8 V to float16
+    # The tokens in a stage, and the shared memory for queries that are too long for the registers.
+    tile, query_bytes = (128, 0) if dim <= 128 else (64, BLOCK_ROWS * dim * dtype.itemsize)
     macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim}
+    macros |= {"TILE": tile, "QUERY_BYTES": query_bytes}
     macros |= {"COPY_TOKENS": COPY_TOKENS, "SCALE": f"{dim**-0.5 * math.log2(math.e)}f"}
-    macros |= wgmma_macro("WGMMA_QK", stored, "scores", TILE, a_in_registers=True)
+    macros |= wgmma_macro("WGMMA_QK", stored, "scores", tile, a_in_registers=not query_bytes)
     macros |= wgmma_macro("WGMMA_PV", pv_dtype, "acc", dim, a_in_registers=True, transpose_b=True)
-    return Kernel("prefill", threads=384, stage_bytes=4 * TILE * dim, macros=macros)
+    return Kernel("prefill", threads=384, stage_bytes=4 * tile * dim, macros=macros, other_bytes=query_bytes)
 
 
 def prefill(
