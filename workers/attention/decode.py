@@ -38,7 +38,10 @@ class SplitKvDecode:
         prefix_queries, prefix_stages = max(2 * tile if large_smem else tile, queries), 3 if large_smem else 2
         self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, gqa_ratio, dim, dim_block, fp8)
         self._options = {"BLOCK_N": tile, "BLOCK_M": queries, "num_warps": 4, "num_stages": 3}
-        self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_warps": 8, "num_stages": prefix_stages}
+        self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_stages": prefix_stages}
+        # Heads of 256 leave room for 64 queries. One warpgroup multiplies that many, and a second would repeat it.
+        # Converting an FP8 cache takes the registers of two.
+        self._prefix_options["num_warps"] = 4 if (dim_block, prefix_queries) == (256, 64) and not fp8 else 8
         self._merge_constants = (heads, dim, dim_block)
         self._gqa_ratio, self._fp8 = gqa_ratio, fp8
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
