@@ -27,7 +27,15 @@ class Kernels(Protocol):
         self, logits: Tensor, top_k: int, renormalize: bool, shared: bool = False
     ) -> tuple[Tensor, Tensor]: ...
 
-    def fused_moe(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor: ...
+    def fused_moe(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        residual: Tensor | None = None,
+    ) -> Tensor: ...
 
     def rope_and_cache(
         self, qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
@@ -59,7 +67,13 @@ class Fp8Kernels(Protocol):
     ) -> Tensor: ...
 
     def fused_moe(
-        self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Fp8Weight, down: Fp8Weight
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Fp8Weight,
+        down: Fp8Weight,
+        residual: Tensor | None = None,
     ) -> Tensor: ...
 
     def dequantize_cache(

@@ -8,7 +8,7 @@ from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
 from vattn.workers.kernels.triton_ops.fp8_cache import dequantize_cache
 from vattn.workers.kernels.triton_ops.fp8_matmul import triton_matmul
 from vattn.workers.kernels.triton_ops.fp8_quantize import quantize, rms_norm_quantize, silu_mul_quantize
-from vattn.workers.kernels.triton_ops.moe import fused_moe
+from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
 
 __all__ = ["dequantize_cache", "fused_moe", "gated_matmul_quantize", "matmul", "quantize", "rms_norm_quantize"]
 

@@ -37,14 +37,21 @@ def matmul(
     return result.to(x.dtype) if residual is None else residual.copy_(residual + result)
 
 
-def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Fp8Weight, down: Fp8Weight) -> Tensor:
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Fp8Weight,
+    down: Fp8Weight,
+    residual: Tensor | None = None,
+) -> Tensor:
     """The activations are quantised if the average expert has more than MAX_UNQUANTIZED_ROWS tokens."""
     w8a8, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         tokens, rank = torch.where(topk_ids == expert)
         inner = matmul(quantize(x[tokens]) if w8a8 else x[tokens], gate_up[expert], None, gated=True)
         out[tokens] += matmul(quantize(inner) if w8a8 else inner, down[expert], None) * topk_weights[tokens, rank, None]
-    return out.to(x.dtype)
+    return out.to(x.dtype) if residual is None else residual.copy_(residual + out)
 
 
 def dequantize_cache(keys: Tensor, values: Tensor, sources: Tensor, out_keys: Tensor, out_values: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 from vattn.workers.kernels.triton_ops.activation import gelu_mul, sigmoid_mul, silu_mul
 from vattn.workers.kernels.triton_ops.max_logit import max_logit
-from vattn.workers.kernels.triton_ops.moe import fused_moe, select_experts
+from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
+from vattn.workers.kernels.triton_ops.moe.routing import select_experts
 from vattn.workers.kernels.triton_ops.norm import qk_norm, rms_norm
 from vattn.workers.kernels.triton_ops.rope import rope_and_cache
 from vattn.workers.kernels.triton_ops.sample import sample

@@ -53,8 +53,10 @@ def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool =
     return topk_ids, topk_weights
 
 
-def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """Each token's weighted sum of its experts' MLPs.
+def fused_moe(
+    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    """Each token's weighted sum of its experts' MLPs, added in place to `residual` if that is given.
 
     `gate_up` is [experts, 2 * inner, width], and `down` is [experts, width, inner].
     """
@@ -63,7 +65,7 @@ def fused_moe(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor
         tokens, rank = torch.where(topk_ids == expert)
         inner = silu_mul(F.linear(x[tokens], gate_up[expert]))
         out[tokens] += F.linear(inner, down[expert]) * topk_weights[tokens, rank, None]
-    return out.to(x.dtype)
+    return out.to(x.dtype) if residual is None else residual.copy_(residual + out)
 
 
 def rope_and_cache(

@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-FILES = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_fp8_kernels.py", "test_delta_kernels.py")]
+FILES = [
+    Path(__file__).with_name(name)
+    for name in ("test_kernels.py", "test_fp8_kernels.py", "test_delta_kernels.py", "test_experts.py")
+]
 LAUNCHED = "Launched kernels:"
 
 

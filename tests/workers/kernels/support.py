@@ -8,6 +8,7 @@ import torch
 from vattn.kvmem import KVCache
 from vattn.workers.attention import Spans
 from vattn.workers.attention.sdpa import TorchSdpa
+from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -20,6 +21,13 @@ def randn(*shape, dtype):
 
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
+
+
+def random_weight(*shape, group_size=0):
+    scales = torch.rand(*shape[:-2], -(-shape[-1] // group_size) if group_size else 1, shape[-2], device=DEVICE)
+    return Fp8Weight(
+        (40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group_size
+    )
 
 
 def assert_near(got, want):

@@ -83,7 +83,7 @@ def launch_16_and_32_bit_kernels(gpu):
     setting = gpu.empty(8, dtype=F32)
     kernels.sample(gpu.empty(8, VOCAB), setting, setting, setting, gpu.empty(8, 2, dtype=I32))
     gate_up, down = gpu.empty(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
-    for tokens in 8, 1024, 8192:  # one for each tile
+    for tokens in 1, 8, 8192:  # the kernels for a few tokens, and the smallest and the largest grouped tiles
         launch_moe(gpu, kernels, tokens, gate_up, down)
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
     launch_decode(gpu, F32, F32, [(64, True)])
@@ -100,7 +100,7 @@ def launch_fp8_kernels(gpu):
     normed = kernels.rms_norm_quantize(gpu.empty(2048, HIDDEN), gpu.empty(HIDDEN), 1e-5)
     kernels.matmul(normed, gate_up, None, gated=True)
     kernels.gated_matmul_quantize(normed, gate_up, None)
-    for tokens, group_size in (8, 0), (8192, 128):
+    for tokens, group_size in (1, 128), (8, 0), (8192, 128):
         gate_up = fp8_weight(gpu, EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN, group_size=group_size)
         down = fp8_weight(gpu, EXPERTS, EXPERT_HIDDEN, EXPERT_INNER, group_size=group_size)
         launch_moe(gpu, kernels, tokens, gate_up, down)

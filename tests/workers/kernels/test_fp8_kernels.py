@@ -16,6 +16,7 @@ from tests.workers.kernels.support import (
     filled_cache,
     ints,
     randn,
+    random_weight,
     spans_of,
 )
 from vattn.workers.attention import dequantizing
@@ -33,13 +34,6 @@ def fp8_gpu():
 
     torch.manual_seed(0)
     return fp8_gpu
-
-
-def random_weight(*shape, group_size=0):
-    scales = torch.rand(*shape[:-2], -(-shape[-1] // group_size) if group_size else 1, shape[-2], device=DEVICE)
-    return Fp8Weight(
-        (40 * randn(*shape, dtype=torch.float32)).to(FP8), (scales + 0.1) / 25 / shape[-1] ** 0.5, group_size
-    )
 
 
 def assert_quantized(got, want):
@@ -90,25 +84,6 @@ def test_matmuls_with_their_fused_epilogues(fp8_gpu, rows, outputs, inputs, grou
     fp8_gpu.matmul(x, weight, bias, residual=got[:rows])
     fp8_reference.matmul(x, weight, bias, residual=want[:rows])
     assert_near(got, want)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "inner", "group_size", "limit"),
-    [(3, 50, 0, 0.01), (9, 96, 32, 0.01), (70, 96, 0, 0.06), (300, 160, 128, 0.06)],
-)
-def test_experts(fp8_gpu, tokens, inner, group_size, limit):
-    """Where the inner rows are quantised, a difference in the last bit rounds some numbers the other way."""
-    x = randn(tokens, 256, dtype=HALF)
-    routes = reference.select_experts(randn(tokens, 4, dtype=torch.float32), 2, True)
-    weights = (
-        random_weight(4, 2 * inner, 256, group_size=group_size),
-        random_weight(4, 256, inner, group_size=group_size),
-    )
-    got, want = (
-        fp8_gpu.fused_moe(x, routes[0].int(), routes[1], *weights),
-        fp8_reference.fused_moe(x, *routes, *weights),
-    )
-    assert ((got - want).float().norm(dim=1) / want.float().norm(dim=1)).max() < limit
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (9, 3, 40)])

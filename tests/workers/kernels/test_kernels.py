@@ -60,34 +60,6 @@ def test_the_qk_norm_leaves_v_alone(gpu, heads, dim, dtype):
     assert_near(gpu.qk_norm(qkv.clone(), scales, 0.1), reference.qk_norm(qkv, scales, 0.1))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "count", "inner", "dtype"),
-    [(1, 128, 8, 128, HALF), (37, 6, 3, 50, torch.float32), (70, 8, 2, 96, HALF), (530, 4, 2, 128, HALF)],
-)
-def test_experts_with_uneven_loads_and_a_padding_row(gpu, tokens, experts, count, inner, dtype):
-    x, logits = randn(tokens + 1, 256, dtype=dtype), randn(tokens + 1, experts, dtype=torch.float32)
-    gate_up, down = randn(experts, 2 * inner, 256, dtype=dtype) / 16, randn(experts, 256, inner, dtype=dtype) / 8
-    logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
-    x[-1], logits[-1] = torch.nan, torch.nan
-    renormalize = dtype == HALF
-    topk_ids, topk_weights = gpu.select_experts(logits, count, renormalize)
-    routes = reference.select_experts(logits[:-1], count, renormalize)
-    assert topk_ids[:-1].tolist() == routes[0].tolist()
-    assert len(set(topk_ids[-1].tolist()) & set(range(experts))) == count
-    want = reference.fused_moe(x[:-1].float(), *routes, gate_up.float(), down.float())
-    assert_near(gpu.fused_moe(x, topk_ids, topk_weights, gate_up, down)[:-1], want)
-
-
-@pytest.mark.parametrize(("experts", "count", "renormalize"), [(256, 8, True), (512, 10, True), (6, 2, False)])
-def test_a_shared_expert_is_every_tokens_last_choice(gpu, experts, count, renormalize):
-    logits = randn(3, experts + 8, dtype=torch.float32)[:, 2 : experts + 3]
-    routed = reference.select_experts(logits[:, :-1], count, renormalize)
-    for kernels in (gpu, reference):
-        topk_ids, topk_weights = kernels.select_experts(logits, count, renormalize, shared=True)
-        assert topk_ids.tolist() == [[*row, experts] for row in routed[0].tolist()]
-        assert_near(topk_weights, torch.cat([routed[1], logits[:, -1:].sigmoid()], 1))
-
-
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, HALF), (300, torch.float32)])
 def test_the_max_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
     logits = randn(6, vocabulary + 3, dtype=dtype)[:, :vocabulary]
@@ -144,6 +116,7 @@ def test_a_row_of_nan_ends_with_a_valid_token(gpu):
         (8, 8, 64, HALF, "interleaved"),
         (9, 3, 40, torch.float32, "per-layer"),
         (20, 1, 64, torch.float16, "interleaved"),
+        (6, 1, 256, HALF, "interleaved"),
     ],
 )
 def test_decode_with_ragged_lengths_and_shared_prefixes(heads, kv_heads, dim, dtype, layout):

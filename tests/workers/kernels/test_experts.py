@@ -1,0 +1,152 @@
+"""The experts' kernels against plain torch. Without a GPU, test_interpreter.py runs these tests."""
+
+import pytest
+import torch
+
+from tests.workers.kernels.support import HALF, INTERPRETED, assert_near, randn, random_weight
+from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
+from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, Matvec
+
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+F32 = torch.float32
+
+
+@pytest.fixture
+def gpu():
+    from vattn.workers.kernels import gpu
+
+    torch.manual_seed(0)
+    return gpu
+
+
+def random_experts(experts, width, inner, dtype=HALF, group_size=None):
+    """gate_up and down. They are in FP8 if there is a `group_size`."""
+    shapes = (experts, 2 * inner, width), (experts, width, inner)
+    if group_size is None:
+        return [randn(*shape, dtype=dtype) / shape[-1] ** 0.5 for shape in shapes]
+    return [random_weight(*shape, group_size=group_size) for shape in shapes]
+
+
+def assert_experts(got, x, topk_ids, topk_weights, weights, residual):
+    if not isinstance(weights[0], Fp8Weight):
+        exact = reference.fused_moe(x.float(), topk_ids, topk_weights, *(each.float() for each in weights), residual)
+        return assert_near(got, exact)
+    want = fp8_reference.fused_moe(x, topk_ids, topk_weights, *weights, residual).float()
+    # Where the inner rows are quantised, a difference in the last bit rounds some numbers the other way.
+    limit = 0.06 if topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(weights[0].values) else 0.01
+    assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < limit
+
+
+def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, add_to_residual):
+    """The last of the experts is shared."""
+    logits = randn(len(x) + 1, experts, dtype=F32)
+    logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
+    topk_ids, topk_weights = reference.select_experts(logits, top_k, True, shared=True)
+    padded, topk_weights[-1] = torch.cat([x, x[:1] * torch.nan]), torch.nan
+    residual = randn(*padded.shape, dtype=x.dtype) / 8 if add_to_residual else None
+    before = residual[:-1].to(F32, copy=True) if add_to_residual else None
+    got = gpu.fused_moe(padded, topk_ids.int(), topk_weights, *weights, residual)
+    assert (got is residual) == add_to_residual
+    assert_experts(got[:-1], x, topk_ids[:-1], topk_weights[:-1], weights, before)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "renormalize", "shared"), [(128, 8, True, False), (512, 10, True, True), (6, 3, False, True)]
+)
+def test_routing_of_a_column_slice_with_a_padding_row(gpu, experts, top_k, renormalize, shared):
+    logits = randn(4, experts + 8, dtype=F32)[:, 2 : 2 + experts + shared]
+    logits[1], logits[3] = logits[1] - 10, torch.nan  # one row is all negative
+    want_ids, want_weights = reference.select_experts(logits[:3, :experts], top_k, renormalize)
+    if shared:
+        want_weights = torch.cat([want_weights, logits[:3, -1:].sigmoid()], 1)
+    for kernels in (reference, gpu):
+        topk_ids, topk_weights = kernels.select_experts(logits, top_k, renormalize, shared)
+        assert topk_ids[:3].tolist() == [row + [experts] * shared for row in want_ids.tolist()]
+        assert_near(topk_weights[:3], want_weights)
+    assert len(set(topk_ids[3].tolist()) & set(range(experts + shared))) == top_k + shared
+
+
+def test_equal_logits_go_to_the_first_experts(gpu):
+    logits = torch.ones_like(randn(1, 40, dtype=HALF))
+    logits[0, 33] = 2
+    assert gpu.select_experts(logits, 3, True)[0].tolist() == [[33, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("fp8", "limit"), [*((False, limit) for limit in TILES_16_BIT), *((True, limit) for limit in TILES_FP8)]
+)
+def test_each_row_of_the_tile_tables(gpu, fp8, limit):
+    """On a GPU the experts have Qwen3.5-35B-A3B's size. The interpreter is slow, so it gets small ones."""
+    from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
+
+    tiles = (TILES_FP8 if fp8 else TILES_16_BIT)[limit]
+    experts, top_k, width, inner = (25 if isinstance(tiles, Matvec) else 4, 2, 144, 24)
+    if not INTERPRETED:
+        experts, top_k, width, inner = 73, 8, 2048, 512
+    tokens = int(min(limit, 70 if INTERPRETED else 300) * experts / (top_k + 1))
+    weights = random_experts(experts, width, inner, group_size=128 if fp8 else None)
+    assert choose_tiles(tokens, top_k + 1, weights[1]) is tiles
+    check_with_uneven_loads_and_a_padding_row(gpu, randn(tokens - 1, width, dtype=HALF), experts, top_k, weights, True)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "width", "inner", "dtype", "group_size"),
+    [
+        (
+            1,
+            89,
+            10,
+            *((8, 8) if INTERPRETED else (256, 768)),
+            HALF,
+            None,
+        ),  # on a GPU, the second launch needs more warps
+        (1, 25, 2, 24, 40, HALF, 0),
+        (1, 25, 2, 24, 40, HALF, 32),
+        (1, 25, 2, 24, 50, HALF, None),  # rows that are not whole vectors go to the grouped kernels
+        (37, 6, 3, 72, 50, F32, None),
+        (3, 4, 1, 72, 50, HALF, 0),
+        (9, 4, 1, 72, 96, HALF, 32),
+        (40, 4, 1, 256, 96, HALF, 0),
+    ],
+)
+def test_odd_sizes_and_other_scales(gpu, tokens, experts, top_k, width, inner, dtype, group_size):
+    weights = random_experts(experts, width, inner, dtype, group_size)
+    check_with_uneven_loads_and_a_padding_row(gpu, randn(tokens, width, dtype=dtype), experts, top_k, weights, False)
+
+
+def test_grouping_gives_each_pair_one_place_in_a_block_of_its_expert(gpu):
+    from vattn.workers.kernels.triton_ops.moe.grouped import group_pairs
+
+    topk_ids = randn(1700, 9, dtype=F32).topk(3).indices.int()  # more pairs than the kernel reads at a time
+    topk_ids[topk_ids == 4] = 8
+    blocks, block_pairs = (each.tolist() for each in group_pairs(topk_ids, 9, 16))
+    found = [
+        (pair, expert) for (expert, rows), row in zip(blocks, block_pairs, strict=True) for pair in row[: max(rows, 0)]
+    ]
+    assert sorted(found) == list(enumerate(topk_ids.flatten().tolist()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 24])
+def test_in_a_graph_the_experts_wait_for_their_routing_and_give_the_same_bits(gpu, tokens):
+    from tests.workers.kernels.slow_copy import slow_copy
+
+    weights, x = random_experts(64, 2048, 768), randn(tokens, 2048, dtype=HALF)
+    logits, residual = randn(tokens, 64, dtype=F32), torch.zeros_like(x)
+
+    def layer():
+        gpu.fused_moe(x, *gpu.select_experts(slow_copy(logits), 8, True), *weights, residual)
+
+    layer()  # compiles
+    graph = torch.cuda.CUDAGraph()  # in which the host leaves no gaps between the kernels
+    with torch.cuda.graph(graph):
+        layer()
+    for _ in range(3):
+        x.normal_(), logits.normal_(), residual.zero_()
+        graph.replay()
+        replayed = residual.clone()
+        assert_experts(replayed, x, *reference.select_experts(logits, 8, True), weights, None)
+        residual.zero_()
+        layer()
+        assert torch.equal(residual, replayed)

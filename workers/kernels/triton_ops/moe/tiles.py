@@ -1,0 +1,55 @@
+"""Which kernels run the experts, and with what tiles. `python -m benchmarks.experts --sweep` times other choices."""
+
+import math
+from typing import NamedTuple
+
+
+class MatvecTile(NamedTuple):
+    """A program of matvec.py holds these channels whole, in registers. The warps are for rows of up to 16 KiB."""
+
+    block_n: int  # channels; in the first matmul, gate and up together
+    num_warps: int
+
+
+class Matvec(NamedTuple):
+    gate_up: MatvecTile
+    down: MatvecTile
+
+
+class GroupedTile(NamedTuple):
+    """For Hopper. On other GPUs, grouped.py cuts the channels and the stages to what their shared memory holds."""
+
+    block_n: int  # channels; in the first matmul, gate and up together
+    block_k: int
+    num_warps: int
+    num_stages: int
+    # The weights are the MMA's left operand. Hopper's wgmma needs 64 rows of that but only 16 of the other, and a
+    # thread then has few channels, whose scales it must load.
+    weights_first: bool
+
+
+class Grouped(NamedTuple):
+    block_m: int  # pairs
+    gate_up: GroupedTile
+    down: GroupedTile
+
+
+# A row applies up to this many pairs for the average expert. With few, all the time goes to reading the weights.
+TILES_16_BIT: dict[float, Matvec | Grouped] = {
+    0.25: Matvec(MatvecTile(4, 4), MatvecTile(2, 4)),
+    8: Grouped(16, GroupedTile(64, 128, 4, 4, False), GroupedTile(64, 128, 4, 3, False)),
+    16: Grouped(32, GroupedTile(128, 64, 4, 4, True), GroupedTile(128, 64, 4, 3, True)),
+    40: Grouped(64, GroupedTile(128, 64, 4, 4, False), GroupedTile(128, 64, 4, 3, False)),
+    math.inf: Grouped(128, GroupedTile(256, 64, 8, 4, False), GroupedTile(128, 64, 8, 3, False)),
+}
+TILES_FP8: dict[float, Matvec | Grouped] = {
+    0.25: Matvec(MatvecTile(8, 4), MatvecTile(4, 4)),
+    16: Grouped(16, GroupedTile(64, 128, 4, 5, False), GroupedTile(64, 128, 4, 4, False)),
+    # From here on the activations are in FP8 too.
+    64: Grouped(64, GroupedTile(128, 128, 4, 4, True), GroupedTile(128, 128, 4, 3, True)),
+    math.inf: Grouped(128, GroupedTile(128, 128, 8, 4, True), GroupedTile(64, 128, 4, 3, True)),
+}
+TILES_FLOAT32: dict[float, Matvec | Grouped] = {
+    math.inf: Grouped(16, GroupedTile(64, 64, 4, 4, False), GroupedTile(64, 64, 4, 4, False))
+}
+TILES = {1: TILES_FP8, 2: TILES_16_BIT, 4: TILES_FLOAT32}  # by the bytes of a weight
