@@ -29,7 +29,7 @@ def choose_backend(
 ) -> AttentionBackend:
     half_on_gpu = device.type == "cuda" and dtype != torch.float32 and head_dim % 8 == 0
     usable = {
-        "hopper": half_on_gpu and head_dim in (64, 128) and is_hopper(device),
+        "hopper": half_on_gpu and head_dim in (64, 128, 256) and is_hopper(device),
         "flash-attn": half_on_gpu and head_dim <= 128,
         "torch-flash": half_on_gpu and head_dim <= 256,
         "torch-cudnn": half_on_gpu and head_dim <= 128,

@@ -1,4 +1,4 @@
-"""Our own prefill kernel, csrc/prefill.cu, for Hopper and heads of 64 or 128."""
+"""Our own prefill kernel, csrc/prefill.cu, for Hopper and heads of 64, 128 or 256."""
 
 from torch import Tensor
 
