@@ -24,7 +24,7 @@ def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
     """A token's heads must be large enough to read efficiently, and small enough for three tiles to fit an SM."""
     kv_heads, dim = keys.shape[2:]
     fits = 1024 <= kv_heads * dim * keys.element_size() <= 2048 and kv_heads <= 16
-    return fits and dim in (64, 128) and heads <= 8 * kv_heads and dtype in PTX_TYPES
+    return fits and dim in (64, 128, 256) and heads <= 8 * kv_heads and dtype in PTX_TYPES
 
 
 @functools.cache
