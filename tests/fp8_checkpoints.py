@@ -30,6 +30,7 @@ FORMATS = {  # the config, a scale's name, and its shape or the block that it se
         (128, 128),
     ),
 }
+QWEN_UNQUANTIZED = ("lm_head", "in_proj_a", "in_proj_b", "in_proj_ba")  # in Qwen's own FP8 checkpoints
 
 
 def quantise(weight, block):
@@ -50,7 +51,7 @@ def save_fp8(source, form, ignore=("lm_head",), more=None):
     for name, weight in load_file(Path(source) / "model.safetensors").items():
         stored[name] = wide[name] = weight
         module = name.removesuffix(".weight")
-        if weight.dim() == 2 and not module.endswith((*ignore, "embed_tokens", ".gate")):
+        if weight.dim() == 2 and not module.endswith((*ignore, "embed_tokens", ".gate", "_gate")):
             stored[name], scales, wide[name] = quantise(weight, block if len(block) == 2 else weight.shape)
             stored[f"{module}.{scale_name}"] = scales if len(block) == 2 else scales.float().view(block)
             if len(block) < 2:

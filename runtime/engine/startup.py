@@ -25,10 +25,14 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(f"{model.architecture} runs only unquantised. FP8 weights are for {', '.join(FAMILIES)}.")
     heads, kv_heads = model.heads, model.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    counts = f"{heads} heads and {kv_heads} KV heads"
+    if delta := model.delta:
+        sizes = [n for n in sizes if delta.key_heads % n == 0]
+        counts = f"{heads} heads, {kv_heads} KV heads and {delta.key_heads} linear key heads"
     if config.tensor_parallel_size not in sizes:
         raise ConfigError(
-            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the model's {heads} heads and "
-            f"{kv_heads} KV heads. The sizes that do are {', '.join(map(str, sizes))}."
+            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the model's {counts}. "
+            f"The sizes that do are {', '.join(map(str, sizes))}."
         )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tests.families import QWEN3_5_27B
 from tests.runtime.api.http.serving import ROOT, Site, vattn_serve
 from tests.support import greedy, wait_until
 from vattn import AuthenticationError, Client, ConfigError, SamplingParams
@@ -141,6 +142,14 @@ def test_a_dry_run_plans_a_gpus_memory_from_the_config_alone(vattn):
     rows = dry_run(vattn, LLAMA, *flags, "--hf-overrides", '{"num_hidden_layers": 16}')
     assert rows["weights"].startswith("about 2.604 GiB")  # half of 16 layers of 218 MB, and of 2.1 GB of embeddings
     assert (rows["cache ceiling"], rows["context"]) == ("1 GiB, or 65,536 tokens", "will be lowered to fit the cache")
+
+
+def test_a_dry_run_counts_a_hybrids_state(vattn, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B))
+    rows = dry_run(vattn, tmp_path, "--max-model-len", 1024)
+    assert rows["weights"] == "about 50.1 GiB, of 26,895,998,464 parameters in bfloat16"
+    assert (rows["cache of a token"], rows["state of a request"]) == ("64 KiB", "146.8 MiB, as much as 2,349 tokens")
+    assert rows["cache of the longest request"] == "at least 210.8 MiB, for 1,024 tokens"
 
 
 def test_a_dry_run_shows_the_formats_and_the_sampling_defaults(vattn, wordy):

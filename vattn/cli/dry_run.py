@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vattn.kvmem.sizes import format_size
+from vattn.kvmem.spec import CacheSpec, StateSpec
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ConfigError
@@ -59,6 +60,9 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
     yield "name", config.model
     yield "architecture", model.architecture + (", run by transformers' code" if model.runs_on_transformers else "")
     yield "shape", f"{model.layers} layers, {model.heads} heads, {model.kv_heads} KV heads of {model.head_dim}"
+    if delta := model.delta:
+        heads = f"{delta.value_heads} heads of {delta.key_dim} by {delta.value_dim}"
+        yield "Gated DeltaNet", f"in {len(delta.layers)} of the layers, with {heads}"
     yield "positions", f"{model.max_positions:,}"
     log_unused_recommendations(config, model)
     defaults = read_sampling_defaults(config, model)
@@ -77,9 +81,13 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     kind = f"FP8 and {worker.dtype}" if in_fp8 else worker.dtype
     yield "weights", f"about {format_size(weights)}, of {matrices + others:,} parameters in {kind}"
 
-    specs = cache_specs(worker, config.tensor_parallel_size)
-    request_bytes = sum((spec.window or context) * spec.token_bytes for spec in specs)
+    layers = cache_specs(worker, config.tensor_parallel_size)
+    specs = [spec for spec in layers if isinstance(spec, CacheSpec)]
+    state_bytes = sum(sum(spec.tensor_bytes) for spec in layers if isinstance(spec, StateSpec))
+    request_bytes = state_bytes + sum((spec.window or context) * spec.token_bytes for spec in specs)
     yield "cache of a token", format_size(token_bytes := sum(spec.token_bytes for spec in specs))
+    if state_bytes:
+        yield "state of a request", f"{format_size(state_bytes)}, as much as {state_bytes // token_bytes:,} tokens"
     yield "cache of the longest request", f"at least {format_size(request_bytes)}, for {context:,} tokens"
 
     if ceiling := worker.kv_cache_memory:

@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+
+
+class Stacked(NamedTuple):
+    """One expert's place in a tensor that holds a matrix for each."""
+
+    expert: int
+    experts: int
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class Source:
     factor: float = 1
     copies: int = 1
     dummy_value: float | None = None  # stands for (stored + offset) when there is no checkpoint; None is random
+    stacked: Stacked | None = None  # if set, the stored tensor has the experts as one more dimension before `shape`
 
     @property
     def local_shape(self) -> tuple[int, ...]:

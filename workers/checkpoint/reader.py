@@ -54,8 +54,9 @@ class Checkpoint:
 
     def check_shape(self, source: Source) -> None:
         file, stored_name = self._entry(source.name)
-        if (shape := file.get_slice(stored_name).get_shape()) != list(source.shape):
-            raise ConfigError(f"{stored_name} has the shape {shape}, but config.json implies {list(source.shape)}.")
+        implied = [source.stacked.experts, *source.shape] if source.stacked else list(source.shape)
+        if (shape := file.get_slice(stored_name).get_shape()) != implied:
+            raise ConfigError(f"{stored_name} has the shape {shape}, but config.json implies {implied}.")
 
     def read_part(self, source: Source) -> Tensor:
         """This rank's part of a tensor, in host memory and in the stored dtype."""
@@ -63,7 +64,7 @@ class Checkpoint:
         if not source.part:
             return torch.empty(source.local_shape)
         index = (slice(None),) * source.dim + (slice(source.part.start, source.part.stop),)
-        part: Tensor = file.get_slice(stored_name)[index]
+        part: Tensor = file.get_slice(stored_name)[(source.stacked.expert, *index) if source.stacked else index]
         return part
 
     def read_scales(self, name: str) -> Tensor:

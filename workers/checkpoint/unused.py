@@ -11,7 +11,8 @@ HARMLESS = re.compile(
     "|".join(
         [
             r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
-            r"^(model\.)?(vision_tower|multi_modal_projector)\.",  # text never passes through these
+            r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.",  # text never passes through these
+            r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
             r"\.(input|output)_(scale|zero_point)$",  # activations get a scale for each token as they are quantised
             r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
             r"\.weight_zero_point$",  # zeros, since a config whose weights need them is refused

@@ -9,9 +9,13 @@ from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear,
 
 
 class GatedMlp:
-    def __init__(self, context: LayerContext, name: str, activation: Literal["silu", "gelu"] = "silu") -> None:
+    def __init__(
+        self, context: LayerContext, name: str, activation: Literal["silu", "gelu"] = "silu", size: int | None = None
+    ) -> None:
+        """`size` is the intermediate size, if it is not the model's."""
         config = context.config
-        intermediate = Split(config.intermediate_size, context.shard.part(config.intermediate_size))
+        size = size or config.intermediate_size
+        intermediate = Split(size, context.shard.part(size))
         gate_and_up = [(f"{name}.gate_proj", intermediate), (f"{name}.up_proj", intermediate)]
         self._gate_up = ColumnParallelLinear(context, config.hidden_size, gate_and_up, config.mlp_bias)
         self._down = RowParallelLinear(context, f"{name}.down_proj", intermediate, config.hidden_size, config.mlp_bias)

@@ -21,6 +21,7 @@ class Normed(Deferred):
     weight: Tensor
     eps: float
     partial_sums: Tensor | None = None
+    rounded_weight: Tensor | None = None  # a float32 weight in the model's dtype, for the matmul of a few rows
 
     def __len__(self) -> int:
         return self.x.shape[0]
@@ -36,20 +37,25 @@ class Normed(Deferred):
 
     def compute_for_skinny_matmul(self) -> Tensor | DeferredNorm:
         # That kernel multiplies by the norm's weight before it divides by the RMS, which could overflow float16.
-        if self.weight.dtype != torch.bfloat16 or self.partial_sums is not None:
+        weight = self.weight if self.rounded_weight is None else self.rounded_weight
+        if weight.dtype != torch.bfloat16 or self.partial_sums is not None:
             return self.compute()
-        return DeferredNorm(self.x, self.weight, self.eps)
+        return DeferredNorm(self.x, weight, self.eps)
 
 
 class RmsNorm:
-    def __init__(self, context: LayerContext, name: str, offset: float = 0) -> None:
-        """It scales by `offset` plus the stored weight. Such a sum is held in float32, as 16 bits would round it."""
+    def __init__(self, context: LayerContext, name: str, offset: float = 0, may_round: bool = False) -> None:
+        """It scales by `offset` plus the stored weight. Such a sum is held in float32, as 16 bits would round it.
+
+        With `may_round`, Hopper's matmul of a few rows gets the rounded sum, so that it can apply the norm itself.
+        """
         width = context.config.hidden_size
         source = Source(f"{name}.weight", (width,), range(width), offset=offset, dummy_value=1)
         self._weight = context.quant.declare_tensor(Parameter([source], torch.float32 if offset else None))
+        self._rounded_weight = context.quant.declare_tensor(Parameter([source])) if may_round else None
         self._eps = context.config.norm_eps
 
     def __call__(self, x: Residual | Activations) -> Normed:
         if isinstance(x, Residual):
-            return Normed(x.tensor, self._weight, self._eps, x.take_partial_sums())
-        return Normed(computed(x), self._weight, self._eps)
+            return Normed(x.tensor, self._weight, self._eps, x.take_partial_sums(), self._rounded_weight)
+        return Normed(computed(x), self._weight, self._eps, None, self._rounded_weight)

@@ -6,7 +6,7 @@ from torch import Tensor
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.context import LayerContext
-from vattn.workers.layers.deferred import Activations
+from vattn.workers.layers.deferred import Activations, Deferred
 from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
 
 
@@ -19,9 +19,11 @@ class QkvProjection(ColumnParallelLinear):
     """[tokens, hidden_size] to [tokens, (heads + 2 * kv_heads) * head_dim], for this rank's heads."""
 
     def __init__(self, context: LayerContext, name: str, bias: bool) -> None:
+        super().__init__(context, context.config.hidden_size, self._outputs(context, name), bias)
+
+    def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
         q, kv = _split_by_head(context, context.config.heads), _split_by_head(context, context.config.kv_heads)
-        outputs = [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
-        super().__init__(context, context.config.hidden_size, outputs, bias)
+        return [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
 
 
 class NormedQkvProjection(QkvProjection):
@@ -48,9 +50,33 @@ class NormedQkvProjection(QkvProjection):
         return self._kernels.qk_norm(super().__call__(x), self._scales, self._eps)
 
 
+class GatedQkvProjection(NormedQkvProjection):
+    """The same matmul also computes a gate for attention's output."""
+
+    def __init__(self, context: LayerContext, name: str, bias: bool, offset: float = 0) -> None:
+        super().__init__(context, name, bias, offset)
+        self._gate_width = len(_split_by_head(context, context.config.heads).part)
+
+    def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
+        # The stored q_proj has each head's query and then its gate. Here all the gates go behind V.
+        (q_proj, q), k, v = super()._outputs(context, name)
+        dim = context.config.head_dim
+        starts = range(2 * q.part.start, 2 * q.part.stop, dim)
+        halves = [(q_proj, Split(2 * q.total, range(start, start + dim))) for start in starts]
+        return [*halves[::2], k, v, *halves[1::2]]
+
+    def qkv_and_gate(self, x: Activations) -> tuple[Tensor, Tensor]:
+        outputs = self(x)
+        return outputs[:, : -self._gate_width], outputs[:, -self._gate_width :]
+
+
 class OutputProjection(RowParallelLinear):
     """[tokens, heads * head_dim], for this rank's heads, to [tokens, hidden_size]."""
 
     def __init__(self, context: LayerContext, name: str, bias: bool) -> None:
         inputs = _split_by_head(context, context.config.heads)
         super().__init__(context, f"{name}.o_proj", inputs, context.config.hidden_size, bias)
+
+    def gated(self, x: Tensor, gate: Tensor) -> Deferred:
+        """The projection of x times the gate's sigmoid."""
+        return self(kernels_for(x.device).sigmoid_mul(gate, x))

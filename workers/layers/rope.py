@@ -5,7 +5,7 @@ import math
 import torch
 
 from vattn.workers.spec.model_config import ModelConfig
-from vattn.workers.spec.model_shape import Rope
+from vattn.workers.spec.model_shape import Rope, rotary_dim
 
 
 def rope_tables(config: ModelConfig, positions: int, device: torch.device) -> list[torch.Tensor]:
@@ -16,10 +16,11 @@ def rope_tables(config: ModelConfig, positions: int, device: torch.device) -> li
 
 
 def _table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> torch.Tensor:
-    """[positions, head_dim] in float32: each position's cosines, then its sines."""
+    """[positions, the rotated dimensions of a head] in float32: each position's cosines, then its sines."""
     if rope["rope_type"] == "none":  # cosines of 1 and sines of 0, which rotate nothing
         return (torch.arange(head_dim, device=device) < head_dim // 2).float().repeat(positions, 1)
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    dim = rotary_dim(rope, head_dim)
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
     if rope["rope_type"] == "linear":
         frequencies = frequencies / rope["factor"]
     elif rope["rope_type"] == "llama3":
@@ -28,23 +29,23 @@ def _table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> t
         kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         frequencies = torch.lerp(frequencies / rope["factor"], frequencies, kept)
     elif rope["rope_type"] == "yarn":
-        frequencies = torch.lerp(frequencies, frequencies / rope["factor"], _yarn_ramp(rope, head_dim))
+        frequencies = torch.lerp(frequencies, frequencies / rope["factor"], _yarn_ramp(rope, dim))
     angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     return table.mul_(_yarn_attention_factor(rope)) if rope["rope_type"] == "yarn" else table
 
 
-def _yarn_ramp(rope: Rope, head_dim: int) -> torch.Tensor:
+def _yarn_ramp(rope: Rope, dim: int) -> torch.Tensor:
     """How much each frequency is scaled: from 0 at beta_fast turns in the original context, to 1 at beta_slow."""
 
     def index_of(turns: float) -> float:
-        return head_dim / 2 * math.log(rope["original_max_position_embeddings"] / math.tau / turns, rope["rope_theta"])
+        return dim / 2 * math.log(rope["original_max_position_embeddings"] / math.tau / turns, rope["rope_theta"])
 
     first, last = index_of(rope.get("beta_fast") or 32), index_of(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return ((torch.arange(head_dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+    first, last = max(first, 0), min(last, dim - 1)
+    return ((torch.arange(dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 def _yarn_attention_factor(rope: Rope) -> float:

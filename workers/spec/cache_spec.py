@@ -1,17 +1,23 @@
 """What each layer of a model keeps in the cache, on one rank."""
 
-from vattn.kvmem.spec import CacheSpec
+from vattn.kvmem.spec import CacheSpec, LayerSpec, StateSpec
 from vattn.workers.spec.worker_config import WorkerConfig
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
-def cache_specs(config: WorkerConfig, ranks: int) -> tuple[CacheSpec, ...]:
+def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
     """One spec a layer. A window that no request is long enough to fill counts as none."""
     model = config.model
     kv_heads = max(model.kv_heads // ranks, 1)  # with more ranks than KV heads, several ranks hold each
     element_bytes = ELEMENT_BYTES[config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype]
-    return tuple(
+    specs: list[LayerSpec] = [
         CacheSpec(kv_heads, model.head_dim, element_bytes, window if window and window < config.max_model_len else None)
         for window in model.windows
-    )
+    ]
+    if delta := model.delta:
+        last_inputs = (delta.conv_width - 1, delta.conv_channels // ranks)  # of the convolution
+        matrices = (delta.value_heads // ranks, delta.key_dim, delta.value_dim)
+        for layer in delta.layers:
+            specs[layer] = StateSpec((last_inputs, matrices), (ELEMENT_BYTES[config.dtype], ELEMENT_BYTES["float32"]))
+    return tuple(specs)

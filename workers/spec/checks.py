@@ -7,8 +7,8 @@ model.
 import math
 from typing import TYPE_CHECKING
 
-from vattn.workers.spec.families import FAMILIES, FULL, SLIDING, layer_types_of
-from vattn.workers.spec.model_shape import ModelShape, Rope
+from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, layer_types_of
+from vattn.workers.spec.model_shape import ModelShape, Rope, rotary_dim
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -27,6 +27,13 @@ UNSUPPORTED = {  # settings that must be absent or off, and what they stand for
     "use_bidirectional_attention": "attention that is not causal",
     "dual_chunk_attention_config": "dual chunk attention",
 }
+HYBRID_SIZES = (
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "shared_expert_intermediate_size",
+)
 
 
 def _is_positive(value: object) -> bool:
@@ -58,10 +65,12 @@ def shape_problem(shape: ModelShape) -> str | None:
     return None
 
 
-def layer_problem(text: "PreTrainedConfig") -> str | None:
-    layer_types = set(layer_types_of(text))
-    if others := layer_types - {FULL, SLIDING}:
-        return f"layers of type {', '.join(sorted(others))}, not {FULL} or {SLIDING}"
+def layer_problem(text: "PreTrainedConfig", hybrid: bool = False) -> str | None:
+    layer_types, known = set(layer_types_of(text)), (FULL, LINEAR if hybrid else SLIDING)
+    if others := layer_types.difference(known):
+        return f"layers of type {', '.join(sorted(others))}, not {' or '.join(known)}"
+    if layer_types == {LINEAR}:
+        return f"only layers of type {LINEAR}; vattn's cache needs at least one of type {FULL}"
     if SLIDING in layer_types and not (isinstance(text.sliding_window, int) and text.sliding_window > 0):
         return f"sliding layers with a sliding_window of {text.sliding_window}, which must be a positive integer"
     if used := [f"{meaning} ({key})" for key, meaning in UNSUPPORTED.items() if getattr(text, key, None)]:
@@ -86,7 +95,31 @@ def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
             return f"{key} of {getattr(text, key)}, which must be a positive, finite number"
     if (moe := shape.moe) and not 1 <= moe.top_k <= moe.experts:
         return f"a num_experts_per_tok of {moe.top_k}, which must be from 1 to its {moe.experts} experts"
-    return next(filter(None, map(_rope_problem, shape.ropes)), None)
+    if problem := next(filter(None, map(_rope_problem, shape.ropes)), None):
+        return problem
+    if family.hybrid:
+        return _hybrid_problem(shape, text)
+    if any(rope.get("partial_rotary_factor") not in (None, 1) for rope in shape.ropes):
+        return "a partial_rotary_factor; this architecture has RoPE only over the whole head"
+    return None
+
+
+def _hybrid_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
+    if small := [key for key in HYBRID_SIZES if not _is_positive(getattr(text, key, 1))]:
+        return f"no positive {', '.join(small)}"
+    if (delta := shape.delta) and delta.value_heads % delta.key_heads:
+        return f"{delta.value_heads} linear value heads, which its {delta.key_heads} linear key heads do not divide"
+    if delta and delta.conv_width < 2:
+        return f"a linear_conv_kernel_dim of {delta.conv_width}, which must be at least 2"
+    if not getattr(text, "attn_output_gate", True):
+        return "attention without an output gate (attn_output_gate), which vattn does not support in this architecture"
+    if (gate := getattr(text, "output_gate_type", None)) not in (None, "silu", "swish"):
+        return f"the output_gate_type {gate!r}; only 'silu', also called 'swish', is supported"
+    for rope in shape.ropes:
+        factor = rope.get("partial_rotary_factor", 1)
+        if not (_is_positive(factor) and rotary_dim(rope, shape.head_dim) in range(2, shape.head_dim + 1, 2)):
+            return f"a partial_rotary_factor of {factor}, which must give an even part of its heads of {shape.head_dim}"
+    return None
 
 
 def _rope_problem(rope: Rope) -> str | None:
@@ -99,6 +132,4 @@ def _rope_problem(rope: Rope) -> str | None:
         return "a high_freq_factor below its low_freq_factor"
     if rope["rope_type"] == "yarn" and rope["rope_theta"] <= 1:
         return "a rope_theta that is not above 1, as YaRN needs"
-    if rope.get("partial_rotary_factor") not in (None, 1):
-        return "a partial_rotary_factor; only RoPE over the whole head is supported"
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vattn.csrc import cache_dir, keep
 from vattn.workers.spec.files import Json
-from vattn.workers.spec.model_shape import ModelShape, MoeShape
+from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape
 from vattn.workers.spec.quantization import Quantization
 
 
@@ -33,6 +33,7 @@ def _from_json(fields: Json) -> ModelShape:
     if quantization := fields["quantization"]:
         block = quantization["block"]
         fields["quantization"] = Quantization(quantization["format"], block and tuple(block))
-    if moe := fields["moe"]:
-        fields["moe"] = MoeShape(**moe | {"layers": frozenset(moe["layers"])})
+    for name, kind in ("moe", MoeShape), ("delta", DeltaShape):
+        if part := fields[name]:
+            fields[name] = kind(**part | {"layers": frozenset(part["layers"])})
     return ModelShape(**fields)

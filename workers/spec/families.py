@@ -9,7 +9,7 @@ from vattn.workers.spec.files import Json
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' layer types
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # transformers' layer types
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Family:
     model: str  # module:Class, in workers/models
     model_type: str  # transformers' name for its config
     activation: str = "silu"
+    hybrid: bool = False  # its layers are Gated DeltaNet, or full attention with a gate and partial RoPE
 
 
 FAMILIES = {
@@ -28,6 +29,11 @@ FAMILIES = {
     "Qwen3MoeForCausalLM": Family("qwen3:Qwen3", "qwen3_moe"),
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh"),
+    "Qwen3_5ForCausalLM": Family("qwen3_5:Qwen3_5", "qwen3_5_text", hybrid=True),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5:Qwen3_5", "qwen3_5", hybrid=True),
+    "Qwen3_5MoeForCausalLM": Family("qwen3_5:Qwen3_5", "qwen3_5_moe_text", hybrid=True),
+    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5:Qwen3_5", "qwen3_5_moe", hybrid=True),
+    "Qwen3NextForCausalLM": Family("qwen3_5:Qwen3Next", "qwen3_next", hybrid=True),
 }
 
 
@@ -55,7 +61,8 @@ def identify(name: str, raw: Json) -> tuple[str, str]:
     candidates = [decoder] if decoder and (not named or (is_base and not is_encoder)) else named
     for architecture, family in FAMILIES.items():
         if architecture in candidates:
-            return architecture, family.model_type
+            # A multimodal model's config may name its text model's class, and still nest that one's settings.
+            return architecture, family.model_type.removesuffix("_text") if "text_config" in raw else family.model_type
     try:
         if decoder and decoder in candidates and getattr(transformers, decoder).is_backend_compatible():
             return decoder, model_type

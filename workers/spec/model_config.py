@@ -33,7 +33,8 @@ def read_model_config(
     else:
         shape = cached_shape(raw, lambda: parse_shape(name, revision, path, raw, None))
     raw_generation = read_json(generation) if generation.exists() else {}
-    eos = _eos_ids(path, raw) | _eos_ids(generation, raw_generation)
+    nested = raw.get("text_config") if raw.get("eos_token_id") is None else None  # as in a multimodal model
+    eos = _eos_ids(path, nested if isinstance(nested, dict) else raw) | _eos_ids(generation, raw_generation)
     return ModelConfig(
         **vars(shape),
         name=str(folder.resolve()) if os.path.isdir(os.path.expanduser(name)) else name,

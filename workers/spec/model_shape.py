@@ -9,6 +9,11 @@ from vattn.workers.spec.quantization import Quantization
 Rope = dict[str, Any]  # transformers' rope_parameters, whose keys depend on their rope_type
 
 
+def rotary_dim(rope: Rope, head_dim: int) -> int:
+    """How many of a head's first dimensions RoPE rotates."""
+    return int(head_dim * (rope.get("partial_rotary_factor") or 1))
+
+
 @dataclass(frozen=True)
 class MoeShape:
     experts: int
@@ -16,6 +21,24 @@ class MoeShape:
     renormalize: bool  # whether the router's weights for those are scaled to add up to one
     intermediate_size: int
     layers: frozenset[int]  # the other layers have a plain MLP
+    shared_size: int | None = None  # the intermediate size of an expert that every token goes to, if there is one
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Gated DeltaNet layers, which keep a state of a fixed size in place of K and V."""
+
+    key_heads: int  # of the queries too
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int  # in tokens
+    layers: frozenset[int]  # the other layers have attention
+
+    @property
+    def conv_channels(self) -> int:
+        """The convolution runs over Q, K and V."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +61,7 @@ class ModelShape:
     norm_eps: float = 0
     attention_scalar: float = 0  # attention scores are divided by its square root
     moe: MoeShape | None = None
+    delta: DeltaShape | None = None
     tied_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False

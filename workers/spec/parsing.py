@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from vattn.workers.spec import checks
 from vattn.workers.spec.errors import ConfigError, one_line
-from vattn.workers.spec.families import FAMILIES, SLIDING, identify, layer_types_of, unsupported_model
+from vattn.workers.spec.families import FAMILIES, LINEAR, SLIDING, identify, layer_types_of, unsupported_model
 from vattn.workers.spec.files import Json
-from vattn.workers.spec.model_shape import ModelShape, MoeShape
+from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape
 from vattn.workers.spec.quantization import read_quantization
 from vattn.workers.spec.remote_code import remote_config
 
@@ -50,7 +50,11 @@ def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> M
         return shape
     if not (problem := checks.config_problem(text, fallback=False)):
         shape = _family_shape(architecture, whole)
-        problem = checks.shape_problem(shape) or checks.layer_problem(text) or checks.family_problem(shape, text)
+        problem = (
+            checks.shape_problem(shape)
+            or checks.layer_problem(text, FAMILIES[architecture].hybrid)
+            or checks.family_problem(shape, text)
+        )
     if problem:
         raise ConfigError(f"{name} has {problem}.")
     return replace(shape, max_positions=_scaled_max_positions(shape))
@@ -59,9 +63,10 @@ def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> M
 def _common_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     text = whole.get_text_config()
     head_dim, kv_heads = getattr(text, "head_dim", None), getattr(text, "num_key_value_heads", None)
+    dtype = whole.dtype or text.dtype
     return ModelShape(
         architecture=architecture,
-        dtype=whole.dtype and str(whole.dtype).removeprefix("torch."),
+        dtype=dtype and str(dtype).removeprefix("torch."),
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
         layers=text.num_hidden_layers,
@@ -91,27 +96,37 @@ def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     return replace(
         shape,
         ropes=tuple(dict(ropes.get(each, ropes)) for each in layer_types_of(text)),
-        intermediate_size=text.intermediate_size,
+        intermediate_size=getattr(text, "intermediate_size", 0),  # Qwen3.5-MoE has no plain MLP
         norm_eps=text.rms_norm_eps,
         attention_scalar=getattr(text, "query_pre_attn_scalar", shape.head_dim),
         moe=_moe_shape(text),
-        tied_embeddings=text.tie_word_embeddings,
+        delta=_delta_shape(text) if FAMILIES[architecture].hybrid else None,
+        tied_embeddings=text.tie_word_embeddings or whole.tie_word_embeddings,
         attention_bias=bool(getattr(text, "attention_bias", False)),
         mlp_bias=bool(getattr(text, "mlp_bias", False)),
     )
 
 
 def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
-    layers = frozenset(range(text.num_hidden_layers))
-    if type(text).model_type == "mixtral":
+    layers, model_type = frozenset(range(text.num_hidden_layers)), type(text).model_type
+    if model_type == "mixtral":
         return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
-    if type(text).model_type == "qwen3_moe":
-        step = max(text.decoder_sparse_step, 1)
+    if model_type == "qwen3_5_moe_text":
+        renormalize = True
+    elif model_type in ("qwen3_moe", "qwen3_next"):
+        renormalize, step = text.norm_topk_prob, max(text.decoder_sparse_step, 1)
         layers = frozenset(layer for layer in layers - set(text.mlp_only_layers) if (layer + 1) % step == 0)
-        return MoeShape(
-            text.num_experts, text.num_experts_per_tok, text.norm_topk_prob, text.moe_intermediate_size, layers
-        )
-    return None
+    else:
+        return None
+    shared = None if model_type == "qwen3_moe" else text.shared_expert_intermediate_size
+    return MoeShape(text.num_experts, text.num_experts_per_tok, renormalize, text.moe_intermediate_size, layers, shared)
+
+
+def _delta_shape(text: "PreTrainedConfig") -> DeltaShape | None:
+    layers = frozenset(layer for layer, each in enumerate(layer_types_of(text)) if each == LINEAR)
+    heads = text.linear_num_key_heads, text.linear_num_value_heads
+    dims = text.linear_key_head_dim, text.linear_value_head_dim
+    return DeltaShape(*heads, *dims, text.linear_conv_kernel_dim, layers) if layers else None
 
 
 def _scaled_max_positions(shape: ModelShape) -> int:

@@ -171,6 +171,7 @@ def rounding_cache(monkeypatch, k_scale=1, v_scale=1):
     [
         ("qwen2", ("k_scale", "v_scale"), FEW),
         ("gemma3_text", ("k_proj.output_scale", "v_proj.output_scale"), {"kv_layout": "per-layer"}),
+        ("qwen3_5_text", ("k_scale", "v_scale"), {}),
     ],
 )
 def test_the_cache_rounds_and_saturates_by_the_checkpoints_scales(tmp_path, family, names, settings, monkeypatch):

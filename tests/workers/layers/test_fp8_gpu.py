@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.families import save_family
-from tests.fp8_checkpoints import save_fp8
+from tests.families import REAL_HEADS, save_family
+from tests.fp8_checkpoints import QWEN_UNQUANTIZED, save_fp8
 from tests.support import greedy, random_prompts, reference_logprobs
 from vattn import LLM
 from vattn.workers.execution.graphs import Graphs
@@ -34,12 +34,21 @@ def errors(wide, results):
 
 @pytest.mark.parametrize(
     ("family", "form", "cache"),
-    [("qwen2", None, "fp8"), ("qwen3_moe", "qwen", "auto"), ("gemma3_text", "tensor", "fp8"), ("mistral", None, "fp8")],
+    [
+        ("qwen2", None, "fp8"),
+        ("qwen3_moe", "qwen", "auto"),
+        ("gemma3_text", "tensor", "fp8"),
+        ("mistral", None, "fp8"),
+        ("qwen3_5_moe_text", "qwen", "auto"),
+        ("qwen3_5_text", None, "fp8"),
+    ],
 )
 def test_a_gpu_is_about_as_close_to_float32_as_the_emulation_is(tmp_path, family, form, cache, monkeypatch):
     large_heads = {"head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 8} if family == "mistral" else {}
-    folder = save_family(tmp_path / "model", family, **SHAPE | large_heads)
-    folder, wide = save_fp8(folder, form) if form else (folder, folder)
+    experts = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256} if "5_moe" in family else {}
+    shape = SHAPE | experts | (REAL_HEADS if family.startswith("qwen3_5") else large_heads)
+    folder = save_family(tmp_path / "model", family, **shape)
+    folder, wide = save_fp8(folder, form, QWEN_UNQUANTIZED) if form else (folder, folder)
     prompts, sizes, run = random_prompts([300, 5, 77]), [], Graphs.run
     with LLM(folder, quantization="fp8", kv_cache_dtype=cache, device="cpu", dtype="bfloat16", **SMALL) as llm:
         allowed = errors(wide, answers(llm, prompts))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tests.families import save_family
+from tests.families import FULL, LINEAR, save_family
 from vattn.workers.execution.loader import load_model
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.layers.deferred import Residual
@@ -72,7 +72,7 @@ def launches(monkeypatch):
         monkeypatch.setattr(module, "TiledMatmul", Tiled)
     monkeypatch.setattr(matmul, "is_hopper", lambda _: True)
     for module, names in [
-        (reference, ["rms_norm", "silu_mul"]),
+        (reference, ["rms_norm", "silu_mul", "select_experts", "fused_moe"]),
         (fp8_reference, ["quantize", "rms_norm_quantize", "gated_matmul_quantize", "matmul"]),
     ]:
         for name in names:
@@ -90,6 +90,9 @@ def config(tmp_path_factory):
 class NoAttention:
     def __call__(self, layer, qkv):
         return qkv[:, :HIDDEN]
+
+    def gated_delta(self, layer, qkv, z, b, a, weights):
+        return z
 
     def output_rows(self, layer, x):
         return x
@@ -129,6 +132,27 @@ def test_a_block_fuses_what_it_can_and_computes_the_same(config, launches, dtype
     with launches:
         got = model.forward(token_ids, NoAttention())
     assert launches.names == [*kernels.split(), "rms_norm"]
+    assert (got - want).norm() / want.norm() < (0.15 if quantization else 0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "in_proj", "mlp"),
+    [
+        ("qwen3_5_text", None, "norm+skinny", "norm+skinny+silu skinny+add"),
+        ("qwen3_5_text", "fp8", "rms_norm skinny skinny", "norm+skinny+silu skinny+add"),
+        ("qwen3_5_moe_text", None, "norm+skinny", "rms_norm skinny select_experts fused_moe"),
+    ],
+)
+def test_a_hybrid_has_as_few_kernels_around_its_attention(tmp_path, launches, family, quantization, in_proj, mlp):
+    shape = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "head_dim": 16, "initializer_range": 0.05}
+    config = read_model_config(save_family(tmp_path, family, intermediate_size=INTERMEDIATE, **shape))
+    token_ids, model = torch.arange(4), load(config, "bfloat16", quantization)
+    want = load(config, "float32").forward(token_ids, NoAttention())
+    launches.names.clear()
+    with launches:
+        got = model.forward(token_ids, NoAttention())
+    rest = f"skinny+add {mlp}"
+    assert launches.names == f"{in_proj} {rest} norm+skinny rms_norm {rest} rms_norm".split()  # one is Q's and K's
     assert (got - want).norm() / want.norm() < (0.15 if quantization else 0.02)
 
 

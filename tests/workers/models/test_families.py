@@ -89,7 +89,7 @@ def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, mod
         ("gemma4", "layers that differ in head_dim"),
         ("gemma4_text", "layers that differ in head_dim"),
         ("glm4_moe_lite", "latent attention"),
-        ("qwen3_5_text", "the architecture qwen3_5_text"),
+        ("mamba2", "the architecture mamba2"),
         ("gpt_oss", "attention with sinks"),
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.families import FAMILIES, save_family
+from tests.families import FAMILIES, REAL_HEADS, save_family
 from tests.runtime.engine.test_gpu import logprob_error
 from tests.support import assert_greedy, greedy, random_prompts
 from tests.workers.execution.spy import spy_on_graphs
@@ -50,6 +50,18 @@ def test_prefill_reads_nothing_that_a_window_has_given_back(tmp_path, backend):
 def test_gemma_with_its_real_heads_of_256(tmp_path):
     shape = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256, "query_pre_attn_scalar": 256}
     assert_within_bfloat16_error(save_family(tmp_path, "gemma3_text", **shape | CALM))
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [  # the heads of Qwen3.5-27B, and of Qwen3.5-35B-A3B
+        ("qwen3_5_text", {"num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}),
+        ("qwen3_5_moe_text", {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_value_heads": 32}),
+    ],
+)
+def test_qwen3_5_with_its_real_heads_on_the_default_kernels(tmp_path, family, shape):
+    folder = save_family(tmp_path, family, **REAL_HEADS | CALM | shape, linear_num_key_heads=16, hidden_size=256)
+    assert_within_bfloat16_error(folder, attention_backend="auto")
 
 
 def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(tmp_path, monkeypatch):

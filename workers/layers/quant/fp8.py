@@ -51,6 +51,9 @@ class Fp8Method(QuantMethod):
             return cls(weights, stored, keeps_fp8=False)
         return None
 
+    def quantizes(self, sources: Sequence[Source]) -> bool:
+        return self._group_size(sources) is not None
+
     def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         group_size = self._group_size(weight.sources)
         if group_size is None:
@@ -142,6 +145,10 @@ def _stored_scales(checkpoint: Checkpoint, source: Source) -> Tensor:
     if not found:
         raise ConfigError(f"The checkpoint has {name} in FP8, but neither {name}_scale nor {name}_scale_inv.")
     scales = checkpoint.read_scales(found)
+    if stacked := source.stacked:
+        if scales.shape[:1] != (stacked.experts,):
+            raise ConfigError(f"{found} has the shape {list(scales.shape)}, but there are {stacked.experts} experts.")
+        scales = scales[stacked.expert]
     return scales.reshape(len(scales) if scales.dim() else 1, -1)
 
 

@@ -1,7 +1,7 @@
 """What a quantisation method gives the layers: the means to multiply by weights in its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from vattn.workers.kernels.fp8 import Fp8Activations
 from vattn.workers.layers.deferred import Activations
 from vattn.workers.shard import Shard
 
-# Takes x, and the ids and weights of each token's experts. Returns this rank's share of their weighted sum.
-ExpertsMatmul = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class ExpertsMatmul(Protocol):
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """This rank's share of each token's weighted sum of its experts, added in place to `residual` if given."""
 
 
 class Matmul(ABC):

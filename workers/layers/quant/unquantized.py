@@ -38,6 +38,10 @@ class QuantMethod:
         """None if the model is not for this method."""
         return cls(weights)
 
+    def quantizes(self, sources: Sequence[Source]) -> bool:
+        """Whether a parameter of these sources would be quantised. A layer may join only matrices that are alike."""
+        return False
+
     def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         """For a linear layer of attention or of an MLP."""
         return self.declare_unquantized_matmul(weight, bias)
