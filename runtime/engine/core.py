@@ -13,6 +13,7 @@ from concurrent.futures import Future
 
 from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.losses import Losses
 from vattn.runtime.engine.occupancy import Occupancy, measure_occupancy
 from vattn.runtime.engine.recovery import Recovery
 from vattn.runtime.engine.startup import context_limit, open_ledger
@@ -33,7 +34,7 @@ HEARTBEAT_SECONDS = 1.0  # with no pages mapped either: how often to check that 
 class Engine:
     """It owns `executor`. Any thread may call it: calls post work to an inbox that the loop reads between steps."""
 
-    def __init__(self, config: EngineConfig, executor: Executor) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor, losses: Losses | None = None) -> None:
         try:
             ledger = open_ledger(config, executor.info)
             self.max_model_len = context_limit(config, executor.config.max_model_len, ledger)
@@ -56,7 +57,9 @@ class Engine:
         self._in_flight: deque[ScheduledStep] = deque()
         self._recovery: Recovery | None = None
         if config.max_worker_restarts and isinstance(executor, RestartableExecutor):
-            self._recovery = Recovery(config, executor, self._scheduler, self._in_flight, self._serve_callers)
+            self._recovery = Recovery(
+                config, executor, self._scheduler, self._in_flight, self._serve_callers, losses or Losses()
+            )
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # True to sleep; they wait until it is idle
         self._resets: list[Future[None]] = []  # answered once no idle page is left
@@ -157,9 +160,7 @@ class Engine:
         try:
             self._read_inbox()
         finally:
-            for request in [*self._scheduler.running, *self._scheduler.waiting]:
-                request.engine_error, request.finish_reason = self.error, "error"
-                request.notify()
+            self._fail_requests()
             for done in [*self._resets, *(done for _, done in self._sleep_changes)]:
                 done.set_exception(EngineError(str(self.error)))
             self._scheduler.stats.running = self._scheduler.stats.waiting = 0
@@ -167,6 +168,11 @@ class Engine:
                 self._executor.close()
             except Exception as cause:
                 log.warning("The workers did not close cleanly: %s", cause)
+
+    def _fail_requests(self) -> None:
+        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+            request.engine_error, request.finish_reason = self.error, "error"
+            request.notify()
 
     def _loop(self) -> None:
         scheduler, executor, masks = self._scheduler, self._executor, MaskBuilder(self._scheduler)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.losses import LOSSES_TO_SUSPECT, Losses
 from vattn.runtime.engine.startup import open_ledger
 from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError, RequestFailedError
@@ -24,7 +25,6 @@ from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
 
 log = logging.getLogger(__name__)
 
-LOSSES_TO_SUSPECT = 2  # a request that was in flight at this many losses, with no token between them, must run alone
 STABLE_SECONDS = 60.0  # if idle workers are lost after this long, their restart still counts as a success
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 30.0  # the pause after a failed start, which doubles
 POLL_SECONDS = 0.05
@@ -40,18 +40,20 @@ class Recovery:
         scheduler: Scheduler,
         in_flight: deque[ScheduledStep],
         serve_callers: Callable[[], None],
+        losses: Losses,
     ) -> None:
         self._config, self._executor, self._scheduler = config, executor, scheduler
         self._in_flight, self._serve_callers = in_flight, serve_callers
         self._max_model_len = min(executor.config.max_model_len, scheduler.ledger.longest_request)
-        self._losses: dict[Request, tuple[int, int]] = {}  # its length, and the losses that it saw at that length
+        self._losses, self._failed_requests_seen = losses, 0
         self._restarts_without_progress = 0
         # The time, and the count of generated tokens, when the engine's loop last resumed.
         self._resumed_at, self._tokens_at_resume = time.monotonic(), 0
 
     def stop_workers(self, loss: WorkersLostError) -> None:
         """The engine's loop has lost the workers. Every request goes back to the queue."""
-        stable = not self._requests_in_flight() and time.monotonic() - self._resumed_at >= STABLE_SECONDS
+        idle = not any(scheduled.requests for scheduled in self._in_flight)
+        stable = idle and time.monotonic() - self._resumed_at >= STABLE_SECONDS
         if stable or self._scheduler.stats.generation_tokens > self._tokens_at_resume:
             self._restarts_without_progress = 0
         self._record_loss(loss)
@@ -101,21 +103,17 @@ class Recovery:
         self._resumed_at, self._tokens_at_resume = time.monotonic(), scheduler.stats.generation_tokens
         log.warning("New workers are ready after %.1f s.", self._resumed_at - began)
 
-    def _requests_in_flight(self) -> set[Request]:
-        return {request for scheduled in self._in_flight for request in scheduled.requests}
-
     def _record_loss(self, loss: WorkersLostError) -> None:
-        for request in self._requests_in_flight():
-            self._losses[request] = request.committed_length, self._losses_of(request) + 1
-        self._losses = {request: each for request, each in self._losses.items() if self._losses_of(request)}
+        # To have found a request that kills workers is progress, whichever replica found it. Otherwise a series of
+        # such requests would stop the engine.
+        if self._failed_requests_seen < self._losses.num_failed_requests:
+            self._failed_requests_seen, self._restarts_without_progress = self._losses.num_failed_requests, 0
+        self._losses.record(self._in_flight)
         self._in_flight.clear()
         self._scheduler.start_over(open_ledger(self._config, self._executor.info))
         self._count_restart(loss)
+        self._serve_callers()  # a replica hands its requests over now, as stopping lost workers may take long
         self._executor.stop()
-
-    def _losses_of(self, request: Request) -> int:
-        length, losses = self._losses.get(request, (0, 0))
-        return losses if length == request.committed_length and not request.finish_reason else 0
 
     def _count_restart(self, failure: Exception) -> None:
         if (restarts := self._restarts_without_progress) >= self._config.max_worker_restarts:
@@ -131,7 +129,7 @@ class Recovery:
                 f"The workers failed {LOSSES_TO_SUSPECT + 1} times on this request, last while it ran alone. {loss}"
             )
             self._scheduler.finish(request, "error")
-        self._restarts_without_progress = 0  # otherwise a series of such requests would stop the engine
+        self._losses.num_failed_requests += 1
 
     def _probe(self, ledger: Ledger) -> None:
         """Have the workers compute one token, through a scheduler of its own so that the statistics do not count it."""
@@ -143,7 +141,7 @@ class Recovery:
     def _run_suspects(self) -> None:
         scheduler = self._scheduler
         for request in reversed(list(scheduler.waiting)):  # reversed, since each goes to the front of the queue
-            if self._losses_of(request) >= LOSSES_TO_SUSPECT:
+            if self._losses.is_suspect(request):
                 self._run_alone(scheduler, request)
         # These tokens are no progress, if the workers then fail on the whole batch again.
         self._tokens_at_resume = scheduler.stats.generation_tokens

@@ -17,6 +17,8 @@ from vattn.runtime.api.common.limits import check_nesting
 from vattn.runtime.api.http.status import status_of
 from vattn.runtime.api.openai.models import MODELS_PATH, describe_models
 from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
+from vattn.runtime.engine.core import Engine
+from vattn.runtime.engine.factory import replicas_of
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.thread_offload import run_in_thread, run_in_thread_if_large
 
@@ -52,9 +54,9 @@ class HttpService(Protocol):
 
 
 class LocalService:
-    """The `HttpService` of an engine in this process."""
+    """The `HttpService` of an engine in this process, or of its data-parallel replicas."""
 
-    def __init__(self, model_names: Sequence[str], gate: Gate, engine_name: str = "0") -> None:
+    def __init__(self, model_names: Sequence[str], gate: Gate, engine_name: str | None = None) -> None:
         self._model_names, self._gate, self._engine_name = model_names, gate, engine_name
         self._started = int(time.time())
 
@@ -82,10 +84,10 @@ class LocalService:
         self._gate.check_live()
 
     async def stats(self) -> dict[str, Stats]:
-        return {self._engine_name: self._gate.frontend.engine.stats()} if self._gate.loaded else {}
+        return {name: engine.stats() for name, engine in self._engines().items()} if self._gate.loaded else {}
 
     async def status(self) -> dict[str, Any]:
-        return {self._engine_name: await asyncio.to_thread(status_of, self._gate.frontend.engine)}
+        return {name: await asyncio.to_thread(status_of, engine) for name, engine in self._engines().items()}
 
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._gate.frontend.engine.reset_prefix_cache)
@@ -98,6 +100,13 @@ class LocalService:
 
     async def is_sleeping(self) -> bool:
         return self._gate.frontend.engine.is_sleeping
+
+    def _engines(self) -> dict[str, Engine]:
+        """By their labels, which are numbers from 0. Under Ray Serve they begin with the Serve replica's name."""
+        engines, name = replicas_of(self._gate.frontend.engine), self._engine_name
+        if name and len(engines) == 1:
+            return {name: engines[0]}
+        return {f"{name}-{number}" if name else str(number): engine for number, engine in enumerate(engines)}
 
     async def _prepare(self, path: str, body: bytes, request_id: str | None) -> tuple[Call, ResponseWriter]:
         frontend, limits = self._gate.frontend, self._gate.limits

@@ -14,8 +14,9 @@ HISTOGRAMS = ("queue_time", "time_to_first_token", "time_between_tokens")
 
 def status_of(engine: Engine) -> dict[str, Any]:
     stats, occupancy = engine.stats(), engine.occupancy()
+    states = {"failed": engine.error, "recovering": engine.recovering, "asleep": engine.is_sleeping, "ready": True}
     return {
-        "state": "recovering" if engine.recovering else "asleep" if engine.is_sleeping else "ready",
+        "state": next(state for state, holds in states.items() if holds),
         **{name: getattr(stats, name) for name in STATS},
         **{name: asdict(getattr(stats, name)) for name in HISTOGRAMS},
         "page_bytes": occupancy.page_bytes,
