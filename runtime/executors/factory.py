@@ -7,9 +7,9 @@ from vattn.runtime.executors.settings import local_device, worker_config
 from vattn.workers.spec.model_config import ModelConfig
 
 
-def start_executor(config: EngineConfig, model: ModelConfig) -> Executor:
+def start_executors(config: EngineConfig, model: ModelConfig) -> list[Executor]:
     if config.tensor_parallel_size == 1 and config.distributed_executor_backend in ("auto", "uni"):
-        return LocalExecutor(worker_config(config, model, local_device(config)))
+        return [LocalExecutor(worker_config(config, model, local_device(config)))]
     from vattn.runtime.executors.remote import RemoteExecutor  # late, so that a local engine does not load gRPC
 
-    return RemoteExecutor(config, model)
+    return [RemoteExecutor(config, model)]

@@ -6,7 +6,7 @@ This runs on the thread that reads the output, not on the engine's, so detokeniz
 import functools
 from collections.abc import Callable, Sequence
 
-from vattn.runtime.engine.core import Engine
+from vattn.runtime.engine.factory import AnyEngine
 from vattn.runtime.errors import EngineError
 from vattn.runtime.outputs import CompletionOutput, PromptScores, RequestOutput, token_logprobs
 from vattn.runtime.scheduling.request import Request
@@ -23,7 +23,7 @@ class Generation:
         self,
         empty_output: RequestOutput,
         requests: list[Request],
-        engine: Engine,
+        engine: AnyEngine,
         tokenizer: Tokenizer | None,
         reply: ReplySpec | None,
     ) -> None:

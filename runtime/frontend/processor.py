@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.core import Engine
+from vattn.runtime.engine.factory import AnyEngine, start_engine
 from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
-from vattn.runtime.executors.factory import start_executor
+from vattn.runtime.executors.factory import start_executors
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.request_filter import build_token_filter
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
@@ -39,7 +39,7 @@ class _CheckedParams(NamedTuple):
     token_filter: TokenFilter | None
 
 
-def _close_unreferenced(engine: Engine) -> None:
+def _close_unreferenced(engine: AnyEngine) -> None:
     # The garbage collector may run this on one of the engine's own threads, which are daemons. Closing joins those
     # threads, so it must then happen on another one.
     if threading.current_thread().daemon:
@@ -67,7 +67,7 @@ class Frontend:
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
         self._compiler = self.tokenizer and GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self._seeds = random.Random(config.seed)
-        self.engine = Engine(config, start_executor(config, self.model))
+        self.engine = start_engine(config, start_executors(config, self.model))
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
         atexit.register(self._finalizer)  # Handlers run last to first, so this one runs before Ray's.
 
