@@ -202,6 +202,9 @@ class EngineConfig:
     tensor_parallel_size: int = _setting(
         1, parse.count, "The number of workers that the model and its cache are split over."
     )
+    data_parallel_size: int = _setting(
+        1, parse.count, "The number of engines that share the requests. Each has the whole model, on its own workers."
+    )
     distributed_executor_backend: str = _setting(
         "auto",
         parse.choice("auto", "uni", "mp", "ray"),
@@ -223,10 +226,19 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         _parse_settings(self)
-        if self.tensor_parallel_size > 1 and self.distributed_executor_backend == "uni":
+        if self.num_workers > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
-        if self.tensor_parallel_size % self.ranks_per_gpu:
-            raise ConfigError("--ranks-per-gpu must divide --tensor-parallel-size.")
+        # Ray gives each replica whole GPUs, so only subprocesses can share one between replicas.
+        sharing = self.num_workers if self.distributed_executor_backend == "mp" else self.tensor_parallel_size
+        if sharing % self.ranks_per_gpu:
+            raise ConfigError(
+                "--ranks-per-gpu must divide --tensor-parallel-size, or with --distributed-executor-backend mp, that "
+                "times --data-parallel-size."
+            )
+
+    @property
+    def num_workers(self) -> int:
+        return self.tensor_parallel_size * self.data_parallel_size
 
     def read_model(self) -> ModelConfig:
         return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides)

@@ -70,7 +70,7 @@ TABLE = [
         enable-prefix-caching kv-offloading-size= attention-backend= enforce-eager tensor-parallel-size=
         distributed-executor-backend= host= port= grpc-port= api-key... served-model-name... ssl-keyfile= ssl-certfile=
         root-path= allowed-origins= allowed-methods= allowed-headers= allow-credentials shutdown-timeout=
-        uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints=
+        uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= data-parallel-size=
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -163,9 +163,9 @@ TABLE = [
     ),
     *_refused("vattn has no pipeline parallelism; see --tensor-parallel-size", "pipeline-parallel-size=1"),
     *_refused(
-        "an engine has no data parallelism; run several as replicas under Ray Serve",
+        "one command starts, balances and recovers all replicas of --data-parallel-size, on other nodes through Ray",
         """
-        data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank= data-parallel-start-rank=
+        data-parallel-size-local=1 data-parallel-rank= data-parallel-start-rank=
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-fault-tolerance
         """,
     ),

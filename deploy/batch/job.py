@@ -25,9 +25,7 @@ from vattn.runtime.executors.settings import with_worker_process
 log = logging.getLogger(__name__)
 
 
-def run_job(
-    config: EngineConfig, input_path: Path, output_path: Path, model_names: Sequence[str], engine_count: int = 1
-) -> None:
+def run_job(config: EngineConfig, input_path: Path, output_path: Path, model_names: Sequence[str]) -> None:
     check_output_path(output_path, input_path)
     with contextlib.ExitStack() as stack:
         lines = stack.enter_context(open_input(input_path))
@@ -41,7 +39,7 @@ def run_job(
         if first := next(unanswered, None):
             if output.saved_rows:
                 log.info("Resuming after %d of %d rows.", output.saved_rows, lines.count)
-            engines = stack.enter_context(_engines(config, model_names, output.job_id, engine_count))
+            engines = stack.enter_context(_engines(config, model_names, output.job_id))
             stack.enter_context(
                 exiting_on_sigterm(lines, output)
             )  # again, since connecting to Ray replaces the handler
@@ -67,16 +65,14 @@ def _check_has_requests(lines: Input) -> None:
 
 
 @contextlib.contextmanager
-def _engines(
-    config: EngineConfig, model_names: Sequence[str], job_id: str, count: int
-) -> Iterator[Sequence[AnsweringEngine]]:
-    if count == 1:
+def _engines(config: EngineConfig, model_names: Sequence[str], job_id: str) -> Iterator[Sequence[AnsweringEngine]]:
+    if config.data_parallel_size == 1:
         with contextlib.closing(Answerer(_with_executor_chosen(config), model_names, job_id)) as engine:
             yield [engine]
     else:
         from vattn.deploy.batch.parallel import engines_on_ray  # it loads Ray
 
-        with engines_on_ray(config, model_names, job_id, count) as engines:
+        with engines_on_ray(config, model_names, job_id) as engines:
             yield engines
 
 

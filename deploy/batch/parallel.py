@@ -63,18 +63,15 @@ class RemoteAnswerer:
 
 
 @contextlib.contextmanager
-def engines_on_ray(
-    config: EngineConfig, model_names: Sequence[str], job_id: str, count: int
-) -> Iterator[list[RemoteAnswerer]]:
+def engines_on_ray(config: EngineConfig, model_names: Sequence[str], job_id: str) -> Iterator[list[RemoteAnswerer]]:
     if config.distributed_executor_backend not in ("auto", "ray"):
         raise ConfigError(
             "With --data-parallel-size, Ray places the workers. Leave out --distributed-executor-backend."
         )
     config = replace(with_absolute_paths(config), distributed_executor_backend="ray")
     with ray_cluster.connect(), contextlib.ExitStack() as cleanup:
-        if config.device == "auto":
-            config = replace(config, device=ray_cluster.default_device())
-        _check_gpus(config, count)
+        count = config.data_parallel_size
+        config = replace(config, device=ray_cluster.device_for_replicas(config), data_parallel_size=1)
         engines = [RemoteAnswerer(number) for number in range(count)]
         for engine in engines:
             cleanup.callback(ray.kill, engine.actor)
@@ -98,13 +95,3 @@ def with_absolute_paths(config: EngineConfig) -> EngineConfig:
         if (path := getattr(config, name)) and os.path.exists(path):
             config = replace(config, **{name: os.path.abspath(path)})
     return config
-
-
-def _check_gpus(config: EngineConfig, count: int) -> None:
-    needed = count * config.tensor_parallel_size // config.ranks_per_gpu
-    available = ray_cluster.max_gpus()
-    if config.device != "cpu" and available < needed and config.placement_timeout is None:
-        raise ConfigError(
-            f"{count} engines need {needed} GPUs, but the Ray cluster has {available:g}. "
-            "Lower --data-parallel-size, or set --placement-timeout to wait for nodes to join."
-        )

@@ -1,4 +1,4 @@
-"""Starts the executor that --distributed-executor-backend asks for."""
+"""Starts the executor that --distributed-executor-backend asks for, one for each data-parallel replica."""
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.executors.base import Executor
@@ -8,8 +8,10 @@ from vattn.workers.spec.model_config import ModelConfig
 
 
 def start_executors(config: EngineConfig, model: ModelConfig) -> list[Executor]:
-    if config.tensor_parallel_size == 1 and config.distributed_executor_backend in ("auto", "uni"):
+    if config.num_workers == 1 and config.distributed_executor_backend in ("auto", "uni"):
         return [LocalExecutor(worker_config(config, model, local_device(config)))]
-    from vattn.runtime.executors.remote import RemoteExecutor  # late, so that a local engine does not load gRPC
+    # These are late, so that a local engine does not load gRPC.
+    from vattn.runtime.executors.remote import RemoteExecutor
+    from vattn.runtime.executors.replicas import start_replicas
 
-    return [RemoteExecutor(config, model)]
+    return [RemoteExecutor(config, model)] if config.data_parallel_size == 1 else start_replicas(config, model)

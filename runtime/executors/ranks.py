@@ -15,7 +15,7 @@ import torch
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
 from vattn.runtime.executors.base import CHECK_SECONDS
-from vattn.runtime.executors.settings import local_device
+from vattn.runtime.executors.settings import advice_for_gpus, local_device
 from vattn.workers.transport.rank_process import LOOPBACK, Placement
 
 FROZEN_SECONDS = 10.0  # as long as the step stream's pings allow, which begin only once a rank has loaded
@@ -54,23 +54,29 @@ class FreezeWatch:
                 raise start_failure(rank, TimeoutError(f"its process has been stopped for {FROZEN_SECONDS:g} s."))
 
 
+def local_placements(config: EngineConfig, device: str, replica: int) -> list[Placement]:
+    """Where one replica's ranks run on this machine. The replicas take consecutive GPUs."""
+    count, each = config.tensor_parallel_size, config.ranks_per_gpu
+    if device == "cpu":
+        return [Placement(LOOPBACK, ranks_on_device=config.num_workers)] * count
+    first, needed, present = torch.device(device).index or 0, config.num_workers // each, torch.cuda.device_count()
+    if first + needed > present:
+        raise ConfigError(
+            f"The workers need {needed} GPUs from cuda:{first} on, but this machine has {present}. "
+            f"{advice_for_gpus(config, present - first)}, or use --device cpu."
+        )
+    workers = range(replica * count, (replica + 1) * count)
+    return [Placement(LOOPBACK, gpu=first + worker // each, ranks_on_device=each) for worker in workers]
+
+
 class Subprocesses:
-    def __init__(self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None], replica: int
+    ) -> None:
         self._check = check
-        count, each = config.tensor_parallel_size, config.ranks_per_gpu
         self.device = local_device(config)
-        self.placements = [Placement(LOOPBACK, ranks_on_device=count)] * count
-        if self.device != "cpu":
-            first = torch.device(self.device).index or 0
-            if first + count // each > torch.cuda.device_count():
-                raise ConfigError(
-                    f"The workers need {count // each} GPUs from cuda:{first} on, but this machine has "
-                    f"{torch.cuda.device_count()}. Lower --tensor-parallel-size, or use --device cpu."
-                )
-            self.placements = [
-                Placement(LOOPBACK, gpu=first + rank // each, ranks_on_device=each) for rank in range(count)
-            ]
-        started = [cleanup.enter_context(_subprocess()) for _ in range(count)]
+        self.placements = local_placements(config, self.device, replica)
+        started = [cleanup.enter_context(_subprocess()) for _ in self.placements]
         self._pipes = [pipe for pipe, _ in started]
         self._watch = FreezeWatch({rank: process for rank, (_, process) in enumerate(started)})
 

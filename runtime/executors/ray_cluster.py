@@ -14,8 +14,10 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from vattn.kvmem.serial import SerialThread
+from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.executors.reaper import reaping
+from vattn.runtime.executors.settings import advice_for_gpus
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,18 @@ def default_device() -> str:
     if max_gpus():
         log.warning("The Ray cluster has no GPU now, so the workers run on CPUs. --device cuda waits for GPUs.")
     return "cpu"
+
+
+def device_for_replicas(config: EngineConfig) -> str:
+    """Resolve --device, and check that there are GPUs for all replicas. Each of them reserves only its own."""
+    device = default_device() if config.device == "auto" else config.device
+    needed, available = config.num_workers // config.ranks_per_gpu, max_gpus()
+    if device != "cpu" and available < needed and config.placement_timeout is None:
+        raise ConfigError(
+            f"{config.data_parallel_size} engines need {needed} GPUs, but the Ray cluster has {available:g}. "
+            f"{advice_for_gpus(config, int(available))}, or set --placement-timeout to wait for nodes to join."
+        )
+    return device
 
 
 def _reported_limit() -> float | None:

@@ -52,9 +52,9 @@ class RayRanks:
             on_its_node = [ids for other, _, ids, _ in locations if other == node]
             visible = tuple(dict.fromkeys(gpu for ids in on_its_node for gpu in ids))
             gpu = visible.index(own[0]) if on_gpu else None
-            self.placements.append(
-                Placement(LOOPBACK if one_node else address, visible, gpu, each if on_gpu else len(on_its_node))
-            )
+            # On CPUs, the other replicas' ranks may be on this node too.
+            sharing = each if on_gpu else len(on_its_node) * config.data_parallel_size
+            self.placements.append(Placement(LOOPBACK if one_node else address, visible, gpu, sharing))
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         calls = [getattr(actor, method).remote(*each) for actor, each in zip(self._actors, arguments, strict=False)]

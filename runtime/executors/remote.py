@@ -10,6 +10,7 @@ from dataclasses import replace
 from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError
+from vattn.runtime.executors.base import WorkersLostError
 from vattn.runtime.executors.ranks import RankProcesses, Subprocesses
 from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.executors.streams import StepStreams
@@ -22,12 +23,14 @@ RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or t
 
 
 class RemoteExecutor:
-    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
-        self._engine_config, self._model = config, model
+    def __init__(
+        self, config: EngineConfig, model: ModelConfig, replica: int = 0, check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._engine_config, self._model, self._replica = config, model, replica
         self._connection = contextlib.ExitStack()
         self._waking = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
-        seconds = self._start(lambda: None)
+        seconds = self._start(check)
         self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
         self._engine_config = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
         if config.distributed_executor_backend != "mp":
@@ -48,9 +51,13 @@ class RemoteExecutor:
         self._streams.send(command)
 
     def receive(self) -> Result:
-        if self._waking:
-            return self._streams.receive(self._load_limit, "--load-timeout")
-        return self._streams.receive(self._step_limit)
+        try:
+            if self._waking:
+                return self._streams.receive(self._load_limit, "--load-timeout")
+            return self._streams.receive(self._step_limit)
+        except WorkersLostError as error:
+            self._name_replica(error)
+            raise
 
     def stop(self) -> None:
         self._cleanup.close()
@@ -59,7 +66,18 @@ class RemoteExecutor:
         with self._connection:
             self.stop()
 
+    def _name_replica(self, error: EngineError) -> None:
+        if self._engine_config.data_parallel_size > 1:
+            error.args = (f"Replica {self._replica}: {error}",)
+
     def _start(self, check: Callable[[], None]) -> float:
+        try:
+            return self._start_ranks(check)
+        except EngineError as error:
+            self._name_replica(error)
+            raise
+
+    def _start_ranks(self, check: Callable[[], None]) -> float:
         """Start the workers. Returns the seconds that they took to load, not counting the wait for GPUs."""
         config, placed_at = self._engine_config, math.inf
 
@@ -70,7 +88,7 @@ class RemoteExecutor:
 
         with contextlib.ExitStack() as cleanup:
             if config.distributed_executor_backend == "mp":
-                ranks: RankProcesses = Subprocesses(config, cleanup, check_time)
+                ranks: RankProcesses = Subprocesses(config, cleanup, check_time, self._replica)
             else:
                 from vattn.runtime.executors.ray_ranks import RayRanks
 

@@ -37,9 +37,19 @@ def local_device(config: EngineConfig) -> str:
 def with_worker_process(config: EngineConfig) -> EngineConfig:
     """Give a GPU's worker a process of its own, so that it can be replaced and does not share the driver's GIL."""
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
-    if on_gpu and config.distributed_executor_backend == "auto" and config.tensor_parallel_size == 1:
+    if on_gpu and config.distributed_executor_backend == "auto" and config.num_workers == 1:
         return replace(config, distributed_executor_backend="mp")
     return config
+
+
+def advice_for_gpus(config: EngineConfig, gpus: int) -> str:
+    """What to change, if there are only so many GPUs."""
+    sizes = range(1, config.data_parallel_size)
+    workers = {size: size * config.tensor_parallel_size for size in sizes}
+    each = config.ranks_per_gpu
+    if fitting := [size for size, count in workers.items() if count <= gpus * each and count % each == 0]:
+        return f"Lower --data-parallel-size to {fitting[-1]}"
+    return "Lower --tensor-parallel-size" + (" and --data-parallel-size" if sizes else "")
 
 
 def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> WorkerConfig:

@@ -68,7 +68,7 @@ def test_every_refused_flag_is_refused_by_name_as_a_flag_and_as_a_keyword():
 
 
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
-    line = """m -pp 1 -dp=1 --cpu-offload-gb 0 --runner generate --task generate --enable-lora --no-enable-lora
+    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --runner generate --task generate --enable-lora --no-enable-lora
         --limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0 --speculative-config None --hf-token
         --disable-log-requests --tokenizer-mode auto --allowed-local-media-path '' --disable-expert-parallel"""
     assert parsed(line) == {"model": "m"}
@@ -99,6 +99,7 @@ def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_sec
         ("--cudagraph-capture-sizes 1 2 m", {}),
         ("m --max_model_len -1 --seed 1 --seed 2", {"max_model_len": "-1", "seed": 2}),
         ("m --tensor-parallel 4 -q fp8", {"tensor_parallel_size": 4, "quantization": "fp8"}),
+        ("m -dp 2 -tp=4", {"data_parallel_size": 2, "tensor_parallel_size": 4}),
         ("m --disable-prefix-caching", {"enable_prefix_caching": False}),
         ("m --no_enable_prefix_caching --enable-prefix-caching", {"enable_prefix_caching": True}),
         ("m --device-memory-utilization=0.5", {"gpu_memory_utilization": 0.5}),

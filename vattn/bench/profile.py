@@ -110,6 +110,8 @@ async def run(
     settings = settings | {"skip_tokenizer_init": True, "enable_prefix_caching": False}
     settings["max_num_seqs"] = settings["max_num_seqs"] or max(sizes)
     config = EngineConfig.of(model, **settings)
+    if config.data_parallel_size > 1:
+        raise ConfigError("A profile times the steps of one engine. Leave out --data-parallel-size.")
     shape = config.read_model()
     device = local_device(config)
     async with AsyncLLM(model, **settings) as llm:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.cli.options import Model, spellings, with_engine_flags
+from vattn.cli.options import Model, with_engine_flags
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 
@@ -32,14 +32,6 @@ def batch(
     output_file: Annotated[
         str, typer.Option("--output-file", "-o", metavar="FILE", help="Gets a row for each line, in the same order.")
     ],
-    data_parallel_size: Annotated[
-        int,
-        typer.Option(
-            *spellings("data_parallel_size"),
-            min=1,
-            help="Engines that share the lines. More than one run as Ray actors.",
-        ),
-    ] = 1,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="Names that the lines may give as their model, besides MODEL.")
     ] = None,
@@ -52,4 +44,4 @@ def batch(
 
     from vattn.deploy.batch.job import run_job  # It loads torch.
 
-    run_job(config, *paths, [*(served_model_name or ()), model], data_parallel_size)
+    run_job(config, *paths, [*(served_model_name or ()), model])

@@ -35,7 +35,7 @@ def report(config: EngineConfig, server_settings: Mapping[str, Any]) -> str:
     worker = worker_config(config, model, "cpu" if config.device == "cpu" else "cuda")
     resolved = {name: getattr(worker, name) for name in ("dtype", "max_num_seqs", "max_num_batched_tokens")}
     settings = {name: value for name, value in vars(config).items() if name != "model"} | resolved
-    workers = f"each of {config.tensor_parallel_size} workers" if config.tensor_parallel_size > 1 else "one worker"
+    workers = f"each of {config.num_workers} workers" if config.num_workers > 1 else "one worker"
     sections = {
         "Settings": [(flag_spelling(name), _shown(value)) for name, value in {**server_settings, **settings}.items()],
         "Model": [*_model_rows(config, model)],

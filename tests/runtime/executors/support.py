@@ -5,6 +5,7 @@ import ray
 
 from tests.support import wait_until
 from vattn import LLM
+from vattn.runtime.engine.factory import replicas_of
 
 SECOND_NODE = "127.0.0.2"
 FAULTS = "tests.runtime.executors.faults"
@@ -63,6 +64,6 @@ def wait_until_vacant():
     wait_until(all_free)
 
 
-def rank_process(llm, rank):
-    port = int(llm._frontend.engine._executor.addresses[rank].split(":")[1])
+def rank_process(llm, rank, replica=0):
+    port = int(replicas_of(llm._frontend.engine)[replica]._executor.addresses[rank].split(":")[1])
     return next(process for process in rank_processes() if port in listeners(process))
