@@ -134,6 +134,14 @@ TABLE = [
         custom-histogram-buckets=
         """,
     ),
+    *_ignored(
+        "replicas run where all workers do, and need no coordinator",
+        """
+        data-parallel-address= data-parallel-rpc-port= data-parallel-backend= data-parallel-supervisor-port=
+        data-parallel-coordinator-startup-timeout-seconds= dp-sync-interval= dp-supervisor-probe-interval-s=
+        dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= disable-nccl-for-dp-synchronization
+        """,
+    ),
     # Each of these tunes a feature that another flag turns on, and that other flag is refused.
     *_ignored(
         "only for a feature that is off",
@@ -150,10 +158,7 @@ TABLE = [
         enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
 
         master-addr= master-port= pp-microbatch-min-tokens= dcp-comm-backend= dcp-q-replicate
-        dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= data-parallel-address= data-parallel-rpc-port=
-        data-parallel-backend= data-parallel-coordinator-startup-timeout-seconds= data-parallel-supervisor-port=
-        dp-sync-interval= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
-        dp-supervisor-probe-failure-threshold= disable-nccl-for-dp-synchronization all2all-backend= eplb-config=
+        dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= all2all-backend= eplb-config=
         enable-ep-weight-filter expert-placement-strategy= elastic-ep-max-dp-size= fault-tolerance-config=
 
         offload-backend= cpu-offload-params... offload-params... offload-num-in-group= offload-prefetch-step=
