@@ -193,8 +193,8 @@ class Frontend:
         limit, wanted = self.engine.max_model_len, _reserved_output_tokens(params, max_tokens_is_a_cap=is_chat)
         if prompt_length >= limit:
             raise ContextLengthError(
-                f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. Even if "
-                f"it is only scored, it may have at most {limit - 1}. Shorten it, or raise --max-model-len."
+                f"This model's maximum context length is {limit} tokens, and the prompt has {prompt_length}. It may "
+                f"have at most {limit - 1}. Shorten it, or raise --max-model-len."
             )
         if prompt_length + wanted > limit:
             setting = "max_tokens" if params.max_tokens and not is_chat else "min_tokens"

@@ -27,7 +27,7 @@ class SamplingDefaults(NamedTuple):
         return SamplingParams(max_tokens=None if self.max_tokens else SamplingParams.max_tokens, **self.fields)
 
     def output_limit(self, params: SamplingParams, room: int) -> int:
-        """The most tokens that a request may generate, if the context has room for `available_bytes` more."""
+        """The most tokens that a request may generate, if the context has `room` for so many more."""
         default = self.max_tokens and max(self.max_tokens, params.min_tokens)
         return min(params.max_tokens or default or room, self.max_tokens_cap or room, room)
 

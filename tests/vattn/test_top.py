@@ -11,7 +11,7 @@ from tests.support import greedy, random_prompts, wait_until
 from vattn.cli.top_view import Reading, view
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
-from vattn.kvmem.spec import CacheSpec
+from vattn.kvmem.spec import CacheSpec, StateSpec
 from vattn.runtime.engine.occupancy import SlotPages, measure_occupancy
 
 
@@ -31,6 +31,19 @@ def test_each_page_is_of_one_kind():
         SlotPages(chunked, True, shared=0, live=10, cached=0, premapped=6),
     ]
     assert (found.shared_pages, ledger.table.mapped_bytes) == (3, 24 * 160)
+
+
+def test_states_are_counted_apart_for_requests_and_snapshots():
+    specs = StateSpec(((300,),), (1,)), CacheSpec(1, 8, 1)  # three pages, and ten tokens a page
+    ledger = Ledger(Geometry(specs, slots=4, max_tokens=1000, page_bytes=160), 16000, eager_allocation=False)
+    plan = ledger.commit(16000)
+    ledger.confirm(plan, plan.pool_bytes)
+    running = ledger.take(25)
+    snapshot = ledger.snapshot(running, 25)
+    assert measure_occupancy(ledger, {running: 25}).slots == [
+        SlotPages(running, True, shared=2, live=1, cached=0, premapped=0, state=3),
+        SlotPages(snapshot, False, shared=2, live=0, cached=1, premapped=0, snapshot=3),
+    ]
 
 
 def test_it_shows_a_servers_pages_and_nothing_that_a_client_wrote(vattn, tiny_site):

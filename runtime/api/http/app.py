@@ -54,7 +54,8 @@ def build_app(
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
             )
 
-    app = FastAPI(title="vattn", version=__version__, openapi_url=None, root_path=settings.root_path or "")
+    app = FastAPI(title="vattn", version=__version__, openapi_url=None)
+    app.root_path = settings.root_path or ""
     app.add_middleware(LargeBodiesTakeTurns)
     if settings.allowed_origins:  # It answers a browser's preflight request, which never has the API key.
         app.add_middleware(
@@ -160,7 +161,7 @@ def _command_endpoint(command: Callable[[], Awaitable[None]], lock: asyncio.Lock
 async def _error_response(request: Request, error: Exception) -> Response:
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}."
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}."
         report, headers = ErrorReport(error.status_code, message), error.headers
     elif isinstance(error, ClientDisconnect):
         report = ErrorReport(400, "The connection ended before the body did.")
