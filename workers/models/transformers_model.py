@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import cast
 
@@ -30,19 +31,16 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # takes a layer, and Q
 Options = dict[str, object]  # the keyword arguments that a model gives its attention function
 PROBE_TOKENS = 6  # in each of the two sequences that a model is tried on
 
+# The running forward pass's attention. It cannot be an argument, since some models' layers do not pass theirs on.
+_current_attention: ContextVar[Callable[[Tensor, Tensor, Tensor, Options], Tensor]] = ContextVar("attention")
+
 
 def _attention(
-    module: torch.nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *mask: Tensor | None,
-    vattn: Callable[[Tensor, Tensor, Tensor, Options], Tensor],
-    **options: object,
+    module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None, **options: object
 ) -> tuple[Tensor, None]:
-    """What transformers calls for attention. It passes on the `vattn` argument that the model was called with."""
+    """What transformers calls for attention. It makes no mask for us, so any mask is the model's own."""
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    return vattn(q, k, v, options)[None], None
+    return _current_attention.get()(q, k, v, options | {"attention_mask": attention_mask})[None], None
 
 
 AttentionInterface.register("vattn", _attention)
@@ -89,7 +87,11 @@ class TransformersModel:
     def _run(self, model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         inputs = {"input_ids": token_ids[None].long(), "position_ids": positions[None].long()}
         checked = functools.partial(self._checked_attention, attend, layers := itertools.count())
-        hidden: Tensor = model.base_model(**inputs, use_cache=False, vattn=checked).last_hidden_state[0]
+        token = _current_attention.set(checked)
+        try:
+            hidden: Tensor = model.base_model(**inputs, use_cache=False).last_hidden_state[0]
+        finally:
+            _current_attention.reset(token)
         if (count := next(layers)) != self._config.layers:
             raise unsupported_model(self._config.name, f"{count} attentions in its {self._config.layers} layers")
         return hidden
@@ -104,6 +106,9 @@ class TransformersModel:
             raise unsupported_model(config.name, "attention heads of other shapes than its config gives")
         if options.get("softcap") or options.get("s_aux") is not None:
             raise unsupported_model(config.name, "attention with sinks or capped scores")
+        # A mask, a bias or a choice of keys may matter only in sequences that are longer than `_check_logits` tries.
+        if others := [key for key, value in options.items() if isinstance(value, Tensor) and key != "position_ids"]:
+            raise unsupported_model(config.name, f"attention that takes more than Q, K and V ({', '.join(others)})")
         if options.get("sliding_window") != config.windows[layer]:
             raise unsupported_model(config.name, "a sliding window that its config and its attention do not agree on")
         # Our attention always scales its scores by 1 / sqrt(head_dim). Scaling Q makes up for a model's own scale.
