@@ -90,7 +90,9 @@ def _errors(reference: PreTrainedModel, result: RequestOutput) -> torch.Tensor:
     prompt, (output,) = result.prompt_token_ids, result.outputs
     theirs = _logprobs(reference, [*prompt, *output.token_ids])
     entries = [*enumerate((result.prompt_logprobs or [])[1:]), *enumerate(output.logprobs, len(prompt) - 1)]
-    return torch.tensor([ours.logprob - theirs[row, token] for row, entry in entries for token, ours in entry.items()]).abs()
+    return torch.tensor(
+        [ours.logprob - theirs[row, token] for row, entry in entries for token, ours in entry.items()]
+    ).abs()
 
 
 @torch.no_grad()

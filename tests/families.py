@@ -44,6 +44,24 @@ HYBRIDS = {
     | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "mlp_only_layers": [1]},
 }
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}  # of the published hybrids
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+SMALL_IDS = {"pad_token_id": 0, "eos_token_id": 2}
+GROUPED_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "routed_scaling_factor": 1.5,
+}
 FAMILIES = {
     "qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
     "qwen3": {"rope_parameters": YARN | {"beta_fast": 4, "truncate": False}, "head_dim": 32},
@@ -59,6 +77,10 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     **HYBRIDS,
+    "ministral3": {"head_dim": 32, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    # transformers takes the short factors for a sequence within the original context, and every test's is longer.
+    "phi3": SMALL_IDS | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 4, "sliding_window": 70},
+    "glm4_moe": GROUPED_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
 }
 QWEN3_5_27B = {  # as published, without the settings that transformers has as its defaults
     "architectures": ["Qwen3_5ForConditionalGeneration"],

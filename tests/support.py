@@ -39,7 +39,8 @@ def save_random(folder, config, max_shard_size="1GB"):
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    stored_buffers = [buffer for name, buffer in model.named_buffers() if name in model.state_dict()]
+    for parameter in [*model.parameters(), *stored_buffers]:
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)

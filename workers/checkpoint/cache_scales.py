@@ -4,11 +4,13 @@ import math
 import re
 
 from vattn.workers.checkpoint.reader import Checkpoint
+from vattn.workers.spec.families import FAMILIES
+from vattn.workers.spec.model_shape import ModelShape
 
 CACHE_SCALE = re.compile(r"(?P<layer>.*\.self_attn)\.(?P<of>k|v|kv)_(scale|proj\.(output|k|v)_scale)")
 
 
-def cache_scale_factors(checkpoint: Checkpoint) -> dict[str, float]:
+def cache_scale_factors(checkpoint: Checkpoint, model: ModelShape) -> dict[str, float]:
     """What to multiply tensors by, by their names.
 
     A checkpoint may say by how much to divide a layer's K and V, so that they suit FP8's range. Dividing the weights
@@ -16,6 +18,8 @@ def cache_scale_factors(checkpoint: Checkpoint) -> dict[str, float]:
     matters to a floating-point number, so each scale is rounded up to a power of two, which makes all this exact.
     """
     factors: dict[str, float] = {}
+    if model.runs_on_transformers or not FAMILIES[model.architecture].folds_cache_scales:
+        return factors
     for name in checkpoint:
         found = CACHE_SCALE.fullmatch(name)
         if not found or not 0 < (scale := checkpoint.read_scales(name).max().item()) < math.inf:

@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Iterable
 
+from vattn.workers.spec.model_config import ModelConfig
+
 log = logging.getLogger(__name__)
 
 NAMES_SHOWN = 5
@@ -13,7 +15,7 @@ HARMLESS = re.compile(
             r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
             r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.",  # text never passes through these
             r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
-            r"\.(input|output)_(scale|zero_point)$",  # activations get a scale for each token as they are quantised
+            r"\.(input|output|activation)_(scale|zero_point)$",  # activations get a scale for each token instead
             r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
             r"\.weight_zero_point$",  # zeros, since a config whose weights need them is refused
         ]
@@ -21,14 +23,16 @@ HARMLESS = re.compile(
 )
 
 
-def report_unused(model_name: str, stored_names: Iterable[str]) -> None:
-    names = sorted(name for name in stored_names if not HARMLESS.search(name))
+def report_unused(model: ModelConfig, stored_names: Iterable[str]) -> None:
+    # DeepSeek and GLM store their layer for multi-token prediction as one more of the model's.
+    drafts = (f"model.layers.{model.layers}.",) if (model.config_json or {}).get("num_nextn_predict_layers") else ()
+    names = sorted(name for name in stored_names if not (HARMLESS.search(name) or name.startswith(drafts)))
     if names:
         more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
         log.warning(
             "%s stores tensors that the model in its config.json does not use: %s%s. "
             "They are ignored, so the output is wrong if the model was trained with them.",
-            model_name,
+            model.name,
             ", ".join(names[:NAMES_SHOWN]),
             more,
         )

@@ -44,10 +44,12 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
         model: Model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
-        weights.load(cache_scale_factors(checkpoint) if checkpoint and config.kv_cache_dtype == "fp8" else {})
+        weights.load(
+            cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
+        )
         # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
         if checkpoint and shard.rank == 0 and not config.model.runs_on_transformers:
-            report_unused(config.model.name, checkpoint.unread_names())
+            report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through
     return model

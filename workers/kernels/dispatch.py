@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
+from vattn.workers.spec.model_shape import MoeShape
 
 
 class Kernels(Protocol):
@@ -25,6 +26,10 @@ class Kernels(Protocol):
 
     def select_experts(
         self, logits: Tensor, top_k: int, renormalize: bool, shared: bool = False
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def select_grouped_experts(
+        self, logits: Tensor, bias: Tensor, moe: MoeShape, shared: bool
     ) -> tuple[Tensor, Tensor]: ...
 
     def fused_moe(

@@ -3,6 +3,7 @@
 from vattn.workers.kernels.triton_ops.activation import gelu_mul, sigmoid_mul, silu_mul
 from vattn.workers.kernels.triton_ops.max_logit import max_logit
 from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
+from vattn.workers.kernels.triton_ops.moe.grouped_routing import select_grouped_experts
 from vattn.workers.kernels.triton_ops.moe.routing import select_experts
 from vattn.workers.kernels.triton_ops.norm import qk_norm, rms_norm
 from vattn.workers.kernels.triton_ops.rope import rope_and_cache
@@ -17,6 +18,7 @@ __all__ = [
     "rope_and_cache",
     "sample",
     "select_experts",
+    "select_grouped_experts",
     "sigmoid_mul",
     "silu_mul",
 ]

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX
+from vattn.workers.spec.model_shape import MoeShape
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor:
@@ -51,6 +52,23 @@ def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool =
         topk_ids = F.pad(topk_ids, (0, 1), value=experts)
         topk_weights = torch.cat([topk_weights, logits[:, experts:].float().sigmoid()], 1)
     return topk_ids, topk_weights
+
+
+def select_grouped_experts(logits: Tensor, bias: Tensor, moe: MoeShape, shared: bool) -> tuple[Tensor, Tensor]:
+    """As `select_experts`, with DeepSeek V3's routing. An expert's weight is its logit's sigmoid.
+
+    The choice goes by that plus `bias`, among the groups whose two best experts have the greatest sum. A shared expert
+    has no column in `logits`, and a weight of 1.
+    """
+    weights = logits.float().sigmoid()
+    scores = (weights + bias).unflatten(1, (moe.groups, -1))
+    if moe.top_groups < moe.groups:
+        worst = scores.topk(2).values.sum(2).topk(moe.groups - moe.top_groups, largest=False).indices
+        scores[torch.arange(len(scores))[:, None], worst] = -torch.inf
+    topk_ids = scores.flatten(1).topk(moe.top_k).indices
+    topk_weights = weights.gather(1, topk_ids)
+    topk_weights *= moe.scale / (topk_weights.sum(1, keepdim=True) + 1e-20 if moe.renormalize else 1)
+    return F.pad(topk_ids, (0, int(shared)), value=moe.experts), F.pad(topk_weights, (0, int(shared)), value=1)
 
 
 def fused_moe(

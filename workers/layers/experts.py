@@ -1,6 +1,6 @@
 """A mixture of experts. Every rank holds a slice of every expert, so the ranks have equal work whatever is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,34 +15,49 @@ ROUTER_ALIGNMENT = 8  # cuBLAS has only slow kernels for a number of outputs tha
 
 
 class MixtureOfExperts:
-    """A shared expert runs in the experts' kernels as one more of them, if it has their size and their format."""
+    """A shared expert runs in the experts' kernels as one more of them, if it has their size and their format.
 
-    def __init__(self, context: LayerContext, name: str, gate: str, up: str, down: str) -> None:
+    The routing is a softmax, and the shared expert has a gate. A subclass may override each.
+    """
+
+    shared_name = "shared_expert"
+
+    def __init__(
+        self, context: LayerContext, name: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+    ) -> None:
         """`gate`, `up` and `down` are what the checkpoint calls an expert's three matrices."""
-        moe, hidden, quant = context.config.moe, context.config.hidden_size, context.quant
+        moe, quant, matrices = context.config.moe, context.quant, (gate, up, down)
         assert moe
-        checkpoint, size, matrices = context.weights.checkpoint, moe.intermediate_size, (gate, up, down)
-        if checkpoint and f"{name}.experts.gate_up_proj" in checkpoint:
-            experts = [_stacked(context, f"{name}.experts", size, Stacked(n, moe.experts)) for n in range(moe.experts)]
-        else:
-            experts = [_separate(context, f"{name}.experts.{n}", size, matrices) for n in range(moe.experts)]
-        router = [whole(f"{name}.gate.weight", moe.experts, hidden)]
+        self._moe, self._shard, self._kernels = moe, context.shard, kernels_for(context.weights.device)
+        experts = [self._matrices(context, f"{name}.experts", n, matrices) for n in range(moe.experts)]
         self._shared_mlp = None
         if moe.shared_size:
-            router.append(whole(f"{name}.shared_expert_gate.weight", 1, hidden))
-            shared = _separate(context, f"{name}.shared_expert", moe.shared_size, matrices)
-            if moe.shared_size == size and quant.quantizes(shared) == quant.quantizes(experts[0]):
+            shared = _separate(context, f"{name}.{self.shared_name}", moe.shared_size, matrices)
+            if moe.shared_size == moe.intermediate_size and quant.quantizes(shared) == quant.quantizes(experts[0]):
                 experts.append(shared)
             else:
-                self._shared_mlp = GatedMlp(context, f"{name}.shared_expert", size=moe.shared_size)
-        padding = -(moe.experts + 1) % ROUTER_ALIGNMENT if moe.shared_size else 0
-        self._router = quant.declare_unquantized_matmul(Parameter(router, padding=padding))
+                self._shared_mlp = GatedMlp(context, f"{name}.{self.shared_name}", size=moe.shared_size)
+        self._router = self._declare_router(context, name)
         self._experts = quant.declare_experts(
             Parameter([source for expert in experts for source in expert[:2]], experts=len(experts)),
             Parameter([expert[2] for expert in experts], experts=len(experts)),
         )
         self._count = len(experts)
-        self._moe, self._shard, self._kernels = moe, context.shard, kernels_for(context.weights.device)
+
+    def _matrices(self, context: LayerContext, name: str, expert: int, matrices: Sequence[str]) -> list[Source]:
+        """An expert's gate, up and down matrices."""
+        checkpoint, size = context.weights.checkpoint, self._moe.intermediate_size
+        if checkpoint and f"{name}.gate_up_proj" in checkpoint:
+            return _stacked(context, name, size, Stacked(expert, self._moe.experts))
+        return _separate(context, f"{name}.{expert}", size, matrices)
+
+    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
+        moe, hidden = self._moe, context.config.hidden_size
+        router, padding = [whole(f"{name}.gate.weight", moe.experts, hidden)], 0
+        if moe.shared_size:
+            router.append(whole(f"{name}.shared_expert_gate.weight", 1, hidden))
+            padding = -(moe.experts + 1) % ROUTER_ALIGNMENT
+        return context.quant.declare_unquantized_matmul(Parameter(router, padding=padding))
 
     def __call__(self, x: Activations) -> Deferred:
         return _Mixed(self, x)
@@ -51,7 +66,7 @@ class MixtureOfExperts:
         logits = self._router(x)
         out = self._shard.all_reduce(self._experts(x, *self._routes(logits)))
         if self._shared_mlp:
-            out.addcmul_(self._shared_mlp(x).compute(), logits[:, self._moe.experts, None].sigmoid())
+            out += self._gated(self._shared_mlp(x).compute(), logits)
         return out
 
     def add_to_residual(self, residual: Tensor, x: Tensor) -> Tensor | None:
@@ -60,6 +75,9 @@ class MixtureOfExperts:
             return self.compute(x)[None]
         self._experts(x, *self._routes(self._router(x)), residual=residual)
         return None
+
+    def _gated(self, shared_output: Tensor, logits: Tensor) -> Tensor:
+        return shared_output * logits[:, self._moe.experts, None].sigmoid()
 
     def _routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         moe, shared = self._moe, self._count > self._moe.experts

@@ -16,10 +16,13 @@ class GatedMlp:
         config = context.config
         size = size or config.intermediate_size
         intermediate = Split(size, context.shard.part(size))
-        gate_and_up = [(f"{name}.gate_proj", intermediate), (f"{name}.up_proj", intermediate)]
+        gate_and_up = self._gate_and_up(name, intermediate)
         self._gate_up = ColumnParallelLinear(context, config.hidden_size, gate_and_up, config.mlp_bias)
         self._down = RowParallelLinear(context, f"{name}.down_proj", intermediate, config.hidden_size, config.mlp_bias)
         self._activation, self._kernels = activation, kernels_for(context.weights.device)
+
+    def _gate_and_up(self, name: str, intermediate: Split) -> list[tuple[str, Split]]:
+        return [(f"{name}.gate_proj", intermediate), (f"{name}.up_proj", intermediate)]
 
     def __call__(self, x: Activations) -> Deferred:
         if self._activation == "silu":

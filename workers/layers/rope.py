@@ -30,9 +30,13 @@ def _table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> t
         frequencies = torch.lerp(frequencies / rope["factor"], frequencies, kept)
     elif rope["rope_type"] == "yarn":
         frequencies = torch.lerp(frequencies, frequencies / rope["factor"], _yarn_ramp(rope, dim))
+    elif rope["rope_type"] == "longrope":
+        # Cached keys cannot change their frequencies as a sequence grows, so the context limit chooses for them all.
+        is_long = positions > rope["original_max_position_embeddings"]
+        frequencies = frequencies / torch.tensor(rope["long_factor" if is_long else "short_factor"])
     angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
-    return table.mul_(_yarn_attention_factor(rope)) if rope["rope_type"] == "yarn" else table
+    return table.mul_(_attention_factor(rope)) if rope["rope_type"] in ("yarn", "longrope") else table
 
 
 def _yarn_ramp(rope: Rope, dim: int) -> torch.Tensor:
@@ -48,10 +52,12 @@ def _yarn_ramp(rope: Rope, dim: int) -> torch.Tensor:
     return ((torch.arange(dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
-def _yarn_attention_factor(rope: Rope) -> float:
+def _attention_factor(rope: Rope) -> float:
     """Q and K are both scaled by this, so that attention stays as sharp over the longer context."""
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
+    if rope["rope_type"] == "longrope":
+        return math.sqrt(1 + math.log(max(rope["factor"], 1), max(rope["original_max_position_embeddings"], 2)))
     slope = 0.1 * math.log(max(rope["factor"], 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return float((1 + slope * rope["mscale"]) / (1 + slope * rope["mscale_all_dim"]))

@@ -1,5 +1,6 @@
 """The Llama architecture: Llama 2 and 3.x, Yi, SmolLM2, and Mistral, which adds a sliding window."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,7 +25,7 @@ class Block:
 
 
 class Llama:
-    """A related family overrides `build_projections` or `build_mlp`."""
+    """A related family overrides `build_projections`, `build_mlp` or `attend_with`."""
 
     def __init__(self, context: LayerContext) -> None:
         self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
@@ -46,11 +47,15 @@ class Llama:
     def build_mlp(self, context: LayerContext, layer: int) -> GatedMlp | MixtureOfExperts:
         return GatedMlp(context, f"model.layers.{layer}.mlp")
 
+    def attend_with(self, attention: StepAttention) -> Callable[[int, Tensor], Tensor]:
+        """What a layer calls for attention in this step, with its number and its Q, K and V."""
+        return attention
+
     def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
         """[tokens] to [tokens, hidden_size]. The last layer drops the tokens whose logits are not wanted."""
-        x = Residual(self.vocabulary.embed(token_ids))
+        x, attend = Residual(self.vocabulary.embed(token_ids)), self.attend_with(attention)
         for layer, block in enumerate(self.blocks):
-            attended = attention(layer, block.qkv_proj(block.attention_norm(x)))
+            attended = attend(layer, block.qkv_proj(block.attention_norm(x)))
             x.tensor = attention.output_rows(layer, x.tensor)
             x += block.o_proj(attended)
             x += block.mlp(block.mlp_norm(x))

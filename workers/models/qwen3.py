@@ -14,5 +14,5 @@ class Qwen3(Llama):
 
     def build_mlp(self, context: LayerContext, layer: int) -> GatedMlp | MixtureOfExperts:
         if context.config.moe and layer in context.config.moe.layers:
-            return MixtureOfExperts(context, f"model.layers.{layer}.mlp", "gate_proj", "up_proj", "down_proj")
+            return MixtureOfExperts(context, f"model.layers.{layer}.mlp")
         return super().build_mlp(context, layer)

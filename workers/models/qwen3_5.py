@@ -44,7 +44,7 @@ class Block:
         )
         self.mlp_norm = RmsNorm(context, f"{name}.post_attention_layernorm", offset=1, may_round=True)
         self.mlp = (
-            MixtureOfExperts(context, f"{name}.mlp", "gate_proj", "up_proj", "down_proj")
+            MixtureOfExperts(context, f"{name}.mlp")
             if moe and layer in moe.layers
             else GatedMlp(context, f"{name}.mlp")
         )

@@ -166,7 +166,7 @@ class TransformersModel:
             if report["missing_keys"]:
                 raise ConfigError(f"The checkpoint lacks the weight {min(report['missing_keys'])}.")
             if self._shard.rank == 0:
-                report_unused(self._config.name, report["unexpected_keys"])
+                report_unused(self._config, report["unexpected_keys"])
         else:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)  # every rank must get the same weights

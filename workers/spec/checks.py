@@ -8,7 +8,7 @@ import math
 from typing import TYPE_CHECKING
 
 from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, layer_types_of
-from vattn.workers.spec.model_shape import ModelShape, Rope, rotary_dim
+from vattn.workers.spec.model_shape import ModelShape, MoeShape, Rope, rotary_dim
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -19,8 +19,9 @@ ROPE_TYPES = {  # with the numbers that each needs
     "linear": ("rope_theta", "factor"),
     "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("rope_theta", "factor", "original_max_position_embeddings"),
+    "longrope": ("rope_theta", "factor", "original_max_position_embeddings"),
 }
-ROPE_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+ROPE_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "llama_4_scaling_beta")
 UNSUPPORTED = {  # settings that must be absent or off, and what they stand for
     "attn_logit_softcapping": "capped attention scores",
     "final_logit_softcapping": "capped logits",
@@ -87,20 +88,31 @@ def general_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
 
 def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
     """What a family's own file does not implement."""
+    if shape.architecture.startswith("Mistral3") and text.model_type not in ("mistral", "ministral3"):
+        return f"a text model of type {text.model_type}; only mistral and ministral3 are supported"
     activation, family = getattr(text, "hidden_activation", None) or text.hidden_act, FAMILIES[shape.architecture]
     if activation != family.activation:
         return f"the activation {activation!r}; only {family.activation!r} is supported"
     for key in ("intermediate_size", "moe_intermediate_size", "rms_norm_eps", "query_pre_attn_scalar"):
         if not _is_positive(getattr(text, key, 1)):
             return f"{key} of {getattr(text, key)}, which must be a positive, finite number"
-    if (moe := shape.moe) and not 1 <= moe.top_k <= moe.experts:
-        return f"a num_experts_per_tok of {moe.top_k}, which must be from 1 to its {moe.experts} experts"
-    if problem := next(filter(None, map(_rope_problem, shape.ropes)), None):
+    if shape.moe and (problem := _moe_problem(shape.moe)):
         return problem
-    if family.hybrid:
-        return _hybrid_problem(shape, text)
-    if any(rope.get("partial_rotary_factor") not in (None, 1) for rope in shape.ropes):
-        return "a partial_rotary_factor; this architecture has RoPE only over the whole head"
+    for rope in shape.ropes:
+        if problem := _rotary_problem(rope, shape.head_dim, family.partial_rope) or _rope_problem(rope, shape.head_dim):
+            return problem
+    return _hybrid_problem(shape, text) if family.hybrid else None
+
+
+def _moe_problem(moe: MoeShape) -> str | None:
+    if not 1 <= moe.top_k <= moe.experts:
+        return f"a num_experts_per_tok of {moe.top_k}, which must be from 1 to its {moe.experts} experts"
+    if not _is_positive(moe.groups) or moe.experts % moe.groups or 1 < moe.groups == moe.experts:
+        return f"an n_group of {moe.groups}, which must divide its {moe.experts} experts into groups of two or more"
+    if moe.top_groups not in range(least := math.ceil(moe.top_k * moe.groups / moe.experts), moe.groups + 1):
+        return f"a topk_group of {moe.top_groups}, which must be from {least} to its {moe.groups} groups of experts"
+    if not _is_positive(moe.scale):
+        return f"a routed_scaling_factor of {moe.scale}, which must be a positive, finite number"
     return None
 
 
@@ -115,14 +127,20 @@ def _hybrid_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
         return "attention without an output gate (attn_output_gate), which vattn does not support in this architecture"
     if (gate := getattr(text, "output_gate_type", None)) not in (None, "silu", "swish"):
         return f"the output_gate_type {gate!r}; only 'silu', also called 'swish', is supported"
-    for rope in shape.ropes:
-        factor = rope.get("partial_rotary_factor", 1)
-        if not (_is_positive(factor) and rotary_dim(rope, shape.head_dim) in range(2, shape.head_dim + 1, 2)):
-            return f"a partial_rotary_factor of {factor}, which must give an even part of its heads of {shape.head_dim}"
     return None
 
 
-def _rope_problem(rope: Rope) -> str | None:
+def _rotary_problem(rope: Rope, head_dim: int, may_be_partial: bool) -> str | None:
+    if (factor := rope.get("partial_rotary_factor")) in (None, 1):
+        return None
+    if not may_be_partial:
+        return "a partial_rotary_factor; this architecture has RoPE only over the whole head"
+    if not (_is_positive(factor) and rotary_dim(rope, head_dim) in range(2, head_dim + 1, 2)):
+        return f"a partial_rotary_factor of {factor}, which must give an even part of its heads of {head_dim}"
+    return None
+
+
+def _rope_problem(rope: Rope, head_dim: int) -> str | None:
     if str(rope.get("rope_type")) not in ROPE_TYPES:
         return f"RoPE of type {rope.get('rope_type')!r}; the supported types are {', '.join(ROPE_TYPES)}"
     numbers = [*ROPE_TYPES[rope["rope_type"]], *(key for key in ROPE_OPTIONS if rope.get(key))]
@@ -132,4 +150,10 @@ def _rope_problem(rope: Rope) -> str | None:
         return "a high_freq_factor below its low_freq_factor"
     if rope["rope_type"] == "yarn" and rope["rope_theta"] <= 1:
         return "a rope_theta that is not above 1, as YaRN needs"
+    if rope.get("llama_4_scaling_beta") and not _is_positive(rope.get("original_max_position_embeddings")):
+        return "a llama_4_scaling_beta, but no positive original_max_position_embeddings"
+    for key in ("short_factor", "long_factor") if rope["rope_type"] == "longrope" else ():
+        factors, count = rope.get(key), rotary_dim(rope, head_dim) // 2
+        if not (isinstance(factors, list) and len(factors) == count and all(map(_is_positive, factors))):
+            return f"a {key} for RoPE that is not a list of {count} positive, finite numbers"
     return None

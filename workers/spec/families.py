@@ -1,6 +1,7 @@
 """Which code runs a model: a family's own file, or transformers' on the Transformers fallback."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vattn.workers.spec.errors import ConfigError, one_line
@@ -17,23 +18,32 @@ class Family:
     model: str  # module:Class, in workers/models
     model_type: str  # transformers' name for its config
     activation: str = "silu"
-    hybrid: bool = False  # its layers are Gated DeltaNet, or full attention with a gate and partial RoPE
+    hybrid: bool = False  # its layers are Gated DeltaNet, or full attention with a gate
+    partial_rope: bool = False  # RoPE may rotate only a head's first dimensions
+    folds_cache_scales: bool = True  # K and V each come from a matrix of their own, which can take an FP8 cache's scale
+    settings: tuple[str, ...] = ()  # what else its file reads of the config, as `ModelShape.settings`
 
+
+_qwen3_5 = partial(Family, hybrid=True, partial_rope=True)
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama:Llama", "llama"),
     "MistralForCausalLM": Family("llama:Llama", "mistral"),
+    "Ministral3ForCausalLM": Family("mistral3:Mistral3", "ministral3"),
+    "Mistral3ForConditionalGeneration": Family("mistral3:Mistral3", "mistral3"),
     "MixtralForCausalLM": Family("mixtral:Mixtral", "mixtral"),
     "Qwen2ForCausalLM": Family("qwen2:Qwen2", "qwen2"),
     "Qwen3ForCausalLM": Family("qwen3:Qwen3", "qwen3"),
     "Qwen3MoeForCausalLM": Family("qwen3:Qwen3", "qwen3_moe"),
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh"),
-    "Qwen3_5ForCausalLM": Family("qwen3_5:Qwen3_5", "qwen3_5_text", hybrid=True),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5:Qwen3_5", "qwen3_5", hybrid=True),
-    "Qwen3_5MoeForCausalLM": Family("qwen3_5:Qwen3_5", "qwen3_5_moe_text", hybrid=True),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5:Qwen3_5", "qwen3_5_moe", hybrid=True),
-    "Qwen3NextForCausalLM": Family("qwen3_5:Qwen3Next", "qwen3_next", hybrid=True),
+    "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),
+    "Qwen3_5ForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5"),
+    "Qwen3_5MoeForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe_text"),
+    "Qwen3_5MoeForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe"),
+    "Qwen3NextForCausalLM": _qwen3_5("qwen3_5:Qwen3Next", "qwen3_next"),
+    "Phi3ForCausalLM": Family("phi3:Phi3", "phi3", partial_rope=True, folds_cache_scales=False),
+    "Glm4MoeForCausalLM": Family("glm4_moe:Glm4Moe", "glm4_moe", partial_rope=True, settings=("use_qk_norm",)),
 }
 
 

@@ -1,6 +1,6 @@
 """What config.json says of a model, as plain data that the driver and every worker can hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vattn.workers.spec.families import FAMILIES
@@ -22,6 +22,10 @@ class MoeShape:
     intermediate_size: int
     layers: frozenset[int]  # the other layers have a plain MLP
     shared_size: int | None = None  # the intermediate size of an expert that every token goes to, if there is one
+    # The rest is for DeepSeek's routing.
+    groups: int = 1  # of consecutive experts
+    top_groups: int = 1  # the groups that a token's experts are chosen from
+    scale: float = 1  # multiplies the chosen experts' weights
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class ModelShape:
     tied_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # those that `Family.settings` names
 
     @property
     def runs_on_transformers(self) -> bool:

@@ -11,7 +11,7 @@ from vattn.workers.spec import checks
 from vattn.workers.spec.errors import ConfigError, one_line
 from vattn.workers.spec.families import FAMILIES, LINEAR, SLIDING, identify, layer_types_of, unsupported_model
 from vattn.workers.spec.files import Json
-from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape
+from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape, Rope
 from vattn.workers.spec.quantization import read_quantization
 from vattn.workers.spec.remote_code import remote_config
 
@@ -92,10 +92,9 @@ def _general_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
 
 def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     shape, text = _common_shape(architecture, whole), whole.get_text_config()
-    ropes = text.rope_parameters  # either one set of settings, or one for each type of layer
     return replace(
         shape,
-        ropes=tuple(dict(ropes.get(each, ropes)) for each in layer_types_of(text)),
+        ropes=tuple(_rope(text, each) for each in layer_types_of(text)),
         intermediate_size=getattr(text, "intermediate_size", 0),  # Qwen3.5-MoE has no plain MLP
         norm_eps=text.rms_norm_eps,
         attention_scalar=getattr(text, "query_pre_attn_scalar", shape.head_dim),
@@ -104,13 +103,27 @@ def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
         tied_embeddings=text.tie_word_embeddings or whole.tie_word_embeddings,
         attention_bias=bool(getattr(text, "attention_bias", False)),
         mlp_bias=bool(getattr(text, "mlp_bias", False)),
+        settings={key: getattr(text, key) for key in FAMILIES[architecture].settings},
     )
+
+
+def _rope(text: "PreTrainedConfig", layer_type: str) -> Rope:
+    """A config has either one set of settings, or one for each type of layer."""
+    rope = dict(text.rope_parameters.get(layer_type, text.rope_parameters))
+    if rope.get("rope_type") == "longrope" and rope.get("factor") is None:
+        rope["factor"] = text.max_position_embeddings / rope["original_max_position_embeddings"]
+    return rope
 
 
 def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
     layers, model_type = frozenset(range(text.num_hidden_layers)), type(text).model_type
     if model_type == "mixtral":
         return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
+    if model_type == "glm4_moe":
+        size, routing = text.moe_intermediate_size, (text.n_group, text.topk_group, text.routed_scaling_factor)
+        layers, shared = layers - set(range(text.first_k_dense_replace)), size * text.n_shared_experts
+        experts = text.n_routed_experts, text.num_experts_per_tok
+        return MoeShape(*experts, bool(text.norm_topk_prob), size, layers, shared, *routing)
     if model_type == "qwen3_5_moe_text":
         renormalize = True
     elif model_type in ("qwen3_moe", "qwen3_next"):

@@ -18,6 +18,7 @@ from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.recurrent.layer import Projections
 from vattn.workers.recurrent.weights import GatedDeltaWeights
+from vattn.workers.spec.model_shape import MoeShape
 from vattn.workers.transfer import upload_nested
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels are compiled and run on it")
@@ -85,6 +86,8 @@ def launch_16_and_32_bit_kernels(gpu):
     gate_up, down = gpu.empty(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
     for tokens in 1, 8, 8192:  # the kernels for a few tokens, and the smallest and the largest grouped tiles
         launch_moe(gpu, kernels, tokens, gate_up, down)
+    deepseek = MoeShape(256, 8, True, 2048, frozenset(), 2048, groups=8, top_groups=4, scale=2.5)
+    kernels.select_grouped_experts(gpu.empty(8, 256, dtype=F32), gpu.empty(256, dtype=F32), deepseek, True)
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
     launch_decode(gpu, F32, F32, [(64, True)])
     launch_gated_delta(gpu)

@@ -7,6 +7,7 @@ from tests.workers.kernels.support import HALF, INTERPRETED, assert_near, randn,
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, Matvec
+from vattn.workers.spec.model_shape import MoeShape
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 F32 = torch.float32
@@ -65,6 +66,21 @@ def test_routing_of_a_column_slice_with_a_padding_row(gpu, experts, top_k, renor
         assert topk_ids[:3].tolist() == [row + [experts] * shared for row in want_ids.tolist()]
         assert_near(topk_weights[:3], want_weights)
     assert len(set(topk_ids[3].tolist()) & set(range(experts + shared))) == top_k + shared
+
+
+@pytest.mark.parametrize(
+    ("experts", "groups", "top_groups", "top_k", "renormalize", "shared"),
+    [(256, 8, 4, 8, True, True), (160, 1, 1, 8, True, False), (15, 5, 2, 6, False, True)],
+)
+def test_grouped_routing_with_a_padding_row(gpu, experts, groups, top_groups, top_k, renormalize, shared):
+    moe = MoeShape(experts, top_k, renormalize, 0, frozenset(), None, groups, top_groups, scale=2.5)
+    logits, bias = randn(6, experts, dtype=F32), randn(experts, dtype=F32) / 4 - 1  # most scores are negative
+    logits[5] = torch.nan
+    topk_ids, topk_weights = gpu.select_grouped_experts(logits, bias, moe, shared)
+    want_ids, want_weights = reference.select_grouped_experts(logits[:5], bias, moe, shared)
+    assert topk_ids[:5].tolist() == want_ids.tolist()
+    assert_near(topk_weights[:5], want_weights)
+    assert len(set(topk_ids[5].tolist()) & set(range(experts + shared))) == top_k + shared
 
 
 def test_equal_logits_go_to_the_first_experts(gpu):

@@ -1,12 +1,23 @@
 """Each family against transformers, in float32."""
 
+import copy
 import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tests.families import FAMILIES, GEMMA, YARN, save_family
-from tests.support import TINY, assert_greedy, greedy, random_prompts, reference_logprobs, save_random, token_ids
+from tests.families import FAMILIES, GEMMA, LONGROPE, YARN, save_family
+from tests.support import (
+    TINY,
+    assert_greedy,
+    greedy,
+    random_prompts,
+    reference,
+    reference_logprobs,
+    save_random,
+    token_ids,
+)
 from tests.text_models import change_json
 from vattn import LLM, ConfigError
 from vattn.workers.spec.model_config import read_model_config
@@ -39,6 +50,8 @@ def test_each_family_computes_what_transformers_does(tmp_path, family, ranks):
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [], "decoder_sparse_step": 2}),
         ("mistral", {"sliding_window": None, "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("llama", {"sliding_window": 8}),
+        ("glm4_moe", {"n_shared_experts": 2, "n_group": 1, "topk_group": 1, "use_qk_norm": False}),
+        ("glm4_moe", {"norm_topk_prob": False, "first_k_dense_replace": 0}),
     ],
 )
 def test_so_do_their_variants(tmp_path, family, changes):
@@ -140,6 +153,45 @@ def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
     assert_like_transformers(folder)
 
 
+@pytest.mark.parametrize("text_model", ["mistral", "ministral3"])
+def test_mistral_3_runs_as_its_text_model(tmp_path, text_model, caplog):
+    from transformers import Mistral3Config, Mistral3ForConditionalGeneration
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = copy.deepcopy(TINY | FAMILIES[text_model]) | {"model_type": text_model}
+    whole = Mistral3ForConditionalGeneration(
+        Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    )
+    alone = save_family(tmp_path / "text", text_model)
+    whole.model.language_model, whole.lm_head = reference(alone).model, reference(alone).lm_head
+    whole.save_pretrained(tmp_path / "whole")
+    with LLM(tmp_path / "whole", **SMALL) as llm:
+        assert_greedy(alone, llm.generate(random_prompts([150]), greedy())[0])
+    assert "does not use" not in caplog.text
+    change_json(tmp_path / "whole/config.json", text_config=TINY | {"model_type": "qwen2"})
+    with pytest.raises(ConfigError, match="a text model of type qwen2"):
+        LLM(tmp_path / "whole", **SMALL)
+
+
+def test_longrope_takes_the_short_factors_if_the_limit_is_within_the_original_context(tmp_path):
+    folder = save_family(tmp_path, "phi3", original_max_position_embeddings=200)
+    assert read_model_config(folder).max_positions == 512
+    assert_like_transformers(folder, max_model_len=200)
+
+
+def test_phi_ignores_the_scales_of_an_fp8_cache_and_glm_its_draft_layer(tmp_path, caplog):
+    def generate(folder, added):
+        save_file(load_file(path := f"{folder}/model.safetensors") | added, path)
+        with LLM(folder, kv_cache_dtype="fp8", **SMALL) as llm:
+            return token_ids(llm.generate([5, 6, 7], greedy()))
+
+    phi, glm = (save_family(tmp_path / family, family) for family in ("phi3", "glm4_moe"))
+    assert generate(phi, {}) == generate(phi, {"model.layers.0.self_attn.v_scale": torch.tensor(8.0)})
+    change_json(tmp_path / "glm4_moe/config.json", num_nextn_predict_layers=1)
+    generate(glm, {"model.layers.3.enorm.weight": torch.ones(1), "model.layers.30.enorm.weight": torch.ones(1)})
+    assert "does not use: model.layers.30.enorm.weight. " in caplog.text
+
+
 def test_gemma_is_refused_in_float16(tmp_path):
     with pytest.raises(ConfigError, match="overflow float16; use --dtype bfloat16"):
         LLM(save_family(tmp_path, "gemma3_text"), device="cpu", dtype="float16")
@@ -159,6 +211,10 @@ def test_yarn_stretches_the_original_context(tmp_path):
         ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar of 0"),
         ("mixtral", {"num_experts_per_tok": 5}, "from 1 to its 4 experts"),
         ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
+        ("glm4_moe", {"n_group": 5}, "n_group of 5, which must divide its 12 experts"),
+        ("glm4_moe", {"n_group": 6, "topk_group": 1}, "topk_group of 1, which must be from 2 to its 6"),
+        ("glm4_moe", {"routed_scaling_factor": 0.0}, "routed_scaling_factor of 0"),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [0.0] * 6}}, "long_factor .* 6 positive"),
     ],
 )
 def test_what_a_family_cannot_do_is_refused(tmp_path, family, changes, cause):
