@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+TEST_MODELS := sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
 CPU_TORCH := torch==2.13.0+cpu
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -21,7 +22,9 @@ else
 	$(BIN)/pip install -q '$(CPU_TORCH)' || $(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu
 	$(BIN)/pip install -q -e '.[dev]'
 endif
-	$(BIN)/python -c "from vattn.workers.spec import files; files.locate('$(MODEL)', None, [*files.SMALL_FILES, '*.safetensors'])"
+	for model in $(MODEL) $(TEST_MODELS); do \
+	  $(BIN)/python -c "from vattn.workers.spec import files, model_config; model_config.read_model_config('$$model'); files.weight_files('$$model', None)" || exit 1; \
+	done
 	touch $@
 
 run: setup

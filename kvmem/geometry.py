@@ -64,7 +64,7 @@ class StateGroup:
 
 @dataclass(frozen=True)
 class Geometry:
-    specs: tuple[LayerSpec, ...]  # one for each layer; at least one has K and V
+    specs: tuple[LayerSpec, ...]  # one for each layer; at least one has K and V, unless there are none
     slots: int  # B in the vAttention paper
     max_tokens: int  # in a slot; S in that paper
     page_bytes: int  # of a small page

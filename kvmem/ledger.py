@@ -46,7 +46,7 @@ class Ledger:
         self.background_mapping = background_mapping
         self.deferred_reclamation = deferred_reclamation
         self.eager_tokens = 0
-        if eager_allocation:
+        if eager_allocation and geometry.token_bytes:
             pages = max(EAGER_PAGES, geometry.buffers)
             self.eager_tokens = min(pages * geometry.page_bytes // geometry.token_bytes, geometry.max_tokens)
         self.must_wait = False  # the last `take` or `grow` failed only because it must wait for a later step

@@ -172,7 +172,14 @@ class MemoryPlan(_message.Message):
     def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low")
+    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "pooled")
+    class PooledEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +187,7 @@ class StepResult(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LOW_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -187,7 +195,8 @@ class StepResult(_message.Message):
     pool_bytes: int
     stalled_seconds: float
     memory_low: bool
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ...) -> None: ...
+    pooled: _containers.ScalarMap[int, bytes]
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class ControlResult(_message.Message):
     __slots__ = ("error",)

@@ -14,6 +14,7 @@ from vattn.runtime.sampling_params import MAX_CHOICES
 from vattn.runtime.vllm_flags import FLAGS
 from vattn.runtime.vllm_settings import flag_spelling, translate
 from vattn.workers.spec.model_config import ModelConfig, read_model_config
+from vattn.workers.spec.pooling.config import PoolingSettings
 
 
 def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
@@ -124,6 +125,17 @@ class EngineConfig:
     )
     load_format: str = _setting(
         "auto", parse.choice("auto", "dummy", safetensors="auto"), "auto reads safetensors; dummy makes random weights."
+    )
+    runner: str = _setting(
+        "auto",
+        parse.choice("auto", "generate", "pooling"),
+        "generate gives text, and pooling embeddings or scores. auto pools for encoders and sentence-transformers.",
+    )
+    convert: str = _setting(
+        "auto", parse.choice("auto", "embed", none="auto"), "embed makes any model give embeddings, without its head."
+    )
+    pooler_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.json_object, "A pooling model's pooling_type, use_activation and dimensions, as a JSON object."
     )
     device: str = _setting("auto", parse.device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
     dtype: str = _setting(
@@ -241,7 +253,8 @@ class EngineConfig:
         return self.tensor_parallel_size * self.data_parallel_size
 
     def read_model(self) -> ModelConfig:
-        return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides)
+        pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)
+        return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides, pooling)
 
     def step_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most requests and the most tokens in a step, with the device's defaults."""

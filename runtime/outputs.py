@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from vattn.runtime.scored_tokens import Scored, ScoredTokens
 
 
@@ -16,6 +19,7 @@ class Logprob:
 
 TokenLogprobs = dict[int, Logprob]  # by token id: the token itself first, then the likeliest in order
 TokenText = Callable[[int], str]
+Vector = npt.NDArray[np.float32]
 
 
 def token_logprobs(scored: Scored, token_text: TokenText | None) -> TokenLogprobs:
@@ -101,12 +105,14 @@ class RequestOutput:
     finished: bool = False
     # The servers ask for this in place of `prompt_logprobs`.
     prompt_scores: PromptScores | None = field(default=None, repr=False, compare=False)
+    # A pooling model's vector, on its way to a server's response or to one of the results below.
+    pooled: Vector | None = field(default=None, repr=False, compare=False)
 
     def add(self, piece: "RequestOutput") -> None:
         """Append a later piece of the same stream."""
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
         self.prompt_scores = self.prompt_scores or piece.prompt_scores
-        self.num_cached_tokens, self.finished = piece.num_cached_tokens, piece.finished
+        self.num_cached_tokens, self.finished, self.pooled = piece.num_cached_tokens, piece.finished, piece.pooled
         by_index = {output.index: output for output in self.outputs}
         for new in piece.outputs:
             output = by_index.setdefault(new.index, CompletionOutput(new.index))
@@ -119,3 +125,35 @@ class RequestOutput:
                 output.logprobs += new.logprobs
             output.finish_reason, output.stop_reason = new.finish_reason, new.stop_reason
         self.outputs = [by_index[index] for index in sorted(by_index)]
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]  # of the query and the document
+    num_cached_tokens: int = 0
+    finished: bool = True

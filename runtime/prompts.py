@@ -72,7 +72,7 @@ def _checked_message(where: str, message: Any) -> dict[str, Any]:
     return {**message, "content": checked_text(f"{where}.content", content)}
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Turn an array, a tensor or a generator into a list, and return any other value unchanged."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -90,7 +90,7 @@ def normalize_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt
             raise InvalidRequestError(f"A prompt's dict takes prompt or prompt_token_ids, not {brief(list(prompt))}.")
         params = replace(params, cache_salt=prompt.get("cache_salt", params.cache_salt))
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    prompt = _as_list(prompt)
+    prompt = as_list(prompt)
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
         prompt = Chat(prompt)
     if not isinstance(prompt, str | list | Chat):
@@ -100,10 +100,10 @@ def normalize_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt
 
 def normalize_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     """Accept one prompt or several, with one SamplingParams for all or one for each."""
-    prompts = _as_list(prompts)
+    prompts = as_list(prompts)
     if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], numbers.Number)):
         prompts = [prompts]
-    each = _as_list(params)
+    each = as_list(params)
     each = each if isinstance(each, list) else [each] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")

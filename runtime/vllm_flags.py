@@ -71,6 +71,7 @@ TABLE = [
         distributed-executor-backend= host= port= grpc-port= api-key... served-model-name... ssl-keyfile= ssl-certfile=
         root-path= allowed-origins= allowed-methods= allowed-headers= allow-credentials shutdown-timeout=
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= data-parallel-size=
+        runner= convert= pooler-config=
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -84,7 +85,7 @@ TABLE = [
         calculate-kv-scales enable-reasoning mamba-cache-mode= override-attention-dtype=
         """,
     ),
-    *_refused("vattn only generates text", "task=auto|generate override-pooler-config="),
+    *_refused("use --runner, --convert and --pooler-config", "task=auto|generate override-pooler-config="),
     *_refused("vattn has no speculative decoding", "speculative-model= num-speculative-tokens="),
     # The rest are in vLLM 0.35.
     *_ignored(
@@ -189,7 +190,7 @@ TABLE = [
         mm-tensor-refs-config= enable-prompt-embeds
         """,
     ),
-    *_refused("vattn only generates text", "runner=auto|generate convert=auto|none pooler-config= diffusion-config="),
+    *_refused("vattn runs no diffusion models", "diffusion-config="),
     *_refused(
         "vattn does not send its cache or its weights to other processes",
         """

@@ -22,6 +22,8 @@ SLOW = (
     "deploy/serve/test_c",
     "deploy/serve/test_serve_run",
     "deploy/test_packaging",
+    "pooling/test_engine",
+    "pooling/test_minilm",
     "runtime/api/anthropic/test_clients",
     "runtime/api/grpc/test_client",
     "runtime/api/grpc/test_smollm2",

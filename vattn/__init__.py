@@ -13,7 +13,17 @@ from vattn.runtime.errors import (
     UnavailableError,
     VattnError,
 )
-from vattn.runtime.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from vattn.runtime.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    ToolCall,
+)
+from vattn.runtime.pooling import PoolingParams
 from vattn.runtime.prompts import Chat
 from vattn.runtime.sampling_params import SamplingParams, StructuredOutputsParams
 from vattn.runtime.version import __version__
@@ -34,12 +44,17 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "DeadlineExceededError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "InvalidRequestError",
     "Logprob",
     "OverloadedError",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "ToolCall",
     "UnavailableError",

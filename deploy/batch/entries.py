@@ -12,6 +12,7 @@ from vattn.runtime.errors import EngineError, InvalidRequestError
 from vattn.runtime.sampling_params import brief
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+URLS = (CHAT, COMPLETIONS, RESPONSES, "/v1/embeddings", "/v1/score", "/v1/rerank")
 ENVELOPE = {"custom_id", "method", "url", "body"}  # the fields around a request in OpenAI's batch format
 
 
@@ -108,10 +109,10 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         if ("prompt" in body) == ("messages" in body):
             raise InvalidRequestError(f"It must have either prompt or messages; it has {brief(list(body))}.")
         url = COMPLETIONS if "prompt" in body else CHAT
-    for known in (COMPLETIONS, CHAT, RESPONSES):
+    for known in URLS:
         if url in (known, known.removeprefix("/v1")):  # Azure's files leave the version out
             return known, body
-    raise InvalidRequestError(f"url must be {CHAT}, {COMPLETIONS} or {RESPONSES}, not {brief(url)}.")
+    raise InvalidRequestError(f"url must be one of {', '.join(URLS)}, not {brief(url)}.")
 
 
 def _without_nulls(fields: dict[str, Any], names: Container[str]) -> dict[str, Any]:

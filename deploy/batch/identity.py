@@ -19,6 +19,7 @@ SETTINGS = (  # the engine settings that change the answers
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("hf_overrides", "generation_config", "override_generation_config"),
+    *("runner", "convert", "pooler_config"),
 )
 IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release, does not list the setting
     "quantization": None,
@@ -29,6 +30,9 @@ IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release
     "hf_overrides": None,
     "generation_config": None,
     "override_generation_config": None,
+    "runner": "auto",
+    "convert": "auto",
+    "pooler_config": None,
 }
 SAMPLES, SAMPLE_BYTES = 256, 4096
 

@@ -20,15 +20,18 @@ from vattn.runtime.api.grpc.servicer import Servicer
 from vattn.runtime.api.http.app import build_app
 from vattn.runtime.engine.routing import SaltedPrompt
 from vattn.runtime.frontend.chat import AsyncChatMixin
+from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Params, Prompt, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class Gateway(Servicer, HealthServicer, AsyncChatMixin):
+class Gateway(Servicer, HealthServicer, AsyncChatMixin, AsyncPoolingMixin):
     """Checks the API key, and sends each call on to an engine replica.
 
-    `generate`, `chat` and `stream` work like `AsyncLLM`'s. They are for callers inside the cluster, and take no key.
+    `generate`, `chat`, `stream`, `embed` and `score` work like `AsyncLLM`'s. They are for callers inside the cluster,
+    and take no key.
     """
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings, _sigterm_hook: None) -> None:
@@ -63,6 +66,9 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin):
                 for piece in later:
                     first.add(piece)
                 yield first
+
+    async def _pool(self, task: PoolingTask) -> list[Any]:
+        return list(await self._replicas.call("python._pool", task))
 
 
 def _salted_prompt(prompt: Prompt, params: SamplingParams) -> SaltedPrompt:

@@ -8,6 +8,7 @@ from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
+from vattn.runtime.api.grpc.pooling import PoolingMessage
 from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.engine.routing import SaltedPrompt
@@ -113,6 +114,10 @@ class RemoteGrpc:
                         accepted, items = True, items[1:]
                     if items:
                         yield pb.GenerateResponse(results=[result for each in items for result in each.results])
+
+    async def pool(self, request: PoolingMessage) -> Any:
+        with self._gate.enter():
+            return await self._replicas.call("grpc.pool", request)
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         results = await self._replicas.broadcast("grpc.abort", request)

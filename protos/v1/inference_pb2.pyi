@@ -310,3 +310,67 @@ class ResetPrefixCacheRequest(_message.Message):
 class ResetPrefixCacheResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class EmbedRequest(_message.Message):
+    __slots__ = ("inputs", "params")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[PoolingInput]
+    params: PoolingParams
+    def __init__(self, inputs: _Optional[_Iterable[_Union[PoolingInput, _Mapping]]] = ..., params: _Optional[_Union[PoolingParams, _Mapping]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ("queries", "documents", "params")
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    queries: _containers.RepeatedCompositeFieldContainer[PoolingInput]
+    documents: _containers.RepeatedCompositeFieldContainer[PoolingInput]
+    params: PoolingParams
+    def __init__(self, queries: _Optional[_Iterable[_Union[PoolingInput, _Mapping]]] = ..., documents: _Optional[_Iterable[_Union[PoolingInput, _Mapping]]] = ..., params: _Optional[_Union[PoolingParams, _Mapping]] = ...) -> None: ...
+
+class PoolingInput(_message.Message):
+    __slots__ = ("text", "token_ids")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    token_ids: TokenIds
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ...) -> None: ...
+
+class PoolingParams(_message.Message):
+    __slots__ = ("dimensions", "use_activation", "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "priority", "cache_salt")
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    USE_ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATION_SIDE_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    dimensions: int
+    use_activation: bool
+    truncate_prompt_tokens: int
+    truncation_side: str
+    add_special_tokens: bool
+    priority: int
+    cache_salt: str
+    def __init__(self, dimensions: _Optional[int] = ..., use_activation: _Optional[bool] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class PoolingResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[PoolingOutput]
+    def __init__(self, results: _Optional[_Iterable[_Union[PoolingOutput, _Mapping]]] = ...) -> None: ...
+
+class PoolingOutput(_message.Message):
+    __slots__ = ("request_id", "prompt_token_ids", "num_cached_tokens", "embedding", "score")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    num_cached_tokens: int
+    embedding: _containers.RepeatedScalarFieldContainer[float]
+    score: float
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., num_cached_tokens: _Optional[int] = ..., embedding: _Optional[_Iterable[float]] = ..., score: _Optional[float] = ...) -> None: ...

@@ -56,6 +56,16 @@ class InferenceStub:
                 request_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
                 response_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/vattn.v1.Inference/Embed',
+                request_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/vattn.v1.Inference/Score',
+                request_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -113,6 +123,19 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """These two need a pooling model. They give one result for each input or document, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -155,6 +178,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ResetPrefixCache,
                     request_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.FromString,
                     response_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -373,6 +406,60 @@ class Inference:
             '/vattn.v1.Inference/ResetPrefixCache',
             vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheRequest.SerializeToString,
             vattn_dot_protos_dot_v1_dot_inference__pb2.ResetPrefixCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vattn.v1.Inference/Embed',
+            vattn_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vattn.v1.Inference/Score',
+            vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,12 +48,14 @@ class Engine:
             worker_config.model.vocab_size,
             info.decode_tile,
             info.host_blocks,
+            chunked_prefill=not worker_config.model.encoder,
         )
         self.error: EngineError | None = None  # why it has stopped
         self.recovering = False  # its workers are being replaced; requests wait meanwhile
         self.is_sleeping = False  # also while it is on its way to sleep
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
-        self._scheduler = Scheduler(ledger, self.limits, config.enable_prefix_caching, config.schedule_by_max_tokens)
+        prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
+        self._scheduler = Scheduler(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
         self._in_flight: deque[ScheduledStep] = deque()
         self._recovery: Recovery | None = None
         if config.max_worker_restarts and isinstance(executor, RestartableExecutor):

@@ -23,6 +23,8 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32.")
     if model.runs_on_transformers and (model.quantization or config.quantization):
         raise ConfigError(f"{model.architecture} runs only unquantised. FP8 weights are for {', '.join(FAMILIES)}.")
+    if model.encoder:
+        _check_settings_for_encoder(config, model)
     heads, kv_heads = model.heads, model.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     counts = f"{heads} heads and {kv_heads} KV heads"
@@ -33,6 +35,17 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the model's {counts}. "
             f"The sizes that do are {', '.join(map(str, sizes))}."
+        )
+
+
+def _check_settings_for_encoder(config: EngineConfig, model: ModelConfig) -> None:
+    if config.quantization:
+        raise ConfigError(f"{config.model} is an encoder, and encoders run only unquantised. Leave out --quantization.")
+    length = config.max_model_len or model.default_max_model_len
+    if (config.max_num_batched_tokens or length) < length:
+        raise ConfigError(
+            f"An encoder computes a prompt in one step, so --max-num-batched-tokens ({config.max_num_batched_tokens}) "
+            f"must be at least --max-model-len ({length})."
         )
 
 

@@ -56,15 +56,21 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
     on_gpu = device != "cpu"
     auto_dtype = "float32" if not on_gpu else "float16" if model.dtype == "float16" else "bfloat16"
     seqs, tokens = config.step_limits(on_gpu)
+    max_model_len = config.max_model_len or model.default_max_model_len
+    if model.encoder:
+        tokens = max(tokens, max_model_len)  # It computes a prompt in one step.
+        if on_gpu and model.dtype != "bfloat16":  # Most are stored in float32, to which float16 is the closer.
+            auto_dtype = "float16"
     resolved: dict[str, Any] = {
         "model": model,
         "device": device,
         "dtype": auto_dtype if config.dtype == "auto" else config.dtype,
-        "max_model_len": config.max_model_len or model.max_positions,
+        "max_model_len": max_model_len,
         "max_num_batched_tokens": tokens,
         "enforce_eager": config.enforce_eager
         or model.runs_on_transformers,  # transformers' code may synchronise with the device
         "max_num_seqs": seqs,
+        "kv_offloading_size": config.kv_offloading_size if model.can_skip_prefix else None,
     }
     same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}
     return WorkerConfig(**same | resolved)

@@ -7,13 +7,16 @@ from typing import Any, Self
 
 from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.frontend.llm import BaseLLM
+from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
+from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
 from vattn.runtime.frontend.streaming import collect_outputs, stream_outputs
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class AsyncLLM(BaseLLM, AsyncChatMixin):
+class AsyncLLM(BaseLLM, AsyncChatMixin, AsyncPoolingMixin):
     """Has `LLM`'s methods as coroutines. Cancelling a coroutine aborts its requests."""
 
     async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
@@ -38,6 +41,10 @@ class AsyncLLM(BaseLLM, AsyncChatMixin):
 
     async def wake_up(self) -> None:
         await asyncio.to_thread(self._frontend.engine.wake_up)
+
+    async def _pool(self, task: PoolingTask) -> list[Any]:
+        prompts = await asyncio.to_thread(prepare_pooling, self._frontend, task)
+        return await asyncio.to_thread(list, pooling_results(task, await collect_outputs(self._frontend, prompts)))
 
     async def __aenter__(self) -> Self:
         return self

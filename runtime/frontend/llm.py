@@ -12,8 +12,11 @@ from tqdm.auto import tqdm
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
+from vattn.runtime.frontend.pooling_methods import PoolingMixin
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Stats
@@ -64,7 +67,7 @@ class BaseLLM:
         self.close()
 
 
-class LLM(BaseLLM, ChatMixin):
+class LLM(BaseLLM, ChatMixin, PoolingMixin):
     """A model with blocking methods. Requests from several threads are batched together."""
 
     def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
@@ -104,6 +107,12 @@ class LLM(BaseLLM, ChatMixin):
 
     def wake_up(self) -> None:
         self._frontend.engine.wake_up()
+
+    def _pool(self, task: PoolingTask, use_tqdm: bool) -> list[Any]:
+        prompts = prepare_pooling(self._frontend, task)
+        with contextlib.closing(self._stream_outputs(prompts, streaming=False)) as pieces:
+            outputs = dict(iter(tqdm(pieces, total=len(prompts), unit="prompt", disable=None if use_tqdm else True)))
+        return list(pooling_results(task, [outputs[index] for index in range(len(prompts))]))
 
     def _stream_outputs(
         self, generations: list[Generation], streaming: bool

@@ -81,6 +81,12 @@ class Frontend:
             raise InvalidRequestError(f"{what} needs a tokenizer, and this engine has none. See --tokenizer.")
         return self.tokenizer
 
+    def check_generates(self) -> None:
+        if pooling := self.model.pooling:
+            what = "/v1/rerank or /v1/score, or score()" if pooling.is_cross_encoder else "/v1/embeddings, or embed()"
+            hint = "" if self.model.encoder else " To generate with it, start it with --runner generate."
+            raise InvalidRequestError(f"This is a pooling model, which generates no text. Use {what}.{hint}")
+
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         """Return the prompt's text and token ids. A chat gets only the special tokens that its template writes."""
         text, tokenizer = self._text_of(prompt), self.need_tokenizer("Text")
@@ -106,6 +112,7 @@ class Frontend:
         `reserve_tokens` is called with each prompt's length times `n`, and may raise to refuse the call.
         `request_ids` only label the outputs.
         """
+        self.check_generates()
         checked: dict[int, _CheckedParams] = {}  # by id(), so that prompts that share parameters check them once
 
         def prepare(pair: tuple[Prompt, SamplingParams], label: str | None) -> Generation:

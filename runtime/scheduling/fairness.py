@@ -70,7 +70,7 @@ class Fairness:
             held = sum(geometry.peak_bytes(each.committed_length + geometry.tile) for each in self._backfilled)
             beside = pool - geometry.peak_bytes(self.blocked.committed_length + geometry.tile)
             room = min(int(pool * BACKFILL_SHARE), beside) - held - geometry.state_bytes
-            self._backfill_tokens = room // geometry.token_bytes
+            self._backfill_tokens = room // max(geometry.token_bytes, 1)  # An encoder caches nothing.
         if self._backfill_tokens < request.committed_length <= SHORT_PROMPT_TOKENS:
             self._shortfalls[request] = 1  # any one victim lets it go first
         return request.committed_length <= self._backfill_tokens
@@ -87,7 +87,7 @@ class Fairness:
         """As few as give the request a sequence and the memory that it lacks. None, if all of them would not."""
         if preemptible[0].group.priority > request.group.priority:
             return preemptible[:1]  # one a step, of any call, until the urgent request fits
-        ledger, token_bytes = self._ledger, self._ledger.geometry.token_bytes
+        ledger, token_bytes = self._ledger, max(self._ledger.geometry.token_bytes, 1)
         victim_tokens = (ledger.exclusive_bytes(preemptible[0].req_id) - ledger.geometry.state_bytes) // token_bytes
         if shortfall and request.committed_length > max(victim_tokens, SHORT_PROMPT_TOKENS):
             return []  # it is no smaller than what it would displace

@@ -71,6 +71,7 @@ class Request:
         self.tokens = prompt[:]  # the prompt, then the committed output
         self.logprobs = ScoredTokens()
         self.prompt_logprobs = ScoredTokens()  # from the second token on
+        self.pooled = b""  # a pooling model's vector for the prompt, as float32
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.engine_error: EngineError | None = None  # why the engine has failed
         self.request_error: VattnError | None = None  # why this request alone has failed

@@ -38,6 +38,7 @@ class SchedulerLimits:
     host_block_tokens: int = HOST_BLOCK_TOKENS
     # A step may yield up to this many tokens for a request beyond the one that it samples. No worker makes drafts yet.
     draft_tokens: int = 0
+    chunked_prefill: bool = True  # An encoder needs all of a prompt in one step.
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,8 @@ class Scheduler:
         for logprobs in result.logprobs:
             if scheduled.is_valid_for(requests[logprobs.index]):
                 requests[logprobs.index].add_logprobs(logprobs)
+        for index, vector in result.pooled.items():
+            requests[index].pooled = vector
         previous_times, token_ids, end = [], result.token_ids[:], 0
         for request, count, max_count in zip(requests, result.counts[:], scheduled.max_new_tokens, strict=True):
             end += count
@@ -285,7 +288,8 @@ class Scheduler:
             if request in skipped or request.req_id >= 0 or request.finish_reason:
                 continue
             skipped.add(request)
-            if self._long_prompt and request.num_uncomputed_tokens > self._budget_left:
+            must_fit = self._long_prompt or not self.limits.chunked_prefill
+            if must_fit and request.num_uncomputed_tokens > self._budget_left:
                 continue
             if not fairness.may_start(request):
                 continue
@@ -396,4 +400,4 @@ class Scheduler:
         stats.peak_running_bytes = max(stats.peak_running_bytes, table.taken_bytes)
         if computes:
             stats.steps += 1
-            stats.unused_share_total += 1 - stats.live_bytes / stats.running_bytes
+            stats.unused_share_total += 1 - stats.live_bytes / stats.running_bytes if stats.running_bytes else 0

@@ -36,6 +36,8 @@ class Tokenizer:
         self.backend.no_padding()
         self.has_chat_template = bool(self._tokenizer.chat_template)
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        self.truncation_side: str = self._tokenizer.truncation_side
+        self.gives_token_types = "token_type_ids" in self._tokenizer.model_input_names
         added = self.backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special_tokens: dict[int, str] = {i: token.content for i, token in added.items() if token.special}

@@ -12,7 +12,7 @@ from vattn.workers.spec.files import in_plain_utf8, read_json, read_text
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 
 
 def read_tokenizer(folder: Path, chat_template: str | None, trust_remote_code: bool) -> "TokenizersBackend":
@@ -44,7 +44,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool) -> "TokenizersBacken
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
     if not isinstance(tokenizer, TokenizersBackend):
         raise TypeError(f"{type(tokenizer).__name__} is not built on the tokenizers library.")
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "vocab.txt")):
         _complete_bare_vocabulary(tokenizer)
     return tokenizer
 

@@ -68,7 +68,7 @@ def test_every_refused_flag_is_refused_by_name_as_a_flag_and_as_a_keyword():
 
 
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
-    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --runner generate --task generate --enable-lora --no-enable-lora
+    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
         --limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0 --speculative-config None --hf-token
         --disable-log-requests --tokenizer-mode auto --allowed-local-media-path '' --disable-expert-parallel"""
     assert parsed(line) == {"model": "m"}

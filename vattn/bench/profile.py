@@ -113,6 +113,8 @@ async def run(
     if config.data_parallel_size > 1:
         raise ConfigError("A profile times the steps of one engine. Leave out --data-parallel-size.")
     shape = config.read_model()
+    if shape.pooling:
+        raise ConfigError(f"{model} is a pooling model, and a profile measures generation.")
     device = local_device(config)
     async with AsyncLLM(model, **settings) as llm:
         if context >= llm.max_model_len:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from vattn.kvmem.sizes import format_size
 from vattn.kvmem.spec import CacheSpec, StateSpec
@@ -64,6 +64,10 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
         heads = f"{delta.value_heads} heads of {delta.key_dim} by {delta.value_dim}"
         yield "Gated DeltaNet", f"in {len(delta.layers)} of the layers, with {heads}"
     yield "positions", f"{model.max_positions:,}"
+    if pooling := model.pooling:
+        gives = "a score for a pair of texts" if pooling.is_cross_encoder else f"{pooling.dimensions} dimensions"
+        yield "pooling", f"{pooling.pooling_type}, giving {gives}"
+        return
     log_unused_recommendations(config, model)
     defaults = read_sampling_defaults(config, model)
     values = defaults.fields | {"max_tokens": defaults.max_tokens}
@@ -81,6 +85,9 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     kind = f"FP8 and {worker.dtype}" if in_fp8 else worker.dtype
     yield "weights", f"about {format_size(weights)}, of {matrices + others:,} parameters in {kind}"
 
+    if model.encoder:
+        yield "cache of a token", "none, since the model is an encoder"
+        return
     layers = cache_specs(worker, config.tensor_parallel_size)
     specs = [spec for spec in layers if isinstance(spec, CacheSpec)]
     state_bytes = sum(sum(spec.tensor_bytes) for spec in layers if isinstance(spec, StateSpec))
@@ -113,7 +120,8 @@ def _parameter_counts(model: ModelConfig) -> tuple[int, int]:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code).get_text_config()
             with torch.device("meta"):
-                network = AutoModelForCausalLM.from_config(config, trust_remote_code=model.remote_code)
+                auto = AutoModel if model.pooling else AutoModelForCausalLM
+                network = auto.from_config(config, trust_remote_code=model.remote_code)
         except Exception as error:  # transformers raises many kinds.
             raise ConfigError(f"transformers could not build {model.name}: {one_line(error)}") from error
     parameters = list(network.parameters())

@@ -12,14 +12,17 @@ from vattn.client.connection import BaseClient
 from vattn.client.generate_call import GenerateCall, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
+from vattn.runtime.api.grpc.pooling import read_results, write_task
 from vattn.runtime.api.grpc.requests import write_ids
 from vattn.runtime.frontend.chat import AsyncChatMixin
+from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
-class AsyncClient(BaseClient, AsyncChatMixin):
+class AsyncClient(BaseClient, AsyncChatMixin, AsyncPoolingMixin):
     """`Client`'s methods as coroutines, for one loop at a time. Cancelling one aborts its requests."""
 
     _loop: asyncio.AbstractEventLoop | None = None  # the one that the channel belongs to
@@ -68,6 +71,9 @@ class AsyncClient(BaseClient, AsyncChatMixin):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _pool(self, task: PoolingTask) -> list[Any]:
+        return read_results(await self._call_unary(*write_task(task))) if task.inputs else []
 
     @contextlib.contextmanager
     def _open_call(self, method: str, request: Any, deadline: float) -> Iterator[Any]:

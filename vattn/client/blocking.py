@@ -14,16 +14,19 @@ from vattn.client.connection import BaseClient
 from vattn.client.generate_call import GenerateCall, tokenize_request
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
+from vattn.runtime.api.grpc.pooling import read_results, write_task
 from vattn.runtime.api.grpc.requests import write_ids
 from vattn.runtime.frontend.chat import ChatMixin
+from vattn.runtime.frontend.pooling_methods import PoolingMixin
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 _connecting = threading.Lock()
 
 
-class Client(BaseClient, ChatMixin):
+class Client(BaseClient, ChatMixin, PoolingMixin):
     """`LLM`'s methods, run by a server. Several threads may share one."""
 
     _channel: Any = None
@@ -77,6 +80,10 @@ class Client(BaseClient, ChatMixin):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _pool(self, task: PoolingTask, use_tqdm: bool) -> list[Any]:
+        """The results come all at once, so there is no progress to show."""
+        return read_results(self._call_unary(*write_task(task))) if task.inputs else []
 
     def _send(self, method: str, request: Any, deadline: float) -> Any:
         with _connecting:

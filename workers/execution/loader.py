@@ -2,7 +2,8 @@
 
 import contextlib
 import pkgutil
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -14,9 +15,12 @@ from vattn.workers.checkpoint.unused import report_unused
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.quant.methods import choose_method
+from vattn.workers.models.bert import Bert
 from vattn.workers.shard import Shard
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.worker_config import WorkerConfig
+
+M = TypeVar("M")
 
 
 class EmbeddingAndHead(Protocol):
@@ -38,12 +42,20 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model
         if config.model.runs_on_transformers
         else FAMILIES[config.model.architecture].model
     )
-    family = pkgutil.resolve_name(
+    family: Callable[[LayerContext], Model] = pkgutil.resolve_name(
         f"vattn.workers.models.{name}"
     )  # by name, since transformers_model.py imports transformers
+    return _load(family, config, shard, arena)
+
+
+def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Bert:
+    return _load(Bert, config, shard, arena)
+
+
+def _load(family: Callable[[LayerContext], M], config: WorkerConfig, shard: Shard, arena: Arena | None) -> M:
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
-        model: Model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
+        model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
         weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )

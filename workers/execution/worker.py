@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -15,13 +16,15 @@ from vattn.kvmem.pool import LowMemoryMonitor
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
 from vattn.workers.batch import RunningRequests
-from vattn.workers.execution.kv_cache import build_attention, cache_ceiling, cache_geometry, choose_backends
-from vattn.workers.execution.loader import Model, load_model
+from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
+from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
+from vattn.workers.execution.loader import load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
+from vattn.workers.sampling.pooler import Pooler
 from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.spec.cache_spec import cache_specs
@@ -33,6 +36,7 @@ log = logging.getLogger(__name__)
 
 ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
 
+M = TypeVar("M")
 PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
 
 
@@ -45,11 +49,14 @@ class Worker:
         if config.device.startswith("cuda"):
             prepare_triton()
         self._device = device = open_device(config.device)
-        self._parts: tuple[Runner, Sampler] | None = None
+        self._parts: tuple[Runner | EncoderRunner, Sampler | Pooler] | None = None
         self._sample_with_masks: Callable[[bytes], PendingResult] | None = None  # of the step that waits for them
         on_gpu, specs = device.type == "cuda", cache_specs(config, shard.size)
         backends, memory = choose_backends(config, specs, device), open_backend(device)
-        geometry = cache_geometry(config, specs, backends, memory)
+        if config.model.encoder:
+            geometry = geometry_without_cache(config, memory.granularity)
+        else:
+            geometry = cache_geometry(config, specs, backends, memory)
         self._arena = Arena(memory) if on_gpu else None  # the weights' memory
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
@@ -57,24 +64,7 @@ class Worker:
         self._memory_monitor = LowMemoryMonitor(memory)
         self._requests = RunningRequests(geometry.slots)
         try:
-            before = _torch_bytes(device)
-            model = self._load_model()
-            attention = build_attention(config, shard, backends, self._mapper)
-            graph_requests = config.max_num_seqs if on_gpu and not config.enforce_eager else 0
-            runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
-            self._parts = runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
-            if config.kv_offloading_size:
-                self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
-            used = 0
-            if self._arena:
-                torch.cuda.empty_cache()
-                token_seconds = warm_up(config, self._mapper, *self._parts)
-                if self._offload and self._offload.token_seconds() > token_seconds:
-                    log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
-                    self._close_offload()
-                # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
-                used = self._arena.size + torch.cuda.memory_reserved(device) - before
-            ceiling = cache_ceiling(config, shard, memory, used)
+            ceiling = self._start_encoder() if config.model.encoder else self._start_decoder(backends)
         except BaseException as error:
             self.close()
             if isinstance(error, torch.OutOfMemoryError | OutOfMemoryError):
@@ -85,6 +75,39 @@ class Worker:
             raise
         decode_tile, host_blocks = 1 if on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
         self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks)
+
+    def _start_decoder(self, backends: Backends) -> int:
+        """Load the model and warm it up. Returns the cache's ceiling."""
+        config, shard, device = self._config, self._shard, self._device
+        before = _torch_bytes(device)
+        model = self._load_model(load_model)
+        attention = build_attention(config, shard, backends, self._mapper)
+        graph_requests = config.max_num_seqs if self._arena and not config.enforce_eager else 0
+        runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
+        self._parts = runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
+        if config.kv_offloading_size:
+            self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
+        used = 0
+        if self._arena:
+            torch.cuda.empty_cache()
+            token_seconds = warm_up(config, self._mapper, *self._parts)
+            if self._offload and self._offload.token_seconds() > token_seconds:
+                log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
+                self._close_offload()
+            # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
+            used = self._arena.size + torch.cuda.memory_reserved(device) - before
+        if config.model.pooling:  # The warm-up needs the sampler, which is of no use after it.
+            self._parts = runner, Pooler(config.model, self._mapper.geometry.slots, device)
+        return cache_ceiling(config, shard, self._mapper.backend, used)
+
+    def _start_encoder(self) -> int:
+        """The same for an encoder, which has no cache."""
+        model, runner = self._config.model, EncoderRunner(self._load_model(load_encoder), self._device)
+        head = runner.score if model.pooling and model.pooling.is_cross_encoder else None
+        self._parts = runner, Pooler(model, self._mapper.geometry.slots, self._device, head)
+        if self._arena:
+            runner.warm_up(self._config)
+        return 0
 
     @torch.inference_mode()
     def launch(self, command: Command) -> PendingResult | None:
@@ -118,6 +141,7 @@ class Worker:
             return self._step_result(plan_result, output)
 
         def sample(masks: bytes) -> PendingResult:
+            assert isinstance(sampler, Sampler)
             sampler.masks = read_masks(step, masks)
             sampler.sample(hidden, batch, self._requests, output)
             return self._step_result(plan_result, output)
@@ -158,8 +182,8 @@ class Worker:
             self._offload.close()
             self._offload = None
 
-    def _load_model(self) -> Model:
-        model = load_model(self._config, self._shard, self._arena)
+    def _load_model(self, load: Callable[[WorkerConfig, Shard, Arena | None], M]) -> M:
+        model = load(self._config, self._shard, self._arena)
         if self._arena:
             self._arena.make_room(ACTIVATION_ROOM)
         return model
@@ -176,7 +200,10 @@ class Worker:
         """Returns why it could not. The weights come back at their old addresses, so the graphs stay valid."""
         assert self._parts, "the worker is closed"
         try:
-            self._parts[0].model = self._load_model()
+            if isinstance(runner := self._parts[0], EncoderRunner):
+                runner.model = self._load_model(load_encoder)
+            else:
+                runner.model = self._load_model(load_model)
             torch.empty(
                 self._activation_bytes, dtype=torch.uint8, device=self._device
             )  # torch's allocator keeps the block

@@ -49,6 +49,8 @@ def _tied_tensor(context: LayerContext, embedding: str, head: str) -> str | None
     As in transformers, a tied model may store its tensor under either name or both, and two that differ are not tied.
     """
     checkpoint = context.weights.checkpoint
+    if context.config.pooling:  # It never uses its head, and most such checkpoints have none.
+        return embedding
     if not context.config.tied_embeddings:
         return None
     if checkpoint is None or head not in checkpoint:

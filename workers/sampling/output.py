@@ -26,11 +26,17 @@ class ScoredRow(NamedTuple):
     top_count: int  # how many of the most likely tokens its request wants
 
 
+class PooledRows(NamedTuple):
+    rows: Ints  # of the batch
+    vectors: Tensor  # [rows, width], in float32
+
+
 @dataclass
 class SamplerOutput:
     order: Ints  # each row's index in the step
     sampled: list[SampledRows] = field(default_factory=list)
     scored: list[ScoredRow] = field(default_factory=list)
+    pooled: PooledRows | None = None
 
     def write(self, result: StepResult) -> None:
         """Call it once the device has finished the step."""
@@ -38,6 +44,10 @@ class SamplerOutput:
         for rows, tokens, max_logits in self.sampled:
             token_ids[self.order[rows]] = tokens.numpy()
             finite[self.order[rows]] = np.isfinite(max_logits.float().numpy())
+        if self.pooled:  # A pooling request ends with one token, which is only a placeholder.
+            indices, vectors = self.order[self.pooled.rows], self.pooled.vectors.numpy()
+            token_ids[indices], finite[indices] = 0, np.isfinite(vectors).all(1)
+            result.pooled.update(zip(indices.tolist(), map(np.ndarray.tobytes, vectors), strict=True))
         logprobs = [
             each.scores.message(each.part, each.top_count, int(self.order[each.row]), each.position)
             for each in self.scored

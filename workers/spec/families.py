@@ -51,7 +51,8 @@ def unsupported_model(name: str, problem: str) -> ConfigError:
     """The error for a model that neither a family nor the Transformers fallback can run."""
     return ConfigError(
         f"{name} has {problem}; vattn runs {', '.join(FAMILIES)}, and more slowly the other decoders in transformers "
-        "that use its attention interface for plain causal attention."
+        "that use its attention interface for plain causal attention. For embeddings and scores it also runs BERT, "
+        "RoBERTa and XLM-RoBERTa."
     )
 
 

@@ -42,7 +42,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
         def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options | {"delay": 1})
 
-    skipped = ["*/*", "consolidated*"]  # other formats of the same weights
+    # These are other formats of the same weights. A subfolder is read only if a pattern names one.
+    skipped = ["consolidated*"] if any("/" in pattern for pattern in patterns) else ["*/*", "consolidated*"]
     return Path(
         snapshot_download(
             model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=DelayedProgress

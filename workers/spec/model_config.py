@@ -10,6 +10,8 @@ from vattn.workers.spec.files import SMALL_FILES, Json, locate, read_json
 from vattn.workers.spec.model_shape import ModelShape
 from vattn.workers.spec.overrides import with_overrides
 from vattn.workers.spec.parsing import parse_shape
+from vattn.workers.spec.pooling.config import PoolingConfig, PoolingSettings, read_pooling_config
+from vattn.workers.spec.pooling.encoders import EncoderShape, read_encoder
 from vattn.workers.spec.remote_code import remote_architecture
 
 
@@ -20,15 +22,37 @@ class ModelConfig(ModelShape):
     eos_token_ids: frozenset[int]
     config_json: Json | None = field(default=None, compare=False, repr=False)  # with the user's overrides
     generation_config_json: Json = field(default_factory=dict, compare=False, repr=False)
+    pooling: PoolingConfig | None = None  # None for a model that generates
+    encoder: EncoderShape | None = None  # None for a decoder
+
+    @property
+    def runs_on_transformers(self) -> bool:
+        return not self.encoder and super().runs_on_transformers
+
+    @property
+    def default_max_model_len(self) -> int:
+        return self.pooling.max_length if self.pooling else self.max_positions
+
+    @property
+    def can_skip_prefix(self) -> bool:
+        """Whether a cached prefix saves work. A mean needs every token's hidden state, which no cache has."""
+        return not self.encoder and (not self.pooling or self.pooling.pooling_type == "LAST")
 
 
 def read_model_config(
-    name: str, revision: str | None = None, trust_remote_code: bool = False, overrides: Json | None = None
+    name: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    overrides: Json | None = None,
+    pooling: PoolingSettings | None = None,
 ) -> ModelConfig:
     folder = locate(name, revision, SMALL_FILES)
     path, generation = folder / "config.json", folder / "generation_config.json"
     raw = with_overrides(read_json(path), overrides or {})
-    if remote := remote_architecture(name, raw, trust_remote_code):
+    encoder = None
+    if found := read_encoder(name, raw):
+        shape, encoder = found
+    elif remote := remote_architecture(name, raw, trust_remote_code):
         shape = parse_shape(name, revision, path, raw, remote)  # never cached, since the model's code may change
     else:
         shape = cached_shape(raw, lambda: parse_shape(name, revision, path, raw, None))
@@ -40,6 +64,8 @@ def read_model_config(
         name=str(folder.resolve()) if os.path.isdir(os.path.expanduser(name)) else name,
         revision=revision,
         config_json=raw,
+        pooling=read_pooling_config(name, revision, folder, raw, shape, bool(encoder), pooling or PoolingSettings()),
+        encoder=encoder,
         generation_config_json=raw_generation,
         eos_token_ids=frozenset(token for token in eos if 0 <= token < shape.vocab_size),
     )

@@ -51,7 +51,7 @@ class Body(RequestModel):
 
 
 class CallBody(Body, ABC):
-    """The body of a route that generates."""
+    """The body of a route that runs the model."""
 
     @classmethod
     def prompt_for_routing(cls, fields: Json) -> Prompt:

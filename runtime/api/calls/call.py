@@ -8,6 +8,7 @@ from vattn.runtime.api.calls.request import CallRequest
 from vattn.runtime.api.calls.response_size import ResponseSize
 from vattn.runtime.api.common.limits import check_choices, check_prompt_count, prompt_token_counter
 from vattn.runtime.config import ServerLimits
+from vattn.runtime.frontend.pooling import prepare_pooling
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.frontend.streaming import stream_outputs
 from vattn.runtime.outputs import RequestOutput
@@ -22,15 +23,19 @@ class Call:
     def __init__(self, frontend: Frontend, request: CallRequest, limits: ServerLimits | None = None) -> None:
         """Tokenize the prompts and compile their grammars, which can take seconds."""
         if limits:
-            check_prompt_count(limits, len(request.prompts))
+            check_prompt_count(limits, request.num_prompts)
             check_choices(limits, request.num_choices)
-        self.generations = frontend.prepare_all(
-            request.prompts,
-            truncate_to=request.truncate_to,
-            add_special_tokens=request.add_special_tokens,
-            request_ids=request.request_ids,
-            reserve_tokens=prompt_token_counter(limits) if limits else None,
-        )
+        reserve_tokens = prompt_token_counter(limits) if limits else None
+        if request.pooling:
+            self.generations = prepare_pooling(frontend, request.pooling, reserve_tokens)
+        else:
+            self.generations = frontend.prepare_all(
+                request.prompts,
+                truncate_to=request.truncate_to,
+                add_special_tokens=request.add_special_tokens,
+                request_ids=request.request_ids,
+                reserve_tokens=reserve_tokens,
+            )
         for generation in self.generations:
             generation.compact()
         self.stream, self.score_only = request.stream, request.score_only

@@ -6,7 +6,7 @@ A choice's events begin with `Start` and end with `Finish`. The events of severa
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vattn.runtime.outputs import CompletionOutput, PromptScores, TokenLogprobs, ToolCall, ToolCallDelta
+from vattn.runtime.outputs import CompletionOutput, PromptScores, TokenLogprobs, ToolCall, ToolCallDelta, Vector
 
 
 @dataclass(eq=False)
@@ -57,12 +57,19 @@ class Tokens:
 
 
 @dataclass(slots=True)
+class Pooled:
+    """A pooling model's result for the prompt: an embedding, or a cross-encoder's one score."""
+
+    vector: Vector
+
+
+@dataclass(slots=True)
 class Finish:
     reason: str  # These two are CompletionOutput's finish_reason and stop_reason.
     stop_reason: str | int | None
 
 
-Event = Start | Reasoning | Text | ToolCallStart | ToolCallArguments | ToolCallEnd | Tokens | Finish
+Event = Start | Reasoning | Text | ToolCallStart | ToolCallArguments | ToolCallEnd | Tokens | Pooled | Finish
 
 
 @dataclass(slots=True)

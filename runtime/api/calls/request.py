@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Chat, Prompt
 from vattn.runtime.sampling_params import SamplingParams
 
@@ -17,10 +18,15 @@ class CallRequest:
     request_ids: Sequence[str] = ()  # A label for each prompt, by which it can be aborted.
     score_only: bool = False  # Only the prompt is wanted. The engine still samples one token, which is dropped.
     prompt_in_each_choice: bool = False  # The response repeats the prompt, once for each of its n choices.
+    pooling: PoolingTask | None = None  # A call for embeddings or scores has this in place of all the above.
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self.pooling.inputs if self.pooling else self.prompts)
 
     @property
     def num_choices(self) -> int:
-        return sum(params.n for _, params in self.prompts)
+        return self.num_prompts if self.pooling else sum(params.n for _, params in self.prompts)
 
     @property
     def may_need_grammar(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from vattn.runtime.api.calls.adapter import ResponseWriter
 from vattn.runtime.api.calls.call import Call
-from vattn.runtime.api.calls.events import Start, Usage, events_of
+from vattn.runtime.api.calls.events import Pooled, Start, Usage, events_of
 from vattn.runtime.api.calls.json_parts import join_into_pieces
 from vattn.runtime.errors import VattnError
 from vattn.runtime.frontend.streaming import count_items, run_output_work
@@ -56,6 +56,8 @@ class Response:
             if self._call.score_only:
                 output = _without_tokens(output)
             events = events_of(output, self._call.stream)
+            if piece.pooled is not None:
+                events.insert(0, Pooled(piece.pooled))
             if choice not in self._started:
                 self._started.add(choice)
                 events.insert(0, self._start(index, piece))

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.pooling import PooledPrompt
 from vattn.runtime.outputs import RequestOutput
 
 TOKEN_BYTES, LOGPROB_BYTES = 8, 32  # About what each takes in a completion's JSON.
+DIMENSION_BYTES = 20  # And one number of an embedding.
 
 
 class ResponseSize:
@@ -23,6 +25,8 @@ class ResponseSize:
             if prompt_in_each_choice or params.prompt_logprobs is not None:
                 copies = params.n if prompt_in_each_choice else 1
                 self._bytes += copies * first.prompt_length * _bytes_per_token(params.prompt_logprobs)
+            if isinstance(generation, PooledPrompt):
+                self._bytes += generation.width * DIMENSION_BYTES
             cannot_stop = params.ignore_eos and not params.stop and not params.stop_token_ids
             tokens = first.max_length - first.prompt_length if cannot_stop else params.min_tokens
             certain_output += params.n * tokens * _bytes_per_token(params.logprobs)

@@ -19,12 +19,14 @@ from vattn.runtime.api.common.limits import (
     check_params,
     check_prompt_count,
 )
+from vattn.runtime.api.grpc.pooling import PoolingMessage, count_inputs, read_task, serialize_result
 from vattn.runtime.api.grpc.requests import read_chat, read_params, read_prompt
 from vattn.runtime.api.grpc.results import write_piece, write_prompt_fields
 from vattn.runtime.api.grpc.whole_response import SerializedMessage, WholeResponse
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
-from vattn.runtime.frontend.streaming import count_items, run_output_work
+from vattn.runtime.frontend.pooling import pooling_results
+from vattn.runtime.frontend.streaming import collect_outputs, count_items, run_output_work
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
@@ -54,6 +56,23 @@ class InferenceService:
             async with contextlib.aclosing(call.outputs()) as pieces:
                 async for index, piece in pieces:
                     yield await run_output_work(count_items(piece), _piece_message, index, piece)
+
+    async def pool(self, request: PoolingMessage) -> SerializedMessage:
+        """Embed and Score. Returns a PoolingResponse."""
+        self._check_ready()
+        frontend, limits, size = self._gate.frontend, self._gate.limits, request.ByteSize()
+        check_prompt_count(limits, count_inputs(request))  # Before any time is spent on them.
+        check_label("cache_salt", request.params.cache_salt)
+        with self._gate.enter() as count_requests:
+            task = await run_in_thread_if_large("parse", size, lambda: read_task(request))
+            call = await Call.prepare(frontend, CallRequest((), pooling=task), limits, size)
+            count_requests(call.generations)
+            outputs = await collect_outputs(frontend, call.generations)
+
+        def serialize() -> SerializedMessage:
+            return SerializedMessage(b"".join(map(serialize_result, pooling_results(task, outputs))))
+
+        return await run_output_work(len(outputs) * frontend.model.hidden_size, serialize)
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         ids = set(request.request_ids)

@@ -60,6 +60,12 @@ class Servicer:
         except Exception as error:
             await fail(grpc_context, error)
 
+    async def Embed(self, request: pb.EmbedRequest, grpc_context: Any) -> SerializedMessage:
+        return await self._answer(self._service.pool, request, grpc_context)
+
+    async def Score(self, request: pb.ScoreRequest, grpc_context: Any) -> SerializedMessage:
+        return await self._answer(self._service.pool, request, grpc_context)
+
     async def Abort(self, request: pb.AbortRequest, grpc_context: Any) -> pb.AbortResponse:
         return await self._answer(self._service.abort, request, grpc_context)
 

@@ -118,7 +118,7 @@ class Snapshot(Collector):
         labels = ["engine", "block_size", "num_gpu_blocks"]
         family = GaugeMetricFamily("vllm:cache_config_info", "The cache's ceiling, as blocks of tokens.", labels=labels)
         for engine, stats in self.engines.items():
-            blocks = stats.ceiling_bytes // (stats.token_bytes * VLLM_BLOCK_TOKENS)
+            blocks = stats.ceiling_bytes // max(stats.token_bytes * VLLM_BLOCK_TOKENS, 1)  # An encoder has no cache.
             family.add_metric([engine, str(VLLM_BLOCK_TOKENS), str(blocks)], 1)
         return family
 

@@ -38,7 +38,8 @@ def describe(routes: Iterable[object], has_key: bool, root: str) -> Json:
     for route in (route for route in routes if isinstance(route, APIRoute)):
         success: Json = {"description": "Done."}
         if route.path_format in RESPONSES:
-            events: Json = {"text/event-stream": {}} if route.path in CALL_ROUTES else {}
+            streams = route.path in CALL_ROUTES and "stream" in CALL_ROUTES[route.path].body.model_fields
+            events: Json = {"text/event-stream": {}} if streams else {}
             success["content"] = content(RESPONSES[route.path_format]) | events
         failure = {"description": "Refused, or failed.", "content": content(error_format(route.path).schema)}
         operation: Json = {"responses": {"200": success, "default": failure}}

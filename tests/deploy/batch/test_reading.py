@@ -119,7 +119,7 @@ def test_whole_numbers_with_a_point_are_whole():
         ('{"text": "a"}', "either prompt or messages; it has ['text']"),
         ('{"prompt": "a", "messages": []}', "either prompt or messages"),
         ('{"custom_id": true, "prompt": "a"}', "custom_id must be"),
-        ('{"url": "/v1/embeddings", "body": {"input": "a"}}', "url must be"),
+        ('{"url": "/v1/moderations", "body": {"input": "a"}}', "url must be"),
         ('{"method": "GET", "body": {"prompt": "a"}}', "method must be POST"),
         ('{"body": {"prompt": "a"}, "max_tokens": 5}', "'max_tokens' cannot stand beside body"),
         ('{"body": "{}"}', "body must be an object"),

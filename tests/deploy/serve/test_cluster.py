@@ -296,6 +296,8 @@ def test_the_handle_has_async_llms_methods(cluster, llm):
         assert [token for piece in pieces for token in piece.outputs[0].token_ids] == whole[1].outputs[0].token_ids
         with pytest.raises(vattn.InvalidRequestError, match="empty"):
             llm.generate.remote("").result()
+        with pytest.raises(vattn.InvalidRequestError, match="--runner pooling"):
+            llm.embed.remote("Hi").result()
     """
     assert wanted in cluster.run(sys.executable, "-c", script)
 

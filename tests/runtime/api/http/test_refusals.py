@@ -52,7 +52,7 @@ def test_broken_json_is_refused(site, data, cause):
         (COMPLETIONS, {"prompt": {"text": "Hi"}}, "must be text or a list"),
         (COMPLETIONS, {"prompt": [1, True]}, "True, which is not a token id"),
         (COMPLETIONS, {"prompt": [5] * 20 + [False]}, "False, which is not a token id"),
-        (COMPLETIONS, {"prompt": [5] * 32768, "echo": True, "max_tokens": 0}, "scored, it may have at most 32767"),
+        (COMPLETIONS, {"prompt": [5] * 32768, "echo": True, "max_tokens": 0}, "It may have at most 32767"),
         (COMPLETIONS, {"truncate_prompt_tokens": 0}, "or -1 for as many as fit"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens must be"),
         (COMPLETIONS, {"logprobs": True}, "logprobs must be a whole number"),
@@ -146,7 +146,7 @@ def test_the_key_guards_all_but_health(site):
 
 
 def test_unknown_routes_get_openais_errors_too(site):
-    assert "/v1/embeddings" in site.refusal("/v1/embeddings", {}, status=404)
+    assert "/v1/audio/speech" in site.refusal("/v1/audio/speech", {}, status=404)
     assert "GET" in site.refusal(COMPLETIONS, status=405)
 
 
