@@ -4,7 +4,8 @@
 
 It makes a small random model and starts its own servers on the CPU: `vattn serve`, and a local Ray Serve cluster. It
 prints a JSON line for each way, scale and case, and then the worst of each way. A wait is `ok` if it is under ten times
-the usual one or under 0.5 s. benchmarks/heavy_client_cases.py has the cases.
+the usual one or under 0.5 s. `foreign_cores` is how many cores other programs kept busy meanwhile, which lengthens the
+waits. benchmarks/heavy_client_cases.py has the cases.
 """
 
 import argparse
@@ -127,6 +128,16 @@ def resident_bytes(processes: list[psutil.Process]) -> int:
     return total
 
 
+def foreign_cpu_seconds(ours: list[psutil.Process]) -> float:
+    """A running total of the CPU time of all the machine's other processes."""
+    machine = psutil.cpu_times()
+    total = machine.user + machine.nice + machine.system
+    for process in ours:
+        with contextlib.suppress(psutil.Error):
+            total -= sum(process.cpu_times()[:4])  # its own, and that of its children that have ended
+    return float(total)
+
+
 class Runner:
     def __init__(self, target: Target, server: psutil.Process, light_process: ProcessPoolExecutor) -> None:
         self._target, self._light_process = target, light_process
@@ -148,7 +159,8 @@ class Runner:
             holding = [asyncio.create_task(connection.send(message)) for message in holder]
             if holding:
                 await connection.wait_until(lambda engine: engine["generation_tokens"] > tokens)
-            memory = [resident_bytes(self._processes)]
+            ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            memory, foreign_before = [resident_bytes(self._processes)], foreign_cpu_seconds(ours)
             probing, start = self._start_probing(light), time.monotonic()
             calls = [asyncio.create_task(connection.send(message)) for message in heavy]
             if case.queued_requests:
@@ -167,6 +179,7 @@ class Runner:
                 await connection.send(Message("/wake_up", b""))
             stop_probing.set()
             light_waits, live_waits = await probing
+            foreign_cores = (foreign_cpu_seconds(ours) - foreign_before) / (time.monotonic() - start)
             await connection.wait_until(lambda engine: not engine["running"] and not engine["waiting"])
             memory.append(resident_bytes(self._processes))
         return {
@@ -176,6 +189,7 @@ class Runner:
             "peak_memory_mib": max(memory) >> 20,
             "heavy_seconds": round(elapsed, 1),
             "heavy_calls": outcomes,
+            "foreign_cores": round(max(foreign_cores, 0), 2),
         }
 
     def _start_probing(self, light: Message) -> "asyncio.Future[list[list[float]]]":

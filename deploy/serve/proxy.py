@@ -1,11 +1,16 @@
-"""Registers the gRPC services with Serve's proxy, so that a client's cancellation always reaches the gateway.
+"""Registers the gRPC services with Serve's proxy, with handlers of our own around Serve's. This runs in the proxy.
 
-This runs in the proxy. Serve loses a cancellation that comes just as a call starts, or while a message is being
-written, and the request then runs to its end. So the handlers here delay it to a moment at which Serve passes it on.
-They wrap Serve's handlers through gRPC's own interfaces, and use nothing of Ray's.
+Serve loses a cancellation that comes just as a call starts, or while a message is being written, and the request then
+runs to its end. So the handlers here delay it to a moment at which Serve passes it on.
+
+Ray also passes calls on in the order of arrival, at a cost of milliseconds for each. So a connection's large calls take
+turns before they reach Ray, and other calls go past them.
+
+The handlers are wrapped through gRPC's own interfaces, and use nothing of Ray's.
 """
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -13,10 +18,15 @@ import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from vattn.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from vattn.runtime.api.common.turns import LARGE_MESSAGE_BYTES, Turns
 
 Handler = Callable[[Any, grpc.aio.ServicerContext], Coroutine[Any, Any, bytes | None]]
 
 START_SECONDS = 0.5  # a call of this age has long been running in the gateway
+# A large call's turn lasts about as long as Ray works on it, in the proxy, the gateway and a replica together.
+RAY_SECONDS_PER_CALL, RAY_BYTES_PER_SECOND = 0.01, 20e6
+
+_turns_by_connection = weakref.WeakValueDictionary[str, Turns]()
 
 
 def add_grpc_services(servicer: Any, server: Any) -> None:
@@ -47,8 +57,21 @@ def _wrap(method: grpc.RpcMethodHandler | None) -> grpc.RpcMethodHandler | None:
     codecs = method.request_deserializer, method.response_serializer
     if method.response_streaming:
         handler = _delay_early_cancellation(_cancel_between_writes(method.unary_stream))
-        return grpc.unary_stream_rpc_method_handler(handler, *codecs)
-    return grpc.unary_unary_rpc_method_handler(_delay_early_cancellation(method.unary_unary), *codecs)
+        return grpc.unary_stream_rpc_method_handler(_in_turn_if_large(handler), *codecs)
+    handler = _delay_early_cancellation(method.unary_unary)
+    return grpc.unary_unary_rpc_method_handler(_in_turn_if_large(handler), *codecs)
+
+
+def _in_turn_if_large(handler: Handler) -> Handler:
+    """A call that is cancelled while it waits for its turn never reaches Ray."""
+
+    async def handle(request: Any, context: grpc.aio.ServicerContext) -> bytes | None:
+        if (size := request.ByteSize()) > LARGE_MESSAGE_BYTES:
+            turns = _turns_by_connection.setdefault(context.peer(), Turns())
+            await turns.wait(RAY_SECONDS_PER_CALL + size / RAY_BYTES_PER_SECOND)
+        return await handler(request, context)
+
+    return handle
 
 
 def _delay_early_cancellation(handler: Handler) -> Handler:

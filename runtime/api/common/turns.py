@@ -8,6 +8,7 @@ up for it. So large requests take turns, and small ones go ahead at once.
 import asyncio
 
 TURN_SECONDS = 0.002  # That is 500 long prompts a second, which is more than an engine can prefill.
+LARGE_MESSAGE_BYTES = 6000  # A gRPC message of this size has about 3,000 token ids.
 
 
 class Turns:
@@ -16,6 +17,11 @@ class Turns:
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
 
-    async def wait(self) -> None:
+    async def wait(self, seconds: float = TURN_SECONDS) -> None:
+        """Return when the caller's turn begins. The next one begins `seconds` later."""
         await self._lock.acquire()
-        asyncio.get_running_loop().call_later(TURN_SECONDS, self._lock.release)
+        asyncio.get_running_loop().call_later(seconds, self._end_turn)
+
+    def _end_turn(self) -> None:
+        """The timer refers to `self`, so a table of weak references keeps this object until its last turn has ended."""
+        self._lock.release()

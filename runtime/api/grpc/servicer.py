@@ -10,15 +10,13 @@ from google.protobuf.message import DecodeError, Message
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.limits import check_body_size
-from vattn.runtime.api.common.turns import Turns
+from vattn.runtime.api.common.turns import LARGE_MESSAGE_BYTES, Turns
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.status import status_of
 from vattn.runtime.api.grpc.whole_response import SerializedMessage
 from vattn.runtime.api.grpc.write_order import WriteQueue
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.errors import AuthenticationError, DeadlineExceededError, InvalidRequestError
-
-LARGE_MESSAGE_BYTES = 6000  # about 3,000 token ids
 
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out")

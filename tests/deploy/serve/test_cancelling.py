@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
 from ray import serve
 
 from tests.support import greedy, save_random_llama
@@ -97,7 +98,7 @@ def test_the_proxy_passes_a_cancellation_on_only_once_the_call_has_started():
         add_grpc_services(Mock(Check=check), SimpleNamespace(add_generic_rpc_handlers=services.extend))
         details = SimpleNamespace(method="/grpc.health.v1.Health/Check")
         (method,) = filter(None, (service.service(details) for service in services))
-        call = asyncio.create_task(method.unary_unary(None, None))
+        call = asyncio.create_task(method.unary_unary(HealthCheckRequest(), None))
         await sent.wait()
         call.cancel()
         await asyncio.wait([call])
