@@ -4,7 +4,7 @@
 
 It makes a small random model and starts its own servers on the CPU: `vattn serve`, and a local Ray Serve cluster. It
 prints a JSON line for each way, scale and case, and then the worst of each way. A wait is `ok` if it is under ten times
-the usual one or under 0.5 s. `foreign_cores` is how many cores other programs kept busy meanwhile, which lengthens the
+the usual one or under 0.5 s. `cpu_seconds` says where the time went, by process. Other programs' time lengthens the
 waits. benchmarks/heavy_client_cases.py has the cases.
 """
 
@@ -23,7 +23,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from http.client import HTTPConnection
@@ -128,14 +128,15 @@ def resident_bytes(processes: list[psutil.Process]) -> int:
     return total
 
 
-def foreign_cpu_seconds(ours: list[psutil.Process]) -> float:
-    """A running total of the CPU time of all the machine's other processes."""
-    machine = psutil.cpu_times()
-    total = machine.user + machine.nice + machine.system
-    for process in ours:
+def cpu_seconds(server: list[psutil.Process]) -> dict[str, float]:
+    """Running totals: of the server's processes by name, of the clients, and of the machine's other programs."""
+    totals: dict[str, float] = defaultdict(float)
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
-            total -= sum(process.cpu_times()[:4])  # its own, and that of its children that have ended
-    return float(total)
+            name = Path("".join(process.cmdline()[:1])).name if process in server else "clients"
+            totals[name] += sum(process.cpu_times()[:4])  # its own, and that of its children that have ended
+    machine = psutil.cpu_times()
+    return {**totals, "other programs": machine.user + machine.nice + machine.system - sum(totals.values())}
 
 
 class Runner:
@@ -159,8 +160,7 @@ class Runner:
             holding = [asyncio.create_task(connection.send(message)) for message in holder]
             if holding:
                 await connection.wait_until(lambda engine: engine["generation_tokens"] > tokens)
-            ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            memory, foreign_before = [resident_bytes(self._processes)], foreign_cpu_seconds(ours)
+            memory, cpu_before = [resident_bytes(self._processes)], cpu_seconds(self._processes)
             probing, start = self._start_probing(light), time.monotonic()
             calls = [asyncio.create_task(connection.send(message)) for message in heavy]
             if case.queued_requests:
@@ -179,7 +179,7 @@ class Runner:
                 await connection.send(Message("/wake_up", b""))
             stop_probing.set()
             light_waits, live_waits = await probing
-            foreign_cores = (foreign_cpu_seconds(ours) - foreign_before) / (time.monotonic() - start)
+            cpu = {name: now - cpu_before.get(name, 0) for name, now in cpu_seconds(self._processes).items()}
             await connection.wait_until(lambda engine: not engine["running"] and not engine["waiting"])
             memory.append(resident_bytes(self._processes))
         return {
@@ -189,7 +189,7 @@ class Runner:
             "peak_memory_mib": max(memory) >> 20,
             "heavy_seconds": round(elapsed, 1),
             "heavy_calls": outcomes,
-            "foreign_cores": round(max(foreign_cores, 0), 2),
+            "cpu_seconds": {name: round(seconds, 1) for name, seconds in cpu.items() if seconds >= 0.1},
         }
 
     def _start_probing(self, light: Message) -> "asyncio.Future[list[list[float]]]":

@@ -9,6 +9,7 @@ import asyncio
 
 TURN_SECONDS = 0.002  # That is 500 long prompts a second, which is more than an engine can prefill.
 LARGE_MESSAGE_BYTES = 6000  # A gRPC message of this size has about 3,000 token ids.
+BYTES_PER_TURN = 64 << 10  # A larger message has a longer turn, as an HTTP body has one for each chunk.
 
 
 class Turns:

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.common.auth import ApiKeys, authorized
 from vattn.runtime.api.common.limits import check_body_size
-from vattn.runtime.api.common.turns import LARGE_MESSAGE_BYTES, Turns
+from vattn.runtime.api.common.turns import BYTES_PER_TURN, LARGE_MESSAGE_BYTES, TURN_SECONDS, Turns
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.status import status_of
 from vattn.runtime.api.grpc.whole_response import SerializedMessage
@@ -111,7 +111,7 @@ class Servicer:
         size = request.ByteSize()
         check_body_size(self._limits, size)  # gRPC's own limit may be higher, as under Serve.
         if size > LARGE_MESSAGE_BYTES:
-            await self._turns.wait()
+            await self._turns.wait(TURN_SECONDS * max(1, size / BYTES_PER_TURN))
         request.DiscardUnknownFields()
         if request.ByteSize() != size:
             raise InvalidRequestError("The request has a field that this server does not know. Is the client newer?")
