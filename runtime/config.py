@@ -11,7 +11,7 @@ from typing import Any
 from vattn.runtime import setting_values as parse
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.sampling_params import MAX_CHOICES
-from vattn.runtime.vllm_flags import FLAGS
+from vattn.runtime.vllm_flags import FLAGS, QUANTIZATION_ALIASES
 from vattn.runtime.vllm_settings import flag_spelling, translate
 from vattn.workers.spec.model_config import ModelConfig, read_model_config
 from vattn.workers.spec.pooling.config import PoolingSettings
@@ -144,7 +144,9 @@ class EngineConfig:
         "bfloat16, float16 or float32; auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU.",
     )
     quantization: str | None = _setting(
-        None, parse.choice("fp8"), "fp8 quantises the weights as they load. An FP8 checkpoint needs no flag."
+        None,
+        parse.choice("fp8", "awq", "gptq", "mxfp4", "modelopt", **QUANTIZATION_ALIASES),
+        "fp8 quantises the weights as they load. A quantised checkpoint needs no flag, and must match any given.",
     )
     seed: int | None = _setting(None, parse.number(int, 0), "The seed for requests that have none of their own.")
     generation_config: str | None = _setting(

@@ -258,7 +258,7 @@ FLAGS = {flag.name: flag for flag in TABLE}
 IGNORED_VALUES = {
     "load_format": "hf fastsafetensors instanttensor runai_streamer",
     "kv_cache_dtype": "float16 bfloat16",
-    "quantization": "none compressed-tensors",
+    "quantization": "none compressed-tensors moe_wna16",
     "attention_backend": """
         flash_attn flash_attn_diffkv flash_attn_mla flash_attn_mla_sparse flash_attn_mla_sparse_fa4 flashinfer
         flashinfer_ts flashinfer_mla flashinfer_mla_sparse flashinfer_mla_sparse_sm90 flashinfer_mla_sparse_sm120
@@ -270,6 +270,14 @@ IGNORED_VALUES = {
         xpu_mla_sparse cpu_attn cpu_mla amx_mla b12x hpc_attn minimax_m3_sparse step5_dsa nemotron_shortcut_sdsa
         kimi_k3_kv_balanced_mla turboquant ultraquant no_attention xformers
     """,
+}
+
+# vLLM's other values of --quantization that mean one of vattn's. Most choose among its kernels for a format.
+QUANTIZATION_ALIASES = {
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
+    "gpt_oss_mxfp4": "mxfp4",
 }
 
 # vLLM's name for a setting, where vattn's is another.

@@ -50,6 +50,7 @@ SLOW = (
     "vattn/test_offline_example",
     "vattn/test_serve_flags",
     "workers/kernels/",
+    "workers/layers/test_four_bit",
     "workers/models/test_families",
 )
 FROZEN_MODULES = pytest.StashKey[int]()

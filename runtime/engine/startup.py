@@ -22,9 +22,12 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
     if config.dtype == "float16" and model.architecture.startswith("Gemma3"):
         raise ConfigError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32.")
     if model.runs_on_transformers and (model.quantization or config.quantization):
-        raise ConfigError(f"{model.architecture} runs only unquantised. FP8 weights are for {', '.join(FAMILIES)}.")
+        raise ConfigError(
+            f"{model.architecture} runs only unquantised. Quantised weights are for {', '.join(FAMILIES)}."
+        )
     if model.encoder:
         _check_settings_for_encoder(config, model)
+    _check_quantization(config, model)
     heads, kv_heads = model.heads, model.kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     counts = f"{heads} heads and {kv_heads} KV heads"
@@ -46,6 +49,21 @@ def _check_settings_for_encoder(config: EngineConfig, model: ModelConfig) -> Non
         raise ConfigError(
             f"An encoder computes a prompt in one step, so --max-num-batched-tokens ({config.max_num_batched_tokens}) "
             f"must be at least --max-model-len ({length})."
+        )
+
+
+def _check_quantization(config: EngineConfig, model: ModelConfig) -> None:
+    """As in vLLM, --quantization must agree with the checkpoint. Only FP8 can be applied to an unquantised one."""
+    asked, stored = config.quantization, model.quantization
+    if stored and asked not in (None, stored.method, stored.format):
+        raise ConfigError(
+            f"--quantization is {asked}, but {config.model} is quantised with {stored.method} to {stored.format}. "
+            "Leave the flag out, since a quantised checkpoint needs none."
+        )
+    if not stored and asked not in (None, "fp8"):
+        raise ConfigError(
+            f"--quantization is {asked}, but {config.model} is not quantised. Give a checkpoint in that format, or "
+            "use --quantization fp8, which quantises the weights as they load."
         )
 
 

@@ -144,6 +144,15 @@ def test_a_dry_run_plans_a_gpus_memory_from_the_config_alone(vattn):
     assert (rows["cache ceiling"], rows["context"]) == ("1 GiB, or 65,536 tokens", "will be lowered to fit the cache")
 
 
+def test_a_dry_run_counts_4_bit_weights_as_packed_on_a_gpu_and_as_widened_on_a_cpu(vattn):
+    flags = ["--hf-overrides", '{"quantization_config": {"quant_method": "awq", "group_size": 128}}']
+    # 6.98 billion weights of 4.25 bits, and 1.05 billion of 16.
+    assert (
+        dry_run(vattn, LLAMA, *flags)["weights"] == "about 5.411 GiB, of 8,030,261,248 parameters in AWQ and bfloat16"
+    )
+    assert dry_run(vattn, LLAMA, *flags, "--device", "cpu")["weights"].startswith("about 29.92 GiB")
+
+
 def test_a_dry_run_counts_a_hybrids_state(vattn, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B))
     rows = dry_run(vattn, tmp_path, "--max-model-len", 1024)

@@ -172,7 +172,7 @@ def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
         ("m other", "extra argument"),
         ("--port 1", "Missing argument"),
         ("--served-model-name x m --api-key k l", "Give it first, or with --model"),
-        ("m --quantization awq", "(--quantization) must be one of fp8"),
+        ("m --quantization gguf", "(--quantization) must be one of fp8"),
         ("m --config /no/such.yaml", "Cannot read /no/such.yaml"),
     ],
 )

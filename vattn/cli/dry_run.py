@@ -21,6 +21,7 @@ from vattn.workers.spec.cache_spec import ELEMENT_BYTES, cache_specs
 from vattn.workers.spec.errors import one_line
 from vattn.workers.spec.files import in_plain_utf8
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.quantization import Quantization
 from vattn.workers.spec.remote_code import locate_code
 from vattn.workers.spec.worker_config import WorkerConfig
 
@@ -76,14 +77,10 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
 
 def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     model, context = worker.model, worker.max_model_len
-    itemsize, in_fp8 = ELEMENT_BYTES[worker.dtype], bool(config.quantization or model.quantization)
-    matrices, others = _parameter_counts(model)
-    weights = matrices * (1 if in_fp8 else itemsize) + others * itemsize
-    weights //= (
-        1 if model.runs_on_transformers else config.tensor_parallel_size
-    )  # The Transformers fallback splits only attention.
-    kind = f"FP8 and {worker.dtype}" if in_fp8 else worker.dtype
-    yield "weights", f"about {format_size(weights)}, of {matrices + others:,} parameters in {kind}"
+    weights, description = _weight_bytes(worker)
+    if not model.runs_on_transformers:  # The Transformers fallback splits only attention.
+        weights //= config.tensor_parallel_size
+    yield "weights", f"about {format_size(weights)}, of {description}"
 
     if model.encoder:
         yield "cache of a token", "none, since the model is an encoder"
@@ -114,8 +111,23 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
         yield "GPU for the longest request", f"more than {format_size((weights + request_bytes) / share)}"
 
 
-def _parameter_counts(model: ModelConfig) -> tuple[int, int]:
-    """The parameters in the layers' matrices, which FP8 quantises, and all others. No weight is allocated."""
+def _weight_bytes(worker: WorkerConfig) -> tuple[int, str]:
+    """Of all ranks together, and what they hold."""
+    model, unquantized = worker.model, 8 * ELEMENT_BYTES[worker.dtype]
+    quantization = model.quantization or (Quantization("fp8") if worker.quantization else None)
+    if (worker.device == "cpu" or worker.dtype == "float32") and worker.quantization != "fp8":
+        quantization = None  # a quantised checkpoint is widened
+    count, bits = 0, 0.0
+    for name, parameter in _parameters(model):
+        is_matrix = parameter.dim() > 1 and len(parameter) != model.vocab_size  # and so not the embedding or the head
+        count += parameter.numel()
+        bits += parameter.numel() * ((is_matrix and quantization and quantization.bits_in_memory(name)) or unquantized)
+    kind = f"{quantization.format.upper()} and {worker.dtype}" if quantization else worker.dtype
+    return int(bits / 8), f"{count:,} parameters in {kind}"
+
+
+def _parameters(model: ModelConfig) -> list[tuple[str, torch.Tensor]]:
+    """With their names. No weight is allocated."""
     with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), model.config_json) as folder:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code).get_text_config()
@@ -124,9 +136,7 @@ def _parameter_counts(model: ModelConfig) -> tuple[int, int]:
                 network = auto.from_config(config, trust_remote_code=model.remote_code)
         except Exception as error:  # transformers raises many kinds.
             raise ConfigError(f"transformers could not build {model.name}: {one_line(error)}") from error
-    parameters = list(network.parameters())
-    matrices = sum(each.numel() for each in parameters if each.dim() > 1 and model.vocab_size not in each.shape[:1])
-    return matrices, sum(each.numel() for each in parameters) - matrices
+    return list(network.named_parameters())
 
 
 def _format_rows(config: EngineConfig) -> Rows:

@@ -74,6 +74,21 @@ class Checkpoint:
             raise ConfigError(f"{name} must hold floating-point numbers that are not negative.")
         return scales.float()
 
+    def read_checked(self, name: str, dtypes: Sequence[str], shape: Sequence[int | None]) -> Tensor:
+        """A whole tensor, as a view of its file. None in `shape` stands for any size."""
+        if (dtype := self.dtype(name)) not in dtypes:
+            raise ConfigError(f"{name} is stored as {dtype}, but config.json implies {' or '.join(dtypes)}.")
+        tensor = self._read_whole(name)
+        if tensor.dim() != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
+            implied = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ConfigError(f"{name} has the shape {list(tensor.shape)}, but config.json implies [{implied}].")
+        return tensor
+
+    def excuse_if_zero(self, name: str) -> None:
+        """If this tensor exists and holds only zeros, it does not count as unread."""
+        if (entry := self._entries.get(name)) and not entry.file.get_tensor(entry.stored_name).any():
+            self._unread.discard(entry)
+
     def are_copies(self, first: str, second: str) -> bool:
         """Whether two unquantised tensors have the same values."""
         if not (self.dtype(first) in FLOAT_DTYPES and self.dtype(second) in FLOAT_DTYPES):

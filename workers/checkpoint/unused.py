@@ -15,9 +15,10 @@ HARMLESS = re.compile(
             r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
             r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.",  # text never passes through these
             r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
-            r"\.(input|output|activation)_(scale|zero_point)$",  # activations get a scale for each token instead
+            r"\.(input|output|activation)_(global_)?(scale|zero_point)$",  # activations get a scale for each token
+            r"\.weight_shape$",  # a packed matrix's shape, which config.json gives too
             r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
-            r"\.weight_zero_point$",  # zeros, since a config whose weights need them is refused
+            r"\.weight_zero_point$",  # of symmetric weights, so they are zeros
         ]
     )
 )

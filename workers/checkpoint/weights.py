@@ -50,6 +50,9 @@ class Weights:
                 ]
             )
 
+    def fill_random_bytes(self, out: Tensor) -> None:
+        out.view(torch.uint8).random_(generator=self._random)
+
     def fill_dummy(self, out: Tensor, source: Source) -> None:
         if source.dummy_value is None:
             out.normal_(source.offset, DUMMY_STD, generator=self._random)

@@ -31,8 +31,8 @@ def _from_json(fields: Json) -> ModelShape:
     """JSON has no tuples, sets or classes, so they are put back."""
     fields |= {name: tuple(fields[name]) for name in ("ropes", "windows")}
     if quantization := fields["quantization"]:
-        block = quantization["block"]
-        fields["quantization"] = Quantization(quantization["format"], block and tuple(block))
+        block, layers = quantization["block"], tuple(map(tuple, quantization["layers"]))
+        fields["quantization"] = Quantization(**quantization | {"block": block and tuple(block), "layers": layers})
     for name, kind in ("moe", MoeShape), ("delta", DeltaShape):
         if part := fields[name]:
             fields[name] = kind(**part | {"layers": frozenset(part["layers"])})

@@ -12,6 +12,7 @@ from vattn.workers.spec.overrides import with_overrides
 from vattn.workers.spec.parsing import parse_shape
 from vattn.workers.spec.pooling.config import PoolingConfig, PoolingSettings, read_pooling_config
 from vattn.workers.spec.pooling.encoders import EncoderShape, read_encoder
+from vattn.workers.spec.quantization import with_quantization_file
 from vattn.workers.spec.remote_code import remote_architecture
 
 
@@ -48,7 +49,7 @@ def read_model_config(
 ) -> ModelConfig:
     folder = locate(name, revision, SMALL_FILES)
     path, generation = folder / "config.json", folder / "generation_config.json"
-    raw = with_overrides(read_json(path), overrides or {})
+    raw = with_overrides(with_quantization_file(folder, read_json(path)), overrides or {})
     encoder = None
     if found := read_encoder(name, raw):
         shape, encoder = found

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 FILES = [
-    Path(__file__).with_name(name)
-    for name in ("test_kernels.py", "test_fp8_kernels.py", "test_delta_kernels.py", "test_experts.py")
+    Path(__file__).with_name(f"test_{name}.py")
+    for name in ("kernels", "fp8_kernels", "packed_kernels", "delta_kernels", "experts")
 ]
 LAUNCHED = "Launched kernels:"
 

@@ -14,6 +14,8 @@ from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
+from vattn.workers.kernels.packed import gpu as packed
+from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.recurrent.layer import Projections
@@ -113,10 +115,26 @@ def launch_fp8_kernels(gpu):
     launch_decode(gpu, BF16, FP8, [(64, True)])
 
 
+def packed_weight(gpu, encoding, group_size, *shape, ordered=False):
+    def empty(shape, dtype):
+        return gpu.empty(*shape, dtype=dtype)
+
+    return PackedWeight.allocate(empty, encoding, shape, group_size, BF16, shape[-1] if ordered else None)
+
+
+def launch_4_bit_kernels(gpu):
+    """Each encoding is compiled once. The first matmul is the one that needs the most shared memory."""
+    packed.matmul(gpu.empty(512, INNER), packed_weight(gpu, Encoding.INT4, 16, HIDDEN, INNER), gpu.empty(HIDDEN))
+    packed.matmul(gpu.empty(2048, INNER), packed_weight(gpu, Encoding.NVFP4, 16, HIDDEN, INNER, ordered=True), None)
+    gate_up = packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN)
+    launch_moe(gpu, packed, 8, gate_up, packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, EXPERT_HIDDEN, EXPERT_INNER))
+
+
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_triton_kernel_compiles_and_fits(arch, monkeypatch):
     gpu = SimulatedGpu(arch, monkeypatch)
     launch_16_and_32_bit_kernels(gpu)
+    launch_4_bit_kernels(gpu)
     if has_fp8(gpu.device):
         launch_fp8_kernels(gpu)
         assert {kernel.name for kernel, _, _ in gpu.triton_launches} == triton_kernel_names()

@@ -108,7 +108,7 @@ def test_quantised_activations_never_reach_an_ignored_layer(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "with gptq"),
+        ({"quant_method": "bitsandbytes"}, "with bitsandbytes"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "to e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, r"in blocks of \[128\]"),
         (compressed("channel", type="int"), "to int8 by channel"),
@@ -123,7 +123,7 @@ def test_quantised_activations_never_reach_an_ignored_layer(tmp_path):
 def test_other_quantisation_is_refused_with_what_can_run(tmp_path, tiny, config, cause):
     (tmp_path / "config.json").write_text((Path(tiny) / "config.json").read_text())
     change_json(tmp_path / "config.json", quantization_config=config)
-    with pytest.raises(ConfigError, match=f"{cause}.*vattn runs bfloat16.*fp8 or compressed-tensors"):
+    with pytest.raises(ConfigError, match=f"{cause}.*vattn runs bfloat16.*fp8, compressed-tensors"):
         LLM(tmp_path, device="cpu")
 
 
@@ -141,7 +141,7 @@ def test_broken_scales_are_refused(tmp_path, scales, cause):
 
 
 def test_the_general_path_refuses_fp8_weights(tmp_path):
-    with pytest.raises(ConfigError, match=r"only unquantised\. FP8 weights are for LlamaForCausalLM"):
+    with pytest.raises(ConfigError, match=r"only unquantised\. Quantised weights are for LlamaForCausalLM"):
         LLM(save_family(tmp_path, "olmo2"), device="cpu", quantization="fp8")
 
 

@@ -37,7 +37,7 @@ def rope(kind, **numbers):
         ({"architectures": 5}, "architecture 5"),
         ({"architectures": None, "model_type": "bloom"}, "architecture bloom"),
         ({"architectures": None, "model_type": None}, "neither architectures nor a model_type"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "no positive layers"),
         ({"num_attention_heads": 0}, "not a valid Llama config"),

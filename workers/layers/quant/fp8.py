@@ -51,8 +51,8 @@ class Fp8Method(QuantMethod):
             return cls(weights, stored, keeps_fp8=False)
         return None
 
-    def quantizes(self, sources: Sequence[Source]) -> bool:
-        return self._group_size(sources) is not None
+    def quantizes(self, sources: Sequence[Source]) -> str | None:
+        return None if self._group_size(sources) is None else "fp8"
 
     def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         group_size = self._group_size(weight.sources)
@@ -157,7 +157,7 @@ def _can_keep_fp8(config: WorkerConfig, shard: Shard) -> bool:
     device, notice = torch.device(config.device), log.warning if shard.rank == 0 else log.debug
     if has_fp8(device) and config.dtype != "float32":
         return True
-    if config.quantization and device.type == "cpu":
+    if config.quantization == "fp8" and device.type == "cpu":
         notice("A CPU has no FP8, so --quantization fp8 is emulated. It shows what the rounding does, but is slow.")
         return True
     cause = "FP8 matmuls need --dtype bfloat16 or float16" if has_fp8(device) else f"{device} has no FP8"

@@ -38,9 +38,9 @@ class QuantMethod:
         """None if the model is not for this method."""
         return cls(weights)
 
-    def quantizes(self, sources: Sequence[Source]) -> bool:
-        """Whether a parameter of these sources would be quantised. A layer may join only matrices that are alike."""
-        return False
+    def quantizes(self, sources: Sequence[Source]) -> str | None:
+        """The format that a parameter of these sources would be quantised to. A layer joins only those of one."""
+        return None
 
     def declare_matmul(self, weight: Parameter, bias: Parameter | None) -> Matmul:
         """For a linear layer of attention or of an MLP."""
@@ -83,7 +83,10 @@ class QuantMethod:
         """This comes before the allocation, so that a wrong config.json is not reported as a lack of memory."""
         if checkpoint := self._weights.checkpoint:
             for source in parameter.sources:
-                checkpoint.check_shape(source)
+                self._check_shape(checkpoint, source)
+
+    def _check_shape(self, checkpoint: Checkpoint, source: Source) -> None:
+        checkpoint.check_shape(source)
 
     def _fill_all(self, out: Tensor, sources: Sequence[Source]) -> None:
         start = 0

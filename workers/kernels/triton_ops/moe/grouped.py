@@ -146,6 +146,14 @@ def _sum_pairs_kernel(
     tl.store(out + token * WIDTH + columns, total, mask)
 
 
+def sum_pairs(x: Tensor, out: Tensor, add: bool) -> Tensor:
+    """Each row of `out` gets the sum of as many consecutive rows of x. With `add`, that is added to it."""
+    (tokens, width), pdl = out.shape, pdl_options(x.device)
+    grid = (tokens, triton.cdiv(width, SUM_BLOCK.value))
+    _sum_pairs_kernel[grid](x, out, CHOICES=len(x) // tokens, WIDTH=width, ADD_TO_OUT=add, **pdl)
+    return out
+
+
 def grouped_experts(
     x: Tensor,
     topk_ids: Tensor,
@@ -195,8 +203,4 @@ def grouped_experts(
         return out
 
     pair_outputs = matmul(matmul(x, gate_up, tiles.gate_up, gated=True), down, tiles.down, gated=False)
-    out, width = x.new_empty(x.shape) if residual is None else residual, x.shape[1]
-    _sum_pairs_kernel[(tokens, triton.cdiv(width, SUM_BLOCK.value))](
-        pair_outputs, out, CHOICES=choices, WIDTH=width, ADD_TO_OUT=residual is not None, **pdl
-    )
-    return out
+    return sum_pairs(pair_outputs, x.new_empty(x.shape) if residual is None else residual, residual is not None)

@@ -1,0 +1,76 @@
+"""The kernels for 4-bit weights against plain torch, on a GPU or in Triton's interpreter."""
+
+import pytest
+import torch
+
+from tests.workers.kernels.support import DEVICE, HALF, INTERPRETED, assert_near, randn
+from vattn.workers.kernels.packed import gpu, reference
+from vattn.workers.kernels.packed.layout import BLOCK, Encoding, PackedWeight
+
+pytestmark = [] if INTERPRETED else pytest.mark.gpu
+INT4, MXFP4, NVFP4 = Encoding
+
+
+def random_packed(encoding, group_size, *shape, ordered=False, dtype=HALF):
+    """Every code, zero point and scale is random, the padding's too. An order has columns of no input in its midst."""
+    inputs, columns = shape[-1], shape[-1] + BLOCK if ordered else None
+    weight = PackedWeight.allocate(
+        lambda shape, dtype: torch.empty(shape, dtype=dtype, device=DEVICE), encoding, shape, group_size, dtype, columns
+    )
+    weight.values.view(torch.uint8).random_()
+    low, high, typical = {INT4: (0, 16, 6), MXFP4: (118, 122, 0.03), NVFP4: (0, 0x7F, 300)}[encoding]
+    weight.scales.random_(low, high)
+    if encoding is INT4:
+        weight.scales[..., 0].normal_()
+    weight.channel_scales.uniform_(0.5, 1.5).div_(typical * inputs**0.5)
+    if ordered:
+        order = torch.rand(weight.order.shape, device=DEVICE).argsort()
+        weight.order.copy_(order.masked_fill(order >= inputs, -1))
+    return weight
+
+
+@pytest.mark.parametrize("dtype", sorted({HALF, torch.float16}, key=str), ids=str)
+@pytest.mark.parametrize(("encoding", "group_size"), [(INT4, 64), (MXFP4, 32), (NVFP4, 16)])
+def test_every_code_is_widened_exactly(encoding, group_size, dtype):
+    """The identity matrix reads the weights out one by one. NVFP4's scales include the subnormal ones."""
+    torch.manual_seed(0)
+    weight = random_packed(encoding, group_size, 64, BLOCK, dtype=dtype)
+    weight.channel_scales.fill_(1)
+    got = gpu.matmul(torch.eye(BLOCK, dtype=dtype, device=DEVICE), weight, None)
+    torch.testing.assert_close(got, weight.dequantize().T.to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "group_size", "rows", "outputs", "inputs", "ordered", "biased"),
+    [
+        (INT4, 128, 3, 80, 1152, False, True),  # the inputs are split, unevenly
+        (NVFP4, 16, 20, 72, 272, False, False),
+        (MXFP4, 32, 150, 136, 200, False, True),
+        (INT4, 16, 40, 128, 100, True, False),
+        (NVFP4, 16, gpu.MIN_ROWS_FOR_CUBLAS, 72, 144, False, True),
+        (INT4, 64, gpu.MIN_ROWS_FOR_CUBLAS, 64, 192, not INTERPRETED, False),  # the interpreter gathers slowly
+    ],
+)
+def test_a_matmul_widens_its_weights(encoding, group_size, rows, outputs, inputs, ordered, biased):
+    torch.manual_seed(0)
+    weight = random_packed(encoding, group_size, outputs, inputs, ordered=ordered)
+    x, bias = randn(rows, inputs, dtype=HALF), randn(outputs, dtype=HALF) if biased else None
+    got = gpu.matmul(x, weight, bias)
+    assert got.dtype == HALF
+    assert_near(got, reference.matmul(x.float(), weight, bias.float() if biased else None))
+    assert INTERPRETED or torch.equal(gpu.matmul(x, weight, bias), got), "the same inputs gave other bits"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "group_size", "experts", "tokens", "ordered"),
+    [(INT4, 32, 16, 2, True), (NVFP4, 16, 4, 10, True), (MXFP4, 32, 4, 100, False)],  # the first groups no pairs
+)
+def test_experts_widen_their_weights(encoding, group_size, experts, tokens, ordered):
+    torch.manual_seed(0)
+    gate_up = random_packed(encoding, group_size, experts, 2 * 32, 64, ordered=ordered)
+    down = random_packed(encoding, group_size, experts, 64, 32, ordered=ordered)
+    x, residual = randn(tokens, 64, dtype=HALF), randn(tokens, 64, dtype=HALF) / 8 if ordered else None
+    shares, chosen = torch.rand(tokens, experts - 1, device=DEVICE).topk(2)  # so the last expert gets no token
+    want = reference.fused_moe(x.float(), chosen, shares, gate_up, down, residual.float() if ordered else None)
+    got = gpu.fused_moe(x, chosen.int(), shares, gate_up, down, residual)
+    assert_near(got, want)

@@ -1,0 +1,44 @@
+"""The kernels for 4-bit weights, in plain torch."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.workers.kernels import reference
+from vattn.workers.kernels.packed.layout import PackedWeight
+
+
+class PackedKernels(Protocol):
+    """This module, or gpu.py."""
+
+    def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
+
+    def fused_moe(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        residual: Tensor | None = None,
+    ) -> Tensor: ...
+
+
+def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.dequantize().to(x.dtype), bias)
+
+
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    residual: Tensor | None = None,
+) -> Tensor:
+    def wide(weight: PackedWeight) -> Tensor:
+        return torch.stack([weight[expert].dequantize() for expert in range(len(weight.values))]).to(x.dtype)
+
+    return reference.fused_moe(x, topk_ids, topk_weights, wide(gate_up), wide(down), residual)
