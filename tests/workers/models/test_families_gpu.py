@@ -64,6 +64,19 @@ def test_qwen3_5_with_its_real_heads_on_the_default_kernels(tmp_path, family, sh
     assert_within_bfloat16_error(folder, attention_backend="auto")
 
 
+def test_qwen3_5_resumes_from_its_snapshots(tmp_path):
+    """The tests above ask for the prompts' logprobs, so they never start from a state that was copied."""
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 2, "linear_num_key_heads": 16}
+    folder = save_family(tmp_path, "qwen3_5_text", **REAL_HEADS | CALM | heads, linear_num_value_heads=32)
+    (prompt,), scored = random_prompts([300]), greedy(20, logprobs=5)
+    with LLM(folder, dtype="bfloat16", **SMALL | {"attention_backend": "auto"}) as llm:
+        (first,) = llm.generate([prompt], scored)
+        next_turn = [*prompt, *first.outputs[0].token_ids, 1, 2]
+        results = llm.generate([prompt, [*prompt[:-1], 3, 4, 5], next_turn], scored)
+    assert [result.num_cached_tokens for result in results] == [299, 299, 319]
+    assert logprob_error(folder, results) <= 1.5 * logprob_error(folder, results, torch.bfloat16)
+
+
 def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(tmp_path, monkeypatch):
     monkeypatch.setattr("vattn.workers.batch.MIN_SHARED_PREFIX_GAIN", 1)
     steps = spy_on_graphs(monkeypatch)
