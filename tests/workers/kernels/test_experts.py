@@ -5,7 +5,7 @@ import torch
 
 from tests.workers.kernels.support import HALF, INTERPRETED, assert_near, randn, random_weight
 from vattn.workers.kernels import fp8_reference, reference
-from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
+from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, Matvec
 from vattn.workers.spec.model_shape import MoeShape
 
@@ -29,6 +29,17 @@ def random_experts(experts, width, inner, dtype=HALF, group_size=None):
     return [random_weight(*shape, group_size=group_size) for shape in shapes]
 
 
+def exact_in_fp8(x):
+    """Rows that quantising leaves as they are.
+
+    Many bfloat16 numbers lie just halfway between two of FP8, and the kernel and the reference may round those
+    differently. That alone can move a row of the result by 6%.
+    """
+    scaled = (128 * x.float()).clamp(-FP8_MAX, FP8_MAX)
+    scaled[:, 0] = FP8_MAX
+    return scaled.to(FP8).to(x.dtype) / 128
+
+
 def assert_experts(got, x, topk_ids, topk_weights, weights, residual):
     if not isinstance(weights[0], Fp8Weight):
         exact = reference.fused_moe(x.float(), topk_ids, topk_weights, *(each.float() for each in weights), residual)
@@ -41,6 +52,7 @@ def assert_experts(got, x, topk_ids, topk_weights, weights, residual):
 
 def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, add_to_residual):
     """The last of the experts is shared."""
+    x = exact_in_fp8(x) if isinstance(weights[0], Fp8Weight) else x
     logits = randn(len(x) + 1, experts, dtype=F32)
     logits[:, 1], logits[:, 2] = logits[:, 1] + 3, -20  # nearly every token's, and no token's
     topk_ids, topk_weights = reference.select_experts(logits, top_k, True, shared=True)
@@ -109,14 +121,8 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "width", "inner", "dtype", "group_size"),
     [
-        (
-            1,
-            89,
-            10,
-            *((8, 8) if INTERPRETED else (256, 768)),
-            HALF,
-            None,
-        ),  # on a GPU, the second launch needs more warps
+        # On a GPU, this one's second launch needs more warps.
+        (1, 89, 10, *((8, 8) if INTERPRETED else (256, 768)), HALF, None),
         (1, 25, 2, 24, 40, HALF, 0),
         (1, 25, 2, 24, 40, HALF, 32),
         (1, 25, 2, 24, 50, HALF, None),  # rows that are not whole vectors go to the grouped kernels
