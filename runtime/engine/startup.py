@@ -89,9 +89,12 @@ def context_limit(config: EngineConfig, wanted: int, ledger: Ledger) -> int:
     else:
         cause, flag = f"a KV cache of {format_size(ledger.grant.ceiling)}", "--kv-cache-memory"
     if config.max_model_len or fits < 2:
+        size = format_size(geometry.peak_bytes(needed))
+        if geometry.state_bytes:
+            size += f", of which {format_size(geometry.state_bytes)} is its recurrent state"
         raise ConfigError(
-            f"A context of {needed} tokens needs {format_size(geometry.peak_bytes(needed))}, but there is room for "
-            f"{fits} tokens in {cause}. Raise {flag}" + (" or lower --max-model-len." if fits >= 2 else ".")
+            f"A context of {needed} tokens needs {size}, but there is room for {fits} tokens in {cause}. "
+            f"Raise {flag}" + (" or lower --max-model-len." if fits >= 2 else ".")
         )
     log.warning(
         "The context limit is lowered from %d to %d tokens, to fit %s. %s raises it.", wanted, fits, cause, flag

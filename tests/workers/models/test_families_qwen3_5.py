@@ -129,6 +129,12 @@ def test_the_published_config_gives_the_caches_sizes_and_the_end_of_text(tmp_pat
         check_settings_for_model(EngineConfig.of(config.model, tensor_parallel_size=12), model)
 
 
+def test_a_cache_that_is_too_small_for_a_state_says_so(tmp_path):
+    folder = save_config(tmp_path, TINY | HYBRIDS["qwen3_5_text"] | {"model_type": "qwen3_5_text"})
+    with pytest.raises(ConfigError, match=r"2 tokens needs 128 KiB, of which 64 KiB is its recurrent state, but"):
+        LLM(folder, load_format="dummy", device="cpu", kv_cache_memory="64KiB", page_size="64KiB")
+
+
 @pytest.mark.parametrize("architectures", [["Qwen3_5ForCausalLM"], None])
 def test_nested_settings_are_read_whichever_class_the_config_names(tmp_path, architectures):
     model = read_model_config(save_config(tmp_path, QWEN3_5_27B | {"architectures": architectures}))
