@@ -1,7 +1,8 @@
 """The order in which cached slots are evicted, for models that take snapshots.
 
-A slot is worth the tokens that it saves for its bytes. It is worth nothing once its conversation has gone on past it,
-or another way. That matters, since each turn leaves two states behind, and one state can cost thousands of tokens.
+A slot's worth is the number of tokens that a hit on it saves, divided by its size. A slot is *superseded*, and evicted
+first, once its conversation has a later snapshot or has continued with other tokens. That matters, since each turn
+leaves two states behind, and one state takes as much memory as the K and V of thousands of tokens.
 """
 
 from collections.abc import Iterator
@@ -47,13 +48,18 @@ class SnapshotRanks:
             self._ledger.rank(req_id, saved / (saved + self._state_tokens))
 
     def _supersede_earlier_turns(self, snapshot: int) -> None:
+        """Supersede the snapshots at the ends of this conversation's earlier prompts.
+
+        If the conversation did not continue with the rest of such a prompt, the slots with its replies go too.
+        """
         key, thought_is_kept = self._index.key(snapshot), False
         for req_id, length in reversed(list(self.snapshots_of(key))):
             if req_id == snapshot or req_id in self.superseded or not (rest := self._rests[req_id]):
                 continue
             goes_on = key.startswith(rest, key_size(length))
             if goes_on and len(rest) > TOKEN_BYTES and not thought_is_kept:
-                # A template keeps thoughts while the model calls tools, and then drops them all from the first on.
+                # A chat template keeps the model's reasoning while it calls tools, and drops all of it at the user's
+                # next message. That prompt will resume from before the first reasoning, so this snapshot stays.
                 thought_is_kept = True
                 self.rank(req_id)
                 continue

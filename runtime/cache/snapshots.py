@@ -17,7 +17,8 @@ from vattn.runtime.cache.prefix_index import PrefixIndex
 from vattn.runtime.cache.snapshot_ranks import SnapshotRanks
 
 MIN_SAVED_TOKENS = 16  # a snapshot that would save fewer is not taken
-# A long prompt gets a snapshot between two chunks if its K and V have grown by this many states' bytes, and tokens.
+# A long prompt gets a snapshot between two chunks once its K and V have grown by INTERVAL_IN_STATES times the size of a
+# state, and by at least MIN_INTERVAL tokens.
 INTERVAL_IN_STATES, MIN_INTERVAL = 3, 2048
 
 
@@ -45,8 +46,12 @@ class Snapshots:
             yield from ((req_id, each.position) for each in planned if key.startswith(each.key))
 
     def plan(self, req_id: int, key: bytes, cached: int, branch_points: Iterable[int], prompt_end: int) -> None:
-        """Plan a request's snapshots when it is admitted with `cached` tokens."""
-        first = cached + 1 if self._has_states else cached - MAX_DISCARDED_TOKENS  # it is past the ones before this
+        """Plan a request's snapshots when it is admitted with `cached` tokens.
+
+        A branch point is a position at which its prompt begins to differ from another's.
+        """
+        # The earliest position that can still get a snapshot. The state or the window has moved past those before it.
+        first = cached + 1 if self._has_states else cached - MAX_DISCARDED_TOKENS
         planned: list[_Planned] = []
         for position in sorted(each for each in branch_points if first <= each < prompt_end):
             prefix = key[: key_size(position)]
@@ -64,9 +69,9 @@ class Snapshots:
         return min(end, next((each.position for each in planned if each.position > start), end))
 
     def take_due(self, req_id: int, computed: int) -> bool:
-        """Take those that a request with this many computed tokens is about to lose. False if it must wait a step.
+        """Take the planned snapshots whose positions the request's next step would overwrite or unmap.
 
-        A snapshot for which no room can be made is given up.
+        It returns False if the request must wait a step for memory. A snapshot that can get no room is given up.
         """
         if not (planned := self._planned.get(req_id)):
             return True

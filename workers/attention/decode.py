@@ -39,8 +39,8 @@ class SplitKvDecode:
         self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, gqa_ratio, dim, dim_block, fp8)
         self._options = {"BLOCK_N": tile, "BLOCK_M": queries, "num_warps": 4, "num_stages": 3}
         self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_stages": prefix_stages}
-        # Heads of 256 leave room for 64 queries. One warpgroup multiplies that many, and a second would repeat it.
-        # Converting an FP8 cache takes the registers of two.
+        # With heads of 256, a program has only 64 queries. One warpgroup (4 warps) multiplies that many at once, so a
+        # second would only repeat its work. With an FP8 cache, converting K and V needs the registers of both.
         self._prefix_options["num_warps"] = 4 if (dim_block, prefix_queries) == (256, 64) and not fp8 else 8
         self._merge_constants = (heads, dim, dim_block)
         self._gqa_ratio, self._fp8 = gqa_ratio, fp8

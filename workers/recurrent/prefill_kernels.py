@@ -107,8 +107,8 @@ def delta_solve_kernel(
     a_log: tl.tensor,
     dt_bias: tl.tensor,
     blocks: tl.tensor,
-    # The outputs. [tokens, V_HEADS, 2, BLOCK_T]: each token's row of two matrices over its block. The first turns the
-    # old state's errors on the block's values into the tokens' updates, and the second weighs those for the output.
+    # The outputs. [tokens, V_HEADS, 2, BLOCK_T]: each token's row of two matrices over its block. The first is the
+    # inverse of the reference's `system`, with its columns scaled by beta. The second is Q @ K.T with the decays.
     matrices: tl.tensor,
     decays: tl.tensor,  # [blocks, V_HEADS, 2, BLOCK_T]: from the block's start to each token, and from there to its end
     B_STRIDE: tl.constexpr,
@@ -214,7 +214,8 @@ def delta_scan_kernel(
             updates = tl.dot(known.to(dtype), tl.trans(solver), updates, input_precision="ieee")
             y = tl.dot(updates.to(dtype), tl.trans(scores), y, input_precision="ieee")
             state = tl.dot((updates * to_end[None, :]).to(dtype), k, state * block_decay, input_precision="ieee")
-            # This equals `real`, which would have to be kept in registers since the loads of two iterations ago.
+            # This equals `real`. Triton issues the loads some iterations ahead, so reusing their mask would keep it in
+            # registers for all that time.
             stored = t[:, None] + (first_row + block * BLOCK_T) < end_row
             result = out + ((row * V_HEADS + head) * V_DIM + v_start) + out_offsets
             tl.store(result, tl.trans(y.to(dtype)), stored & v_mask[None, :])

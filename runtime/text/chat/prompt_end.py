@@ -9,7 +9,10 @@ MAX_THOUGHT_TOKENS = 8  # the most that a template writes of a thought that it o
 
 
 def last_shared_position(prompt: Sequence[int], added_tokens: Mapping[str, int]) -> int:
-    """Before a thought that the template opened, since it drops that from the history. Else before the last token.
+    """How many of the prompt's tokens a later prompt is likely to repeat, which is where a snapshot is taken.
+
+    A template may end the prompt with `<think>`, and leave that out when it renders the next turn. The position is then
+    just before that marker. Otherwise it is before the last token, which must be computed again for its logits.
 
     It reads token ids, so it also works for a chat that the client has rendered itself.
     """
