@@ -90,22 +90,35 @@ class SplitKvDecode:
             results = partial_out, partial_lse, out
             self._hopper(q, keys, values, results, inputs.partition_starts, inputs.segments, waits)
         else:
-            pdl = self._run_triton((q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse), out, inputs)
+            common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
+            pdl = self._run_triton(split_kv_kernel, self._options, common, out, inputs)
         # How many partial results the merge reads at a time. The fewer the requests, the more each of them has.
         block = 64 if grid.partitions > 16 * len(merges) and not shared else 8
         if len(merges) == grid.partitions and not (shared or mixed):  # there are more requests than partitions
             block = 2
-        merge_kernel[(q.shape[1], len(merges))](
+        self._merge(partial_out, partial_lse, out, merges, block, pdl)
+
+    def _merge(
+        self, partial_out: Tensor, partial_lse: Tensor, out: Tensor, merges: Tensor, block: int, pdl: dict[str, bool]
+    ) -> None:
+        merge_kernel[(out.shape[1], len(merges))](
             partial_out, partial_lse, out, merges, *self._merge_constants, block, num_warps=max(block // 16, 1), **pdl
         )
 
-    def _run_triton(self, common: tuple[object, ...], out: Tensor, inputs: DecodeInputs[Tensor]) -> dict[str, bool]:
-        """Returns the next kernel's PDL options."""
-        shared, pdl, options = inputs.shared_prefixes, pdl_options(out.device), self._options
+    def _run_triton(
+        self,
+        kernel: triton.JITFunction,
+        options: dict[str, int],
+        common: tuple[object, ...],
+        out: Tensor,
+        inputs: DecodeInputs[Tensor],
+    ) -> dict[str, bool]:
+        """`kernel` takes the tokens that are not shared. Returns the next kernel's PDL options."""
+        shared, pdl = inputs.shared_prefixes, pdl_options(out.device)
         # The two kernels overlap, since one is bound by arithmetic and the other by memory.
         side_stream = self._side_stream if shared else None
         if side_stream:
-            options = options | {"maxnreg": 128}  # with more registers, the two would not fit an SM together
+            options = {"maxnreg": 128} | options  # with more registers, the two would not fit an SM together
             side_stream.wait_stream(torch.cuda.current_stream())
             pdl = {"USE_PDL": False}
         if shared:
@@ -113,7 +126,7 @@ class SplitKvDecode:
                 *common, shared.segments, shared.members, *self._constants, **self._prefix_options
             )
         with torch.cuda.stream(side_stream) if side_stream else contextlib.nullcontext():
-            split_kv_kernel[(self._kv_heads, len(inputs.partition_starts) - 1)](
+            kernel[(self._kv_heads, len(inputs.partition_starts) - 1)](
                 *common, out, inputs.partition_starts, inputs.segments, *self._constants, **options, **pdl
             )
         if side_stream:

@@ -1,7 +1,8 @@
 """Attention for the layers of one cache spec: which kernels run, and what they are given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,8 +14,24 @@ from vattn.workers.attention.inputs import DecodeInputs, GroupInputs, PrefillInp
 from vattn.workers.batch import Batch, BatchShape, SharedPrefix
 from vattn.workers.transfer import Ints, padded
 
-if TYPE_CHECKING:
-    from vattn.workers.attention.decode import SplitKvDecode
+
+class Decode(Protocol):
+    """Attention for requests with one query each. `SplitKvDecode` explains both methods."""
+
+    def plan(
+        self,
+        req_ids: Ints,
+        lengths: Ints,
+        prefixes: Sequence[SharedPrefix],
+        padded_requests: int,
+        window: int | None = None,
+        first_row: int = 0,
+        prefills: tuple[Ints, Ints] | None = None,
+    ) -> DecodeInputs[Ints]: ...
+
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
+    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -22,7 +39,7 @@ class AttentionGroup:
     window: int | None
     slot_tokens: int
     backend: AttentionBackend
-    decode: "SplitKvDecode | None"  # None on a CPU, where the back end takes the decodes too
+    decode: Decode | None  # None on a CPU, where the back end takes the decodes too
 
     def plan(self, batch: Batch, prefills: int, shape: BatchShape, in_graph: bool) -> GroupInputs[Ints]:
         """The batch's first `prefills` rows go to the back end. A graph runs decode even for a step that has none."""

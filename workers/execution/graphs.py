@@ -1,8 +1,8 @@
 """CUDA graphs of the forward pass, so that a step costs the host one launch."""
 
 import gc
-from collections.abc import Callable
-from typing import Generic, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Graphs:
         """`like` has the dtype, the device and the width of the forward pass's result."""
         self.shapes = shapes
         self._out = like.new_empty(shapes.max_requests, like.shape[-1])
-        self._graphs: dict[tuple[BatchShape, Nested], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with its input buffer
+        self._graphs: dict[tuple[Hashable, Nested], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with its input buffer
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(like.device)
         torch.cuda.current_blas_handle()  # cuBLAS cannot create its handle during a capture
@@ -36,17 +36,22 @@ class Graphs:
         self, shape: BatchShape, inputs: StepInputs[Ints], forward: Callable[[StepInputs[Tensor]], Tensor]
     ) -> Tensor:
         """The result is overwritten by the next run."""
-        key, arrays, out = (shape, structure_of(inputs)), arrays_of(inputs), self._out[: shape.requests]
-        packed = pack(arrays, out.device)
+        out = self._out[: shape.requests]
+        self.replay(shape, inputs, lambda tensors: out.copy_(forward(tensors)))
+        return out
+
+    def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None:
+        """Run `work` on the device's copy of `inputs`. All else that its kernels depend on must be part of `name`."""
+        key, arrays, device = (name, structure_of(inputs)), arrays_of(inputs), self._out.device
+        packed = pack(arrays, device)
         if key in self._graphs:
             graph, buffer = self._graphs[key]
             buffer.copy_(packed, non_blocking=True)
         else:
-            buffer = packed.to(out.device, non_blocking=True)
-            graph = self._capture(lambda: out.copy_(forward(with_tensors(inputs, iter(unpack(buffer, arrays))))))
+            buffer = packed.to(device, non_blocking=True)
+            graph = self._capture(lambda: work(with_tensors(inputs, iter(unpack(buffer, arrays)))))
             self._graphs[key] = graph, buffer
         graph.replay()
-        return out
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()

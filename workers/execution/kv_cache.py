@@ -57,11 +57,15 @@ def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends:
         raise ConfigError(f"{error} See --page-size and --max-model-len.") from error
 
 
-def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapper: Mapper) -> Attention:
+def build_attention(
+    config: WorkerConfig, shard: Shard, backends: Backends, mapper: Mapper, first_layer: int = 0
+) -> Attention:
+    """For the layers of `config.model`, which are the cache's from `first_layer` on."""
     geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
     tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
-    groups = []
-    for group in geometry.kv_groups:
+    own = range(first_layer, first_layer + config.model.layers)
+    kv_groups, groups = [group for group in geometry.kv_groups if any(n in own for n in group.layers)], []
+    for group in kv_groups:
         decode = None
         if device.type == "cuda":
             from vattn.workers.attention.decode import SplitKvDecode  # late, since it loads Triton
@@ -69,13 +73,14 @@ def build_attention(config: WorkerConfig, shard: Shard, backends: Backends, mapp
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
             decode = SplitKvDecode(config.model.heads // shard.size, dtype, tensors[group.layers[0]][0], num_sms)
         groups.append(AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode))
-    group_of = {layer: index for index, group in enumerate(geometry.kv_groups) for layer in group.layers}
+    group_of = {layer: index for index, group in enumerate(kv_groups) for layer in group.layers}
     ropes = rope_tables(config.model, config.max_model_len, device)
     layers = [
-        AttentionLayer(first, second, ropes[n], group_of[n])
+        AttentionLayer(first, second, ropes[n - first_layer], group_of[n])
         if n in group_of
         else recurrent_layer(first.view(dtype), second)
         for n, (first, second) in enumerate(tensors)
+        if n in own
     ]
     return Attention(layers, groups, kernels_for(device))
 

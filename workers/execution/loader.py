@@ -45,14 +45,17 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model
     family: Callable[[LayerContext], Model] = pkgutil.resolve_name(
         f"vattn.workers.models.{name}"
     )  # by name, since transformers_model.py imports transformers
-    return _load(family, config, shard, arena)
+    return load_weights(family, config, shard, arena)
 
 
 def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Bert:
-    return _load(Bert, config, shard, arena)
+    return load_weights(Bert, config, shard, arena)
 
 
-def _load(family: Callable[[LayerContext], M], config: WorkerConfig, shard: Shard, arena: Arena | None) -> M:
+def load_weights(
+    family: Callable[[LayerContext], M], config: WorkerConfig, shard: Shard, arena: Arena | None, reads_all: bool = True
+) -> M:
+    """If it `reads_all` of the checkpoint, any tensors that it leaves are reported."""
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
         model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
@@ -60,7 +63,7 @@ def _load(family: Callable[[LayerContext], M], config: WorkerConfig, shard: Shar
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
         # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
-        if checkpoint and shard.rank == 0 and not config.model.runs_on_transformers:
+        if checkpoint and reads_all and shard.rank == 0 and not config.model.runs_on_transformers:
             report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through

@@ -17,7 +17,7 @@ class Runner:
     def __init__(self, model: Model, attention: Attention, graph_requests: int, graph_tokens: int) -> None:
         """Batches of up to `graph_requests` requests and `graph_tokens` tokens may run as CUDA graphs."""
         self.model: Model | None = model  # None while the worker sleeps
-        self._attention = attention
+        self.attention = attention
         keys = next(layer.keys for layer in attention.layers if isinstance(layer, AttentionLayer))
         self._device = keys.device
         self.last_tokens = torch.zeros(len(keys), dtype=torch.int64, device=self._device)  # by reqId; the sampler's
@@ -28,11 +28,11 @@ class Runner:
 
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
         """The hidden state of each request's last token, or of every token. Rows of padding may follow."""
-        exact = self._attention.shape_of(batch)
+        exact = self.attention.shape_of(batch)
         if self.graphs and not graph and not (exact.prefills and every_token):
             graph = self.graphs.shapes.smallest_for(exact)
         token_ids = padded(batch.token_ids, (graph or exact).tokens)
-        inputs = StepInputs(token_ids, self._attention.plan(batch, graph, every_token))
+        inputs = StepInputs(token_ids, self.attention.plan(batch, graph, every_token))
         if self.graphs and graph:
             return self.graphs.run(graph, inputs, functools.partial(self._forward, batch, graph))
         return self._forward(batch, None, upload_nested(self._device, inputs))
@@ -45,4 +45,4 @@ class Runner:
         sampled = self.last_tokens[inputs.attention.req_ids]
         token_ids = torch.where(inputs.token_ids == LAST_SAMPLED, sampled, inputs.token_ids)
         assert self.model
-        return self.model.forward(token_ids, self._attention.for_step(batch, graph, inputs.attention))
+        return self.model.forward(token_ids, self.attention.for_step(batch, graph, inputs.attention))

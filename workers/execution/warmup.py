@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -29,10 +30,10 @@ def prepare_triton() -> None:
         threading.Thread(target=triton_key, name="vattn-triton").start()
 
 
-def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> float:
-    """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache."""
+@contextlib.contextmanager
+def one_slot(mapper: Mapper, length: int) -> Iterator[int]:
+    """The reqId of a slot with `length` tokens mapped, before the driver's ledger has any."""
     geometry = mapper.geometry
-    length = min(PROMPT_TOKENS, config.max_model_len)
     tokens = round_up(length, geometry.tile)
     ledger = Ledger(geometry, geometry.bytes_for(tokens), deferred_reclamation=False, eager_allocation=False)
 
@@ -47,7 +48,21 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
     apply_plan()
     if geometry.state_bytes:
         mapper.state_view(req_id).zero_()  # some rows resume from it before any has written it
+    yield req_id
+    ledger.free(req_id)
+    apply_plan()
 
+
+def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> float:
+    """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache."""
+    length = min(PROMPT_TOKENS, config.max_model_len)
+    with one_slot(mapper, length) as req_id:
+        return _run_steps(config, mapper, runner, sampler, req_id, length)
+
+
+def _run_steps(
+    config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler, req_id: int, length: int
+) -> float:
     def batch(prefills: list[int], decodes: int, shared: bool = False) -> Batch:
         counts = np.array(prefills + [1] * decodes)
         prefixes = [SharedPrefix(length - 1, np.arange(decodes))] if shared else []
@@ -82,8 +97,5 @@ def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampl
     if config.kv_offloading_size:
         runner.run(largest)
     end = mapper.backend.mark()
-
-    ledger.free(req_id)
-    apply_plan()
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / len(largest.token_ids)

@@ -80,25 +80,31 @@ class Worker:
         """Load the model and warm it up. Returns the cache's ceiling."""
         config, shard, device = self._config, self._shard, self._device
         before = _torch_bytes(device)
-        model = self._load_model(load_model)
-        attention = build_attention(config, shard, backends, self._mapper)
-        graph_requests = config.max_num_seqs if self._arena and not config.enforce_eager else 0
-        runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
-        self._parts = runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
+        self._parts = parts = self._build_decoder(backends)
         if config.kv_offloading_size:
             self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
         used = 0
         if self._arena:
             torch.cuda.empty_cache()
-            token_seconds = warm_up(config, self._mapper, *self._parts)
+            token_seconds = self._warm_up(*parts)
             if self._offload and self._offload.token_seconds() > token_seconds:
                 log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
                 self._close_offload()
             # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
             used = self._arena.size + torch.cuda.memory_reserved(device) - before
         if config.model.pooling:  # The warm-up needs the sampler, which is of no use after it.
-            self._parts = runner, Pooler(config.model, self._mapper.geometry.slots, device)
+            self._parts = parts[0], Pooler(config.model, self._mapper.geometry.slots, device)
         return cache_ceiling(config, shard, self._mapper.backend, used)
+
+    def _build_decoder(self, backends: Backends) -> tuple[Runner, Sampler]:
+        config, model = self._config, self._load_model(load_model)
+        attention = build_attention(config, self._shard, backends, self._mapper)
+        graph_requests = config.max_num_seqs if self._arena and not config.enforce_eager else 0
+        runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
+        return runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
+
+    def _warm_up(self, runner: Runner, sampler: Sampler) -> float:
+        return warm_up(self._config, self._mapper, runner, sampler)
 
     def _start_encoder(self) -> int:
         """The same for an encoder, which has no cache."""

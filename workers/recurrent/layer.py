@@ -19,7 +19,7 @@ class Projections(NamedTuple):
 
 
 class RecurrentLayer:
-    """The CPU's. As with attention, every request counts as a prefill there."""
+    """The CPU's. As with attention, every request counts as a prefill there, unless the engine speculates."""
 
     block_tokens = reference.BLOCK_TOKENS
 
@@ -36,9 +36,10 @@ class RecurrentLayer:
         inputs: RecurrentInputs[Tensor],
     ) -> Tensor:
         """Returns [tokens, v_heads * v_dim]. A request at position 0 starts from zeros, whatever its slot holds."""
-        assert inputs.prefills is not None
-        out = x.z.new_empty(x.z.shape)
-        for first, end, req_id, position, _ in inputs.prefills.tolist():
+        out, runs = x.z.new_empty(x.z.shape), [] if inputs.prefills is None else inputs.prefills[:, :4].tolist()
+        decodes = range(*inputs.sizes[1:].tolist())
+        runs += [(row, row + 1, int(req_ids[row]), int(positions[row])) for row in decodes if req_ids[row] >= 0]
+        for first, end, req_id, position in runs:
             conv_state, state = self.conv_states[req_id], self.states[req_id]
             if not position:
                 conv_state.zero_()

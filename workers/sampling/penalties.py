@@ -61,8 +61,8 @@ class Penalties:
             if len(self._free_rows) == len(self._history):
                 self._history, self._free_rows = self._history.new_zeros(0, self._history.shape[1]), []
 
-    def apply(self, logits: Tensor, req_ids: Ints, positions: Ints) -> Tensor:
-        """`logits` itself is left as it is."""
+    def apply(self, logits: Tensor, req_ids: Ints, positions: Ints, drafts: Tensor | None = None) -> Tensor:
+        """`logits` itself is left as it is. `drafts` has tokens that count as each row's output too, padded with -1."""
         rows = self._rows(req_ids)
         if not rows:
             return logits
@@ -82,6 +82,9 @@ class Penalties:
         if penalised := self._penalised(rows):
             presence, frequency, repetition = penalised.penalties.T[:, :, None]
             history, x = self._history[penalised.history_rows], logits[penalised.rows]
+            if drafts is not None:
+                drafts = drafts[penalised.rows]
+                history.scatter_add_(1, drafts.clamp(min=0), 2 * (drafts >= 0).short())
             x *= torch.where(history > 0, torch.where(x > 0, 1 / repetition, repetition), 1.0)
             x -= (history >> 1) * frequency + (history > 1) * presence
             logits.index_copy_(0, penalised.rows.long(), x)

@@ -96,7 +96,7 @@ class Sampler:
             logits = apply_masks(logits, req_ids, self.masks)
         if random:
             temperature, top_k, top_p, min_p, keys = random_inputs
-            min_logit = _min_logit(logits, settings, temperature, top_k, min_p)
+            min_logit = least_logits(logits, settings, temperature, top_k, min_p)
             tokens = self._kernels.sample(logits, min_logit, temperature, top_p, keys)
         else:
             max_logits, tokens = self._kernels.max_logit(logits)
@@ -127,7 +127,7 @@ class Sampler:
             del self._prompts[req_id]
 
 
-def _min_logit(logits: Tensor, settings: np.ndarray, temperature: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
+def least_logits(logits: Tensor, settings: np.ndarray, temperature: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
     """For each row, the least logit that min_p and top_k let through."""
     least = torch.full_like(min_p, -torch.inf)
     if settings["min_p"].any():

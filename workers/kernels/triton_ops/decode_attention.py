@@ -17,7 +17,7 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait
 
 
 @triton.jit
-def _attend(
+def attend_to_tokens(
     q: tl.tensor,  # [BLOCK_M, BLOCK_DIM]
     keys: tl.tensor,  # points at one head of a slot's first token
     values: tl.tensor,
@@ -28,6 +28,7 @@ def _attend(
     DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASK_TAIL: tl.constexpr,  # the last tile may have fewer than BLOCK_N tokens
+    ends: tl.tensor = None,  # [BLOCK_M]: each query's own end, if they differ. All must lie after `start`.
 ) -> tuple[tl.tensor, tl.tensor]:
     """q's attention over the tokens [start, end), by online softmax. Returns the output and its LSE."""
     fp8: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
@@ -47,7 +48,9 @@ def _attend(
         base = tl.cast(tile_start, tl.int64) * TOKEN_STRIDE
         k = tl.load(keys + base + offsets, mask, 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if MASK_TAIL:
+        if ends is not None:
+            scores = tl.where(token[None, :] < (ends - tile_start)[:, None], scores, float("-inf"))
+        elif MASK_TAIL:
             scores = tl.where(token_mask[None, :], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
         p, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
@@ -101,7 +104,9 @@ def split_kv_kernel(
         start, end = tl.load(segment + 2), tl.load(segment + 3)
         slot = req_id.to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + kv_head * DIM
         queries = tl.load(q + row * HEADS * DIM + offsets, mask, 0.0)
-        result, lse = _attend(queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, True)
+        result, lse = attend_to_tokens(
+            queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, True
+        )
         if partial < 0:
             tl.store(out + row * HEADS * DIM + offsets, result, mask)
         else:
@@ -145,7 +150,9 @@ def shared_prefix_kernel(
         slot = tl.load(segment).to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + kv_head * DIM
         start, end = tl.load(segment + 1), tl.load(segment + 2)
         queries = tl.load(q + (row * HEADS + head)[:, None] * DIM + d[None, :], mask, 0.0)
-        result, lse = _attend(queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, False)
+        result, lse = attend_to_tokens(
+            queries, keys + slot, values + slot, start, end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, False
+        )
         partial_head = (tl.load(member + 1, m_mask, 0) + tl.load(segment + 5)) * HEADS + head
         tl.store(partial_out + partial_head[:, None] * DIM + d[None, :], result, mask)
         tl.store(partial_lse + partial_head, lse, m_mask)
