@@ -27,7 +27,7 @@ class Result(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,8 @@ class Step(_message.Message):
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SAVES_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    MIN_STARTS_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -46,7 +48,9 @@ class Step(_message.Message):
     restores: _containers.RepeatedCompositeFieldContainer[Transfer]
     saves: _containers.RepeatedCompositeFieldContainer[Transfer]
     masked: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ...) -> None: ...
+    drafts: _containers.RepeatedScalarFieldContainer[int]
+    min_starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenMasks(_message.Message):
     __slots__ = ("bits",)
@@ -172,7 +176,7 @@ class MemoryPlan(_message.Message):
     def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "pooled")
+    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "seconds", "pooled")
     class PooledEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +191,7 @@ class StepResult(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LOW_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -195,8 +200,9 @@ class StepResult(_message.Message):
     pool_bytes: int
     stalled_seconds: float
     memory_low: bool
+    seconds: float
     pooled: _containers.ScalarMap[int, bytes]
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., seconds: _Optional[float] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class ControlResult(_message.Message):
     __slots__ = ("error",)

@@ -15,6 +15,8 @@ from vattn.runtime.vllm_flags import FLAGS, QUANTIZATION_ALIASES
 from vattn.runtime.vllm_settings import flag_spelling, translate
 from vattn.workers.spec.model_config import ModelConfig, read_model_config
 from vattn.workers.spec.pooling.config import PoolingSettings
+from vattn.workers.spec.speculation.config import Speculation
+from vattn.workers.spec.speculation.reading import read_speculation
 
 
 def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
@@ -168,6 +170,11 @@ class EngineConfig:
     schedule_by_max_tokens: bool = _setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
     )
+    speculative_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None,
+        parse.json_object_or_off,
+        "Speculative decoding, as JSON: its method and num_speculative_tokens, at least.",
+    )
     max_logprobs: int = _setting(20, parse.logprob_count, "How many of the likeliest tokens a request may ask for.")
 
     kv_cache_dtype: str = _setting(
@@ -257,6 +264,10 @@ class EngineConfig:
     def read_model(self) -> ModelConfig:
         pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)
         return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides, pooling)
+
+    def read_speculation(self, model: ModelConfig) -> Speculation | None:
+        given = self.speculative_config
+        return read_speculation(given, model, self.tensor_parallel_size) if given else None
 
     def step_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most requests and the most tokens in a step, with the device's defaults."""

@@ -120,6 +120,11 @@ def url_path(value: Any) -> str:
     return value.rstrip("/")
 
 
+def json_object_or_off(value: Any) -> dict[str, Any] | None:
+    """As in vLLM, the text None turns the feature off. So does an empty object."""
+    return None if str(value).lower() in ("none", "null", "") else json_object(value) or None
+
+
 def json_object(value: Any) -> dict[str, Any]:
     """Returns a copy, so the caller cannot change the setting later."""
     try:

@@ -86,7 +86,7 @@ TABLE = [
         """,
     ),
     *_refused("use --runner, --convert and --pooler-config", "task=auto|generate override-pooler-config="),
-    *_refused("vattn has no speculative decoding", "speculative-model= num-speculative-tokens="),
+    *_refused("give it in --speculative-config", "speculative-model= num-speculative-tokens="),
     # The rest are in vLLM 0.35.
     *_ignored(
         "always on in vattn",
@@ -181,7 +181,8 @@ TABLE = [
     ),
     *_refused("vattn has no context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),
-    *_refused("vattn has no speculative decoding", "speculative-config= spec-method= spec-model= spec-tokens="),
+    *_works("speculative-config="),
+    *_refused("give it in --speculative-config", "spec-method= spec-model= spec-tokens="),
     *_refused("vattn has no LoRA adapters", "enable-lora lora-modules... default-mm-loras="),
     *_refused(
         "vattn takes only text and token ids as input",

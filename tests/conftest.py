@@ -52,6 +52,8 @@ SLOW = (
     "workers/kernels/",
     "workers/layers/test_four_bit",
     "workers/models/test_families",
+    "workers/speculation/test_drafters",
+    "workers/speculation/test_same_tokens",
 )
 FROZEN_MODULES = pytest.StashKey[int]()
 

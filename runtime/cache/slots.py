@@ -48,7 +48,11 @@ class PrefixMatch(NamedTuple):
 
 
 class Slots:
-    def __init__(self, ledger: Ledger, prefix_caching: bool, host: HostBlocks | None = None) -> None:
+    def __init__(
+        self, ledger: Ledger, prefix_caching: bool, host: HostBlocks | None = None, reads_next_token: bool = False
+    ) -> None:
+        """With `reads_next_token`, a drafter's K and V at a position also depend on the token after it."""
+        self._lookahead = int(reads_next_token)
         self._ledger, self._caching = ledger, prefix_caching
         self._index = PrefixIndex()
         self._owners: dict[int, SlotOwner] = {}  # by reqId
@@ -78,6 +82,8 @@ class Slots:
             planned = list(self.snapshots.planned_prefixes(key))
             longest_in_progress = max((position for _, position in planned), default=0)
             candidates += [*self._index.prefixes_of(key), *planned]
+        if self._lookahead and not self._has_states:  # a state cannot go back; see `plan_snapshots`
+            candidates = [(req_id, tokens - 1) for req_id, tokens in candidates if tokens > 1]
         for req_id, tokens in candidates:
             if not ledger.reusable(req_id, tokens):
                 continue
@@ -91,7 +97,7 @@ class Slots:
         tokens, _, source = best
         restores = self._host.find(key, tokens) if self._host else ()
         branch_point = max(matches.values(), default=0) if self.snapshots else 0
-        if best[1] and tokens == branch_point:  # it only goes on where an idle slot ends
+        if best[1] and 0 <= branch_point - tokens <= self._lookahead:  # it only goes on where an idle slot ends
             branch_point = 0
         wait = longest_in_progress - tokens >= MIN_TOKENS_TO_WAIT_FOR
         return PrefixMatch(source if tokens else None, tokens, wait, restores, branch_point)
@@ -122,6 +128,8 @@ class Slots:
             self.snapshots.ranks.hit(match.source)
         key = self._index.key(request.req_id)
         branch_points = {match.branch_point, common_prefix_length(key, following.cache_key()) if following else 0}
+        if self._lookahead and self._has_states:  # so that the token after a snapshot is shared too
+            branch_points = {point - 1 for point in branch_points}
         self.snapshots.plan(request.req_id, key, match.num_cached_tokens, branch_points, request.snapshot_position)
 
     def offload(self, step: Step, size: int, slots: int, max_tokens: int) -> None:

@@ -48,6 +48,7 @@ class Engine:
             worker_config.model.vocab_size,
             info.decode_tile,
             info.host_blocks,
+            speculation=worker_config.speculative_config,
             chunked_prefill=not worker_config.model.encoder,
         )
         self.error: EngineError | None = None  # why it has stopped

@@ -185,5 +185,7 @@ def _add_stats(total: Stats, other: Stats) -> None:
         if isinstance(ours, Histogram):
             ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
             ours.total += theirs.total
+        elif isinstance(ours, list):
+            ours[:] = [a + b for a, b in zip(ours, theirs, strict=True)]
         else:
             setattr(total, name, ours + theirs)

@@ -25,6 +25,8 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"{model.architecture} runs only unquantised. Quantised weights are for {', '.join(FAMILIES)}."
         )
+    if (speculation := config.read_speculation(model)) and speculation.synthetic_length:
+        log.warning("Drafts are accepted at a synthetic rate, whatever they are. The generated text is meaningless.")
     if model.encoder:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)

@@ -11,6 +11,7 @@ from vattn.runtime.executors.base import CHECK_SECONDS, WorkersLostError
 from vattn.workers.execution.worker import PendingResult, Worker
 from vattn.workers.shard import Shard
 from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.speculation.worker import open_worker
 
 
 class LocalExecutor:
@@ -27,7 +28,7 @@ class LocalExecutor:
 
     def start(self, check: Callable[[], None]) -> None:
         self._thread = SerialThread("vattn-worker")
-        loading = self._thread.submit(Worker, self.config, Shard())
+        loading = self._thread.submit(open_worker, self.config, Shard())
         try:
             while not wait([loading], CHECK_SECONDS).done:
                 check()

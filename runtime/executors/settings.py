@@ -70,6 +70,7 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "enforce_eager": config.enforce_eager
         or model.runs_on_transformers,  # transformers' code may synchronise with the device
         "max_num_seqs": seqs,
+        "speculative_config": config.read_speculation(model),
         "kv_offloading_size": config.kv_offloading_size if model.can_skip_prefix else None,
     }
     same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}

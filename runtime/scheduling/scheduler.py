@@ -16,6 +16,7 @@ from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_states import host_memory
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
+from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
 from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
@@ -23,6 +24,7 @@ from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.scheduling.token_budget import token_budget
 from vattn.workers.spec.plan_messages import write_plan
+from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
 MIN_OFFLOADED_TOKENS = 1024  # this many can be saved to host memory in the time of even the shortest step
@@ -36,8 +38,7 @@ class SchedulerLimits:
     decode_tile: int = 1  # decode attention may read up to the next multiple of this many tokens
     host_blocks: int = 0
     host_block_tokens: int = HOST_BLOCK_TOKENS
-    # A step may yield up to this many tokens for a request beyond the one that it samples. No worker makes drafts yet.
-    draft_tokens: int = 0
+    speculation: Speculation | None = None
     chunked_prefill: bool = True  # An encoder needs all of a prompt in one step.
 
 
@@ -62,6 +63,12 @@ class Scheduler:
         self.waiting = WaitingQueue(by_max_tokens, prefix_caching)
         self.running: dict[Request, None] = {}  # by priority, and then oldest first
         self.stats = Stats()
+        # A request's draft tokens: the most in any step, and in the coming one.
+        self._max_drafts = self._num_drafts = 0
+        self._draft_policy = None
+        if speculation := limits.speculation:
+            self._max_drafts = speculation.max_drafts
+            self._draft_policy = DraftPolicy(speculation.max_drafts, speculation.adaptive, self.stats)
         self.start_over(ledger)
 
     def start_over(self, ledger: Ledger) -> None:
@@ -75,7 +82,8 @@ class Scheduler:
         self.isolated: Request | None = None  # while it is set, no other request is admitted
         self.ledger, limits, stats, geometry = ledger, self.limits, self.stats, ledger.geometry
         host = host_memory(geometry, limits.host_blocks, limits.host_block_tokens)
-        self.slots = Slots(ledger, self._prefix_caching, host)
+        reads_next_token = bool(limits.speculation and limits.speculation.reads_next_token)
+        self.slots = Slots(ledger, self._prefix_caching, host, reads_next_token)
         stats.state_bytes = geometry.state_bytes
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
         stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
@@ -84,7 +92,7 @@ class Scheduler:
         )
         self._max_running = min(limits.max_num_seqs, geometry.slots - 1)
         self._has_windows = any(group.window for group in geometry.groups)
-        self._decode_growth = geometry.growth_bytes(LOOKAHEAD_STEPS * (1 + limits.draft_tokens))
+        self._decode_growth = geometry.growth_bytes(LOOKAHEAD_STEPS * (1 + self._max_drafts))
         self._open_step()
         self._update_gauges(computes=False)
 
@@ -120,6 +128,8 @@ class Scheduler:
         self._preempt_for_waiting(max_budget)
         self._fairness.start_round()
         self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
+        if self._draft_policy:
+            self._num_drafts = self._draft_policy.choose(len(self.running))
         if self._schedule_running():
             self._admit_waiting()
         step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
@@ -135,6 +145,8 @@ class Scheduler:
             self.stats.step_tokens.observe(sum(counts.values()))
         step.req_ids.extend(list(counts))
         step.counts.extend(list(counts.values()))
+        if self._draft_policy:
+            self._draft_policy.describe(step, requests, max_new_tokens)
         write_plan(plan, step.memory)
         if (groups := self.slots.shared_prefixes.groups_if_changed()) is not None:
             step.shared_prefixes.SetInParent()
@@ -150,6 +162,8 @@ class Scheduler:
         if requests and result.stalled_seconds:
             stats.stalled_steps += 1
             stats.stalled_seconds += result.stalled_seconds
+        if self._draft_policy:
+            self._draft_policy.record(scheduled.step, result, [scheduled.is_valid_for(each) for each in requests])
         for index in result.not_finite:
             if scheduled.is_valid_for(requests[index]):
                 self._retry_or_fail(requests[index])
@@ -222,9 +236,9 @@ class Scheduler:
             count, drafts = length - computed, 0
             if count > 1:
                 count = self._up_to_snapshot(request, self._chunk_size(request, len(self.running) - nth))
-            elif self.limits.draft_tokens and not (request.grammar or request.token_filter):
+            elif self._num_drafts and not (request.grammar or request.token_filter):
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
-                drafts = min(self.limits.draft_tokens, request.max_tokens_left - 1, spare_budget)
+                drafts = min(self._num_drafts, request.max_tokens_left - 1, spare_budget)
             if self._has_windows:  # not at admission: that step may copy a prefix into the pages that this unmaps
                 ledger.slide(request.req_id, request.num_valid_tokens - MAX_DISCARDED_TOKENS)
             tokens = self._tokens_to_map(computed + count + drafts, count)
@@ -359,7 +373,7 @@ class Scheduler:
         request.scheduled_length += 1 + drafts
         if request.grammar or request.token_filter:
             self._step.masked.append(len(self._requests) - 1)
-        step_tokens = 1 + self.limits.draft_tokens
+        step_tokens = 1 + self._max_drafts
         if ledger.slots[req_id].capacity < computed + LOOKAHEAD_STEPS * step_tokens and request.max_tokens_left:
             ledger.prefetch(req_id, self._tokens_to_map(computed + step_tokens, 1))
             self._demand.growth += self._decode_growth

@@ -68,3 +68,9 @@ class Stats:
     # Now, for models with recurrent layers or sliding windows.
     state_bytes: int = 0  # of one recurrent state; each running request and each snapshot has one
     snapshots: int = 0
+
+    # Since the start, with speculation.
+    drafts: int = 0  # times that a request had draft tokens in a step
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_by_position: list[int] = field(default_factory=list)  # empty without speculation

@@ -84,6 +84,7 @@ def test_a_view_has_the_rates_between_two_readings_and_fits_the_screen(tiny_site
     old = tiny_site[1].ok("/status")["engines"]["0"]
     new = copy.deepcopy(old)
     new["generation_tokens"] += 5000
+    new |= {"drafts": 1000, "draft_tokens": 3000, "accepted_tokens": 1500}
     new["time_to_first_token"]["counts"][0] += 90
     new["time_to_first_token"]["counts"][-1] += 10
     pages = {"shared": 9, "live": 900, "cached": 0, "premapped": 1}
@@ -93,6 +94,7 @@ def test_a_view_has_the_rates_between_two_readings_and_fits_the_screen(tiny_site
     text = "\n".join(lines)
     for wanted in ("[bold]  at here", "2,500 output tokens", "first token ≤1ms", "first token >7500s"):
         assert wanted in text
+    assert "50% accepted; 3.0 drafted and 2.50 output tokens" in text
     if height > 5:
         assert (len(lines), [line for line in lines if len(line) > width]) == (height, [])
         assert "   0 ▓█" in text

@@ -71,15 +71,15 @@ def test_values_that_ask_for_nothing_are_not_refused(caplog):
     line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
         --limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0 --speculative-config None --hf-token
         --disable-log-requests --tokenizer-mode auto --allowed-local-media-path '' --disable-expert-parallel"""
-    assert parsed(line) == {"model": "m"}
+    assert parsed(line) == {"model": "m", "speculative_config": "None"}  # which that setting takes as off
     assert len(caplog.messages) == 1
     assert "--disable-log-requests" in caplog.text
 
 
 def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_secret(vattn):
-    status, _, err = vattn("serve", "/no/such/model", "-pp", 2, "--hf-token", "hf_secret", "-sc.method=mtp")
+    status, _, err = vattn("serve", "/no/such/model", "-pp", 2, "--hf-token", "hf_secret", "--spec-method=mtp")
     assert (status, err.count("Cannot use"), "hf_secret" in err, "no/such" in err) == (2, 3, False, False)
-    assert all(name in err for name in ("--pipeline-parallel-size 2", "--hf-token", "--speculative-config"))
+    assert all(name in err for name in ("--pipeline-parallel-size 2", "--hf-token", "--spec-method"))
 
 
 @pytest.mark.parametrize(
@@ -228,8 +228,8 @@ def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 def test_keywords_go_by_the_same_table(caplog):
     keywords = {"swap_space": 4, "disable_log_stats": True, "pipeline_parallel_size": 1, "served_model_name": "x"}
-    keywords |= {"limit_mm_per_prompt": {"image": 0}, "speculative_config": None, "attention_backend": "FLASHINFER"}
-    config = EngineConfig.of("m", kv_cache_memory_bytes="2g", max_model_len=-1, **keywords)
+    keywords |= {"limit_mm_per_prompt": {"image": 0}, "attention_backend": "FLASHINFER"}
+    config = EngineConfig.of("m", kv_cache_memory_bytes="2g", max_model_len=-1, speculative_config=None, **keywords)
     assert config == EngineConfig("m", kv_cache_memory=2 * 10**9)
     (notice,) = caplog.messages
     assert all(name in notice for name in keywords)

@@ -64,6 +64,10 @@ def _activity(name: str, then: Status, now: Status, seconds: float) -> Iterator[
         f"{rate('generation_tokens'):,.0f} output tokens, {rate('prompt_tokens'):,.0f} prompt tokens{hits}, ",
         f"{rate('steps'):.0f} steps",
     )
+    if "drafts" in now and rate("drafts"):  # An older server does not send it.
+        drafts, tokens, accepted = rate("drafts"), rate("draft_tokens"), rate("accepted_tokens")
+        each_step = f"{tokens / drafts:.1f} drafted and {1 + accepted / drafts:.2f} output tokens a request and step"
+        yield _row("drafts", f"{accepted / tokens:.0%} accepted; {each_step}")
     for title, share in (("median", 0.5), ("p99", 0.99)):
         each = (f"{label} {percentile(then[field], now[field], share):<8}" for label, field in LATENCIES.items())
         yield _row(title, " ".join(each).rstrip())

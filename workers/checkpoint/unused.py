@@ -17,6 +17,7 @@ HARMLESS = re.compile(
             r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
             r"\.(input|output|activation)_(global_)?(scale|zero_point)$",  # activations get a scale for each token
             r"\.weight_shape$",  # a packed matrix's shape, which config.json gives too
+            r"^t2d$",  # an EAGLE-3 head's mask of its draft tokens, which d2t lists too
             r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
             r"\.weight_zero_point$",  # of symmetric weights, so they are zeros
         ]

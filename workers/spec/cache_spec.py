@@ -1,5 +1,7 @@
 """What each layer of a model keeps in the cache, on one rank."""
 
+from dataclasses import replace
+
 from vattn.kvmem.spec import CacheSpec, LayerSpec, StateSpec
 from vattn.workers.spec.worker_config import WorkerConfig
 
@@ -7,7 +9,7 @@ ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
-    """One spec a layer. A window that no request is long enough to fill counts as none."""
+    """One spec a layer: the model's, then any drafter's. A window that no request can fill counts as none."""
     model = config.model
     kv_heads = max(model.kv_heads // ranks, 1)  # with more ranks than KV heads, several ranks hold each
     element_bytes = ELEMENT_BYTES[config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype]
@@ -20,4 +22,6 @@ def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
         matrices = (delta.value_heads // ranks, delta.key_dim, delta.value_dim)
         for layer in delta.layers:
             specs[layer] = StateSpec((last_inputs, matrices), (ELEMENT_BYTES[config.dtype], ELEMENT_BYTES["float32"]))
+    if config.speculative_config and (drafter := config.speculative_config.model):
+        specs += cache_specs(replace(config, model=drafter, speculative_config=None), ranks)
     return tuple(specs)

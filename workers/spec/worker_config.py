@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vattn.kvmem.geometry import Geometry
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.speculation.config import Speculation
 
 HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of this many tokens
 
@@ -29,6 +30,7 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    speculative_config: Speculation | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from vattn.workers.execution.worker import Worker, open_device
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
+from vattn.workers.speculation.worker import open_worker
 from vattn.workers.transport.service import StepServer
 
 LOOPBACK = "127.0.0.1"
@@ -72,7 +73,7 @@ class RankProcess:
                 torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
             if shard.size > 1:
                 _join_group(shard, placement, device, rendezvous)
-            return Worker(config, shard)
+            return open_worker(config, shard)
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)

@@ -56,6 +56,11 @@ OWN_COUNTERS: Numbers = {
     "mapping_stalls": (lambda s: s.stalled_steps, "Steps that waited for their pages."),
     "mapping_stall_seconds": (lambda s: s.stalled_seconds, "Time that the device spent waiting for pages."),
 }
+SPECULATION_COUNTERS: Numbers = {
+    "spec_decode_num_drafts": (lambda s: s.drafts, "Times that a request had draft tokens in a step."),
+    "spec_decode_num_draft_tokens": (lambda s: s.draft_tokens, "Draft tokens that were verified."),
+    "spec_decode_num_accepted_tokens": (lambda s: s.accepted_tokens, "Draft tokens that were accepted."),
+}
 HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
     "request_queue_time_seconds": (lambda s: s.queue_time, "From arrival to admission."),
     "time_to_first_token_seconds": (lambda s: s.time_to_first_token, "From arrival to the first token."),
@@ -90,12 +95,22 @@ class Snapshot(Collector):
 
     def _engine_metrics(self, prefix: str, gauges: Numbers, counters: Numbers) -> Iterator[Metric]:
         engines = [([self.model_name, engine], stats) for engine, stats in self.engines.items()]
+        speculates = any(stats.accepted_by_position for _, stats in engines)
+        counters = counters | SPECULATION_COUNTERS if speculates else counters
         for kind, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, (read, help) in table.items():
                 family = kind(prefix + name, help, labels=LABELS)
                 for labels, stats in engines:
                     family.add_metric(labels, read(stats))
                 yield family
+
+        if speculates:
+            name, help = prefix + "spec_decode_num_accepted_tokens_per_pos", "Accepted tokens, by place in the draft."
+            by_position = CounterMetricFamily(name, help, labels=[*LABELS, "position"])
+            for labels, stats in engines:
+                for position, count in enumerate(stats.accepted_by_position):
+                    by_position.add_metric([*labels, str(position)], count)
+            yield by_position
 
         ended = CounterMetricFamily(prefix + "request_success", "Requests ended.", labels=[*LABELS, "finished_reason"])
         for labels, stats in engines:

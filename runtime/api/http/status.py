@@ -8,6 +8,7 @@ from vattn.runtime.engine.core import Engine
 STATS = (
     *("running", "waiting", "ceiling_bytes", "pool_bytes", "snapshots", "state_bytes"),
     *("steps", "prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
+    *("drafts", "draft_tokens", "accepted_tokens"),
 )
 HISTOGRAMS = ("queue_time", "time_to_first_token", "time_between_tokens")
 

@@ -10,6 +10,7 @@ from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
+from vattn.workers.spec.speculation.config import Speculation
 
 GEOMETRY = Geometry((CacheSpec(1, 1, 1),), slots=8, max_tokens=256, page_bytes=8)
 
@@ -26,8 +27,9 @@ class Rig:
         host_blocks=0,
     ):
         ledger = Ledger(geometry, geometry.bytes_for(pool_tokens), eager_allocation=False)
+        speculation = Speculation(method="simulated", max_drafts=draft_tokens, adaptive=False) if draft_tokens else None
         self.scheduler = Scheduler(
-            ledger, SchedulerLimits(4, 32, VOCABULARY, 1, host_blocks, 8, draft_tokens), caching, by_max_tokens
+            ledger, SchedulerLimits(4, 32, VOCABULARY, 1, host_blocks, 8, speculation), caching, by_max_tokens
         )
         self.worker = SimulatedWorker(geometry, 1, device, draft_tokens, block_tokens=8)
 

@@ -83,6 +83,10 @@ class SimulatedWorker:
         assert len(set(step.req_ids)) == len(step.req_ids)
         rows = list(zip(step.req_ids, step.counts, strict=True))
         for index, (req_id, count) in enumerate(rows):
+            if self.draft_tokens:
+                sequence = self.sequences[req_id]
+                assert 0 <= sequence.computed - step.min_starts[index] <= self.draft_tokens
+                assert step.drafts[index] == max(sequence.computed + count - len(sequence.tokens), 0)
             self._compute(index, req_id, count, result)
         self._call(plan.ahead)  # after the step, so that it can neither use these maps nor survive these unmaps
         self.pool.resize(plan.pool_bytes)

@@ -22,6 +22,7 @@ from vattn.runtime.cache import snapshots
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
+from vattn.workers.spec.speculation.config import Speculation
 
 STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
 SNAPSHOT_SIZES = {"MIN_SAVED_TOKENS": 3, "MIN_INTERVAL": 20}
@@ -95,7 +96,7 @@ class Engine(RuleBasedStateMachine):
             geometry.tile if decode_tiles else 1,
             blocks,
             host_block_tokens=5,
-            draft_tokens=drafts,
+            speculation=Speculation(method="simulated", max_drafts=drafts, adaptive=False) if drafts else None,
         )
         self.scheduler = Scheduler(self.ledger, limits, caching)
         self.scheduler.slots.shared_prefixes.MIN_LENGTH = 3
@@ -216,7 +217,11 @@ class Engine(RuleBasedStateMachine):
     def new_worker(self):
         limits = self.scheduler.limits
         return SimulatedWorker(
-            self.ledger.geometry, limits.decode_tile, None, limits.draft_tokens, limits.host_block_tokens
+            self.ledger.geometry,
+            limits.decode_tile,
+            None,
+            limits.speculation.max_drafts if limits.speculation else 0,
+            limits.host_block_tokens,
         )
 
     def unfinished(self):

@@ -21,6 +21,8 @@ from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.recurrent.layer import Projections
 from vattn.workers.recurrent.weights import GatedDeltaWeights
 from vattn.workers.spec.model_shape import MoeShape
+from vattn.workers.speculation.attention_gpu import DraftsDecode
+from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates
 from vattn.workers.transfer import upload_nested
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels are compiled and run on it")
@@ -64,6 +66,12 @@ def launch_decode(gpu, dtype, cache_dtype, steps):
         decode(q, keys, values, torch.empty_like(q), upload_nested(torch.device("cpu"), tables))
 
 
+def launch_decode_with_drafts(gpu, heads, keys):
+    decode, q = DraftsDecode(heads, BF16, keys, SMS, max_drafts=31), gpu.empty(8, heads, keys.shape[3])
+    tables = decode.plan(np.arange(8) // 4, 2000 + np.arange(8), [(1024, np.arange(8))], 8)
+    decode(q, keys, keys, torch.empty_like(q), upload_nested(torch.device("cpu"), tables))
+
+
 def launch_gated_delta(gpu):
     """With the shapes of Qwen3.5 27B."""
     layer = GpuRecurrentLayer(gpu.empty(256, 3, 10240), gpu.empty(256, 48, 128, 128, dtype=F32))
@@ -71,6 +79,9 @@ def launch_gated_delta(gpu):
     per_head, table = gpu.empty(48, dtype=F32), gpu.empty(32, 5, dtype=I32)
     weights = GatedDeltaWeights(gpu.empty(10240, 4), per_head, per_head, gpu.empty(128), 1e-6)
     layer(x, weights, ids, ids, RecurrentInputs(gpu.empty(3, dtype=I32), table, table))
+    drafted, runs = GpuDraftedStates(layer, 64), gpu.empty(16, 4, dtype=I32)
+    drafted.verify(x, weights, runs, gpu.empty(64, 6144))
+    drafted.commit(runs)
 
 
 def launch_16_and_32_bit_kernels(gpu):
@@ -92,6 +103,7 @@ def launch_16_and_32_bit_kernels(gpu):
     kernels.select_grouped_experts(gpu.empty(8, 256, dtype=F32), gpu.empty(256, dtype=F32), deepseek, True)
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
     launch_decode(gpu, F32, F32, [(64, True)])
+    launch_decode_with_drafts(gpu, HEADS, cache(gpu, BF16)[0])
     launch_gated_delta(gpu)
 
 

@@ -1,0 +1,132 @@
+"""Speculation never changes the tokens or their log-probabilities."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.runtime.executors.support import rank_process
+from tests.support import greedy, random_prompts, token_ids, wait_until
+from tests.workers.speculation.support import (
+    ENGINE,
+    VOCAB,
+    assert_changes_nothing,
+    assert_same,
+    random_call,
+    speculating,
+    with_drafter,
+)
+from vattn import LLM, SamplingParams, StructuredOutputsParams
+from vattn.workers.kernels import reference
+from vattn.workers.speculation import runner, worker
+from vattn.workers.speculation.warmup import warm_up_speculation
+from vattn.workers.transfer import structure_of, upload_nested
+
+
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("draft_model-gemma3_text", {"page_size": 4096}),  # sliding windows, whose pages are unmapped
+        ("draft_model", {"kv_cache_dtype": "fp8", "quantization": "fp8", "max_num_batched_tokens": 16}),
+        ("mtp-qwen3_next", {}),
+        ("eagle3", {}),
+    ],
+)
+def test_the_output_is_that_of_plain_decoding(case, settings, tmp_path):
+    model, method, _ = with_drafter(tmp_path, case)
+    stats = assert_changes_nothing(model, method, **settings)
+    assert stats.accepted_by_position[-1], "no run of drafts was accepted whole"
+
+
+def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path):
+    model, method, _ = with_drafter(tmp_path, "draft_model")
+    stats = assert_changes_nothing(model, method | {"adaptive": True}, [1], page_size=4096, kv_cache_memory="128KiB")
+    assert stats.preemptions
+    assert stats.draft_tokens < 3 * stats.drafts
+
+
+class ReplayedPhases:
+    """Stands in for CUDA graphs: a phase keeps the function that it first ran, and only its inputs' values change."""
+
+    captures = replays = 0
+
+    def __init__(self, shapes, like):
+        self._phases, self._device = {}, like.device
+
+    def replay(self, name, inputs, work):
+        first = self._phases.setdefault((name, structure_of(inputs)), work)
+        ReplayedPhases.captures += first is work
+        ReplayedPhases.replays += first is not work
+        first(upload_nested(self._device, inputs))
+
+
+@pytest.mark.parametrize("case", ["ngram", "mtp"])
+def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
+    def skipping_padding(qkv, rope, req_ids, positions, keys, values, plain=reference.rope_and_cache):
+        q = plain(qkv[req_ids >= 0], rope, req_ids[req_ids >= 0], positions[req_ids >= 0], keys, values)
+        return q[(req_ids >= 0).cumsum(0) - 1]
+
+    def build(self, backends, plain=worker.SpeculativeWorker._build_decoder):
+        self._use_graphs = True
+        parts = plain(self, backends)
+        warm_up_speculation(self._config, self._mapper, self._runner)
+        ReplayedPhases.captures = ReplayedPhases.replays = 0
+        return parts
+
+    monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
+    monkeypatch.setattr(runner, "Graphs", ReplayedPhases)
+    monkeypatch.setattr(worker.SpeculativeWorker, "_build_decoder", build)
+    assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3])
+    assert ReplayedPhases.replays > 30
+    assert not ReplayedPhases.captures
+
+
+def test_grammars_and_stop_strings_work_beside_drafts(wordy):
+    prompts, likely = random_prompts([9, 20, 5]), {263: 30.0, 264: 30.0}  # the tokens d and e
+    params = [
+        SamplingParams(seed=1, max_tokens=30, structured_outputs=StructuredOutputsParams(regex=r"([a-f]{3}-\d;){9}")),
+        SamplingParams(seed=2, max_tokens=60, logit_bias=likely, temperature=3, stop=["ddd", "eee"], logprobs=1),
+        greedy(30, logit_bias={263: 100.0}, stop="d" * 7),
+    ]
+    with LLM(wordy, **ENGINE) as plain, speculating(wordy, {"method": "ngram"}) as llm:
+        results, expected = llm.generate(prompts, params), plain.generate(prompts, params)
+        assert llm.stats().accepted_tokens
+    assert_same(results, expected)
+    assert [each.outputs[0].text for each in results] == [each.outputs[0].text for each in expected]
+    assert expected[2].outputs[0].finish_reason == "stop"
+
+
+def test_two_ranks_draft_alike_after_sleep_and_after_one_is_killed(tmp_path):
+    model, method, _ = with_drafter(tmp_path, "eagle3-speculators")
+    prompts, params = random_call(4, count=6)
+    with speculating(model, method) as one_rank:
+        expected = one_rank.generate(prompts, params)
+        accepted = one_rank.stats().accepted_tokens
+    two_ranks, done = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}, threading.Event()
+    with ThreadPoolExecutor(1) as thread, speculating(model, method, **two_ranks) as llm:
+        llm.sleep()
+        llm.wake_up()
+        assert_same(llm.generate(prompts, params), expected)
+        assert llm.stats().accepted_tokens == pytest.approx(accepted, rel=0.25)  # the steps may be cut differently
+
+        def repeat():
+            while not done.is_set():
+                assert_same(llm.generate(prompts, params), expected)
+
+        calls, before = thread.submit(repeat), llm.stats().generation_tokens
+        wait_until(lambda: llm.stats().generation_tokens > before + 20)
+        rank_process(llm, 1).kill()
+        wait_until(lambda: llm.stats().restarts)
+        done.set()
+        calls.result()
+
+
+def test_synthetic_acceptance_has_its_mean_length_and_says_that_the_text_is_meaningless(tmp_path, caplog):
+    model, method, _ = with_drafter(tmp_path, "ngram")
+    synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.9}
+    with speculating(model, method | synthetic) as llm:
+        results, stats = llm.generate(random_prompts([3] * 8, vocab_size=VOCAB), greedy(90)), llm.stats()
+    assert [len(tokens) for (tokens,) in token_ids(results)] == [90] * 8
+    assert 1 + stats.accepted_tokens / stats.drafts == pytest.approx(2.9, abs=0.1)
+    assert stats.accepted_by_position[0] == stats.drafts
+    assert "meaningless" in caplog.text

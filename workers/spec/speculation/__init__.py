@@ -1,0 +1,1 @@
+"""--speculative-config as plain data, and how it is read and checked."""

@@ -1,0 +1,29 @@
+"""The device's tensors that outlive a phase. CUDA graphs hold their addresses, so none is ever replaced."""
+
+import torch
+
+from vattn.workers.spec.worker_config import WorkerConfig
+
+
+class Buffers:
+    def __init__(self, config: WorkerConfig, slots: int, rows: int, tapped_layers: int, device: torch.device) -> None:
+        """A step has at most `rows` tokens, padding included."""
+        assert config.speculative_config
+        dtype, width = getattr(torch, config.dtype), config.model.hidden_size
+        self.max_drafts = config.speculative_config.max_drafts
+
+        # By reqId, from step to step. Padding has the reqId -1, which indexes a spare last row.
+        self.num_computed_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+        # The request's last token, and then its drafts.
+        self.proposals = torch.zeros(slots + 1, 1 + self.max_drafts, dtype=torch.int64, device=device)
+
+        # For each token of the current step.
+        self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
+        self.positions = torch.zeros(rows, dtype=torch.int32, device=device)
+        self.hidden = torch.zeros(rows, width, dtype=dtype, device=device)  # the target's last hidden state
+        self.residuals = torch.zeros(rows, tapped_layers, width, dtype=dtype, device=device)  # see `Drafter`
+        self.sampled = torch.zeros(rows, dtype=torch.int64, device=device)
+        self.max_logits = torch.zeros(rows, dtype=torch.float32, device=device)
+
+        # For each request of the current step: its accepted drafts and one more, or 0 if it does not sample.
+        self.num_new_tokens = torch.zeros(rows, dtype=torch.int32, device=device)

@@ -1,0 +1,103 @@
+"""EAGLE-3 (Li et al., 2025): one Llama layer that reads three of the target's layers, with a vocabulary of its own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.kvmem.arena import Arena
+from vattn.workers.attention.step import StepAttention
+from vattn.workers.checkpoint.parameter import Parameter, Source, whole
+from vattn.workers.execution.loader import Model, load_weights
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.norm import RmsNorm
+from vattn.workers.layers.projections import OutputProjection, QkvProjection
+from vattn.workers.layers.vocabulary import Vocabulary
+from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.speculation.config import Speculation
+from vattn.workers.speculation.drafters.base import Verified
+from vattn.workers.speculation.drafters.head import HeadDrafter
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Eagle3:
+    def __init__(self, vocabulary: Vocabulary, speculation: Speculation, context: LayerContext) -> None:
+        config, quant, checkpoint = context.config, context.quant, context.weights.checkpoint
+        width, bias = config.hidden_size, config.attention_bias
+        layer = "midlayer" if checkpoint and "midlayer.hidden_norm.weight" in checkpoint else "model.layers.0"
+        self.embed: Callable[[Tensor], Tensor] = vocabulary.embed
+        if checkpoint and EMBEDDING in checkpoint:
+            embedding = quant.declare_tensor(Parameter([whole(EMBEDDING, config.vocab_size, width)]))
+            self.embed = functools.partial(F.embedding, weight=embedding)
+        fc = whole("fc.weight", width, len(speculation.tapped_layers) * width)
+        self.fc = quant.declare_unquantized_matmul(Parameter([fc]))
+        self.embedding_norm = RmsNorm(context, f"{layer}.input_layernorm")
+        self.hidden_norm = RmsNorm(context, f"{layer}.hidden_norm")
+        twice_as_wide = replace(context, config=replace(config, hidden_size=2 * width))
+        self.qkv_proj = QkvProjection(twice_as_wide, f"{layer}.self_attn", bias)
+        self.o_proj = OutputProjection(context, f"{layer}.self_attn", bias)
+        self.mlp_norm = RmsNorm(context, f"{layer}.post_attention_layernorm")
+        self.mlp = GatedMlp(context, f"{layer}.mlp")
+        self.norm = RmsNorm(context, "model.norm")
+        self.head = _DraftHead(context, speculation.draft_vocab_size)
+        self._norm_before_residual = speculation.norm_before_residual
+
+    def target_states(self, step: Verified) -> Tensor:
+        return self.fc(step.residuals.flatten(1))
+
+    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+        embedded = self.embedding_norm(self.embed(next_token_ids)).compute()
+        return self.qkv_proj(torch.cat([embedded, self.hidden_norm(hidden).compute()], 1))
+
+    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor:
+        """It overwrites `hidden`. The result has not been through the last norm."""
+        attended = attention(0, self.qkv(next_token_ids, hidden))
+        x = Residual(self.hidden_norm(hidden).compute() if self._norm_before_residual else hidden)
+        x += self.o_proj(attended)
+        x += self.mlp(self.mlp_norm(x))
+        self.norm(x).compute()  # only for its kernel to add any partial sums to x
+        return x.tensor
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(hidden).compute())
+
+
+class _DraftHead:
+    """Logits for the likeliest tokens of the target's vocabulary. The others get minus infinity."""
+
+    def __init__(self, context: LayerContext, size: int) -> None:
+        config, weights = context.config, context.weights
+        self._shard, self._vocab_size = context.shard, config.vocab_size
+        rows = -(-size // self._shard.size)
+        part = range(size)[self._shard.rank * rows :][:rows]
+        source = Source("lm_head.weight", (size, config.hidden_size), part)
+        self._matmul = context.quant.declare_unquantized_matmul(Parameter([source], padding=rows - len(part)))
+        self._token_ids = weights.empty((size,), torch.int64)
+
+        def load(sources: Sequence[Source]) -> None:
+            token_ids, checkpoint = torch.arange(size), weights.checkpoint
+            if checkpoint and ("d2t" in checkpoint or size != config.vocab_size):
+                checkpoint.check_shape(sources[0])
+                token_ids += checkpoint.read_part(sources[0]).long()  # d2t holds differences
+            if token_ids.min() < 0 or token_ids.max() >= config.vocab_size or len(token_ids.unique()) < size:
+                raise ConfigError(f"d2t in {config.name} does not map to distinct tokens of the model's vocabulary.")
+            self._token_ids.copy_(token_ids)
+
+        weights.declare(Parameter([whole("d2t", size)]), load)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self._shard.join_columns(self._matmul(hidden))[:, : len(self._token_ids)]
+        return logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._token_ids, logits)
+
+
+class Eagle3Drafter(HeadDrafter):
+    def load(self, target: Model, arena: Arena | None) -> None:
+        assert isinstance(target.vocabulary, Vocabulary)
+        head = functools.partial(Eagle3, target.vocabulary, self.speculation)
+        self._head = load_weights(head, replace(self.config, quantization=None), self.shard, arena)

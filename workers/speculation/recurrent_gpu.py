@@ -1,0 +1,181 @@
+"""Drafts in a Gated DeltaNet layer on a GPU. `DraftedStates` defines what these kernels compute."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
+from vattn.workers.recurrent.layer import Projections
+from vattn.workers.recurrent.triton_math import L2_EPS, log_decay, sigmoid, silu
+from vattn.workers.recurrent.weights import GatedDeltaWeights
+from vattn.workers.speculation.recurrent import DraftedStates
+
+CONV_BLOCK = 1024  # channels for each program that advances the convolution's state
+
+
+@triton.jit
+def _convolve(
+    token: tl.tensor,  # points at the qkv of the run's token t
+    t: tl.tensor,
+    conv_state: tl.tensor,
+    conv: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros(channel.shape, tl.float32)
+    for tap in tl.static_range(WIDTH):
+        old = tl.load(conv_state + (t + tap) * CHANNELS + channel, mask & (t + tap < WIDTH - 1), 0.0)
+        new = tl.load(token + (tap - (WIDTH - 1)) * QKV_STRIDE + channel, mask & (t + tap >= WIDTH - 1), 0.0)
+        weight = tl.load(conv + channel * WIDTH + tap, mask, 0.0)
+        total += (old.to(tl.float32) + new.to(tl.float32)) * weight.to(tl.float32)
+    return silu(total)
+
+
+@triton.jit
+def delta_drafts_kernel(
+    qkv: tl.tensor,
+    z: tl.tensor,
+    b: tl.tensor,
+    a: tl.tensor,
+    conv: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    conv_state_address: tl.int64,
+    state_address: tl.int64,
+    runs: tl.tensor,
+    saved: tl.tensor,
+    out: tl.tensor,
+    QKV_STRIDE: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    B_STRIDE: tl.constexpr,
+    A_STRIDE: tl.constexpr,
+    CONV_SLOT_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    V_HEADS: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    COMMIT: tl.constexpr,  # the projections are the saved ones, and it writes the state and nothing else
+) -> None:
+    """The grid is (value heads, runs). A program keeps its head's state in registers through the run's tokens."""
+    CHANNELS: tl.constexpr = 2 * K_HEADS * K_DIM + V_HEADS * V_DIM
+    head, run = tl.program_id(0), runs + tl.program_id(1) * 4
+    count = tl.load(run + 1)
+    if count > 0:
+        req_id, first_saved = tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
+        first_row = first_saved if COMMIT else tl.load(run).to(tl.int64)
+        dk, dv = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
+        k_mask, v_mask = dk < K_DIM, dv < V_DIM
+        q_at = head // (V_HEADS // K_HEADS) * K_DIM + dk
+        k_at, v_at = q_at + K_HEADS * K_DIM, 2 * K_HEADS * K_DIM + head * V_DIM + dv
+        conv_state = cache_pointer(conv_state_address, qkv, CHANNELS, False) + req_id * CONV_SLOT_STRIDE
+        states = cache_pointer(state_address, a_log, V_DIM, False) + req_id * SLOT_STRIDE + head * K_DIM * V_DIM
+        states += dk[:, None] * V_DIM + dv[None, :]
+        state = tl.load(states, k_mask[:, None] & v_mask[None, :], 0.0)
+        head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
+        for t in range(count):
+            row = first_row + t
+            token = qkv + row * QKV_STRIDE
+            token_a, token_b = tl.load(a + row * A_STRIDE + head), tl.load(b + row * B_STRIDE + head)
+            k = _convolve(token, t, conv_state, conv, k_at, k_mask, QKV_STRIDE, CHANNELS, WIDTH)
+            v = _convolve(token, t, conv_state, conv, v_at, v_mask, QKV_STRIDE, CHANNELS, WIDTH)
+            k *= tl.rsqrt(tl.sum(k * k, 0) + L2_EPS)
+            state *= tl.exp(log_decay(token_a, head_a_log, head_dt_bias))
+            update = sigmoid(token_b.to(tl.float32)) * (v - tl.sum(state * k[:, None], 0))
+            state += k[:, None] * update[None, :]
+            if not COMMIT:
+                q = _convolve(token, t, conv_state, conv, q_at, k_mask, QKV_STRIDE, CHANNELS, WIDTH)
+                q *= tl.rsqrt((tl.sum(q * q, 0) + L2_EPS) * K_DIM)
+                y = tl.sum(state * q[:, None], 0)
+                y *= tl.rsqrt(tl.sum(y * y, 0) / V_DIM + eps) * tl.load(norm + dv, v_mask, 0.0).to(tl.float32)
+                gate = tl.load(z + row * Z_STRIDE + head * V_DIM + dv, v_mask, 0.0).to(tl.float32)
+                tl.store(out + (row * V_HEADS + head) * V_DIM + dv, y * silu(gate), v_mask)
+                # The programs that share a key head all save the same values for it.
+                copy = saved + (first_saved + t) * (CHANNELS + 2 * V_HEADS)
+                tl.store(copy + q_at, tl.load(token + q_at, k_mask), k_mask)
+                tl.store(copy + k_at, tl.load(token + k_at, k_mask), k_mask)
+                tl.store(copy + v_at, tl.load(token + v_at, v_mask), v_mask)
+                tl.store(copy + CHANNELS + head, token_b)
+                tl.store(copy + CHANNELS + V_HEADS + head, token_a)
+        if COMMIT:
+            tl.store(states, state, k_mask[:, None] & v_mask[None, :])
+
+
+@triton.jit
+def delta_commit_conv_kernel(
+    saved: tl.tensor,
+    conv_state_address: tl.int64,
+    runs: tl.tensor,
+    SAVED_STRIDE: tl.constexpr,
+    CONV_SLOT_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The new state is the last rows of the old state and the run together. The grid is (blocks of channels, runs)."""
+    run = runs + tl.program_id(1) * 4
+    count = tl.load(run + 1)
+    if count > 0:
+        n, channel = tl.arange(0, BLOCK_WIDTH)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        conv_state = cache_pointer(conv_state_address, saved, CHANNELS, False)
+        conv_state += tl.load(run + 2).to(tl.int64) * CONV_SLOT_STRIDE
+        mask, is_old = (n < WIDTH - 1) & (channel < CHANNELS), n + count < WIDTH - 1
+        old = tl.load(conv_state + (n + count) * CHANNELS + channel, mask & is_old, 0.0)
+        row = tl.load(run + 3) + n + count - (WIDTH - 1)
+        new = tl.load(saved + row * SAVED_STRIDE + channel, mask & ~is_old, 0.0)
+        tl.debug_barrier()
+        tl.store(conv_state + n * CHANNELS + channel, tl.where(is_old, old, new), mask)
+
+
+class GpuDraftedStates(DraftedStates):
+    def verify(self, x: Projections, weights: GatedDeltaWeights, runs: Tensor, out: Tensor) -> None:
+        self._weights = weights
+        self._launch(x, runs, out, commit=False)
+
+    def commit(self, runs: Tensor) -> None:
+        qkv, b, a = self._saved.split(self._widths, 1)
+        self._launch(Projections(qkv, qkv, b, a), runs, qkv, commit=True)
+        _, past_tokens, channels = self._conv_states.shape
+        delta_commit_conv_kernel[(triton.cdiv(channels, CONV_BLOCK), len(runs))](
+            self._saved,
+            self._conv_states.data_ptr(),
+            runs,
+            SAVED_STRIDE=self._saved.stride(0),
+            CONV_SLOT_STRIDE=self._conv_states.stride(0),
+            CHANNELS=channels,
+            WIDTH=past_tokens + 1,
+            BLOCK_WIDTH=triton.next_power_of_2(past_tokens + 1),
+            BLOCK=CONV_BLOCK,
+        )
+
+    def _launch(self, x: Projections, runs: Tensor, out: Tensor, commit: bool) -> None:
+        (_, v_heads, k_dim, v_dim), (_, past_tokens, channels) = self._states.shape, self._conv_states.shape
+        delta_drafts_kernel[(v_heads, len(runs))](
+            *x,
+            *self._weights,
+            self._conv_states.data_ptr(),
+            self._states.data_ptr(),
+            runs,
+            self._saved,
+            out,
+            *(each.stride(0) for each in x),
+            CONV_SLOT_STRIDE=self._conv_states.stride(0),
+            SLOT_STRIDE=self._states.stride(0),
+            WIDTH=past_tokens + 1,
+            K_HEADS=(channels - v_heads * v_dim) // (2 * k_dim),
+            V_HEADS=v_heads,
+            K_DIM=k_dim,
+            V_DIM=v_dim,
+            BLOCK_K=triton.next_power_of_2(k_dim),
+            BLOCK_V=triton.next_power_of_2(v_dim),
+            COMMIT=commit,
+        )

@@ -1,0 +1,170 @@
+"""Samples a token after each request's last token and after each of its drafts, as if those were all accepted.
+
+The noise is keyed on the seed and the position, and the penalties count the drafts before the position. So a row whose
+drafts are accepted has sampled just the token that it would have without speculation.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vattn.kvmem.backends.base import Mark
+from vattn.protos.worker_pb2 import StepResult
+from vattn.workers.batch import LAST_SAMPLED, RunningRequests
+from vattn.workers.kernels.dispatch import Kernels
+from vattn.workers.sampling.logprobs import score
+from vattn.workers.sampling.masks import apply_masks
+from vattn.workers.sampling.output import SamplerOutput, ScoredRow
+from vattn.workers.sampling.penalties import MAX_COUNT, Penalties
+from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, least_logits, noise_keys
+from vattn.workers.speculation.batch import DraftedBatch
+from vattn.workers.speculation.buffers import Buffers
+from vattn.workers.transfer import Array, Ints, upload, upload_nested
+
+
+class Noise(NamedTuple, Generic[Array]):
+    """How some rows sample, if any of them has a temperature."""
+
+    temperature: Array
+    top_p: Array
+    keys: Array  # [rows, positions, 2]: for each position that the row may turn out to sample at, from the least on
+
+
+def keys_at(noise: Noise[Tensor], index: Tensor) -> Tensor:
+    return noise.keys[torch.arange(len(index), device=index.device), index]
+
+
+@dataclass
+class VerifierOutput(SamplerOutput):
+    """The tensors are the host's copies of those of `Buffers`. `scored` has only the prompts' log-probabilities."""
+
+    first_rows: Ints = field(default_factory=lambda: np.zeros(0, int))
+    results: tuple[Tensor, ...] = ()  # num_new_tokens, sampled and max_logits
+    # Each sampled row that wants log-probabilities, and the drafts before it. The positions are the least possible.
+    scored_outputs: list[tuple[ScoredRow, int]] = field(default_factory=list)
+    marks: tuple[Mark, ...] = ()  # the step's start and end
+
+    def write(self, result: StepResult) -> None:
+        if not self.results:
+            return
+        counts, sampled, max_logits = (each.numpy() for each in self.results)
+        scored = self.scored + [each for each, drafts in self.scored_outputs if drafts < counts[each.row]]
+        logprobs = [
+            each.scores.message(each.part, each.top_count, int(self.order[each.row]), each.position) for each in scored
+        ]
+        in_step_order = np.argsort(self.order)
+        counts, first_rows = counts[in_step_order], self.first_rows[in_step_order]
+        indices = np.repeat(np.arange(len(counts)), counts)
+        rows = np.arange(len(indices)) + (first_rows + counts - np.cumsum(counts))[indices]
+        finite = np.ones(len(counts), bool)
+        finite[indices[~np.isfinite(max_logits[rows])]] = False
+        finite[[each.index for each in logprobs if any(map(math.isnan, each.values))]] = False
+        result.counts.extend((counts * finite).tolist())
+        result.token_ids.extend(sampled[rows[finite[indices]]].tolist())
+        result.not_finite.extend(np.flatnonzero(~finite).tolist())
+        result.logprobs.extend(each for each in logprobs if finite[each.index])
+        result.seconds = self.marks[0].elapsed_time(self.marks[1]) / 1e3
+
+
+class _DraftPenalties(Penalties):
+    def apply_to_any(self, req_ids: Ints) -> bool:
+        return bool(self._rows(req_ids))
+
+    def apply_at(
+        self, logits: Tensor, req_ids: Ints, least_positions: Ints, positions: Tensor, drafts: Tensor
+    ) -> Tensor:
+        """Like `apply`, but the device decides whether a row is still short of its min_tokens."""
+        logits = self.apply(logits, req_ids, np.full(len(req_ids), np.iinfo(np.int64).max), drafts)
+        bans = [
+            (row, token, rules.banned_until)
+            for row, rules in self._rows(req_ids)
+            if least_positions[row] < rules.banned_until
+            for token in rules.banned
+        ]
+        if bans:
+            rows, tokens, until = upload(logits.device, np.array(bans))[0].unbind(1)
+            logits[rows, tokens] = logits[rows, tokens].masked_fill(positions[rows] < until, -torch.inf)
+        return logits
+
+    def record_accepted(self, batch: DraftedBatch, buffers: Buffers) -> None:
+        if not (penalised := self._penalised(self._rows(batch.requests.req_ids))):
+            return
+        first_rows = upload(self._history.device, batch.first_rows)[0][penalised.rows]
+        nth = torch.arange(1 + buffers.max_drafts, device=first_rows.device)
+        tokens = buffers.sampled[(first_rows[:, None] + nth).clamp(max=len(buffers.sampled) - 1)]
+        is_new = nth < buffers.num_new_tokens[penalised.rows, None]
+        history = self._history[penalised.history_rows].scatter_add_(1, tokens, 2 * is_new.short())
+        self._history[penalised.history_rows] = history.clamp_(max=2 * MAX_COUNT + 2)
+
+
+class Verifier(Sampler):
+    _penalties: _DraftPenalties
+
+    def __init__(self, logits: Callable[[Tensor], Tensor], vocab_size: int, kernels: Kernels, buffers: Buffers) -> None:
+        super().__init__(logits, vocab_size, kernels, buffers.proposals[:, 0])
+        self._penalties, self._buffers = _DraftPenalties(vocab_size, self._device), buffers
+
+    def noise(self, req_ids: Ints, least_positions: Ints, count: int) -> Noise[Ints] | None:
+        """For `count` positions of each row. The reqId -1 is greedy."""
+        settings = self._settings[req_ids]
+        if not settings["temperature"].any():
+            return None
+        keys = noise_keys(settings["seed"].repeat(count), (least_positions[:, None] + np.arange(count)).ravel())
+        return Noise(settings["temperature"], settings["top_p"], keys.reshape(-1, count, 2))
+
+    def verify(self, batch: DraftedBatch, requests: RunningRequests, out: VerifierOutput) -> None:
+        """Fill in `Buffers.sampled` and `max_logits` for the tokens whose next one is not known."""
+        own, sizes = batch.requests, batch.requests.counts + batch.drafts
+        for index in np.flatnonzero(np.isin(own.req_ids, list(self._prompts))).tolist() if self._prompts else ():
+            end, req_id = batch.first_rows[index] + 1, int(own.req_ids[index])
+            hidden = self._buffers.hidden[end - own.counts[index] : end]
+            self._score_prompt(hidden, int(own.starts[index]), req_id, requests.token_ids[req_id], index, out)
+        rows, owners = np.flatnonzero(batch.next_token_ids == LAST_SAMPLED), np.repeat(np.arange(len(sizes)), sizes)
+        for first in range(0, len(rows), MAX_LOGITS_ROWS):
+            some = rows[first : first + MAX_LOGITS_ROWS]
+            self._sample(batch, some, owners[some], out)
+
+    def finish(self, batch: DraftedBatch, out: VerifierOutput) -> None:
+        """Call it once the drafts have been accepted or rejected."""
+        buffers, tokens = self._buffers, len(batch.token_ids)
+        self._penalties.record_accepted(batch, buffers)
+        results = buffers.num_new_tokens[: len(batch.drafts)], buffers.sampled[:tokens], buffers.max_logits[:tokens]
+        out.first_rows = batch.first_rows
+        out.results = tuple(each.to("cpu", non_blocking=True, copy=True) for each in results)
+
+    def _sample(self, batch: DraftedBatch, rows: Ints, owners: Ints, out: VerifierOutput) -> None:
+        """`rows` index the step's tokens, and `owners` has the index of each one's request."""
+        buffers, kernels, req_ids = self._buffers, self._kernels, batch.requests.req_ids[owners]
+        settings, drafts_before = self._settings[req_ids], rows - batch.first_rows[owners]
+        least_positions = batch.requests.lengths[owners] + drafts_before
+        scored = np.flatnonzero(settings["logprobs"] >= 0)
+        arrays = rows, req_ids, drafts_before, least_positions, scored, settings["top_k"], settings["min_p"]
+        row_index, req_index, before, least, scored_index, top_k, min_p, noise = upload_nested(
+            self._device, (*arrays, self.noise(req_ids, least_positions, 1 + buffers.max_drafts))
+        )
+        logits = raw = self._logits(buffers.hidden.index_select(0, row_index))
+        if self._penalties.apply_to_any(req_ids):
+            is_later = torch.arange(buffers.max_drafts, device=self._device) >= before[:, None]
+            drafts = buffers.proposals[req_index, 1:].masked_fill(is_later, -1)
+            logits = self._penalties.apply_at(raw, req_ids, least_positions, buffers.positions[row_index] + 1, drafts)
+        if self.masks:
+            logits = apply_masks(logits, req_ids, self.masks)
+        if noise:
+            min_logit = least_logits(logits, settings, noise.temperature, top_k, min_p)
+            keys = keys_at(noise, buffers.positions[row_index] + 1 - least)
+            tokens = kernels.sample(logits, min_logit, noise.temperature, noise.top_p, keys)
+        else:
+            max_logits, tokens = kernels.max_logit(logits)
+        if noise or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
+            max_logits = kernels.max_logit(raw)[0]
+        buffers.sampled[row_index], buffers.max_logits[row_index] = tokens, max_logits.float()
+        if len(scored):
+            scores = score(raw[scored_index], tokens[scored_index], int(settings["logprobs"].max()))
+            for nth, at in enumerate(scored):
+                row = ScoredRow(owners[at], least_positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
+                out.scored_outputs.append((row, drafts_before[at]))
