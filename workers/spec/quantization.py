@@ -49,21 +49,30 @@ class Quantization:
         return 4 + (8 if self.format in FLOAT4_FORMATS.values() else 32) / math.gcd(self.group_size, MAX_GROUP_SIZE)
 
 
+def _settings(raw: Json) -> Json | None:
+    """A multimodal model may have them only in its text model's config."""
+    text = raw.get("text_config")
+    nested = text.get("quantization_config") if isinstance(text, dict) else None
+    return raw.get("quantization_config") or raw.get("compression_config") or nested
+
+
 def with_quantization_file(folder: Path, raw: Json) -> Json:
     """Older versions of some quantisers write their settings only in a file beside config.json."""
     for file, method in QUANTIZATION_FILES.items():
-        if not raw.get("quantization_config") and (folder / file).exists():
+        if not _settings(raw) and (folder / file).exists():
             return raw | {"quantization_config": {"quant_method": method} | read_json(folder / file)}
     return raw
 
 
 def read_quantization(name: str, raw: Json) -> Quantization | None:
     """None if the weights are not quantised."""
-    found = raw.get("quantization_config") or raw.get("compression_config")
+    found = _settings(raw)
     if not found:
         return None
     try:
-        method = found.get("quant_method")
+        method = (found.get("quant_method") or "").lower()
+        if method.startswith("modelopt") or (not method and "quant_algo" in found):  # its versions differ in this
+            method = "modelopt"
         if method not in READERS:
             raise ValueError(f"with {method or 'no quant_method'}")
         quantization = READERS[method](found)
@@ -190,14 +199,14 @@ def _read_modelopt(found: Json) -> Quantization | None:
 
 def _check_bits(method: str, bits: object) -> None:
     if bits != 4:
-        raise ValueError(f"with {method} to {bits} bits")
+        raise ValueError(f"with {method} to {bits!r} bits")
 
 
 def _group_size(size: object) -> int:
     if size in (None, -1):
         return 0
     if type(size) is not int or size <= 0 or size % MIN_GROUP_SIZE:
-        raise ValueError(f"in groups of {size!r}, which is not a multiple of {MIN_GROUP_SIZE}")
+        raise ValueError(f"in groups of {size!r}, which is not an integer and a multiple of {MIN_GROUP_SIZE}")
     return size
 
 

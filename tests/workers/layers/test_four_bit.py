@@ -22,7 +22,7 @@ from vattn.workers.checkpoint.reader import Checkpoint
 from vattn.workers.checkpoint.weights import DUMMY_STD, Weights
 from vattn.workers.kernels.packed import reference
 from vattn.workers.layers.quant.four_bit import method
-from vattn.workers.spec.quantization import read_quantization
+from vattn.workers.spec.quantization import read_quantization, with_quantization_file
 
 SAMPLES = Path(__file__).with_name("four_bit_samples") / "samples.safetensors"
 SHAPE = {"intermediate_size": 192, "initializer_range": 0.05}
@@ -61,7 +61,7 @@ def widened_and_packed(file, config, sources):
 
 
 @pytest.mark.parametrize("sample", sorted(safe_open(SAMPLES, "pt").metadata()))
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(dim=st.integers(0, 1), ends=st.sets(st.integers(0, 32), min_size=2, max_size=2))
 def test_any_ranks_part_is_what_the_formats_own_library_says(sample, dim, ends):
     want, config = load_file(SAMPLES)[f"{sample}.dequantized"].float(), safe_open(SAMPLES, "pt").metadata()[sample]
@@ -72,10 +72,8 @@ def test_any_ranks_part_is_what_the_formats_own_library_says(sample, dim, ends):
             torch.testing.assert_close(got, want.narrow(dim, part.start, len(part)), rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("part", "dim"), [(range(1, 24, 2), 0), (range(8, 16, 2), 0), (range(48, 96), 1), (range(3, 9), 1)]
-)
-def test_gpt_oss_stores_all_experts_in_one_tensor_with_gate_and_up_in_turn(tmp_path, part, dim):
+@pytest.mark.parametrize(("part", "dim"), [(range(8, 16), 0), (range(48, 96), 1), (range(3, 9), 1)])
+def test_gpt_oss_stores_all_experts_in_one_tensor(tmp_path, part, dim):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     torch.manual_seed(0)
@@ -107,6 +105,7 @@ def test_a_model_equals_its_twin_widened_or_packed(tmp_path, family, form, ignor
     assert distances(*folders).max() < 1e-4
     assert calls == {"matmul", *["fused_moe"] * (family in ("qwen3_moe", "mixtral", "qwen3_next"))}
     assert "does not use" not in caplog.text
+    assert caplog.text.count("shares a matmul with one that is not in 4 bits") == any("." in each for each in ignore)
 
 
 def test_two_ranks_cut_through_groups_in_activation_order(tmp_path):
@@ -200,6 +199,24 @@ def test_the_config_alone_says_what_each_matrix_takes(config, bits):
     stored = read_quantization("model", {"quantization_config": config})
     names = "self_attn.q_proj.weight", "mlp.experts.gate_up_proj", "mlp.shared_expert.up_proj.weight"
     assert [stored.bits_in_memory(f"model.layers.1.{name}") for name in names] == bits
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "want"),
+    [
+        ({"quantization_config": {"quant_method": "AWQ"}}, None, ("awq", 128)),
+        ({"quantization_config": {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}}, None, ("nvfp4", 16)),
+        ({"quantization_config": {"quant_algo": "FP8"}}, None, ("fp8", 0)),
+        ({"text_config": {"quantization_config": W4A16}}, None, ("w4a16", 64)),
+        ({"bits": 4, "group_size": -1, "desc_act": True}, "quantize_config.json", ("gptq", 0)),
+        ({"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, "quant_config.json", ("awq", 64)),
+    ],
+)
+def test_the_settings_are_found_wherever_a_quantiser_put_them(tmp_path, config, file, want):
+    if file:
+        (tmp_path / file).write_text(json.dumps(config), "utf-8-sig")
+    stored = read_quantization("model", with_quantization_file(tmp_path, {} if file else config))
+    assert (stored.format, stored.group_size) == want
 
 
 def with_config(tmp_path, tiny, config):

@@ -55,6 +55,7 @@ class FourBitMethod(Fp8Method):
         super().__init__(weights, stored, keeps_fp8=bool(kernels and weights.checkpoint) and has_fp8(weights.device))
         self._stored, self._kernels = stored, kernels
         self._format, self._encoding = FORMATS[stored.format]
+        self._warned = False
 
     @classmethod
     def for_model(cls, config: WorkerConfig, weights: Weights, shard: Shard) -> Self | None:
@@ -68,6 +69,7 @@ class FourBitMethod(Fp8Method):
         if self._kernels and (columns := self._columns(weight)):
             packed = self._packed(weight, columns)
             return PackedMatmul(self._kernels, packed, self.declare_tensor(bias) if bias else None)
+        self._warn_if_widened(weight.sources)
         return super().declare_matmul(weight, bias)
 
     def declare_experts(self, gate_up: Parameter, down: Parameter) -> ExpertsMatmul:
@@ -75,6 +77,7 @@ class FourBitMethod(Fp8Method):
             return functools.partial(
                 self._kernels.fused_moe, gate_up=self._packed(gate_up, first), down=self._packed(down, second)
             )
+        self._warn_if_widened([*gate_up.sources, *down.sources])
         return super().declare_experts(gate_up, down)
 
     def read(self, checkpoint: Checkpoint, source: Source) -> Tensor:
@@ -83,6 +86,16 @@ class FourBitMethod(Fp8Method):
         if not source.part:
             return torch.empty(source.local_shape)
         return widen(*matrix.unpack(source, self._weights.device)) * matrix.factor
+
+    def _warn_if_widened(self, sources: Sequence[Source]) -> None:
+        """Only for the first such matrix, since every layer is likely to have one."""
+        if self._kernels and not self._warned and (packed := next(filter(self._find, sources), None)):
+            self._warned = True
+            log.warning(
+                "%s is widened to 16 bits, and so is any matrix like it, since it shares a matmul with one that is "
+                "not in 4 bits or has another activation order.",
+                packed.name,
+            )
 
     def _check_shape(self, checkpoint: Checkpoint, source: Source) -> None:
         if not self._find(source):  # which checks what it finds

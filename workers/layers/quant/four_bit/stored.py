@@ -33,7 +33,7 @@ class Nibbles(NamedTuple):
         codes = torch.stack([pairs & 15, pairs >> 4], 2).view(len(across), -1, per_word)
         if self.places:
             codes = codes[:, :, list(self.places)]
-        codes = codes.flatten(1)[:, along.start % per_word :: along.step][:, : len(along)]
+        codes = codes.flatten(1).narrow(1, along.start % per_word, len(along))
         return codes if self.packed_dim else codes.T
 
 
@@ -74,7 +74,7 @@ class StoredMatrix:
 
 
 def _as_slice(indices: range) -> slice:
-    return slice(indices.start, indices.stop, indices.step)
+    return slice(indices.start, indices.stop)
 
 
 def _are_numbers(encoding: Encoding, scales: Tensor) -> bool:
