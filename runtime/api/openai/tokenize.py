@@ -44,8 +44,8 @@ class TokenizeBody(QueryBody, ConversationFields):
         if self.messages is None:
             if self.prompt is None:
                 raise InvalidRequestError("prompt is required, or else messages.")
-            if self.tools:
-                raise InvalidRequestError("tools needs messages, in place of prompt.")
+            if self.tools not in (None, []) or self.tool_choice not in (None, "auto", "none"):
+                raise InvalidRequestError("tools and tool_choice need messages, in place of prompt.")
             return self.prompt
         if self.prompt is not None:
             raise InvalidRequestError("Give prompt or messages, not both.")
