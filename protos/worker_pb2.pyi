@@ -81,18 +81,34 @@ class Transfer(_message.Message):
     def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ..., state_block: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling")
+    __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling", "images")
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     req_id: int
     token_ids: bytes
     prompt_length: int
     num_computed_tokens: int
     sampling: Sampling
-    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("positions", "pixels", "side", "rows", "columns")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    positions: bytes
+    pixels: bytes
+    side: int
+    rows: int
+    columns: int
+    def __init__(self, positions: _Optional[bytes] = ..., pixels: _Optional[bytes] = ..., side: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "prompt_logprobs_from")

@@ -17,6 +17,7 @@ from vattn.workers.spec.model_config import ModelConfig, read_model_config
 from vattn.workers.spec.pooling.config import PoolingSettings
 from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.spec.speculation.reading import read_speculation
+from vattn.workers.spec.vision import DEFAULT_MAX_IMAGES, VisionSettings
 
 
 def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
@@ -53,6 +54,9 @@ class ServerLimits:
     max_bad_words: int = _setting(128, parse.number(int, 0), "The most entries in bad_words.")
     max_bad_word_length: int = _setting(1024, parse.count, "The most characters in one of bad_words.")
     max_allowed_token_ids: int = _setting(2**18, parse.number(int, 0), "The most entries in allowed_token_ids.")
+    max_image_memory: int | str = _setting(
+        "8GiB", parse.size, "The most host memory for the resized images of unfinished requests."
+    )
     max_waiting_requests: int = _setting(
         4096, parse.number(int, 0), "Requests that may wait, beyond those that can run at once. Each choice counts."
     )
@@ -139,6 +143,21 @@ class EngineConfig:
     pooler_config: dict[str, Any] | None = _setting(  # noqa: RUF009
         None, parse.json_object, "A pooling model's pooling_type, use_activation and dimensions, as a JSON object."
     )
+    language_model_only: bool = _setting(False, parse.switch, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.media_limits, 'The most images in a prompt, as in {"image": 4}. By default 999.'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = _setting(  # noqa: RUF009
+        None, parse.json_object, "Settings of the model's image processor, such as max_pixels, as a JSON object."
+    )
+    allowed_media_domains: Sequence[str] | None = _setting(
+        None, parse.text_list, "The hosts that images may be downloaded from. By default, none."
+    )
+    allowed_local_media_path: str | None = _setting(
+        None, parse.text_or_nothing, "The folder that file: URLs may read images from. By default, none."
+    )
+    max_image_size: int | str = _setting("32MiB", parse.size, "The largest image file.")
+    max_image_pixels: int = _setting(2**26, parse.count, "The most pixels in an image, before it is resized.")
     device: str = _setting("auto", parse.device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
     dtype: str = _setting(
         "auto",
@@ -263,7 +282,10 @@ class EngineConfig:
 
     def read_model(self) -> ModelConfig:
         pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)
-        return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides, pooling)
+        max_images = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        takes_only_text = self.language_model_only or self.speculative_config  # Speculation's runner has no tower.
+        vision = VisionSettings(0 if takes_only_text else max_images, self.mm_processor_kwargs)
+        return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides, pooling, vision)
 
     def read_speculation(self, model: ModelConfig) -> Speculation | None:
         given = self.speculative_config

@@ -53,6 +53,10 @@ def text(value: Any) -> str:
     return os.fsdecode(value)
 
 
+def text_or_nothing(value: Any) -> str | None:
+    return None if value == "" else text(value)
+
+
 def switch(value: Any) -> bool:
     if str(value).lower() not in ("true", "false", "1", "0"):
         raise ValueError("true or false")
@@ -134,3 +138,13 @@ def json_object(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise ValueError('a JSON object, such as {"name": 1}')
     return parsed
+
+
+def media_limits(value: Any) -> dict[str, int]:
+    """vLLM's counts for each kind of media. One may be an object that holds its count beside hints for profiling."""
+    try:
+        given = json_object(value)
+        counts = {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in given.items()}
+        return {choice("image", "video", "audio")(kind): number(int, 0)(each) for kind, each in counts.items()}
+    except ValueError:
+        raise ValueError('a JSON object of counts, such as {"image": 4, "video": 0}') from None

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
-Kind = Literal["parse", "tokenize", "grammar", "output"]
+Kind = Literal["parse", "tokenize", "grammar", "images", "output"]
 
 SIZE_CLASS_BYTES = (2**14, 2**17, 2**20)  # The upper bound of each class but the last.
 # A thread that wants the GIL waits this long for a busy one, where Python's default is 5 ms. The engine's thread and
@@ -52,6 +52,8 @@ def _pool(kind: Kind, size_class: int) -> ThreadPoolExecutor:
 
     Other work is Python. A second thread would not finish it sooner, and would slow the engine and the loop further.
     """
+    if kind == "images":  # Pillow releases the GIL too, and a download only waits.
+        return ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) // 2, 2), 8), f"vattn-{kind}-{size_class}")
     threads = min(len(os.sched_getaffinity(0)) // 2, 8) if kind in ("tokenize", "grammar") else 1
     if size_class == len(SIZE_CLASS_BYTES):  # The largest jobs take much memory.
         threads = min(threads, 2)

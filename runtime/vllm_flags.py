@@ -71,7 +71,8 @@ TABLE = [
         distributed-executor-backend= host= port= grpc-port= api-key... served-model-name... ssl-keyfile= ssl-certfile=
         root-path= allowed-origins= allowed-methods= allowed-headers= allow-credentials shutdown-timeout=
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= data-parallel-size=
-        runner= convert= pooler-config=
+        runner= convert= pooler-config= language-model-only limit-mm-per-prompt= mm-processor-kwargs=
+        allowed-local-media-path= allowed-media-domains...
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -92,7 +93,7 @@ TABLE = [
         "always on in vattn",
         """
         enable-auto-tool-choice enable-chunked-prefill async-scheduling enable-prompt-tokens-details enable-sleep-mode
-        enable-extensible-kv-cache scheduling-policy= language-model-only exclude-tools-when-tool-choice-none
+        enable-extensible-kv-cache scheduling-policy= exclude-tools-when-tool-choice-none
         """,
     ),
     *_ignored(
@@ -143,17 +144,21 @@ TABLE = [
         dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= disable-nccl-for-dp-synchronization
         """,
     ),
-    # Each of these tunes a feature that another flag turns on, and that other flag is refused.
     *_ignored(
-        "only for a feature that is off",
+        TUNES_VLLM,
         """
-        mm-processor-kwargs= media-io-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
+        media-io-kwargs= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-encoder-tp-mode=
         mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path=
         mm-encoder-fp8-scale-save-margin= mm-tensor-ipc= mm-ipc-gpu-memory-gb= mm-device-do-normalize skip-mm-profiling
         interleave-mm-strings video-pruning-rate= video-pruning-method= disable-chunked-mm-input encoder-cache-size=
         trust-request-mm-kwargs enable-flash-late-interaction
-
+        """,
+    ),
+    # Each of these tunes a feature that another flag turns on, and that other flag is refused.
+    *_ignored(
+        "only for a feature that is off",
+        """
         max-loras= max-lora-rank= max-expert-lora-rank= max-cpu-loras= max-lora-cls-labels= lora-dtype=
         lora-split-k-reduction= lora-target-modules... fully-sharded-loras specialize-active-lora
         enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
@@ -185,11 +190,8 @@ TABLE = [
     *_refused("give it in --speculative-config", "spec-method= spec-model= spec-tokens="),
     *_refused("vattn has no LoRA adapters", "enable-lora lora-modules... default-mm-loras="),
     *_refused(
-        "vattn takes only text and token ids as input",
-        """
-        limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains... enable-mm-embeds mm-encoder-only
-        mm-tensor-refs-config= enable-prompt-embeds
-        """,
+        "vattn takes only text, token ids and images as input",
+        "enable-mm-embeds mm-encoder-only mm-tensor-refs-config= enable-prompt-embeds",
     ),
     *_refused("vattn runs no diffusion models", "diffusion-config="),
     *_refused(

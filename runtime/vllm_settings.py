@@ -98,7 +98,7 @@ def _is_the_models_revision(revision: Any, given: Mapping[str, Any]) -> bool:
 
 
 def _asks_for_nothing(flag: Flag, value: Any) -> bool:
-    """Whether the value is off, zero or empty, as in --limit-mm-per-prompt '{"image": 0}', or listed as harmless."""
+    """Whether the value is off, zero or empty, as in --cpu-offload-gb 0, or listed as harmless."""
 
     def is_off(part: Any) -> bool:
         if isinstance(part, Mapping):

@@ -36,6 +36,7 @@ class Batch:
     token_ids: Ints  # of all rows, one after another
     num_decodes: int
     shared_prefixes: Sequence[SharedPrefix] = ()  # their rows count from the first decode
+    rope_offsets: Ints | None = None  # with multi-axis RoPE: what each row adds to its positions, for RoPE alone
 
     @property
     def lengths(self) -> Ints:

@@ -19,7 +19,7 @@ SETTINGS = (  # the engine settings that change the answers
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("hf_overrides", "generation_config", "override_generation_config"),
-    *("runner", "convert", "pooler_config"),
+    *("runner", "convert", "pooler_config", "mm_processor_kwargs"),
 )
 IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release, does not list the setting
     "quantization": None,
@@ -33,6 +33,7 @@ IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release
     "runner": "auto",
     "convert": "auto",
     "pooler_config": None,
+    "mm_processor_kwargs": None,
 }
 SAMPLES, SAMPLE_BYTES = 256, 4096
 

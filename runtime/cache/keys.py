@@ -1,7 +1,8 @@
 """The key that the prefix cache knows a sequence by: a namespace, followed by the token ids as int32.
 
 The namespace is a digest of everything but the tokens that decides whether two sequences may share K and V. Today that
-is the cache salt. Keys in different namespaces have no common prefix.
+is the cache salt. Keys in different namespaces have no common prefix. An image's tokens are not ids in a key, but
+numbers that depend on its pixels (`scheduling/images.py`).
 """
 
 import hashlib

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import threading
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
@@ -170,7 +171,8 @@ class DataParallelEngine:
         self._table.keep_only(list(loads))
         for choices in prompts.values():
             first = choices[0]
-            prefix = prefix_hashes(first.tokens, first.params.cache_salt) if self._by_prefix else []
+            tokens = array("i", first.prompt_key) if first.prompt_key else first.tokens
+            prefix = prefix_hashes(tokens, first.params.cache_salt) if self._by_prefix else []
             can_run = {key: load for key, load in loads.items() if load < key[0].limits.max_num_seqs}
             chosen = self._table.rank(prefix, can_run or loads)[0]
             self._table.record(chosen, prefix)

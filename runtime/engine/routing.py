@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.prompts import Chat, ImagePrompt, Prompt
 
 ReplicaKey = TypeVar("ReplicaKey", bound=Hashable)
 SaltedPrompt = tuple[Prompt, str | None]  # a prompt and its cache_salt
@@ -27,6 +27,8 @@ def prefix_hashes(prompt: Prompt, cache_salt: str | None) -> list[int]:
     """Return one hash for each whole block of the prompt. It covers the salt and the prompt up to that block's end."""
     if isinstance(prompt, Chat):
         prompt = "".join(f"{message['role']}\0{message['content']}\0" for message in prompt.checked_messages())
+    elif isinstance(prompt, ImagePrompt):
+        prompt = prompt.prompt
     limit = MAX_PROMPT_BLOCKS * BLOCK_BYTES
     data = prompt[:limit].encode() if isinstance(prompt, str) else array("i", prompt[:limit]).tobytes()
     hashes = [zlib.crc32((cache_salt or "").encode())]

@@ -9,7 +9,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.factory import AnyEngine, start_engine
@@ -21,8 +21,9 @@ from vattn.runtime.frontend.request_filter import build_token_filter
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
+from vattn.runtime.prompts import NO_IMAGES, Chat, ImagePrompt, ImageSource, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.images import PromptImage, tokens_for_cache_key
 from vattn.runtime.scheduling.request import Choices, Request
 from vattn.runtime.text.chat.prompt_end import last_shared_position
 from vattn.runtime.text.chat.reply_spec import ReplySpec
@@ -30,6 +31,9 @@ from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
 from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
 from vattn.runtime.token_filter import TokenFilter
+
+if TYPE_CHECKING:
+    from vattn.runtime.images.reader import ImageReader
 
 
 class _CheckedParams(NamedTuple):
@@ -66,6 +70,11 @@ class Frontend:
         tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
         self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
         self._compiler = self.tokenizer and GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
+        self.images: ImageReader | None = None
+        if self.model.vision:
+            from vattn.runtime.images import reader  # late, since it loads Pillow
+
+            self.images = reader.ImageReader(config, self.model.vision)
         self._seeds = random.Random(config.seed)
         self.engine = start_engine(config, start_executors(config, self.model))
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
@@ -89,8 +98,10 @@ class Frontend:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> tuple[str, list[int]]:
         """Return the prompt's text and token ids. A chat gets only the special tokens that its template writes."""
-        text, tokenizer = self._text_of(prompt), self.need_tokenizer("Text")
-        return tokenizer.unescape(text), tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        sources: list[ImageSource] = []
+        text, tokenizer = self._text_of(prompt, sources), self.need_tokenizer("Text")
+        token_ids = tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        return tokenizer.unescape(text), self._with_images(token_ids, sources, None)[0] if sources else token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         tokenizer = self.need_tokenizer("Detokenizing")
@@ -106,6 +117,7 @@ class Frontend:
         add_special_tokens: bool = True,
         request_ids: Sequence[str] = (),
         reserve_tokens: Callable[[int], None] | None = None,
+        max_image_memory: int | None = None,
     ) -> list[Generation]:
         """Check and tokenize prompts, and keep their last `truncate_to` tokens (-1: all that fit).
 
@@ -119,7 +131,8 @@ class Frontend:
             self.engine.check_ready()
             if (key := id(pair[1])) not in checked:
                 checked[key] = self._checked_params(pair[1])
-            return self._prepare(pair[0], checked[key], label, truncate_to, add_special_tokens, reserve_tokens)
+            options = truncate_to, add_special_tokens, reserve_tokens, max_image_memory
+            return self._prepare(pair[0], checked[key], label, *options)
 
         return for_each_prompt(prepare, [*itertools.zip_longest(prompts, request_ids)])
 
@@ -142,6 +155,7 @@ class Frontend:
         truncate_to: int | None,
         add_special_tokens: bool,
         reserve_tokens: Callable[[int], None] | None,
+        max_image_memory: int | None,
     ) -> Generation:
         params = checked.params
         is_chat, limit = isinstance(prompt, Chat), self.engine.max_model_len
@@ -149,9 +163,10 @@ class Frontend:
             # In a chat, a max_tokens that would fill the context means no more than "do not cut the reply".
             is_only_a_cap = is_chat and (params.max_tokens or 0) >= limit
             truncate_to = max(limit - _reserved_output_tokens(params, is_only_a_cap), 1)
-        text, token_ids = None, prompt
+        text, images = None, list[PromptImage]()
+        token_ids, sources = (prompt.prompt, list(prompt.images)) if isinstance(prompt, ImagePrompt) else (prompt, [])
         if isinstance(token_ids, str | Chat):
-            text = self._text_of(token_ids)
+            text = self._text_of(token_ids, sources)
             token_ids = self._encode_prompt(text, add_special_tokens and not is_chat, truncate_to)
             text = self.need_tokenizer("Text").unescape(text)
         if text == "" or not len(token_ids):
@@ -159,6 +174,10 @@ class Frontend:
         reply = None
         if text and isinstance(prompt, Chat):
             reply = self.need_tokenizer("Text").chat_template.reply_spec(prompt, text)
+        if sources:
+            token_ids, images = self._with_images(token_ids, sources, max_image_memory)
+            if truncate_to and truncate_to < len(token_ids):
+                raise InvalidRequestError("A prompt with images cannot be truncated. See truncate_prompt_tokens.")
         if truncate_to:
             text, token_ids = None, token_ids[-truncate_to:]
         max_tokens = self._max_tokens(len(token_ids), params, is_chat)
@@ -171,6 +190,7 @@ class Frontend:
         snapshot_position = last_shared_position(tokens, self.tokenizer.added_tokens if self.tokenizer else {})
         # A template keeps a thought in the history only while the model calls tools.
         output_is_dropped = is_chat and snapshot_position < len(tokens) - 1 and not (reply and reply.tool_format)
+        prompt_key = tokens_for_cache_key(tokens.tobytes(), images) if images else b""
         for index in range(params.n):
             # The choices' seeds lie far apart, so that choice 1 of seed s is not the same as choice 0 of seed s + 1.
             choice_seed = (seed + (index << 40)) % 2**64
@@ -178,11 +198,27 @@ class Frontend:
             requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
             request.grammar, request.token_filter, request.choices = grammar, checked.token_filter, choices
             request.snapshot_position, request.output_is_dropped = snapshot_position, output_is_dropped
+            request.images, request.prompt_key = images, prompt_key
         empty_output = RequestOutput(request_id or uuid.uuid4().hex, text, plain_copy(token_ids, tokens))
         return Generation(empty_output, requests, self.engine, self.tokenizer, reply)
 
-    def _text_of(self, prompt: str | Chat) -> str:
-        return self.need_tokenizer("Text").chat_template.render(prompt) if isinstance(prompt, Chat) else prompt
+    def _text_of(self, prompt: str | Chat, images: list[ImageSource]) -> str:
+        """A chat's images are added to `images`."""
+        if isinstance(prompt, str):
+            return prompt
+        return self.need_tokenizer("Text").chat_template.render(prompt, images if self.images else None)
+
+    def _with_images(
+        self, token_ids: Sequence[int], sources: list[ImageSource], max_memory: int | None
+    ) -> tuple[list[int], list[PromptImage]]:
+        if not self.images:
+            raise InvalidRequestError(NO_IMAGES)
+
+        def encode(text: str) -> list[int]:
+            return self.need_tokenizer("An image").encode(text, add_special_tokens=False)
+
+        checked = checked_ids("The prompt", token_ids, self.model.vocab_size)
+        return self.images.expand(checked, sources, encode, self.engine.max_model_len, max_memory)
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, truncate_to: int | None) -> list[int]:
         """Tokenize a prompt. Of a huge one, tokenize only enough to refuse it, or to get its last tokens."""

@@ -110,7 +110,7 @@ class WaitingQueue:
             return
         # A prompt's further choices share its K and V. They cost next to nothing if they follow it closely.
         shares = self._prefix_caching and previous and previous.tokens == request.tokens
-        cost = 1 if shares else request.prompt_length
+        cost = 1 if shares and previous and previous.prompt_key == request.prompt_key else request.prompt_length
         self._enter(_Entry(call.priority, self._clock + cost * len(self._calls), next(self._numbers), cost, request))
 
     def _enter(self, entry: _Entry) -> None:

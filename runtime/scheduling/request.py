@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,6 +10,7 @@ from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.images import PromptImage, write_images
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.scored_tokens import ScoredTokens
 from vattn.runtime.token_filter import TokenFilter
@@ -65,6 +66,8 @@ class Request:
         self._namespace = namespace(params.cache_salt)
         self.grammar: CompiledGrammar | None = None  # what its output must match
         self.token_filter: TokenFilter | None = None  # its bad words and allowed token ids
+        self.images: Sequence[PromptImage] = ()  # it keeps them until it ends, since it may have to be recomputed
+        self.prompt_key = b""  # if it has images, what stands for its prompt's tokens in `cache_key`
         self.snapshot_position = len(prompt) - 1  # where a retry, another choice or the next turn can go on from
         self.output_is_dropped = False  # its next turn will not repeat its output, which begins with a thought
 
@@ -127,7 +130,10 @@ class Request:
 
     def cache_key(self, length: int | None = None) -> bytes:
         """The prefix cache's key for its first `length` tokens."""
-        return self._namespace + self.tokens[:length].tobytes()
+        tokens = self.tokens[:length].tobytes()
+        if self.prompt_key:
+            tokens = self.prompt_key[: len(tokens)] + tokens[len(self.prompt_key) :]
+        return self._namespace + tokens
 
     def drop_steps_before(self, step: int) -> None:
         """Ignore the results of the steps in flight. It keeps its committed tokens."""
@@ -139,6 +145,7 @@ class Request:
     def write_admission(self, admission: Admission, vocab_size: int) -> None:
         admission.req_id, admission.num_computed_tokens = self.req_id, self.num_computed_tokens
         admission.token_ids, admission.prompt_length = self.tokens.tobytes(), self.prompt_length
+        write_images(self.images, admission)
         params, sampling = self.params, admission.sampling
         if not params.greedy:
             sampling.temperature, sampling.seed = params.temperature, self.seed

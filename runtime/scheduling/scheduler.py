@@ -119,7 +119,7 @@ class Scheduler:
         if request in self.running:
             self._release(request)
         request.count_as_finished(self.stats, reason)
-        request.finish_reason = reason
+        request.images, request.finish_reason = (), reason
         request.notify()
 
     def schedule(self, *, shrink: bool = False, force: bool = False) -> ScheduledStep | None:

@@ -67,10 +67,18 @@ def test_every_refused_flag_is_refused_by_name_as_a_flag_and_as_a_keyword():
             LLM("/no/such/model", **{flag.name: 7})
 
 
+def test_the_flags_for_images_take_vllms_syntax():
+    line = """m --limit-mm-per-prompt '{"image": {"count": 2, "width": 512}}' --limit-mm-per-prompt.video=0
+        --allowed-media-domains a.example b.example --allowed-local-media-path '' --language-model-only"""
+    config = EngineConfig(**parsed(line))
+    assert (config.limit_mm_per_prompt, config.language_model_only) == ({"image": 2, "video": 0}, True)
+    assert (config.allowed_media_domains, config.allowed_local_media_path) == (("a.example", "b.example"), None)
+
+
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
     line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
-        --limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0 --speculative-config None --hf-token
-        --disable-log-requests --tokenizer-mode auto --allowed-local-media-path '' --disable-expert-parallel"""
+        --speculative-config None --hf-token
+        --disable-log-requests --tokenizer-mode auto --disable-expert-parallel"""
     assert parsed(line) == {"model": "m", "speculative_config": "None"}  # which that setting takes as off
     assert len(caplog.messages) == 1
     assert "--disable-log-requests" in caplog.text
@@ -228,7 +236,7 @@ def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 def test_keywords_go_by_the_same_table(caplog):
     keywords = {"swap_space": 4, "disable_log_stats": True, "pipeline_parallel_size": 1, "served_model_name": "x"}
-    keywords |= {"limit_mm_per_prompt": {"image": 0}, "attention_backend": "FLASHINFER"}
+    keywords |= {"attention_backend": "FLASHINFER"}
     config = EngineConfig.of("m", kv_cache_memory_bytes="2g", max_model_len=-1, speculative_config=None, **keywords)
     assert config == EngineConfig("m", kv_cache_memory=2 * 10**9)
     (notice,) = caplog.messages

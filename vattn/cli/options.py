@@ -12,7 +12,7 @@ import typer
 from vattn.runtime import setting_values as parse
 from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
 from vattn.runtime.sampling_params import SamplingParams
-from vattn.runtime.vllm_flags import RENAMED, SHORT_SPELLINGS
+from vattn.runtime.vllm_flags import FLAGS, RENAMED, SHORT_SPELLINGS, Arity
 from vattn.runtime.vllm_settings import flag_spelling
 
 Command = Callable[..., None]
@@ -52,6 +52,7 @@ TEXT_METAVARS = {
     parse.token_count: "TOKENS",
     parse.context_length: "TOKENS",
     parse.json_object: "JSON",
+    parse.media_limits: "JSON",
     parse.text_list: "LIST",
 }
 
@@ -94,6 +95,8 @@ def _flags_of(settings: type) -> list[Flag]:
         if setting.name != "model":
             metavar = TEXT_METAVARS.get(setting.metadata["parse"])
             kind = setting.type if setting.type in PLAIN_TYPES and not metavar else str | None
+            if setting.name in FLAGS and FLAGS[setting.name].arity is Arity.SEVERAL:
+                kind, metavar = list[str] | None, "TEXT..."
             flags.append(Flag(setting.name, kind, setting.default, setting.metadata["help"], metavar))
     return flags
 

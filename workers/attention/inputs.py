@@ -60,3 +60,4 @@ class AttentionInputs(NamedTuple, Generic[Array]):
     groups: tuple[GroupInputs[Array], ...]
     last_layer: LastLayerInputs[Array] | None  # None if it computes every token
     recurrent: RecurrentInputs[Array] | None = None  # for a model with Gated DeltaNet layers
+    rope_positions: "Array | None" = None  # [tokens]: each one's row of the RoPE table, if that is not its position

@@ -56,12 +56,16 @@ class Attention:
             last_layer = LastLayerInputs(padded(ends - 1, shape.requests), decode)
         if self.recurrent_layers:
             recurrent = plan_recurrent(batch, exact.prefills, shape, self.recurrent_layers[0].block_tokens)
+        positions, rope_positions = np.arange(exact.tokens) + np.repeat(batch.lengths - ends, batch.counts), None
+        if batch.rope_offsets is not None:
+            rope_positions = padded(positions + np.repeat(batch.rope_offsets, batch.counts), shape.tokens)
         return AttentionInputs(
             req_ids=padded(np.repeat(batch.req_ids, batch.counts), shape.tokens, -1),
-            positions=padded(np.arange(exact.tokens) + np.repeat(batch.lengths - ends, batch.counts), shape.tokens),
+            positions=padded(positions, shape.tokens),
             groups=tuple([group.plan(batch, exact.prefills, shape, bool(graph)) for group in self.groups]),
             last_layer=last_layer,
             recurrent=recurrent,
+            rope_positions=rope_positions,
         )
 
     def for_step(self, batch: Batch, graph: BatchShape | None, inputs: AttentionInputs[Tensor]) -> "StepAttention":
@@ -95,7 +99,9 @@ class StepAttention:
         assert isinstance(cache, AttentionLayer)
         keys, values, rope, index = cache
         group, spans = attention.groups[index], self.spans[index]
-        q = attention.kernels.rope_and_cache(qkv, rope, inputs.req_ids, inputs.positions, keys, values)
+        q = attention.kernels.rope_and_cache(
+            qkv, rope, inputs.req_ids, inputs.positions, keys, values, inputs.rope_positions
+        )
         if (last := self._last_layer(layer)) and last.decode:
             return group.attend(q[last.output_rows], keys, values, None, last.decode, mixed=True).flatten(1)
         out = group.attend(q, keys, values, spans, inputs.groups[index].decode, mixed=spans is not None)

@@ -17,8 +17,8 @@ from vattn.workers.spec.model_config import ModelConfig
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
 # Model files use the names of a plain `...ForCausalLM`. A base model is saved without their `model.` prefix, and a
-# multimodal one keeps its text model under `language_model`.
-BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=(embed_tokens|layers|norm)\.)")
+# multimodal one keeps its text model under `language_model` or `text_model`.
+BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)?(model\.)?(?=(embed_tokens|layers|norm)\.)")
 HEAD_PREFIX = re.compile(r"^language_model\.(?=lm_head\.)")
 
 

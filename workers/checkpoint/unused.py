@@ -13,7 +13,8 @@ HARMLESS = re.compile(
     "|".join(
         [
             r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
-            r"^(model\.)?(vision_tower|visual|multi_modal_projector)\.",  # text never passes through these
+            # Text never passes through these.
+            r"^(model\.)?(vision_tower|vision_model|connector|visual|multi_modal_projector)\.",
             r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
             r"\.(input|output|activation)_(global_)?(scale|zero_point)$",  # activations get a scale for each token
             r"\.weight_shape$",  # a packed matrix's shape, which config.json gives too

@@ -1,6 +1,7 @@
 """Builds one rank's part of a model and loads its weights, at start-up and again on waking."""
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -19,6 +20,7 @@ from vattn.workers.models.bert import Bert
 from vattn.workers.shard import Shard
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.vision.model import VisionLanguageModel
 
 M = TypeVar("M")
 
@@ -45,6 +47,8 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model
     family: Callable[[LayerContext], Model] = pkgutil.resolve_name(
         f"vattn.workers.models.{name}"
     )  # by name, since transformers_model.py imports transformers
+    if config.model.vision:
+        family = functools.partial(VisionLanguageModel, family)
     return load_weights(family, config, shard, arena)
 
 

@@ -42,7 +42,9 @@ class Runner:
         return self.model.vocabulary.logits(hidden)
 
     def _forward(self, batch: Batch, graph: BatchShape | None, inputs: StepInputs[Tensor]) -> Tensor:
-        sampled = self.last_tokens[inputs.attention.req_ids]
-        token_ids = torch.where(inputs.token_ids == LAST_SAMPLED, sampled, inputs.token_ids)
         assert self.model
-        return self.model.forward(token_ids, self.attention.for_step(batch, graph, inputs.attention))
+        return self.model.forward(self._token_ids(inputs), self.attention.for_step(batch, graph, inputs.attention))
+
+    def _token_ids(self, inputs: StepInputs[Tensor]) -> Tensor:
+        sampled = self.last_tokens[inputs.attention.req_ids]
+        return torch.where(inputs.token_ids == LAST_SAMPLED, sampled, inputs.token_ids)

@@ -14,6 +14,7 @@ from vattn.protos.worker_pb2 import Admission, Sampling, Step
 from vattn.workers.batch import Batch, SharedPrefix
 from vattn.workers.execution.cublas_warmup import MatmulRecorder
 from vattn.workers.execution.runner import Runner
+from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.sampling.output import SamplerOutput
 from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler
 from vattn.workers.spec.errors import ConfigError
@@ -70,6 +71,7 @@ def _run_steps(
             np.full(len(counts), req_id), length - counts, counts, np.zeros(counts.sum(), int), decodes, prefixes
         )
 
+    image_features = runner.warm_up_tower() if isinstance(runner, VisionRunner) else None
     # The largest first, so that later steps fit the blocks that torch keeps from it.
     largest = batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True)
     hidden = runner.run(largest, every_token=True)
@@ -85,7 +87,7 @@ def _run_steps(
         runner.logits(hidden[:few])
     with MatmulRecorder() as matmuls:
         runner.logits(hidden[: len(rows)])
-    del hidden
+    del hidden, image_features
     for prefills in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
         runner.run(batch(prefills, 1))  # a back end may have other kernels for these
     for shape in reversed(runner.graphs.shapes.all if runner.graphs else ()):

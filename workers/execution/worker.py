@@ -21,6 +21,7 @@ from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ce
 from vattn.workers.execution.loader import load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
+from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
@@ -100,7 +101,10 @@ class Worker:
         config, model = self._config, self._load_model(load_model)
         attention = build_attention(config, self._shard, backends, self._mapper)
         graph_requests = config.max_num_seqs if self._arena and not config.enforce_eager else 0
-        runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
+        if config.model.vision:
+            runner: Runner = VisionRunner(config, model, attention, graph_requests)
+        else:
+            runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
         return runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
 
     def _warm_up(self, runner: Runner, sampler: Sampler) -> float:
@@ -137,6 +141,8 @@ class Worker:
         runner, sampler = self._parts
         batch, order = self._requests.advance(step)
         sampler.update(step)
+        if isinstance(runner, VisionRunner):
+            runner.update(step)
         plan_result, output = self._mapper.prepare(read_plan(step.memory)), SamplerOutput(order)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
             if len(order):

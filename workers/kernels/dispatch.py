@@ -43,7 +43,14 @@ class Kernels(Protocol):
     ) -> Tensor: ...
 
     def rope_and_cache(
-        self, qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        req_ids: Tensor,
+        positions: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rope_positions: Tensor | None = None,
     ) -> Tensor: ...
 
     def max_logit(self, logits: Tensor) -> tuple[Tensor, Tensor]: ...

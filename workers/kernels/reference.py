@@ -87,16 +87,22 @@ def fused_moe(
 
 
 def rope_and_cache(
-    qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+    qkv: Tensor,
+    rope: Tensor,
+    req_ids: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rope_positions: Tensor | None = None,
 ) -> Tensor:
     """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim].
 
     If `rope` is narrower than a head, only that many of each head's first dimensions are rotated. `qkv` may be some of
-    the columns of a wider tensor.
+    the columns of a wider tensor. `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
     """
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.unflatten(1, (-1, head_dim))
-    cos, sin = rope[positions, None].chunk(2, dim=-1)
+    cos, sin = rope[positions if rope_positions is None else rope_positions, None].chunk(2, dim=-1)
     x1, x2, rest = heads[:, :-kv_heads].tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
     rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=-1).to(qkv.dtype)
     for cache, new in ((keys, rotated[:, -kv_heads:]), (values, heads[:, -kv_heads:])):

@@ -9,6 +9,7 @@ from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Residual
 from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import OutputProjection, QkvProjection
@@ -51,12 +52,16 @@ class Llama:
         """What a layer calls for attention in this step, with its number and its Q, K and V."""
         return attention
 
-    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         """[tokens] to [tokens, hidden_size]. The last layer drops the tokens whose logits are not wanted."""
         x, attend = Residual(self.vocabulary.embed(token_ids)), self.attend_with(attention)
+        if images:
+            images.replace_embeddings(x.tensor)
         for layer, block in enumerate(self.blocks):
             attended = attend(layer, block.qkv_proj(block.attention_norm(x)))
             x.tensor = attention.output_rows(layer, x.tensor)
             x += block.o_proj(attended)
             x += block.mlp(block.mlp_norm(x))
+            if images:
+                images.add_after_layer(layer, x.tensor)
         return self.norm(x).compute()

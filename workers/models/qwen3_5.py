@@ -11,6 +11,7 @@ from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Activations, Deferred, Residual
 from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.gated_delta import GatedDeltaNet
+from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import GatedQkvProjection, OutputProjection
@@ -58,8 +59,10 @@ class Qwen3_5:
         self.blocks = [Block(context, layer, self.interleaved) for layer in range(context.config.layers)]
         self.norm = RmsNorm(context, "model.norm", offset=1)
 
-    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         x = Residual(self.vocabulary.embed(token_ids))
+        if images:
+            images.replace_embeddings(x.tensor)
         for layer, block in enumerate(self.blocks):
             attended = block.attention(block.attention_norm(x), attention, layer)
             x.tensor = attention.output_rows(layer, x.tensor)

@@ -88,6 +88,8 @@ def general_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
 
 def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
     """What a family's own file does not implement."""
+    if FAMILIES[shape.architecture].vision == "smolvlm" and type(text).model_type != "llama":
+        return f"a text model of type {type(text).model_type}; only llama is supported"
     if shape.architecture.startswith("Mistral3") and text.model_type not in ("mistral", "ministral3"):
         return f"a text model of type {text.model_type}; only mistral and ministral3 are supported"
     activation, family = getattr(text, "hidden_activation", None) or text.hidden_act, FAMILIES[shape.architecture]

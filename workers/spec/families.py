@@ -22,6 +22,7 @@ class Family:
     partial_rope: bool = False  # RoPE may rotate only a head's first dimensions
     folds_cache_scales: bool = True  # K and V each come from a matrix of their own, which can take an FP8 cache's scale
     settings: tuple[str, ...] = ()  # what else its file reads of the config, as `ModelShape.settings`
+    vision: str = ""  # if it takes images, its kind of vision tower and image processor
 
 
 _qwen3_5 = partial(Family, hybrid=True, partial_rope=True)
@@ -35,12 +36,15 @@ FAMILIES = {
     "Qwen2ForCausalLM": Family("qwen2:Qwen2", "qwen2"),
     "Qwen3ForCausalLM": Family("qwen3:Qwen3", "qwen3"),
     "Qwen3MoeForCausalLM": Family("qwen3:Qwen3", "qwen3_moe"),
+    "Qwen3VLForConditionalGeneration": Family("qwen3:Qwen3", "qwen3_vl", vision="qwen"),
+    "Idefics3ForConditionalGeneration": Family("llama:Llama", "idefics3", vision="smolvlm"),
+    "SmolVLMForConditionalGeneration": Family("llama:Llama", "smolvlm", vision="smolvlm"),
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh"),
     "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),
-    "Qwen3_5ForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5"),
+    "Qwen3_5ForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5", vision="qwen"),
     "Qwen3_5MoeForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe_text"),
-    "Qwen3_5MoeForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe"),
+    "Qwen3_5MoeForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe", vision="qwen"),
     "Qwen3NextForCausalLM": _qwen3_5("qwen3_5:Qwen3Next", "qwen3_next"),
     "Phi3ForCausalLM": Family("phi3:Phi3", "phi3", partial_rope=True, folds_cache_scales=False),
     "Glm4MoeForCausalLM": Family("glm4_moe:Glm4Moe", "glm4_moe", partial_rope=True, settings=("use_qk_norm",)),

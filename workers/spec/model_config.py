@@ -14,6 +14,7 @@ from vattn.workers.spec.pooling.config import PoolingConfig, PoolingSettings, re
 from vattn.workers.spec.pooling.encoders import EncoderShape, read_encoder
 from vattn.workers.spec.quantization import with_quantization_file
 from vattn.workers.spec.remote_code import remote_architecture
+from vattn.workers.spec.vision import VisionConfig, VisionSettings, read_vision_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class ModelConfig(ModelShape):
     generation_config_json: Json = field(default_factory=dict, compare=False, repr=False)
     pooling: PoolingConfig | None = None  # None for a model that generates
     encoder: EncoderShape | None = None  # None for a decoder
+    vision: VisionConfig | None = None  # None if it takes no images
 
     @property
     def runs_on_transformers(self) -> bool:
@@ -46,6 +48,7 @@ def read_model_config(
     trust_remote_code: bool = False,
     overrides: Json | None = None,
     pooling: PoolingSettings | None = None,
+    vision: VisionSettings | None = None,
 ) -> ModelConfig:
     folder = locate(name, revision, SMALL_FILES)
     path, generation = folder / "config.json", folder / "generation_config.json"
@@ -60,12 +63,14 @@ def read_model_config(
     raw_generation = read_json(generation) if generation.exists() else {}
     nested = raw.get("text_config") if raw.get("eos_token_id") is None else None  # as in a multimodal model
     eos = _eos_ids(path, nested if isinstance(nested, dict) else raw) | _eos_ids(generation, raw_generation)
+    pools = read_pooling_config(name, revision, folder, raw, shape, bool(encoder), pooling or PoolingSettings())
     return ModelConfig(
         **vars(shape),
         name=str(folder.resolve()) if os.path.isdir(os.path.expanduser(name)) else name,
         revision=revision,
         config_json=raw,
-        pooling=read_pooling_config(name, revision, folder, raw, shape, bool(encoder), pooling or PoolingSettings()),
+        pooling=pools,
+        vision=None if pools else read_vision_config(folder, raw, shape.architecture, vision or VisionSettings()),
         encoder=encoder,
         generation_config_json=raw_generation,
         eos_token_ids=frozenset(token for token in eos if 0 <= token < shape.vocab_size),

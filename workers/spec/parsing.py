@@ -100,7 +100,7 @@ def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
         attention_scalar=getattr(text, "query_pre_attn_scalar", shape.head_dim),
         moe=_moe_shape(text),
         delta=_delta_shape(text) if FAMILIES[architecture].hybrid else None,
-        tied_embeddings=text.tie_word_embeddings or whole.tie_word_embeddings,
+        tied_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (text, whole)),
         attention_bias=bool(getattr(text, "attention_bias", False)),
         mlp_bias=bool(getattr(text, "mlp_bias", False)),
         settings={key: getattr(text, key) for key in FAMILIES[architecture].settings},

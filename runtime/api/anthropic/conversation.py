@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from vattn.runtime.api.calls.content import Piece, content_of, image_part
 from vattn.runtime.api.calls.json_parts import Json
 from vattn.runtime.api.calls.tool_results import note_in_place_of
 from vattn.runtime.errors import InvalidRequestError
@@ -12,7 +13,7 @@ from vattn.runtime.sampling_params import brief, checked_text
 
 BLOCK_TYPES = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 RESULT_BLOCK_TYPES = ("text", "image", "document", "tool_reference")
@@ -75,7 +76,7 @@ def _joined(texts: list[str]) -> str:
     return "\n".join(filter(None, texts))
 
 
-def chat_messages(system: object, messages: object) -> list[Json]:
+def chat_messages(system: object, messages: object, takes_images: bool = False) -> list[Json]:
     """As in Anthropic's API, consecutive messages of one role are one turn.
 
     A system message in the middle of the conversation counts as part of the user's turn. Many templates take system
@@ -92,7 +93,7 @@ def chat_messages(system: object, messages: object) -> list[Json]:
         elif turn_role == "assistant":
             converted.append(_assistant_message(turn))
         else:
-            converted += _user_turn(turn)
+            converted += _user_turn(turn, takes_images)
     system_text = _joined([BILLING_LINE.sub("", text) for text in instructions])
     return [{"role": "system", "content": system_text}, *converted] if system_text else converted
 
@@ -133,36 +134,49 @@ def _tool_call(block: _Part) -> Json:
     return {"id": block.text("id"), "type": "function", "function": function}
 
 
-def _user_turn(turn: Iterable[_Message]) -> list[Json]:
-    """One message for each tool result, and then one for the user's text."""
-    results, texts, has_user_text = [], [], False
+def _user_turn(turn: Iterable[_Message], takes_images: bool) -> list[Json]:
+    """One message for each tool result, and then one for the user's text and images."""
+    results, pieces, has_user_content = [], list[Piece](), False
     for message in turn:
         for block in message.blocks:
             if block.fields["type"] == "tool_result":
-                results.append(_tool_result(block))
-            elif text := block.text("text"):
-                texts.append(text)
-                has_user_text |= message.role == "user"
-    text = _joined(texts)
-    if results and not has_user_text:
+                results.append(_tool_result(block, takes_images))
+            elif piece := _image(block) if block.fields["type"] == "image" else block.text("text"):
+                pieces.append(piece)
+                has_user_content |= message.role == "user"
+    if results and not has_user_content:
         # To a template, a user message would start a new question, and it would drop the reasoning of the tool loop.
-        results[-1]["content"] = _joined([results[-1]["content"], text])
-        return results
-    return [*results, {"role": "user", "content": text}]
+        results[-1]["content"] += pieces
+    else:
+        results.append({"role": "user", "content": pieces})
+    return [message | {"content": content_of(message["content"])} for message in results]
 
 
-def _tool_result(block: _Part) -> Json:
+def _image(block: _Part) -> Json:
+    source = _Part(f"{block.where}.source", block.object("source"))
+    match source.fields.get("type"):
+        case "base64":
+            return image_part(f"data:;base64,{source.text('data')}")
+        case "url":
+            return image_part(source.text("url"))
+    raise InvalidRequestError(f"{source.where}.type must be base64 or url, not {brief(source.fields.get('type'))}.")
+
+
+def _tool_result(block: _Part, takes_images: bool) -> Json:
+    """Its content is still a list of pieces."""
     content = block.fields.get("content")
     blocks = () if content is None else _blocks(f"{block.where}.content", content, RESULT_BLOCK_TYPES)
-    text = _joined([_result_text(each) for each in blocks])
-    failed = block.switch("is_error") or block.fields.get("status") == "failed"
-    return {"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": FAILURE_PREFIX * failed + text}
+    pieces = [piece for each in blocks if (piece := _result_piece(each, takes_images))]
+    if block.switch("is_error") or block.fields.get("status") == "failed":
+        first = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+        pieces.insert(0, f"{FAILURE_PREFIX}{first}")
+    return {"role": "tool", "tool_call_id": block.text("tool_use_id"), "content": pieces}
 
 
-def _result_text(block: _Part) -> str:
+def _result_piece(block: _Part, takes_images: bool) -> Piece:
     match block.fields:
         case {"type": "image"}:
-            return note_in_place_of("image")
+            return _image(block) if takes_images else note_in_place_of("image")
         case {"type": "document", "source": {"type": "text"}}:
             return _Part(f"{block.where}.source", block.object("source")).text("data")
         case {"type": "document"}:

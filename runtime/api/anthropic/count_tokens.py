@@ -17,7 +17,7 @@ class CountTokensBody(QueryBody, PromptFields):
     ignored: ClassVar[frozenset[str]] = IGNORED | frozenset(MessagesBody.model_fields)
 
     def answer(self, frontend: Frontend) -> Json:
-        return {"input_tokens": len(frontend.tokenize(self.chat())[1])}
+        return {"input_tokens": len(frontend.tokenize(self.chat(takes_images=bool(frontend.images)))[1])}
 
 
 ROUTE = Route(CountTokensBody, CountTokensResponse, ERROR_FORMAT)

@@ -75,9 +75,10 @@ class PromptFields(RequestModel):
     output_format: OutputFormat | None = None  # The older place of output_config.format.
     chat_template_kwargs: JsonObject | None = None  # vLLM's addition.
 
-    def chat(self) -> Chat:
+    def chat(self, takes_images: bool = False) -> Chat:
         """A last message of the assistant's is continued."""
-        messages, tools, choice = chat_messages(self.system, self.messages), chat_tools(self.tools), self.tool_choice
+        messages = chat_messages(self.system, self.messages, takes_images)
+        tools, choice = chat_tools(self.tools), self.tool_choice
         is_continued = bool(messages) and messages[-1]["role"] == "assistant"
         if is_continued and "tool_calls" in messages[-1]:
             raise InvalidRequestError("The last message has a tool_use block. Add a user message with its tool_result.")

@@ -39,7 +39,8 @@ class MessagesBody(CallBody, PromptFields):
 
     def adapt(self, context: CallContext) -> tuple[CallRequest, ResponseWriter]:
         params = self._sampling_params(context)
-        request = CallRequest([(self.chat(), params)], self.stream, score_only=not self.max_tokens)
+        chat = self.chat(takes_images=bool(context.frontend.images))
+        request = CallRequest([(chat, params)], self.stream, score_only=not self.max_tokens)
         return request, (StreamWriter if self.stream else MessageWriter)(context, self.max_tokens)
 
     def _sampling_params(self, context: CallContext) -> SamplingParams:

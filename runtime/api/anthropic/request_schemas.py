@@ -50,7 +50,7 @@ class ToolResultBlock(TypedDict):
 
 class InputMessage(TypedDict):
     role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
+    content: str | list[TextBlock | MediaBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
 
 
 class CustomTool(TypedDict):

@@ -12,7 +12,8 @@ from vattn.runtime.frontend.pooling import prepare_pooling
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.frontend.streaming import stream_outputs
 from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.thread_offload import run_in_thread
+from vattn.runtime.prompts import may_have_images
+from vattn.runtime.thread_offload import SIZE_CLASS_BYTES, Kind, run_in_thread
 
 CHOICE_BYTES = 64  # Preparing a choice takes about as long as tokenizing this much text.
 
@@ -35,6 +36,7 @@ class Call:
                 add_special_tokens=request.add_special_tokens,
                 request_ids=request.request_ids,
                 reserve_tokens=reserve_tokens,
+                max_image_memory=int(limits.max_image_memory) if limits else None,
             )
         for generation in self.generations:
             generation.compact()
@@ -46,9 +48,13 @@ class Call:
     async def prepare(cls, frontend: Frontend, request: CallRequest, limits: ServerLimits, body_bytes: int) -> "Call":
         """Like the constructor, on a thread."""
         size = body_bytes + CHOICE_BYTES * request.num_choices
-        return await run_in_thread(
-            "grammar" if request.may_need_grammar else "tokenize", size, lambda: cls(frontend, request, limits)
-        )
+        kind: Kind = "grammar" if request.may_need_grammar else "tokenize"
+        # A huge call is not searched for images, since that would hold up the event loop.
+        if frontend.images and (
+            size > SIZE_CLASS_BYTES[-1] or any(may_have_images(each) for each, _ in request.prompts)
+        ):
+            kind = "images"
+        return await run_in_thread(kind, size, lambda: cls(frontend, request, limits))
 
     def outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         """Run the call, and yield pieces of output, each with its prompt's index. Closing this aborts the call.

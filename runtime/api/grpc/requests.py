@@ -1,6 +1,7 @@
 """Converts prompts and sampling parameters to messages and back. The client imports this, so it must not load torch."""
 
 import contextlib
+import io
 import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +14,17 @@ from google.protobuf.message import Message
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import read_json_text
-from vattn.runtime.prompts import Chat, Prompt
+from vattn.runtime.prompts import Chat, ImagePrompt, ImageSource, Prompt, content_parts
 from vattn.runtime.sampling_params import DEFAULTABLE_FIELDS, SamplingParams, brief, checked_text
 
 UNSET = SamplingParams(max_tokens=None)  # What a message with no fields means.
 
 
 def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
+    if isinstance(prompt, ImagePrompt):
+        message = write_prompt(prompt.prompt, params)
+        message.images.extend(map(_write_image, prompt.images))
+        return message
     if isinstance(prompt, str):
         return pb.Prompt(text=checked_text("The prompt", prompt), sampling_params=_write_params(params))
     if isinstance(prompt, Chat):
@@ -28,11 +33,14 @@ def write_prompt(prompt: Prompt, params: SamplingParams) -> pb.Prompt:
 
 
 def read_prompt(message: pb.Prompt) -> Prompt:
+    images = [_read_image(each) for each in message.images]
     match message.WhichOneof("input"):
         case "text":
-            return message.text
+            return ImagePrompt(message.text, images) if images else message.text
         case "token_ids":
-            return message.token_ids.ids[:]
+            return ImagePrompt(message.token_ids.ids[:], images) if images else message.token_ids.ids[:]
+        case "chat" if images:
+            raise InvalidRequestError("A chat's images belong in the parts of its messages.")
         case "chat":
             return read_chat(message.chat)
     raise InvalidRequestError("A prompt needs text, token_ids or chat.")
@@ -58,9 +66,18 @@ def write_chat(chat: Chat) -> pb.Chat:
         tool_choice_json="" if chat.tool_choice is None else _write_json("tool_choice", chat.tool_choice),
         parallel_tool_calls=None if chat.parallel_tool_calls else False,
     )
-    for index, rest in enumerate(chat.checked_messages()):
+    images: list[ImageSource] = []
+    for index, rest in enumerate(chat.checked_messages(images)):
         role, content = rest.pop("role"), rest.pop("content")
-        message.messages.add(role=role, content=content, extra_json=_write_object(f"messages[{index}]", rest))
+        written = message.messages.add(role=role, extra_json=_write_object(f"messages[{index}]", rest))
+        if all(isinstance(part, str) for part in content_parts(content)):
+            written.content = content
+            continue
+        for part in content_parts(content):
+            if isinstance(part, str):
+                written.parts.add(text=part)
+            else:
+                written.parts.add(image=_write_image(images[part]))
     return message
 
 
@@ -70,7 +87,9 @@ def read_chat(message: pb.Chat) -> Chat:
         extra = _read_object(f"messages[{index}].extra_json", each.extra_json)
         if extra.keys() & {"role", "content"}:
             raise InvalidRequestError(f"messages[{index}].extra_json cannot set role or content.")
-        messages.append({"role": each.role, "content": each.content, **extra})
+        if each.content and each.parts:
+            raise InvalidRequestError(f"messages[{index}] has both content and parts.")
+        messages.append({"role": each.role, "content": [*map(_read_part, each.parts)] or each.content, **extra})
     return Chat(
         messages,
         message.add_generation_prompt if message.HasField("add_generation_prompt") else None,
@@ -80,6 +99,27 @@ def read_chat(message: pb.Chat) -> Chat:
         _read_json("tool_choice_json", message.tool_choice_json or "null"),
         message.parallel_tool_calls or not message.HasField("parallel_tool_calls"),
     )
+
+
+def _write_image(image: ImageSource) -> pb.Image:
+    if isinstance(image, str):
+        return pb.Image(url=image)
+    if isinstance(image, bytes):
+        return pb.Image(data=image)
+    from vattn.runtime.images.decoding import decode  # late, since it loads Pillow
+
+    decode(image, image.width * image.height).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return pb.Image(data=file.getvalue())
+
+
+def _read_image(message: pb.Image) -> ImageSource:
+    return message.url if message.HasField("url") else message.data
+
+
+def _read_part(part: pb.ContentPart) -> dict[str, Any]:
+    if part.HasField("image"):
+        return {"type": "image", "image": _read_image(part.image)}
+    return {"type": "text", "text": part.text}
 
 
 def _write_params(params: SamplingParams) -> pb.SamplingParams:

@@ -90,7 +90,8 @@ class InferenceService:
             text, token_ids = self._gate.frontend.tokenize(prompt, special)
             return pb.TokenizeResponse(token_ids=token_ids, text=text)
 
-        return await run_in_thread("tokenize", request.ByteSize(), tokenize)
+        may_have_images = self._gate.frontend.images and request.HasField("chat")
+        return await run_in_thread("images" if may_have_images else "tokenize", request.ByteSize(), tokenize)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         text = await run_in_thread(

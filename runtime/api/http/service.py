@@ -20,7 +20,7 @@ from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.factory import replicas_of
 from vattn.runtime.scheduling.stats import Stats
-from vattn.runtime.thread_offload import run_in_thread, run_in_thread_if_large
+from vattn.runtime.thread_offload import Kind, run_in_thread, run_in_thread_if_large
 
 
 class HttpService(Protocol):
@@ -65,7 +65,8 @@ class LocalService:
         if path.startswith(MODELS_PATH):
             yield to_json(describe_models(path, frontend, self._model_names, self._started))
         elif path in QUERY_ROUTES:
-            yield await run_in_thread("tokenize", len(body), lambda: self._answer_query(path, body))
+            kind: Kind = "images" if frontend.images and b"image" in body else "tokenize"
+            yield await run_in_thread(kind, len(body), lambda: self._answer_query(path, body))
         else:
             with self._gate.enter() as count_requests:
                 call, writer = await self._prepare(path, body, request_id)

@@ -20,6 +20,15 @@ class TextPart(TypedDict):
     text: str
 
 
+class ImageUrl(TypedDict):
+    url: str
+
+
+class ImagePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
 class CalledFunction(TypedDict):
     name: str
     arguments: NotRequired[dict[str, Any] | str | None]
@@ -31,7 +40,7 @@ class EarlierToolCall(TypedDict):
 
 class Message(TypedDict):
     role: Annotated[str, Field(min_length=1, examples=["system", "user", "assistant", "tool"])]
-    content: NotRequired[str | list[TextPart] | None]
+    content: NotRequired[str | list[TextPart | ImagePart] | None]
     tool_calls: NotRequired[list[EarlierToolCall] | None]
 
 

@@ -122,8 +122,9 @@ class ResponsesBody(GenerationBody):
         if (tokenizer := context.frontend.tokenizer) is None:
             raise InvalidRequestError(f"{PATH} needs a tokenizer, and the model has none.")
         toolbox = Toolbox(self.tools, self.tool_choice)
+        previous_items = self.previous_items if self.previous_response_id else None
         chat = Chat(
-            read_messages(self.instructions, self.previous_items if self.previous_response_id else None, self.input),
+            read_messages(self.instructions, previous_items, self.input, takes_images=bool(context.frontend.images)),
             chat_template_kwargs=self.chat_template_kwargs or {},
             tools=toolbox.functions,
             tool_choice=toolbox.choice,

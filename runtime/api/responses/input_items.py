@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from vattn.runtime.api.calls.content import Content, Piece, content_of, image_part
 from vattn.runtime.api.calls.json_parts import Json
 from vattn.runtime.api.calls.tool_results import note_in_place_of
 from vattn.runtime.api.responses.tools import CUSTOM_ARGUMENT, function_name, objects_in
@@ -18,9 +19,11 @@ def as_items(input: object) -> object:
     return [{"role": "user", "content": input}] if isinstance(input, str) else [] if input is None else input
 
 
-def read_messages(instructions: object, previous_items: object, input: object) -> list[Json]:
+def read_messages(
+    instructions: object, previous_items: object, input: object, *, takes_images: bool = False
+) -> list[Json]:
     """`previous_items` are those of the stored conversation that the request continues."""
-    reader = _Reader()
+    reader = _Reader(takes_images)
     if instructions:
         reader.messages.append({"role": "system", "content": checked_text("instructions", instructions)})
     for name, items in (("previous_items", previous_items), ("input", input)):
@@ -42,7 +45,8 @@ class _Reply:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool) -> None:
+        self._takes_images = takes_images
         self.messages: list[Json] = []
         self._reply = _Reply()
         self._call_ids: set[str] = set()
@@ -85,12 +89,11 @@ class _Reader:
     def _read_message(self, where: str, item: Json) -> None:
         if (role := item.get("role")) not in ROLES:
             raise InvalidRequestError(f"{where}.role must be one of {', '.join(ROLES)}, not {brief(role)}.")
-        text = _text(f"{where}.content", item.get("content"))
         if role == "assistant":
-            self._continued_reply().texts.append(text)
+            self._continued_reply().texts.append(_text(f"{where}.content", item.get("content")))
         else:
             self.end_reply()
-            self.messages.append({"role": role, "content": text})
+            self.messages.append({"role": role, "content": _content(f"{where}.content", item.get("content"), _piece)})
 
     def _read_tool_call(self, where: str, item: Json, arguments: str | Json) -> None:
         call_id = checked_text(f"{where}.call_id", item.get("call_id"))
@@ -111,29 +114,42 @@ class _Reader:
         if tool_call := self._cut_off.pop(call_id, None):
             self._reply.tool_calls.append(tool_call)
         self.end_reply()
-        content = _text(f"{where}.output", item.get("output"), _result_part_text)
+        content = _content(f"{where}.output", item.get("output"), self._result_piece)
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+    def _result_piece(self, where: str, part: Json) -> Piece:
+        match part.get("type"):
+            case "input_image" if not (self._takes_images and part.get("image_url")):
+                return note_in_place_of("image")
+            case "input_file":
+                return note_in_place_of("file")
+            case "input_audio":
+                return note_in_place_of("audio")
+        return _piece(where, part)
 
 
 def _part_text(where: str, part: Json) -> str:
     if (kind := part.get("type")) not in (*TEXT_PARTS, "refusal"):
-        raise InvalidRequestError(f"{where} has the type {brief(kind)}; only text is supported.")
+        raise InvalidRequestError(
+            f"{where} has the type {brief(kind)}; only text is supported, and input_image from a user."
+        )
     name = "refusal" if kind == "refusal" else "text"
     return checked_text(f"{where}.{name}", part.get(name))
 
 
-def _result_part_text(where: str, part: Json) -> str:
-    match part.get("type"):
-        case "input_image":
-            return note_in_place_of("image")
-        case "input_file":
-            return note_in_place_of("file")
-        case "input_audio":
-            return note_in_place_of("audio")
-    return _part_text(where, part)
+def _piece(where: str, part: Json) -> Piece:
+    if part.get("type") != "input_image":
+        return _part_text(where, part)
+    if part.get("file_id"):
+        raise InvalidRequestError(f"{where}.file_id is not supported. Send the image in image_url, as a data: URL.")
+    return image_part(checked_text(f"{where}.image_url", part.get("image_url")))
 
 
-def _text(where: str, content: object, text_of: Callable[[str, Json], str] = _part_text) -> str:
+def _content(where: str, content: object, piece_of: Callable[[str, Json], Piece]) -> Content:
     if isinstance(content, str):
         return checked_text(where, content)
-    return "\n".join(text_of(*each) for each in objects_in(where, content, "text or a list of parts"))
+    return content_of(piece_of(*each) for each in objects_in(where, content, "text or a list of parts"))
+
+
+def _text(where: str, content: object) -> str:
+    return str(_content(where, content, _part_text))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vattn.runtime.errors import ConfigError, InvalidRequestError
-from vattn.runtime.prompts import Chat
+from vattn.runtime.prompts import NO_IMAGES, Chat, ImageSource, content_parts
 from vattn.runtime.text.chat.dropped_messages import MessageKeeper
 from vattn.runtime.text.chat.probe import JsonObjects, ToolSupport, probe_reasoning_spacing, probe_tool_support
 from vattn.runtime.text.chat.reasoning import MISTRAL_THINK, REASONING_FORMATS, ReasoningFormat
@@ -76,15 +76,19 @@ class ChatTemplate:
             "reasoning": f"{reasoning.start}...{reasoning.end}" if reasoning else "none",
         }
 
-    def render(self, chat: Chat) -> str:
-        """Return the prompt, in which the special tokens that the request's own text spells are escaped."""
+    def render(self, chat: Chat, images: list[ImageSource] | None = None) -> str:
+        """Return the prompt, in which the special tokens that the request's own text spells are escaped.
+
+        The chat's images are added to `images`, in the prompt's order. Without that list, an image is refused.
+        """
         if not self._source:
             raise InvalidRequestError("The model has no chat template. Send a prompt, or start with --chat-template.")
         variables = chat.template_variables()
         if reserved := sorted(self._reserved_variables.intersection(variables)):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {', '.join(reserved)}.")
+        found: list[ImageSource] = []
         try:
-            messages, tools = self._template_inputs(chat)
+            messages, tools = self._template_inputs(chat, found)
             variables = {**self._settings.default_chat_template_kwargs, **self._escaper.escape(variables)}
         except RecursionError:
             raise InvalidRequestError("The conversation is nested too deeply.") from None
@@ -99,6 +103,10 @@ class ChatTemplate:
             messages, continued, add_prompt = messages[:-1], False, True
         variables["add_generation_prompt"] = add_prompt
         messages = self._keeper.arrange(messages, lambda each: self._try_render(each, tools and tools[:1], **variables))
+        if found:
+            if images is None:
+                raise InvalidRequestError(NO_IMAGES)
+            messages = [_with_image_parts(message, found, images) for message in messages]
         try:
             text = str(self._apply(messages, tools, tokenize=False, continue_final_message=continued, **variables))
         except Exception as error:  # A template may raise anything about messages that it does not accept.
@@ -131,9 +139,10 @@ class ChatTemplate:
         space = "" if reasoning or prefilled_answer else _still_missing(support.space_before_calls, trailing_space)
         return ReplySpec(tools, support.format, support.layout, space, reasoning, prefilled_reasoning, prefilled_answer)
 
-    def _template_inputs(self, chat: Chat) -> tuple[JsonObjects, JsonObjects | None]:
+    def _template_inputs(self, chat: Chat, images: list[ImageSource]) -> tuple[JsonObjects, JsonObjects | None]:
         """The messages and the tools, checked, escaped and in the template's terms."""
-        messages = [with_checked_tool_calls(f"messages[{i}]", each) for i, each in enumerate(chat.checked_messages())]
+        messages = chat.checked_messages(images)
+        messages = [with_checked_tool_calls(f"messages[{index}]", each) for index, each in enumerate(messages)]
         for message in messages:
             if message.get("reasoning"):
                 message.setdefault("reasoning_content", message["reasoning"])
@@ -194,6 +203,16 @@ class ChatTemplate:
             by_token = MISTRAL_THINK if MISTRAL_THINK.end in self._added_tokens else None
             format = next((each for each in REASONING_FORMATS.values() if each.end in self._source), by_token)
         return format and probe_reasoning_spacing(self._try_render, format)
+
+
+def _with_image_parts(message: dict[str, Any], found: list[ImageSource], in_order: list[ImageSource]) -> dict[str, Any]:
+    """A template takes a message that has images as a list of parts. Those images are added to `in_order`."""
+    parts = content_parts(message["content"])
+    if not (indices := [part for part in parts if isinstance(part, int)]):
+        return message
+    in_order += (found[index] for index in indices)
+    content = [{"type": "image"} if isinstance(part, int) else {"type": "text", "text": part} for part in parts]
+    return message | {"content": content}
 
 
 def _still_missing(space: str, written: str) -> str:

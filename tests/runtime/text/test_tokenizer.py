@@ -49,7 +49,7 @@ def test_a_conversation_is_rendered_as_asked(tokenizer, chat, text):
         (Chat("hi"), "at least one message"),
         (Chat([{"content": "hi"}]), r"messages\[0\] must be an object with a role"),
         (Chat([*HI, {"role": "user", "content": 5}]), r"messages\[1\].content must be text"),
-        (Chat([{"role": "user", "content": [{"type": "image_url"}]}]), "image_url.*only text"),
+        (Chat([{"role": "user", "content": [{"type": "video_url"}]}]), "video_url.*only text"),
         (Chat([{"role": "tool", "content": "4"}]), "no tools here"),
         (Chat(HI, chat_template_kwargs={"tokenize": True}), "cannot set tokenize"),
         (Chat(HI, chat_template_kwargs=5), "must be a dict"),

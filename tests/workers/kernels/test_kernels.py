@@ -82,9 +82,11 @@ def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, ro
     req_ids, positions = ints([2, 2, 0, 1, -1]), ints([3, 4, 15, 0, 0])
     got = randn(4, 16, 2, kv_heads, dim, dtype=dtype)
     want = got.clone()
-    q = gpu.rope_and_cache(qkv, rope, req_ids, positions, *got[1:].unbind(2))
-    assert_near(q[:4], reference.rope_and_cache(qkv[:4], rope, req_ids[:4], positions[:4], *want[1:].unbind(2)))
-    assert_near(got.flatten(0, 3), want.flatten(0, 3))
+    for rows in (None, ints([1, 9, 2, 7, 0])):  # With multi-axis RoPE, a token's row of the table is not its position.
+        q = gpu.rope_and_cache(qkv, rope, req_ids, positions, *got[1:].unbind(2), rows)
+        real = qkv[:4], rope, req_ids[:4], positions[:4], *want[1:].unbind(2), None if rows is None else rows[:4]
+        assert_near(q[:4], reference.rope_and_cache(*real))
+        assert_near(got.flatten(0, 3), want.flatten(0, 3))
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])

@@ -62,7 +62,9 @@ class ReplayedPhases:
 
 @pytest.mark.parametrize("case", ["ngram", "mtp"])
 def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
-    def skipping_padding(qkv, rope, req_ids, positions, keys, values, plain=reference.rope_and_cache):
+    def skipping_padding(
+        qkv, rope, req_ids, positions, keys, values, rope_positions=None, plain=reference.rope_and_cache
+    ):
         q = plain(qkv[req_ids >= 0], rope, req_ids[req_ids >= 0], positions[req_ids >= 0], keys, values)
         return q[(req_ids >= 0).cumsum(0) - 1]
 

@@ -16,6 +16,7 @@ def _rope_and_cache_kernel(
     rope: tl.tensor,  # [positions, ROTARY_DIM]: the cosines, then the sines
     req_ids: tl.tensor,
     positions: tl.tensor,
+    rope_positions: tl.tensor,  # the tokens' rows of `rope`; usually the same tensor as `positions`
     key_address: tl.int64,
     value_address: tl.int64,
     q: tl.tensor,  # the output, [tokens, HEADS, DIM]
@@ -34,6 +35,7 @@ def _rope_and_cache_kernel(
     pdl_launch_and_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     req_id, position = tl.load(req_ids + token).to(tl.int64), tl.load(positions + token).to(tl.int64)
+    angles = rope + tl.load(rope_positions + token).to(tl.int64) * ROTARY_DIM
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]  # Q's heads, then K's, then V's
     d = tl.arange(0, BLOCK_HALF)[None, :]  # the pairs of dimensions that are rotated together
     half: tl.constexpr = DIM // 2
@@ -46,8 +48,8 @@ def _rope_and_cache_kernel(
     offsets = head * DIM
     source = qkv + token * QKV_STRIDE + offsets
     x1, x2 = tl.load(source + first, mask).to(tl.float32), tl.load(source + second, mask).to(tl.float32)
-    cos = tl.load(rope + position * ROTARY_DIM + d, is_rotated, 1.0)
-    sin = tl.load(rope + position * ROTARY_DIM + rotary_half + d, is_rotated, 0.0)
+    cos = tl.load(angles + d, is_rotated, 1.0)
+    sin = tl.load(angles + rotary_half + d, is_rotated, 0.0)
     rotated1, rotated2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
     is_q = mask & (head < HEADS)
@@ -64,7 +66,13 @@ def _rope_and_cache_kernel(
 
 
 def rope_and_cache(
-    qkv: Tensor, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, values: Tensor
+    qkv: Tensor,
+    rope: Tensor,
+    req_ids: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rope_positions: Tensor | None = None,
 ) -> Tensor:
     _, slot_tokens, kv_heads, dim = keys.shape
     tokens, qkv_heads = qkv.shape[0], qkv.shape[1] // dim
@@ -74,6 +82,7 @@ def rope_and_cache(
         rope,
         req_ids,
         positions,
+        positions if rope_positions is None else rope_positions,
         keys.data_ptr(),
         values.data_ptr(),
         q,

@@ -130,7 +130,7 @@ RESULT, USE = {"type": "tool_result", "tool_use_id": "1"}, {"type": "tool_use", 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (user(IMAGE), "messages[0].content[0] has the type 'image'"),
+        (user(IMAGE), "this engine takes only text"),
         (user({"type": "document"}), "'document'"),
         (user(RESULT | {"content": [USE]}), "messages[0].content[0].content[0] has the type 'tool_use'"),
         (user(USE), "'tool_use', which is not supported there"),

@@ -71,7 +71,7 @@ def test_broken_json_is_refused(site, data, cause):
         (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "schema is not supported"),
         (CHAT, {"web_search_options": {}}, "web_search_options is not supported"),
         (CHAT, {"messages": []}, "at least one message"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a"}]}]}, "only text"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0] must be"),
         (CHAT, {"tool_choice": "required"}, "there are no tools"),
         (CHAT, {"response_format": {"type": "yaml"}}, "must be text, json_object or json_schema"),

@@ -109,7 +109,7 @@ def test_a_client_that_disconnects_aborts_its_request(site):
         ({"input": ["Hi"]}, "input[0] must be a JSON object"),
         ({"input": "\ud800"}, "input[0].content is not valid Unicode"),
         ({"input": [{"role": "tool", "content": "a"}]}, "input[0].role must be one of"),
-        ({"input": [message("user", "a", "input_image")]}, "input[0].content[0] has the type 'input_image'"),
+        ({"input": [message("user", "a", "input_file")]}, "input[0].content[0] has the type 'input_file'"),
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call', which is not supported"),
         ({"input": [{"id": "msg_1"}]}, "item_reference, which is not supported"),
         ({"input": [RESULT]}, "input[0] answers the call_id 'c1'"),

@@ -1,0 +1,64 @@
+"""For each kind of vision tower: how transformers' processor cuts up an image, and the tokens that stand for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vattn.runtime.scheduling.images import ResizedImage
+from vattn.workers.spec.vision import VisionConfig
+
+Encode = Callable[[str], list[int]]
+
+
+class Layout(ABC):
+    def __init__(self, vision: VisionConfig) -> None:
+        self._config: Any = vision.transformers_config()
+        self._processor = vision.image_processor()
+        self.image_token_id: int = self._config.image_token_id  # A chat template writes one for each image.
+
+    @abstractmethod
+    def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
+        """The pieces, [pieces, 3, side, side], with values from 0 to 255, and their rows and columns."""
+
+    @abstractmethod
+    def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
+        """What replaces the image's one token in the prompt."""
+
+    def _process(self, image: Image.Image, **options: object) -> Any:
+        """The worker normalises the pixels. Until then they are bytes, which take a quarter of the memory."""
+        return self._processor([image], do_rescale=False, do_normalize=False, do_convert_rgb=False, **options)
+
+
+class SmolVlmLayout(Layout):
+    """Square tiles, row by row, and then one more that shows the whole image."""
+
+    def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
+        out = self._process(image, do_pad=False, return_row_col_info=True)
+        return np.stack(out["pixel_values"][0]), out["rows"][0][0], out["cols"][0][0]
+
+    def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
+        across = image.side // self._config.vision_config.patch_size // self._config.scale_factor
+        border, tile = "<fake_token_around_image>", "<image>" * across**2
+        rows = [
+            "".join(f"{border}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(image.columns)) + "\n"
+            for row in range(image.rows)
+        ]
+        return encode("".join(rows) + "\n" * bool(rows) + f"{border}<global-img>{tile}{border}")
+
+
+class QwenLayout(Layout):
+    """Small patches, of which each square of four is a token."""
+
+    def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
+        out, side = self._process(image, temporal_patch_size=1), self._processor.patch_size
+        _, rows, columns = out["image_grid_thw"][0].tolist()
+        return out["pixel_values"].reshape(-1, 3, side, side), rows, columns
+
+    def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
+        return [self.image_token_id] * int(image.rows * image.columns // self._processor.merge_size**2)
+
+
+LAYOUTS: dict[str, type[Layout]] = {"smolvlm": SmolVlmLayout, "qwen": QwenLayout}  # by `Family.vision`

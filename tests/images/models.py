@@ -1,0 +1,155 @@
+"""Small random models that take images, and transformers as their reference."""
+
+import base64
+import copy
+import functools
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tests.families import FAMILIES, HYBRIDS, with_long_memory
+from tests.support import TINY
+from vattn import SamplingParams
+
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+SPECIAL = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *TILES]
+IMAGE_TOKEN = 256  # The 256 bytes come first.
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '[<image>]' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "<end_of_utterance>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+NORMS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.5, 0.3, 0.4]}
+QWEN_PROCESSOR = NORMS | {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4096}}
+QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+QWEN_TOWER |= {"num_position_embeddings": 36, "initializer_range": 0.2}
+SIGLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
+
+
+def _settings(model_type, text):
+    """Those of the model's config, and those of its image processor."""
+    if model_type in ("idefics3", "smolvlm"):
+        config = {"text_config": text | {"model_type": "llama"}, "vision_config": SIGLIP, "pad_token_id": 0}
+        return config, NORMS | {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}
+    tower = QWEN_TOWER | {"out_hidden_size": text["hidden_size"]}
+    if model_type == "qwen3_vl":
+        text = {"num_hidden_layers": 3, "head_dim": 32} | {k: v for k, v in text.items() if k != "num_hidden_layers"}
+        tower, rope = tower | {"deepstack_visual_indexes": [0, 1]}, {"mrope_section": [8, 5, 3]}
+    else:
+        text = TINY | FAMILIES[f"{model_type}_text"] | {k: v for k, v in text.items() if TINY.get(k) != v}
+        text["tie_word_embeddings"] = False
+        rope = {"mrope_section": [4, 2, 2], "partial_rotary_factor": 0.5}
+    text["rope_parameters"] = rope | {"rope_type": "default", "rope_theta": 100.0}
+    return {"text_config": text, "vision_config": tower}, QWEN_PROCESSOR
+
+
+def save_model(folder, model_type, **changes):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+    torch.manual_seed(0)
+    config, processor = copy.deepcopy(_settings(model_type, TINY | {"vocab_size": 320} | changes))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, image_token_id=256, **config))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_original_format=False)
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({each: index for index, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE).save_pretrained(folder)
+    return with_long_memory(str(folder)) if f"{model_type}_text" in HYBRIDS else str(folder)
+
+
+def picture(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def file_of(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    return "data:image/png;base64," + base64.b64encode(image if isinstance(image, bytes) else file_of(image)).decode()
+
+
+def user(*parts):
+    """A message of texts and Pillow images."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return {"role": "user", "content": content}
+
+
+@functools.lru_cache(maxsize=2)
+def _reference(folder):
+    from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def reference_inputs(folder, messages):
+    import transformers
+
+    model, tokenizer = _reference(folder)
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    parts = [part for each in messages if isinstance(each["content"], list) for part in each["content"]]
+    if not (images := [part["image"] for part in parts if part["type"] == "image"]):
+        return dict(tokenizer(text, return_tensors="pt"))
+    settings = json.loads(Path(folder, "preprocessor_config.json").read_text())
+    if not model.config.model_type.startswith("qwen"):
+        side = model.config.vision_config.image_size // model.config.vision_config.patch_size
+        resizer, tokens = transformers.Idefics3ImageProcessorPil(**settings), (side // model.config.scale_factor) ** 2
+        processor = transformers.Idefics3Processor(resizer, tokenizer, image_seq_len=tokens)
+        return dict(processor(text=text, images=[images], return_tensors="pt"))
+    # Qwen's whole processor needs torchvision, for video.
+    inputs = dict(transformers.Qwen2VLImageProcessorPil(**settings)(images, return_tensors="pt"))
+    first, *rest = text.split("<image>")
+    counts = inputs["image_grid_thw"].prod(1) // 4
+    text = first + "".join("<image>" * count + each for count, each in zip(counts, rest, strict=True))
+    return inputs | dict(tokenizer(text, return_tensors="pt"))
+
+
+@torch.inference_mode()
+def reference_logprobs(folder, messages, result):
+    """At each position of our output, for all tokens. It also checks the prompt's tokens."""
+    model, inputs, output = _reference(folder)[0], reference_inputs(folder, messages), result.outputs[0].token_ids
+    assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
+    assert model.config.image_token_id not in output[:-1], "transformers would take it for an image's; change the seed"
+    inputs["input_ids"] = torch.tensor([result.prompt_token_ids + output[:-1]])
+    inputs.pop("attention_mask", None)
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
+    if hasattr(model.model, "rope_deltas"):
+        model.model.rope_deltas = None  # It is left over from the call before.
+    return model(**inputs, use_cache=False).logits[0, -len(output) :].log_softmax(-1)
+
+
+def logprob_errors(folder, messages, result):
+    output, expected = result.outputs[0], reference_logprobs(folder, messages, result)
+    ours = torch.tensor([each[token].logprob for token, each in zip(output.token_ids, output.logprobs, strict=True)])
+    return (ours - expected[range(len(ours)), output.token_ids]).abs(), expected.argmax(-1).tolist()
+
+
+def assert_matches(folder, chats, results):
+    for messages, result in zip(chats, results, strict=True):
+        errors, greedy = logprob_errors(folder, messages, result)
+        assert result.outputs[0].token_ids == greedy
+        assert errors.max() < 1e-3
+
+
+A, B, C = picture(60, 35, 1), picture(60, 35, 2), picture(9, 70, 3)
+CHATS = [
+    [user(A, "What is this?")],
+    [user("Compare ", B, " with ", C, A, ", please. " * 4)],
+    [user("There is no image here.")],
+    [user(picture(1, 1), picture(3, 1, 4))],
+]
