@@ -2,8 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Scores(NamedTuple):
+    """What a layer does to its scaled attention scores before the softmax."""
+
+    softcap: float | None = None  # each score becomes softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads] in float32: one more score for each head, whose value is zero
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Spans:
     # In a sliding layer a query sees this many tokens, its own included. The tiles before the first query's window may
     # be unmapped, so cu_seqlens_k and seqused_k leave them out.
     window: int | None = None
+    scores: Scores | None = None  # None in most models
 
 
 class AttentionBackend(ABC):
@@ -33,6 +42,12 @@ class AttentionBackend(ABC):
 
     slides = False
     """The kernel respects `spans.window`. Otherwise a model with sliding layers is refused."""
+
+    adjusts_scores = False
+    """The kernel respects `spans.scores`. Otherwise a model with capped scores or attention sinks is refused."""
+
+    reads_latents = False
+    """The kernel takes values that are the last dimensions of the keys. Otherwise latent attention is refused."""
 
     replays = False
     """The kernel can run in a CUDA graph: it reads only the spans' tensors, and skips spans that have no queries.
@@ -49,4 +64,5 @@ class AttentionBackend(ABC):
 
         q and the result are [tokens, heads, head_dim]; rows after the last span do not matter.
         keys and values are [slots, max_tokens, kv_heads, head_dim], and already hold the new tokens.
+        With latent attention, the result's heads are as narrow as the values'.
         """

@@ -10,6 +10,7 @@ from vattn.workers.attention.cudnn import TorchCudnn
 from vattn.workers.attention.flash import FlashAttn, TorchFlash
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.sdpa import TorchSdpa
+from vattn.workers.attention.triton_prefill import TritonPrefill
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.spec.errors import ConfigError
 
@@ -20,32 +21,48 @@ BUILT_IN: dict[str, type[AttentionBackend]] = {
     "flash-attn": FlashAttn,
     "torch-flash": TorchFlash,
     "torch-cudnn": TorchCudnn,
+    "triton": TritonPrefill,
     "torch-sdpa": TorchSdpa,
+}
+FEATURES = {  # by the flag of a back end that has one
+    "slides": "sliding windows",
+    "adjusts_scores": "capped scores or attention sinks",
+    "reads_latents": "latent attention",
 }
 
 
 def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, head_dim: int, sliding: bool
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    sliding: bool,
+    adjusts_scores: bool = False,
+    latent: bool = False,
 ) -> AttentionBackend:
+    """With `latent` attention, `head_dim` is the values'."""
+    needs = [flag for flag, needed in zip(FEATURES, (sliding, adjusts_scores, latent), strict=True) if needed]
     half_on_gpu = device.type == "cuda" and dtype != torch.float32 and head_dim % 8 == 0
-    usable = {
+    fits = {
         "hopper": half_on_gpu and head_dim in (64, 128, 256) and is_hopper(device),
         "flash-attn": half_on_gpu and head_dim <= 128,
         "torch-flash": half_on_gpu and head_dim <= 256,
         "torch-cudnn": half_on_gpu and head_dim <= 128,
+        "triton": half_on_gpu and head_dim <= 512,
         "torch-sdpa": True,
     }
+    usable = [each for each in BUILT_IN if fits[each] and all(getattr(BUILT_IN[each], flag) for flag in needs)]
     if name == "auto":
-        if usable["hopper"]:
+        if "hopper" in usable:
             return HopperPrefill()
-        if usable["flash-attn"] and torch.cuda.get_device_capability(device)[0] in (9, 10):
+        if "flash-attn" in usable and torch.cuda.get_device_capability(device)[0] in (9, 10):
             try:
                 return FlashAttn()
             except ImportError as error:
                 log.warning("Prefill uses torch's slower kernel, since flash-attn-4 did not load (%s).", error)
-        return TorchFlash() if usable["torch-flash"] else TorchSdpa()
-    if not usable.get(name, True):
-        others = ", ".join(other for other in usable if usable[other])
+        return next(BUILT_IN[each] for each in ("torch-flash", "triton", "torch-sdpa") if each in usable)()
+    others = ", ".join(usable)
+    if not fits.get(name, True):
         raise ConfigError(
             f"--attention-backend {name} cannot run {dtype} heads of {head_dim} on {device}; use {others}."
         )
@@ -58,7 +75,6 @@ def choose_backend(
         ) from error
     if not isinstance(backend, AttentionBackend):
         raise ConfigError(f"--attention-backend {name} is not a subclass of vattn.workers.attention.AttentionBackend.")
-    if sliding and not backend.slides:
-        others = ", ".join(other for other in usable if usable[other] and BUILT_IN[other].slides)
-        raise ConfigError(f"--attention-backend {name} has no sliding windows, which this model needs; use {others}.")
+    if lacking := next((FEATURES[flag] for flag in needs if not getattr(backend, flag)), None):
+        raise ConfigError(f"--attention-backend {name} has no {lacking}, which this model needs; use {others}.")
     return backend

@@ -11,24 +11,45 @@ import torch
 import triton
 from torch import Tensor
 
+from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.decode_plan import DecodeGrid, outlasts_prefill, plan_decode
 from vattn.workers.attention.inputs import DecodeInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.hopper import decode as hopper_decode
-from vattn.workers.kernels.triton_ops.decode_attention import merge_kernel, shared_prefix_kernel, split_kv_kernel
+from vattn.workers.kernels.triton_ops.decode_attention import (
+    LOG2_E,
+    merge_kernel,
+    shared_prefix_kernel,
+    split_kv_kernel,
+)
 from vattn.workers.kernels.triton_ops.pdl import pdl_options
 from vattn.workers.transfer import Ints
 
-LOG2_E = 1.4426950408889634
+MAX_LATENT_HEADS = 32  # for one program, whose registers must hold their outputs
 
 
 class SplitKvDecode:
     """It runs csrc/decode.cu where that fits, and Triton kernels elsewhere and in steps with shared prefixes."""
 
-    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, num_sms: int) -> None:
-        """`dtype` is the queries', and `keys` is the K of any layer that it will run for."""
-        _, slot_tokens, self._kv_heads, dim = keys.shape
+    def __init__(
+        self,
+        heads: int,
+        dtype: torch.dtype,
+        keys: Tensor,
+        num_sms: int,
+        adjusts_scores: bool = False,
+        rope_dim: int = 0,
+    ) -> None:
+        """`dtype` is the queries', and `keys` is the K of any layer that it will run for.
+
+        Its calls may have `scores` only if it `adjusts_scores`. With latent attention, `rope_dim` is how many of a
+        key's dimensions come before the value.
+        """
+        _, slot_tokens, self._kv_heads, self._key_dim = keys.shape
+        dim, scale = self._key_dim - rope_dim, self._key_dim**-0.5 * LOG2_E.value
+        if rope_dim:  # the heads are divided among programs, as if each had a KV head of its own
+            self._kv_heads = next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= n * MAX_LATENT_HEADS)
         gqa_ratio, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
         # K and V tiles of 16 KB each keep a program under 100 KB, which every supported GPU can give it.
         tile = min(max(16384 // (dim_block * max(keys.element_size(), 2)), 16), 64)
@@ -36,19 +57,22 @@ class SplitKvDecode:
         large_smem = keys.is_cuda and torch.cuda.get_device_capability(keys.device) in ((8, 0), (9, 0), (10, 0))
         queries = max(triton.next_power_of_2(gqa_ratio), 16)
         prefix_queries, prefix_stages = max(2 * tile if large_smem else tile, queries), 3 if large_smem else 2
-        self._constants = (dim**-0.5 * LOG2_E, slot_tokens, keys.stride(1), heads, gqa_ratio, dim, dim_block, fp8)
+        self._constants = (scale, slot_tokens, keys.stride(1), heads, gqa_ratio, dim, dim_block, fp8, rope_dim)
         self._options = {"BLOCK_N": tile, "BLOCK_M": queries, "num_warps": 4, "num_stages": 3}
         self._prefix_options = {"BLOCK_N": tile, "BLOCK_M": prefix_queries, "num_stages": prefix_stages}
         # With heads of 256, a program has only 64 queries. One warpgroup (4 warps) multiplies that many at once, so a
         # second would only repeat its work. With an FP8 cache, converting K and V needs the registers of both.
         self._prefix_options["num_warps"] = 4 if (dim_block, prefix_queries) == (256, 64) and not fp8 else 8
+        if dim_block > 256:  # the outputs need the registers of more warps, and the stages must fit
+            for options in self._options, self._prefix_options:
+                options |= {"num_warps": 8, "num_stages": 3 if large_smem and dtype.itemsize == 2 else 1}
         self._merge_constants = (heads, dim, dim_block)
         self._gqa_ratio, self._fp8 = gqa_ratio, fp8
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)
         self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
-        if is_hopper(keys.device) and hopper_decode.supports(heads, dtype, keys):
-            self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, self._constants[0])
+        if is_hopper(keys.device) and not (adjusts_scores or rope_dim) and hopper_decode.supports(heads, dtype, keys):
+            self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale)
             self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
@@ -77,32 +101,56 @@ class SplitKvDecode:
         return inputs._replace(reserve_sms=np.array([reserve], int))
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        inputs: DecodeInputs[Tensor],
+        mixed: bool = False,
+        scores: Scores | None = None,
     ) -> None:
         """q and out are [rows, heads, head_dim]. A `mixed` step has prefills, so it wrote more than the last tokens."""
         shared, merges = inputs.shared_prefixes is not None, inputs.merges
         grid, pdl = self._triton_grid if shared else self._grid, pdl_options(q.device)
-        partial_out = q.new_empty(grid.max_partial_results(len(merges), shared), *q.shape[1:], dtype=torch.float32)
+        partial_out = q.new_empty(grid.max_partial_results(len(merges), shared), *out.shape[1:], dtype=torch.float32)
         partial_lse = partial_out.new_empty(partial_out.shape[:2])
         if self._hopper and not shared:
+            assert not scores
             waits = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS
             waits = waits if inputs.reserve_sms is None else hopper_decode.Waits.NOTHING
             results = partial_out, partial_lse, out
             self._hopper(q, keys, values, results, inputs.partition_starts, inputs.segments, waits)
         else:
             common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
-            pdl = self._run_triton(split_kv_kernel, self._options, common, out, inputs)
+            pdl = self._run_triton(split_kv_kernel, self._options, common, out, inputs, scores)
         # How many partial results the merge reads at a time. The fewer the requests, the more each of them has.
         block = 64 if grid.partitions > 16 * len(merges) and not shared else 8
         if len(merges) == grid.partitions and not (shared or mixed):  # there are more requests than partitions
             block = 2
-        self._merge(partial_out, partial_lse, out, merges, block, pdl)
+        self._merge(partial_out, partial_lse, out, merges, block, pdl, scores)
 
     def _merge(
-        self, partial_out: Tensor, partial_lse: Tensor, out: Tensor, merges: Tensor, block: int, pdl: dict[str, bool]
+        self,
+        partial_out: Tensor,
+        partial_lse: Tensor,
+        out: Tensor,
+        merges: Tensor,
+        block: int,
+        pdl: dict[str, bool],
+        scores: Scores | None,
     ) -> None:
+        sinks = scores.sinks if scores else None
         merge_kernel[(out.shape[1], len(merges))](
-            partial_out, partial_lse, out, merges, *self._merge_constants, block, num_warps=max(block // 16, 1), **pdl
+            partial_out,
+            partial_lse,
+            out,
+            sinks,
+            merges,
+            *self._merge_constants,
+            block,
+            num_warps=max(block // 16, 1),
+            **pdl,
         )
 
     def _run_triton(
@@ -112,9 +160,12 @@ class SplitKvDecode:
         common: tuple[object, ...],
         out: Tensor,
         inputs: DecodeInputs[Tensor],
+        scores: Scores | None,
     ) -> dict[str, bool]:
         """`kernel` takes the tokens that are not shared. Returns the next kernel's PDL options."""
         shared, pdl = inputs.shared_prefixes, pdl_options(out.device)
+        softcap, sinks = scores or Scores()
+        constants = *self._constants, (softcap or 0) * self._key_dim**0.5
         # The two kernels overlap, since one is bound by arithmetic and the other by memory.
         side_stream = self._side_stream if shared else None
         if side_stream:
@@ -123,11 +174,11 @@ class SplitKvDecode:
             pdl = {"USE_PDL": False}
         if shared:
             shared_prefix_kernel[(self._kv_heads, len(shared.segments))](
-                *common, shared.segments, shared.members, *self._constants, **self._prefix_options
+                *common, shared.segments, shared.members, *constants, **self._prefix_options
             )
         with torch.cuda.stream(side_stream) if side_stream else contextlib.nullcontext():
             kernel[(self._kv_heads, len(inputs.partition_starts) - 1)](
-                *common, out, inputs.partition_starts, inputs.segments, *self._constants, **options, **pdl
+                *common, out, sinks, inputs.partition_starts, inputs.segments, *constants, **options, **pdl
             )
         if side_stream:
             torch.cuda.current_stream().wait_stream(side_stream)

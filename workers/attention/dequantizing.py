@@ -33,13 +33,14 @@ class Dequantizing(AttentionBackend):
         """`longest` is the most tokens that a span's queries see."""
         self._inner, self._longest = inner, round_up(longest, inner.tile)
         self.slides = inner.slides
-        self._plans: dict[int | None, tuple[Spans, list[_Pass]]] = {}  # by window; a step's layers share them
+        # By window. A step's layers share them, and the tensor of the spans' lengths tells one step from the next.
+        self._plans: dict[int | None, tuple[Tensor, list[_Pass]]] = {}
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
         heads = keys.shape[2:]
         room = max(self._longest, SMALLEST_SCRATCH // (2 * heads.numel() * q.element_size()))
-        if spans.window not in self._plans or self._plans[spans.window][0] is not spans:
-            self._plans[spans.window] = spans, list(self._passes(spans, room))
+        if spans.window not in self._plans or self._plans[spans.window][0] is not spans.seqused_k:
+            self._plans[spans.window] = spans.seqused_k, list(self._passes(spans, room))
         passes = self._plans[spans.window][1]
         # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
         tokens = room if q.is_cuda else max(len(each.sources) * each.slot_tokens for each in passes)
@@ -48,7 +49,7 @@ class Dequantizing(AttentionBackend):
         def run(part: _Pass, queries: Tensor) -> Tensor:
             copies = scratch[:, : len(part.sources) * part.slot_tokens].unflatten(1, (-1, part.slot_tokens)).unbind()
             fp8_kernels_for(q.device).dequantize_cache(keys, values, part.sources, *copies)
-            return self._inner.attend(queries, copies[0], copies[1], part.spans)
+            return self._inner.attend(queries, copies[0], copies[1], replace(part.spans, scores=spans.scores))
 
         if len(passes) == 1:
             return run(passes[0], q)

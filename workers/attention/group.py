@@ -1,14 +1,13 @@
 """Attention for the layers of one cache spec: which kernels run, and what they are given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.attention.backend import AttentionBackend, Scores, Spans
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.inputs import DecodeInputs, GroupInputs, PrefillInputs
 from vattn.workers.batch import Batch, BatchShape, SharedPrefix
@@ -30,7 +29,14 @@ class Decode(Protocol):
     ) -> DecodeInputs[Ints]: ...
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        inputs: DecodeInputs[Tensor],
+        mixed: bool = False,
+        scores: Scores | None = None,
     ) -> None: ...
 
 
@@ -40,6 +46,7 @@ class AttentionGroup:
     slot_tokens: int
     backend: AttentionBackend
     decode: Decode | None  # None on a CPU, where the back end takes the decodes too
+    adjusts_scores: bool = False  # whether its layers may give `scores`
 
     def plan(self, batch: Batch, prefills: int, shape: BatchShape, in_graph: bool) -> GroupInputs[Ints]:
         """The batch's first `prefills` rows go to the back end. A graph runs decode even for a step that has none."""
@@ -74,17 +81,20 @@ class AttentionGroup:
         spans: Spans | None,
         decode: DecodeInputs[Tensor] | None,
         mixed: bool,
+        scores: Scores | None = None,
     ) -> Tensor:
         """q and the result are [tokens, heads, head_dim]. `mixed` says that the step has prefills."""
+        if spans and scores:
+            spans = replace(spans, scores=scores)
         if not spans:
-            out = torch.empty_like(q)
+            out = q.new_empty(*q.shape[:2], values.shape[3])
         elif decode and decode.reserve_sms is not None:
             assert isinstance(self.backend, HopperPrefill)
             out = self.backend.attend(q, keys, values, spans, decode.reserve_sms)
         else:
             out = self.backend.attend(q, keys, values, spans).contiguous()
         if decode and self.decode:
-            self.decode(q, keys, values, out, decode, mixed)
+            self.decode(q, keys, values, out, decode, mixed, scores)
         return out
 
     def _plan_prefill(self, batch: Batch, prefills: int, padded_prefills: int) -> PrefillInputs[Ints]:

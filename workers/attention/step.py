@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from vattn.workers.attention.backend import Spans
+from vattn.workers.attention.backend import Scores, Spans
 from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.inputs import AttentionInputs, LastLayerInputs
 from vattn.workers.batch import Batch, BatchShape
@@ -90,7 +90,7 @@ class StepAttention:
     inputs: AttentionInputs[Tensor]
     spans: Sequence[Spans | None]  # for each group; None if the step has no prefills
 
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: int, qkv: Tensor, scores: Scores | None = None) -> Tensor:
         """Apply RoPE, write K and V to the cache, and attend.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [output rows, heads * head_dim].
@@ -103,8 +103,8 @@ class StepAttention:
             qkv, rope, inputs.req_ids, inputs.positions, keys, values, inputs.rope_positions
         )
         if (last := self._last_layer(layer)) and last.decode:
-            return group.attend(q[last.output_rows], keys, values, None, last.decode, mixed=True).flatten(1)
-        out = group.attend(q, keys, values, spans, inputs.groups[index].decode, mixed=spans is not None)
+            return group.attend(q[last.output_rows], keys, values, None, last.decode, True, scores).flatten(1)
+        out = group.attend(q, keys, values, spans, inputs.groups[index].decode, spans is not None, scores)
         return self.output_rows(layer, out).flatten(1)
 
     def gated_delta(

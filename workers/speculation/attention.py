@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vattn.workers.attention.backend import Spans
+from vattn.workers.attention.backend import Scores, Spans
 from vattn.workers.attention.decode_plan import DecodeGrid, plan_decode
 from vattn.workers.attention.group import AttentionGroup, Decode
 from vattn.workers.attention.inputs import AttentionInputs, DecodeInputs
@@ -19,21 +19,22 @@ from vattn.workers.transfer import Ints
 
 def for_speculation(attention: Attention, heads: int, dtype: torch.dtype, max_drafts: int) -> Attention:
     """The same attention, for decodes that have drafts. `heads` and `dtype` are this rank's queries'."""
-    keys = {layer.group: layer.keys for layer in attention.layers if isinstance(layer, AttentionLayer)}
+    layers = {layer.group: layer for layer in attention.layers if isinstance(layer, AttentionLayer)}
     groups = [
-        _Group(group.window, group.slot_tokens, group.backend, _decode(heads, dtype, keys[index], max_drafts))
+        _Group(**vars(group) | {"decode": _decode(heads, dtype, group, layers[index], max_drafts)})
         for index, group in enumerate(attention.groups)
     ]
     return replace(attention, groups=groups)
 
 
-def _decode(heads: int, dtype: torch.dtype, keys: Tensor, max_drafts: int) -> Decode:
+def _decode(heads: int, dtype: torch.dtype, group: AttentionGroup, layer: AttentionLayer, max_drafts: int) -> Decode:
+    keys, rope_dim = layer.keys, layer.keys.shape[3] - layer.values.shape[3]
     if not keys.is_cuda:
         return TorchDecode()
     from vattn.workers.speculation.attention_gpu import DraftsDecode  # late, since it loads Triton
 
     num_sms = torch.cuda.get_device_properties(keys.device).multi_processor_count
-    return DraftsDecode(heads, dtype, keys, num_sms, max_drafts)
+    return DraftsDecode(heads, dtype, keys, num_sms, max_drafts, group.adjusts_scores, rope_dim)
 
 
 def at_positions(attention: Attention, inputs: AttentionInputs[Tensor], positions: Tensor) -> AttentionInputs[Tensor]:
@@ -70,9 +71,10 @@ class _Group(AttentionGroup):
         spans: Spans | None,
         decode: DecodeInputs[Tensor] | None,
         mixed: bool,
+        scores: Scores | None = None,
     ) -> Tensor:
         """Under a window, each draft is a decode of its own, which reads K and V that other rows have written."""
-        return super().attend(q, keys, values, spans, decode, mixed or bool(self.window))
+        return super().attend(q, keys, values, spans, decode, mixed or bool(self.window), scores)
 
 
 class TorchDecode:
@@ -91,7 +93,14 @@ class TorchDecode:
         return plan_decode(DecodeGrid(partitions=4, tile=8), req_ids, lengths, (), padded_requests, window, first_row)
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        inputs: DecodeInputs[Tensor],
+        mixed: bool = False,
+        scores: Scores | None = None,
     ) -> None:
         bounds = defaultdict[tuple[int, int], list[int]](list)
         for row, req_id, start, end, _ in inputs.segments[: int(inputs.partition_starts[-1])].tolist():
@@ -99,4 +108,4 @@ class TorchDecode:
         for (row, req_id), (start, *between, end) in bounds.items():
             assert between[::2] == between[1::2], "a query's segments must adjoin"
             k, v = keys[req_id, start:end].to(q.dtype), values[req_id, start:end].to(q.dtype)
-            attend_one(q[row : row + 1], k, v, out[row : row + 1])
+            attend_one(q[row : row + 1], k, v, out[row : row + 1], scores=scores)

@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.attention.decode_plan import plan_decode
 from vattn.workers.attention.inputs import DecodeInputs, SharedPrefixInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
-from vattn.workers.kernels.triton_ops.decode_attention import attend_to_tokens
+from vattn.workers.kernels.triton_ops.decode_attention import attend_to_tokens, with_sinks
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait
 from vattn.workers.transfer import Ints, padded
 
@@ -34,6 +35,7 @@ def split_kv_drafts_kernel(
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     partition_starts: tl.tensor,
     # [segments, 8]: the five columns of `split_kv_kernel`, for the run's first query; how many queries the run has; how
     # many partials each of them has; and 1 in the run's last segment, where the nth query sees n more tokens.
@@ -46,6 +48,8 @@ def split_kv_drafts_kernel(
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     FP8: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,  # at least GROUP for each query of a run
     USE_PDL: tl.constexpr,
@@ -61,15 +65,29 @@ def split_kv_drafts_kernel(
         start, end, partial = tl.load(segment + 2), tl.load(segment + 3), tl.load(segment + 4)
         count, is_last = tl.load(segment + 5), tl.load(segment + 7)
         mask = (nth < count)[:, None] & (d < DIM)[None, :]
-        offsets = ((tl.load(segment) + nth) * HEADS + head)[:, None] * DIM + d[None, :]
-        slot = tl.load(segment + 1).to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + kv_head * DIM
-        queries, ends = tl.load(q + offsets, mask, 0.0), end + is_last * tl.minimum(nth, count - 1)
+        place = ((tl.load(segment) + nth) * HEADS + head)[:, None]
+        slot = tl.load(segment + 1).to(tl.int64) * SLOT_TOKENS * TOKEN_STRIDE + (0 if ROPE_DIM else kv_head * DIM)
+        queries, ends = q + place * (ROPE_DIM + DIM), end + is_last * tl.minimum(nth, count - 1)
         last_end = end + is_last * (count - 1)
         result, lse = attend_to_tokens(
-            queries, keys + slot, values + slot, start, last_end, SCALE, TOKEN_STRIDE, DIM, BLOCK_N, True, ends
+            queries,
+            (nth < count)[:, None],
+            keys + slot,
+            values + slot,
+            start,
+            last_end,
+            SCALE,
+            TOKEN_STRIDE,
+            DIM,
+            BLOCK_DIM,
+            BLOCK_N,
+            SOFTCAP,
+            ROPE_DIM,
+            True,
+            ends,
         )
         if partial < 0:
-            tl.store(out + offsets, result, mask)
+            tl.store(out + place * DIM + d[None, :], with_sinks(result, lse, sinks, head, nth < count), mask)
         else:
             partial_head = (partial + nth * tl.load(segment + 6)) * HEADS + head
             tl.store(partial_out + partial_head[:, None] * DIM + d[None, :], result, mask)
@@ -79,8 +97,17 @@ def split_kv_drafts_kernel(
 class DraftsDecode(SplitKvDecode):
     """Steps without drafts run on the base class's kernels. So do layers with a window, which read few tokens."""
 
-    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, num_sms: int, max_drafts: int) -> None:
-        super().__init__(heads, dtype, keys, num_sms)
+    def __init__(
+        self,
+        heads: int,
+        dtype: torch.dtype,
+        keys: Tensor,
+        num_sms: int,
+        max_drafts: int,
+        adjusts_scores: bool = False,
+        rope_dim: int = 0,
+    ) -> None:
+        super().__init__(heads, dtype, keys, num_sms, adjusts_scores, rope_dim)
         self._max_run = max(min(1 + max_drafts, min(self._triton_grid.tile, MAX_QUERIES) // self._gqa_ratio), 1)
         self._run_grid = replace(self._triton_grid, prefix_requests=self._triton_grid.prefix_requests // self._max_run)
         queries = triton.next_power_of_2(self._max_run * self._gqa_ratio)
@@ -139,14 +166,21 @@ class DraftsDecode(SplitKvDecode):
         return DecodeInputs(plan.partition_starts, segments, all_merges, shared)
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, inputs: DecodeInputs[Tensor], mixed: bool = False
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        inputs: DecodeInputs[Tensor],
+        mixed: bool = False,
+        scores: Scores | None = None,
     ) -> None:
         if inputs.segments.shape[1] != SEGMENT_COLUMNS.value:
-            return super().__call__(q, keys, values, out, inputs, mixed)
+            return super().__call__(q, keys, values, out, inputs, mixed, scores)
         shared, merges = inputs.shared_prefixes is not None, inputs.merges
         partials = self._max_run * self._run_grid.max_partial_results(len(merges), shared)
-        partial_out = q.new_empty(partials, *q.shape[1:], dtype=torch.float32)
+        partial_out = q.new_empty(partials, *out.shape[1:], dtype=torch.float32)
         partial_lse = partial_out.new_empty(partial_out.shape[:2])
         common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
-        pdl = self._run_triton(split_kv_drafts_kernel, self._run_options, common, out, inputs)
-        self._merge(partial_out, partial_lse, out, merges, 8, pdl)
+        pdl = self._run_triton(split_kv_drafts_kernel, self._run_options, common, out, inputs, scores)
+        self._merge(partial_out, partial_lse, out, merges, 8, pdl, scores)

@@ -13,7 +13,15 @@ import torch
 
 FILES = [
     Path(__file__).with_name(f"test_{name}.py")
-    for name in ("kernels", "fp8_kernels", "packed_kernels", "delta_kernels", "draft_kernels", "experts")
+    for name in (
+        "kernels",
+        "fp8_kernels",
+        "packed_kernels",
+        "delta_kernels",
+        "draft_kernels",
+        "experts",
+        "attention_variants",
+    )
 ]
 LAUNCHED = "Launched kernels:"
 

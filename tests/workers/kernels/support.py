@@ -65,7 +65,7 @@ def spans_of(req_ids, counts, lengths, slot_tokens):
 
 
 def exact_attention(q, keys, values, spans):
-    dense = torch.zeros(2, len(keys), spans.max_length, *keys.shape[2:], device=DEVICE)
+    dense = [torch.zeros(len(keys), spans.max_length, *each.shape[2:], device=DEVICE) for each in (keys, values)]
     for req_id, length in zip(spans.req_ids, spans.lengths, strict=True):
-        dense[0, req_id, :length], dense[1, req_id, :length] = keys[req_id, :length], values[req_id, :length]
+        dense[0][req_id, :length], dense[1][req_id, :length] = keys[req_id, :length], values[req_id, :length]
     return TorchSdpa().attend(q.float(), *dense, spans)

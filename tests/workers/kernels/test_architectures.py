@@ -10,7 +10,9 @@ import torch
 
 from tests.workers.kernels.simulated_gpu import SMS, SimulatedGpu
 from tests.workers.kernels.triton_kernels import triton_kernel_names
+from vattn.workers.attention.backend import Scores, Spans
 from vattn.workers.attention.decode import SplitKvDecode
+from vattn.workers.attention.triton_prefill import TritonPrefill
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
@@ -72,6 +74,28 @@ def launch_decode_with_drafts(gpu, heads, keys):
     decode(q, keys, keys, torch.empty_like(q), upload_nested(torch.device("cpu"), tables))
 
 
+def launch_attention_variant(gpu, heads, kv_heads, dim, rope_dim=0, window=None, scores=None):
+    keys, q, table = gpu.empty(256, 8192, kv_heads, dim), gpu.empty(64, heads, dim), gpu.empty(4, dtype=I32)
+    spans = Spans([], [], [], 64, 8192, table, table, table, window, scores)
+    out = TritonPrefill().attend(q, keys, keys[..., rope_dim:], spans)
+    decode = SplitKvDecode(heads, BF16, keys, SMS, bool(scores), rope_dim)
+    tables = decode.plan(np.arange(64), np.full(64, 2000), [(1024, np.arange(64))], 64, window)
+    decode(q, keys, keys[..., rope_dim:], out, upload_nested(torch.device("cpu"), tables), scores=scores)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    [
+        (90, (16, 2, 512)),  # Gemma 4's full layers
+        (120, (20, 1, 576, 64)),  # GLM-4.7-Flash
+        (120, (16, 8, 256, 0, 4096, Scores(softcap=50.0))),  # Gemma 2
+    ],
+)
+def test_the_widest_heads_fit_hoppers_tiles_and_the_least_shared_memory(arch, shape, monkeypatch):
+    launch_attention_variant(gpu := SimulatedGpu(arch, monkeypatch), *shape)
+    assert_kernels_fit(gpu, arch)
+
+
 def launch_gated_delta(gpu):
     """With the shapes of Qwen3.5 27B."""
     layer = GpuRecurrentLayer(gpu.empty(256, 3, 10240), gpu.empty(256, 48, 128, 128, dtype=F32))
@@ -104,6 +128,7 @@ def launch_16_and_32_bit_kernels(gpu):
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])
     launch_decode(gpu, F32, F32, [(64, True)])
     launch_decode_with_drafts(gpu, HEADS, cache(gpu, BF16)[0])
+    launch_attention_variant(gpu, 64, 8, 64, window=128, scores=Scores(sinks=gpu.empty(64, dtype=F32)))  # gpt-oss
     launch_gated_delta(gpu)
 
 
@@ -150,6 +175,10 @@ def test_every_triton_kernel_compiles_and_fits(arch, monkeypatch):
     if has_fp8(gpu.device):
         launch_fp8_kernels(gpu)
         assert {kernel.name for kernel, _, _ in gpu.triton_launches} == triton_kernel_names()
+    assert_kernels_fit(gpu, arch)
+
+
+def assert_kernels_fit(gpu, arch):
     for kernel, _, _ in gpu.triton_launches:
         assert f".target sm_{arch}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_BYTES[arch], (kernel.name, kernel.src.constants)
