@@ -64,7 +64,7 @@ def our_kernels(
     tiles: Matvec | Grouped | None, layer: Layer, x: Tensor, logits: Tensor, weights: Weights, residual: Tensor
 ) -> None:
     topk_ids, topk_weights = select_experts(logits, layer.top_k, True, layer.shared)
-    fused_moe(x, topk_ids, topk_weights, weights[0], weights[1], residual, tiles)
+    fused_moe(x, topk_ids, topk_weights, weights[0], weights[1], residual, tiles=tiles)
 
 
 def make_weights(layer: Layer, empty: Empty) -> Weights:

@@ -27,6 +27,15 @@ class CacheSpec:
         return self.tensors * self.kv_heads * self.head_dim * self.element_bytes
 
 
+@dataclass(frozen=True)
+class LatentSpec(CacheSpec):
+    """Latent attention's one vector for a token. It is the key, and without its first dimensions it is the value."""
+
+    rope_dim: int = 0  # those first dimensions
+
+    tensors: ClassVar[int] = 1
+
+
 STATE_ALIGNMENT = 128  # each tensor of a state starts at a multiple of this many bytes
 
 

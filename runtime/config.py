@@ -235,7 +235,7 @@ class EngineConfig:
     attention_backend: str = _setting(
         "auto",
         parse.text,
-        "The prefill kernel: hopper, flash-attn, torch-flash, torch-cudnn, torch-sdpa or module:Class.",
+        "The prefill kernel: hopper, flash-attn, torch-flash, torch-cudnn, triton, torch-sdpa or module:Class.",
     )
     enforce_eager: bool = _setting(False, parse.switch, "Use no CUDA graphs.")
 

@@ -51,7 +51,10 @@ def save_random(folder, config, max_shard_size="1GB"):
 def reference(model, dtype=torch.float32, device="cpu"):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    if getattr(loaded.config, "attn_logit_softcapping", None):
+        loaded.set_attn_implementation("eager")  # its default leaves the cap out
+    return loaded
 
 
 @torch.inference_mode()

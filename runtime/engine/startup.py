@@ -19,8 +19,10 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
-    if config.dtype == "float16" and model.architecture.startswith("Gemma3"):
-        raise ConfigError("Gemma 3's activations overflow float16; use --dtype bfloat16 or float32.")
+    if config.dtype == "float16" and model.architecture.startswith(("Gemma2", "Gemma3", "Gemma4")):
+        raise ConfigError("Gemma's activations can overflow float16; use --dtype bfloat16 or float32.")
+    if model.latent and config.kv_cache_dtype == "fp8":
+        raise ConfigError(f"{config.model} has latent attention, which has no FP8 cache. Leave out --kv-cache-dtype.")
     if model.runs_on_transformers and (model.quantization or config.quantization):
         raise ConfigError(
             f"{model.architecture} runs only unquantised. Quantised weights are for {', '.join(FAMILIES)}."
@@ -30,8 +32,9 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
     if model.encoder:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)
-    heads, kv_heads = model.heads, model.kv_heads
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+    heads, kv_counts = model.heads, sorted({model.kv_heads, *model.full_heads[:1]})
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and all(kv % n == 0 or n % kv == 0 for kv in kv_counts)]
+    kv_heads = " or ".join(map(str, kv_counts))
     counts = f"{heads} heads and {kv_heads} KV heads"
     if delta := model.delta:
         sizes = [n for n in sizes if delta.key_heads % n == 0]

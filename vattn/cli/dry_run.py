@@ -60,7 +60,12 @@ def _shown(value: object) -> str:
 def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
     yield "name", config.model
     yield "architecture", model.architecture + (", run by transformers' code" if model.runs_on_transformers else "")
-    yield "shape", f"{model.layers} layers, {model.heads} heads, {model.kv_heads} KV heads of {model.head_dim}"
+    cached = f"{model.kv_heads} KV heads of {model.head_dim}"
+    if model.latent:
+        cached = f"a latent vector of {model.latent.kv_rank} + {model.head_dim}"
+    elif model.full_heads:
+        cached += ", and {} of {} without a window".format(*model.full_heads)
+    yield "shape", f"{model.layers} layers, {model.heads} heads, {cached}"
     if delta := model.delta:
         heads = f"{delta.value_heads} heads of {delta.key_dim} by {delta.value_dim}"
         yield "Gated DeltaNet", f"in {len(delta.layers)} of the layers, with {heads}"

@@ -24,6 +24,7 @@ class AttentionLayer(NamedTuple):
     values: Tensor
     rope: Tensor  # [positions, head_dim]: the cosines, then the sines
     group: int  # an index into `Attention.groups`
+    writes: bool = True  # otherwise the K and V are an earlier layer's
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,15 @@ class StepAttention:
         """Apply RoPE, write K and V to the cache, and attend.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [output rows, heads * head_dim].
+        It has no K and V in a layer that reads another's cache, and no V in latent attention.
         """
         attention, inputs, cache = self.attention, self.inputs, self.attention.layers[layer]
         assert isinstance(cache, AttentionLayer)
-        keys, values, rope, index = cache
+        keys, values, rope, index, writes = cache
         group, spans = attention.groups[index], self.spans[index]
+        written = (keys, values) if writes else (keys[:, :, :0], values[:, :, :0])
         q = attention.kernels.rope_and_cache(
-            qkv, rope, inputs.req_ids, inputs.positions, keys, values, inputs.rope_positions
+            qkv, rope, inputs.req_ids, inputs.positions, *written, inputs.rope_positions
         )
         if (last := self._last_layer(layer)) and last.decode:
             return group.attend(q[last.output_rows], keys, values, None, last.decode, True, scores).flatten(1)

@@ -12,6 +12,7 @@ class Stacked(NamedTuple):
 
     expert: int
     experts: int
+    transposed: bool = False  # each matrix is stored as [inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Parameter:
     sources: Sequence[Source]
     dtype: torch.dtype | None = None  # None is the model's
     experts: int = 0  # if set, the sources go expert by expert, and the parameter gets a first dimension of this size
-    padding: int = 0  # rows of zeros after the last source
+    padding: int = 0  # rows after the last source
+    padding_value: float = 0
 
     @property
     def shape(self) -> tuple[int, ...]:

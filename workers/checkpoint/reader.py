@@ -18,7 +18,9 @@ FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")  # as safetensors names them
 
 # Model files use the names of a plain `...ForCausalLM`. A base model is saved without their `model.` prefix, and a
 # multimodal one keeps its text model under `language_model` or `text_model`.
-BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.|text_model\.)?(model\.)?(?=(embed_tokens|layers|norm)\.)")
+BODY_PREFIX = re.compile(
+    r"^(model\.)?(language_model\.|text_model\.)?(model\.)?(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)"
+)
 HEAD_PREFIX = re.compile(r"^language_model\.(?=lm_head\.)")
 
 
@@ -54,7 +56,9 @@ class Checkpoint:
 
     def check_shape(self, source: Source) -> None:
         file, stored_name = self._entry(source.name)
-        implied = [source.stacked.experts, *source.shape] if source.stacked else list(source.shape)
+        implied = list(source.shape)
+        if stacked := source.stacked:
+            implied = [stacked.experts, *implied[:: -1 if stacked.transposed else 1]]
         if (shape := file.get_slice(stored_name).get_shape()) != implied:
             raise ConfigError(f"{stored_name} has the shape {shape}, but config.json implies {implied}.")
 
@@ -63,9 +67,10 @@ class Checkpoint:
         file, stored_name = self._entry_to_read(source.name)
         if not source.part:
             return torch.empty(source.local_shape)
-        index = (slice(None),) * source.dim + (slice(source.part.start, source.part.stop),)
+        transposed = bool(source.stacked and source.stacked.transposed)
+        index = (slice(None),) * (source.dim ^ transposed) + (slice(source.part.start, source.part.stop),)
         part: Tensor = file.get_slice(stored_name)[(source.stacked.expert, *index) if source.stacked else index]
-        return part
+        return part.T if transposed else part
 
     def read_scales(self, name: str) -> Tensor:
         """A whole tensor of quantisation scales, in float32."""
@@ -94,6 +99,10 @@ class Checkpoint:
         if not (self.dtype(first) in FLOAT_DTYPES and self.dtype(second) in FLOAT_DTYPES):
             return False
         return torch.equal(self._read_whole(first), self._read_whole(second))
+
+    def excuse(self, *prefixes: str) -> None:
+        """The tensors whose names begin with one of these do not count as unread."""
+        self._unread -= {entry for name, entry in self._entries.items() if name.startswith(prefixes)}
 
     def unread_names(self) -> list[str]:
         """The stored names of the tensors that nothing has read so far."""

@@ -9,7 +9,7 @@ from vattn.kvmem.backends.devices import fit_geometry
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size
-from vattn.kvmem.spec import CacheSpec, LayerSpec
+from vattn.kvmem.spec import CacheSpec, LatentSpec, LayerSpec
 from vattn.workers.attention.backend import AttentionBackend
 from vattn.workers.attention.choice import choose_backend
 from vattn.workers.attention.dequantizing import for_fp8_cache
@@ -31,14 +31,22 @@ Backends = dict[int, AttentionBackend]  # by head_dim
 
 def choose_backends(config: WorkerConfig, specs: tuple[LayerSpec, ...], device: torch.device) -> Backends:
     backends, dtype = {}, getattr(torch, config.dtype)
+    drafter = config.speculative_config and config.speculative_config.model  # it shares the model's back ends
+    adjusts_scores = config.model.adjusts_scores or bool(drafter and drafter.adjusts_scores)
     kv_specs = [spec for spec in specs if isinstance(spec, CacheSpec)]
     for head_dim in dict.fromkeys(spec.head_dim for spec in kv_specs):
-        windows = [spec.window for spec in kv_specs if spec.head_dim == head_dim]
-        backend = choose_backend(config.attention_backend, device, dtype, head_dim, any(windows))
+        alike = [spec for spec in kv_specs if spec.head_dim == head_dim]
+        windows, rope_dim = [spec.window for spec in alike], max(map(_rope_dim, alike))
+        needs = any(windows), adjusts_scores, bool(rope_dim)
+        backend = choose_backend(config.attention_backend, device, dtype, head_dim - rope_dim, *needs)
         if config.kv_cache_dtype == "fp8":
             backend = for_fp8_cache(backend, config, device, head_dim, windows)
         backends[head_dim] = backend
     return backends
+
+
+def _rope_dim(spec: CacheSpec) -> int:
+    return spec.rope_dim if isinstance(spec, LatentSpec) else 0
 
 
 def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends: Backends, memory: Backend) -> Geometry:
@@ -63,25 +71,35 @@ def build_attention(
     """For the layers of `config.model`, which are the cache's from `first_layer` on."""
     geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
     tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
-    own = range(first_layer, first_layer + config.model.layers)
+    adjusts_scores = config.model.adjusts_scores
+    own = range(first_layer, first_layer + config.model.cached_layers)
     kv_groups, groups = [group for group in geometry.kv_groups if any(n in own for n in group.layers)], []
     for group in kv_groups:
+        if rope_dim := _rope_dim(group.spec):
+            for layer in group.layers:
+                tensors[layer].append(tensors[layer][0][..., rope_dim:])  # the values
         decode = None
         if device.type == "cuda":
             from vattn.workers.attention.decode import SplitKvDecode  # late, since it loads Triton
 
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-            decode = SplitKvDecode(config.model.heads // shard.size, dtype, tensors[group.layers[0]][0], num_sms)
-        groups.append(AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode))
+            heads, keys = config.model.heads // shard.size, tensors[group.layers[0]][0]
+            decode = SplitKvDecode(heads, dtype, keys, num_sms, adjusts_scores, rope_dim)
+        groups.append(
+            AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode, adjusts_scores)
+        )
     group_of = {layer: index for index, group in enumerate(kv_groups) for layer in group.layers}
     ropes = rope_tables(config.model, config.max_model_len, device)
     layers = [
         AttentionLayer(first, second, ropes[n - first_layer], group_of[n])
         if n in group_of
         else recurrent_layer(first.view(dtype), second)
-        for n, (first, second) in enumerate(tensors)
-        if n in own
+        for n, (first, second) in zip(own, tensors[first_layer:], strict=False)
     ]
+    for layer in range(config.model.cached_layers, config.model.layers):
+        owner = layers[config.model.cache_owner(layer)]
+        assert isinstance(owner, AttentionLayer)
+        layers.append(owner._replace(writes=False))
     return Attention(layers, groups, kernels_for(device))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
 from vattn.workers.spec.model_shape import MoeShape
 
@@ -40,6 +41,7 @@ class Kernels(Protocol):
         gate_up: Tensor,
         down: Tensor,
         residual: Tensor | None = None,
+        mlp: ExpertMlp = PLAIN_MLP,
     ) -> Tensor: ...
 
     def rope_and_cache(
@@ -86,6 +88,7 @@ class Fp8Kernels(Protocol):
         gate_up: Fp8Weight,
         down: Fp8Weight,
         residual: Tensor | None = None,
+        mlp: ExpertMlp = PLAIN_MLP,
     ) -> Tensor: ...
 
     def dequantize_cache(

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.kernels import reference
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, MIN_AMAX, Fp8Activations, Fp8Weight
 
 
@@ -44,13 +45,17 @@ def fused_moe(
     gate_up: Fp8Weight,
     down: Fp8Weight,
     residual: Tensor | None = None,
+    mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
     """The activations are quantised if the average expert has more than MAX_UNQUANTIZED_ROWS tokens."""
     w8a8, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         tokens, rank = torch.where(topk_ids == expert)
-        inner = matmul(quantize(x[tokens]) if w8a8 else x[tokens], gate_up[expert], None, gated=True)
-        out[tokens] += matmul(quantize(inner) if w8a8 else inner, down[expert], None) * topk_weights[tokens, rank, None]
+        (gate_up_bias, down_bias), is_silu = mlp.biases_of(expert), mlp.activation == "silu"
+        inner = matmul(quantize(x[tokens]) if w8a8 else x[tokens], gate_up[expert], gate_up_bias, gated=is_silu)
+        inner = inner if is_silu else reference.activate(inner, mlp)
+        outputs = matmul(quantize(inner) if w8a8 else inner, down[expert], down_bias)
+        out[tokens] += outputs * topk_weights[tokens, rank, None]
     return out.to(x.dtype) if residual is None else residual.copy_(residual + out)
 
 

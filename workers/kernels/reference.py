@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX
 from vattn.workers.spec.model_shape import MoeShape
 
@@ -36,6 +37,13 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 def gelu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     return (F.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
+
+
+def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
+    if mlp.activation != "clamped":
+        return gelu_mul(gate_up) if mlp.activation == "gelu" else silu_mul(gate_up)
+    gate, up = gate_up[:, ::2].float().clamp(max=mlp.limit), gate_up[:, 1::2].float().clamp(-mlp.limit, mlp.limit)
+    return (gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up + 1)).to(gate_up.dtype)
 
 
 def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
@@ -72,7 +80,13 @@ def select_grouped_experts(logits: Tensor, bias: Tensor, moe: MoeShape, shared: 
 
 
 def fused_moe(
-    x: Tensor, topk_ids: Tensor, topk_weights: Tensor, gate_up: Tensor, down: Tensor, residual: Tensor | None = None
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    residual: Tensor | None = None,
+    mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
     """Each token's weighted sum of its experts' MLPs, added in place to `residual` if that is given.
 
@@ -81,8 +95,9 @@ def fused_moe(
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         tokens, rank = torch.where(topk_ids == expert)
-        inner = silu_mul(F.linear(x[tokens], gate_up[expert]))
-        out[tokens] += F.linear(inner, down[expert]) * topk_weights[tokens, rank, None]
+        gate_up_bias, down_bias = mlp.biases_of(expert)
+        inner = activate(F.linear(x[tokens], gate_up[expert], gate_up_bias), mlp)
+        out[tokens] += F.linear(inner, down[expert], down_bias) * topk_weights[tokens, rank, None]
     return out.to(x.dtype) if residual is None else residual.copy_(residual + out)
 
 
@@ -98,16 +113,19 @@ def rope_and_cache(
     """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim].
 
     If `rope` is narrower than a head, only that many of each head's first dimensions are rotated. `qkv` may be some of
-    the columns of a wider tensor. `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
+    the columns of a wider tensor. It has no V if the values are a part of the keys, as in latent attention.
+    `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
     """
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.unflatten(1, (-1, head_dim))
+    q_heads = heads.shape[1] - kv_heads * (2 if values.shape == keys.shape else 1)
     cos, sin = rope[positions if rope_positions is None else rope_positions, None].chunk(2, dim=-1)
-    x1, x2, rest = heads[:, :-kv_heads].tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
+    x1, x2, rest = heads[:, : q_heads + kv_heads].tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
     rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=-1).to(qkv.dtype)
-    for cache, new in ((keys, rotated[:, -kv_heads:]), (values, heads[:, -kv_heads:])):
-        cache[req_ids, positions] = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if cache.dtype == FP8 else new
-    return rotated[:, :-kv_heads]
+    for cache, new in ((keys, rotated[:, q_heads:]), (values, heads[:, q_heads + kv_heads :])):
+        if new.numel():
+            cache[req_ids, positions] = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if cache.dtype == FP8 else new
+    return rotated[:, :q_heads]
 
 
 def max_logit(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,13 +39,13 @@ class MixtureOfExperts:
                 self._shared_mlp = GatedMlp(context, f"{name}.{self.shared_name}", size=moe.shared_size)
         self._router = self._declare_router(context, name)
         self._experts = quant.declare_experts(
-            Parameter([source for expert in experts for source in expert[:2]], experts=len(experts)),
-            Parameter([expert[2] for expert in experts], experts=len(experts)),
+            Parameter([source for expert in experts for source in expert[:-1]], experts=len(experts)),
+            Parameter([expert[-1] for expert in experts], experts=len(experts)),
         )
         self._count = len(experts)
 
     def _matrices(self, context: LayerContext, name: str, expert: int, matrices: Sequence[str]) -> list[Source]:
-        """An expert's gate, up and down matrices."""
+        """The sources of an expert's gate and up matrices, and last its down matrix."""
         checkpoint, size = context.weights.checkpoint, self._moe.intermediate_size
         if checkpoint and f"{name}.gate_up_proj" in checkpoint:
             return _stacked(context, name, size, Stacked(expert, self._moe.experts))

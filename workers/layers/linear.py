@@ -1,6 +1,6 @@
 """Linear layers, split over the ranks as in Megatron-LM: first by their outputs, and then by their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,13 @@ class ColumnParallelLinear:
     def silu_gated(self, x: Activations) -> Deferred:
         """The first half of the outputs, through SiLU, times the second half."""
         return _SiluGated(self._matmul, x)
+
+
+def replicated_linear(
+    context: LayerContext, inputs: int, outputs: Mapping[str, int], bias: bool = False
+) -> ColumnParallelLinear:
+    """Projections that every rank computes whole. `outputs` gives each one's size by its name."""
+    return ColumnParallelLinear(context, inputs, [(name, Split(n, range(n))) for name, n in outputs.items()], bias)
 
 
 class RowParallelLinear:

@@ -44,16 +44,25 @@ class Normed(Deferred):
 
 
 class RmsNorm:
-    def __init__(self, context: LayerContext, name: str, offset: float = 0, may_round: bool = False) -> None:
+    def __init__(
+        self,
+        context: LayerContext,
+        name: str,
+        offset: float = 0,
+        may_round: bool = False,
+        width: int | None = None,
+        eps: float | None = None,
+    ) -> None:
         """It scales by `offset` plus the stored weight. Such a sum is held in float32, as 16 bits would round it.
 
         With `may_round`, Hopper's matmul of a few rows gets the rounded sum, so that it can apply the norm itself.
+        `width` and `eps` are the model's by default.
         """
-        width = context.config.hidden_size
+        width = width or context.config.hidden_size
         source = Source(f"{name}.weight", (width,), range(width), offset=offset, dummy_value=1)
         self._weight = context.quant.declare_tensor(Parameter([source], torch.float32 if offset else None))
         self._rounded_weight = context.quant.declare_tensor(Parameter([source])) if may_round else None
-        self._eps = context.config.norm_eps
+        self._eps = eps or context.config.norm_eps
 
     def __call__(self, x: Residual | Activations) -> Normed:
         if isinstance(x, Residual):

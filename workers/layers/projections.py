@@ -10,8 +10,8 @@ from vattn.workers.layers.deferred import Activations, Deferred
 from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
 
 
-def _split_by_head(context: LayerContext, heads: int) -> Split:
-    part, head_dim = context.shard.part(heads), context.config.head_dim
+def split_by_head(context: LayerContext, heads: int, head_dim: int | None = None) -> Split:
+    part, head_dim = context.shard.part(heads), head_dim or context.config.head_dim
     return Split(heads * head_dim, range(part.start * head_dim, part.stop * head_dim))
 
 
@@ -22,7 +22,7 @@ class QkvProjection(ColumnParallelLinear):
         super().__init__(context, context.config.hidden_size, self._outputs(context, name), bias)
 
     def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
-        q, kv = _split_by_head(context, context.config.heads), _split_by_head(context, context.config.kv_heads)
+        q, kv = split_by_head(context, context.config.heads), split_by_head(context, context.config.kv_heads)
         return [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
 
 
@@ -32,6 +32,12 @@ class NormedQkvProjection(QkvProjection):
     def __init__(self, context: LayerContext, name: str, bias: bool, offset: float = 0) -> None:
         """The norms scale by `offset` plus their stored weights."""
         super().__init__(context, name, bias)
+        scales = context.quant.declare_tensor(self._norms(context, name, offset))
+        self._scales = scales.view(-1, context.config.head_dim)
+        self._eps, self._kernels = context.config.norm_eps, kernels_for(context.weights.device)
+
+    def _norms(self, context: LayerContext, name: str, offset: float) -> Parameter:
+        """The scales of each head that has a norm, in the order of the outputs."""
         config, head_dim = context.config, context.config.head_dim
 
         def for_each_head(norm: str, heads: int, factor: float) -> Source:
@@ -43,8 +49,7 @@ class NormedQkvProjection(QkvProjection):
         # Attention always divides its scores by sqrt(head_dim). Scaling Q makes up for a model's own divisor.
         q = for_each_head("q_norm", config.heads, factor=(head_dim / config.attention_scalar) ** 0.5)
         k = for_each_head("k_norm", config.kv_heads, factor=1)
-        self._scales = context.quant.declare_tensor(Parameter([q, k], torch.float32)).view(-1, head_dim)
-        self._eps, self._kernels = config.norm_eps, kernels_for(context.weights.device)
+        return Parameter([q, k], torch.float32)
 
     def __call__(self, x: Activations) -> Tensor:
         return self._kernels.qk_norm(super().__call__(x), self._scales, self._eps)
@@ -55,7 +60,7 @@ class GatedQkvProjection(NormedQkvProjection):
 
     def __init__(self, context: LayerContext, name: str, bias: bool, offset: float = 0) -> None:
         super().__init__(context, name, bias, offset)
-        self._gate_width = len(_split_by_head(context, context.config.heads).part)
+        self._gate_width = len(split_by_head(context, context.config.heads).part)
 
     def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
         # The stored q_proj has each head's query and then its gate. Here all the gates go behind V.
@@ -74,7 +79,7 @@ class OutputProjection(RowParallelLinear):
     """[tokens, heads * head_dim], for this rank's heads, to [tokens, hidden_size]."""
 
     def __init__(self, context: LayerContext, name: str, bias: bool) -> None:
-        inputs = _split_by_head(context, context.config.heads)
+        inputs = split_by_head(context, context.config.heads)
         super().__init__(context, f"{name}.o_proj", inputs, context.config.hidden_size, bias)
 
     def gated(self, x: Tensor, gate: Tensor) -> Deferred:

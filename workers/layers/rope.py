@@ -10,8 +10,9 @@ from vattn.workers.spec.model_shape import Rope, rotary_dim
 
 def rope_tables(config: ModelConfig, positions: int, device: torch.device) -> list[torch.Tensor]:
     """Each layer's table of cosines and sines. Layers with the same settings share one."""
-    owners = [config.ropes.index(rope) for rope in config.ropes]  # the first layer with the same settings
-    tables = {layer: _table(config.ropes[layer], config.head_dim, positions, device) for layer in set(owners)}
+    settings = [(rope, config.at_layer(layer).head_dim) for layer, rope in enumerate(config.ropes)]
+    owners = [settings.index(each) for each in settings]  # the first layer with the same settings
+    tables = {layer: _table(*settings[layer], positions, device) for layer in set(owners)}
     return [tables[layer] for layer in owners]
 
 
@@ -19,10 +20,13 @@ def _table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> t
     """[positions, the rotated dimensions of a head] in float32: each position's cosines, then its sines."""
     if rope["rope_type"] == "none":  # cosines of 1 and sines of 0, which rotate nothing
         return (torch.arange(head_dim, device=device) < head_dim // 2).float().repeat(positions, 1)
-    dim = rotary_dim(rope, head_dim)
+    dim = head_dim if rope["rope_type"] == "proportional" else rotary_dim(rope, head_dim)
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
     if rope["rope_type"] == "linear":
         frequencies = frequencies / rope["factor"]
+    elif rope["rope_type"] == "proportional":  # the pairs are those of a whole head, and only the first ones turn
+        frequencies = frequencies / (rope.get("factor") or 1)
+        frequencies[rotary_dim(rope, head_dim) // 2 :] = 0
     elif rope["rope_type"] == "llama3":
         # High frequencies stay as they are, low ones are divided by the factor, and those between are interpolated.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)

@@ -17,6 +17,7 @@ class Vocabulary:
         """`embedding` and `head` are the two tensors' names in the checkpoint."""
         config, shard = context.config, context.shard
         self._shard, self._size = shard, config.vocab_size
+        self._softcap = config.settings.get("final_logit_softcapping")
         self._rows = -(-config.vocab_size // shard.size)  # the same on every rank, so the last ones may have padding
         self._first_token = shard.rank * self._rows
         part = range(config.vocab_size)[self._first_token : self._first_token + self._rows]
@@ -40,7 +41,10 @@ class Vocabulary:
         return self._shard.all_reduce(F.embedding(clamped, self.embedding) * (clamped == local)[:, None])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._shard.join_columns(self._head(hidden))[:, : self._size]
+        logits = self._head(hidden)
+        if self._softcap:
+            logits.div_(self._softcap).tanh_().mul_(self._softcap)
+        return self._shard.join_columns(logits)[:, : self._size]
 
 
 def _tied_tensor(context: LayerContext, embedding: str, head: str) -> str | None:

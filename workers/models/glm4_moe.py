@@ -5,11 +5,11 @@ from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, QkvProjection
 from vattn.workers.layers.sigmoid_experts import SigmoidMixtureOfExperts
-from vattn.workers.models.llama import Llama
+from vattn.workers.models.llama import Llama, Projections
 
 
 class Glm4Moe(Llama):
-    def build_projections(self, context: LayerContext, name: str) -> tuple[QkvProjection, OutputProjection]:
+    def build_projections(self, context: LayerContext, name: str) -> Projections:
         projection = NormedQkvProjection if context.config.settings["use_qk_norm"] else QkvProjection
         return projection(context, name, context.config.attention_bias), OutputProjection(context, name, bias=False)
 

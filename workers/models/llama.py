@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
-from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.deferred import Activations, Deferred, Residual
 from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
@@ -15,12 +15,14 @@ from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
 
+Projections = tuple[Callable[[Activations], Tensor], Callable[[Tensor], Deferred]]  # before attention, and after it
+
 
 @dataclass
 class Block:
     attention_norm: RmsNorm
-    qkv_proj: QkvProjection
-    o_proj: OutputProjection
+    qkv_proj: Callable[[Activations], Tensor]
+    o_proj: Callable[[Tensor], Deferred]
     mlp_norm: RmsNorm
     mlp: GatedMlp | MixtureOfExperts
 
@@ -41,7 +43,7 @@ class Llama:
         ]
         self.norm = RmsNorm(context, "model.norm")
 
-    def build_projections(self, context: LayerContext, name: str) -> tuple[QkvProjection, OutputProjection]:
+    def build_projections(self, context: LayerContext, name: str) -> Projections:
         bias = context.config.attention_bias
         return QkvProjection(context, name, bias), OutputProjection(context, name, bias)
 

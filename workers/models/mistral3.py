@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.projections import split_by_head
 from vattn.workers.models.llama import Llama
 
 
@@ -13,7 +14,7 @@ class Mistral3(Llama):
     def __init__(self, context: LayerContext) -> None:
         super().__init__(context)
         self._rope = context.config.ropes[0]
-        self._q_width = len(context.shard.part(context.config.heads)) * context.config.head_dim
+        self._q_width = len(split_by_head(context, context.config.heads).part)
 
     def attend_with(self, attention: StepAttention) -> Callable[[int, Tensor], Tensor]:
         if not (beta := self._rope.get("llama_4_scaling_beta")):

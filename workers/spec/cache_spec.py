@@ -2,21 +2,26 @@
 
 from dataclasses import replace
 
-from vattn.kvmem.spec import CacheSpec, LayerSpec, StateSpec
+from vattn.kvmem.spec import CacheSpec, LatentSpec, LayerSpec, StateSpec
 from vattn.workers.spec.worker_config import WorkerConfig
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
-    """One spec a layer: the model's, then any drafter's. A window that no request can fill counts as none."""
+    """One spec for each layer that has a cache: the model's, then any drafter's.
+
+    A window that no request can fill counts as none.
+    """
     model = config.model
-    kv_heads = max(model.kv_heads // ranks, 1)  # with more ranks than KV heads, several ranks hold each
     element_bytes = ELEMENT_BYTES[config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype]
-    specs: list[LayerSpec] = [
-        CacheSpec(kv_heads, model.head_dim, element_bytes, window if window and window < config.max_model_len else None)
-        for window in model.windows
-    ]
+    specs: list[LayerSpec] = []
+    for layer, window in enumerate(model.windows[: model.cached_layers]):
+        shape, window = model.at_layer(layer), window if window and window < config.max_model_len else None
+        if latent := model.latent:
+            specs.append(LatentSpec(1, shape.head_dim + latent.kv_rank, element_bytes, window, shape.head_dim))
+        else:  # with more ranks than KV heads, several ranks hold each
+            specs.append(CacheSpec(max(shape.kv_heads // ranks, 1), shape.head_dim, element_bytes, window))
     if delta := model.delta:
         last_inputs = (delta.conv_width - 1, delta.conv_channels // ranks)  # of the convolution
         matrices = (delta.value_heads // ranks, delta.key_dim, delta.value_dim)

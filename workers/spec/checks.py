@@ -5,10 +5,11 @@ model.
 """
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, layer_types_of
-from vattn.workers.spec.model_shape import ModelShape, MoeShape, Rope, rotary_dim
+from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, Family, layer_types_of
+from vattn.workers.spec.model_shape import LatentShape, ModelShape, MoeShape, Rope, rotary_dim
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -20,14 +21,25 @@ ROPE_TYPES = {  # with the numbers that each needs
     "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("rope_theta", "factor", "original_max_position_embeddings"),
     "longrope": ("rope_theta", "factor", "original_max_position_embeddings"),
+    "proportional": ("rope_theta",),
 }
-ROPE_OPTIONS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "llama_4_scaling_beta")
-UNSUPPORTED = {  # settings that must be absent or off, and what they stand for
+ROPE_OPTIONS = (
+    "factor",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "llama_4_scaling_beta",
+)
+UNSUPPORTED = {  # settings that must be absent or off unless the family reads them, and what they stand for
     "attn_logit_softcapping": "capped attention scores",
     "final_logit_softcapping": "capped logits",
     "use_bidirectional_attention": "attention that is not causal",
     "dual_chunk_attention_config": "dual chunk attention",
 }
+POSITIVE = ("intermediate_size", "rms_norm_eps", "query_pre_attn_scalar", "swiglu_limit")
+POSITIVE_IF_SET = ("attn_logit_softcapping", "final_logit_softcapping")
 HYBRID_SIZES = (
     "linear_num_key_heads",
     "linear_num_value_heads",
@@ -41,9 +53,17 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
+def varying_settings(text: "PreTrainedConfig") -> set[str]:
+    return set(getattr(text, "per_layer_attributes", None) or ())
+
+
 def config_problem(text: "PreTrainedConfig", fallback: bool) -> str | None:
     """What would keep a `ModelShape` from being read at all."""
-    varying = set(getattr(text, "per_layer_attributes", None) or ())
+    varying = varying_settings(text)
+    if varying and type(text).model_type == "gemma4_text":  # each type of layer may have heads of its own
+        layers = [(kind, text.per_layer_config[layer]) for layer, kind in enumerate(text.layer_types)]
+        if len({(kind, each.head_dim, each.num_key_value_heads) for kind, each in layers}) == len({*text.layer_types}):
+            varying -= set() if fallback else {"head_dim", "num_key_value_heads"}
     if fallback:  # the model's own code handles the other settings
         varying &= {*SIZES, "head_dim", "num_key_value_heads", "sliding_window"}
     if varying:
@@ -54,6 +74,8 @@ def config_problem(text: "PreTrainedConfig", fallback: bool) -> str | None:
 
 
 def shape_problem(shape: ModelShape) -> str | None:
+    if shape.full_heads and (problem := shape_problem(replace(shape.at_layer(-1), full_heads=()))):
+        return problem
     sizes = ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "max_positions")
     if small := [size for size in sizes if not _is_positive(getattr(shape, size))]:
         return f"no positive {', '.join(small)}"
@@ -66,15 +88,19 @@ def shape_problem(shape: ModelShape) -> str | None:
     return None
 
 
-def layer_problem(text: "PreTrainedConfig", hybrid: bool = False) -> str | None:
-    layer_types, known = set(layer_types_of(text)), (FULL, LINEAR if hybrid else SLIDING)
+def layer_problem(text: "PreTrainedConfig", family: Family | None = None) -> str | None:
+    layer_types, known = set(layer_types_of(text)), (FULL, LINEAR if family and family.hybrid else SLIDING)
     if others := layer_types.difference(known):
         return f"layers of type {', '.join(sorted(others))}, not {' or '.join(known)}"
     if layer_types == {LINEAR}:
         return f"only layers of type {LINEAR}; vattn's cache needs at least one of type {FULL}"
     if SLIDING in layer_types and not (isinstance(text.sliding_window, int) and text.sliding_window > 0):
         return f"sliding layers with a sliding_window of {text.sliding_window}, which must be a positive integer"
-    if used := [f"{meaning} ({key})" for key, meaning in UNSUPPORTED.items() if getattr(text, key, None)]:
+    # Gemma 4's "vision" lets only an image's tokens see ahead.
+    unread = [
+        key for key in UNSUPPORTED if not (family and key in family.settings) and getattr(text, key, 0) != "vision"
+    ]
+    if used := [f"{UNSUPPORTED[key]} ({key})" for key in unread if getattr(text, key, None)]:
         return f"{' and '.join(used)}, which vattn does not support"
     return None
 
@@ -95,18 +121,49 @@ def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
     activation, family = getattr(text, "hidden_activation", None) or text.hidden_act, FAMILIES[shape.architecture]
     if activation != family.activation:
         return f"the activation {activation!r}; only {family.activation!r} is supported"
-    for key in ("intermediate_size", "moe_intermediate_size", "rms_norm_eps", "query_pre_attn_scalar"):
+    for key in (*POSITIVE, *(key for key in POSITIVE_IF_SET if getattr(text, key, None) is not None)):
         if not _is_positive(getattr(text, key, 1)):
             return f"{key} of {getattr(text, key)}, which must be a positive, finite number"
     if shape.moe and (problem := _moe_problem(shape.moe)):
         return problem
-    for rope in shape.ropes:
-        if problem := _rotary_problem(rope, shape.head_dim, family.partial_rope) or _rope_problem(rope, shape.head_dim):
+    for layer, rope in enumerate(shape.ropes):
+        head_dim, may_be_partial = (
+            shape.at_layer(layer).head_dim,
+            family.partial_rope or rope.get("rope_type") == "proportional",
+        )
+        if problem := _rotary_problem(rope, head_dim, may_be_partial) or _rope_problem(rope, head_dim):
             return problem
+    if getattr(text, "swiglu_alpha", 1.702) != 1.702:
+        return f"a swiglu_alpha of {text.swiglu_alpha}; only 1.702 is supported"
+    if shape.full_heads:
+        return _gemma4_problem(shape, text)
+    if shape.latent:
+        return _latent_problem(shape, shape.latent)
     return _hybrid_problem(shape, text) if family.hybrid else None
 
 
+def _gemma4_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
+    if shape.shared_layers < 0 or {*shape.windows[: max(shape.cached_layers, 0)]} != {*shape.windows}:
+        return f"a num_kv_shared_layers of {shape.shared_layers}, which must leave a layer of each type its own cache"
+    if (size := text.hidden_size_per_layer_input or 0) < 0:
+        return f"a hidden_size_per_layer_input of {size}, which must not be negative"
+    if size and text.vocab_size_per_layer_input != shape.vocab_size:
+        return "a vocab_size_per_layer_input that differs from its vocab_size"
+    return None
+
+
+def _latent_problem(shape: ModelShape, latent: LatentShape) -> str | None:
+    sizes = latent.kv_rank, latent.plain_dim, latent.value_dim, 1 if latent.q_rank is None else latent.q_rank
+    if not all(map(_is_positive, sizes)):
+        return "a q_lora_rank, kv_lora_rank, qk_nope_head_dim or v_head_dim that is not positive"
+    if shape.head_dim not in (16, 32, 64):
+        return f"a qk_rope_head_dim of {shape.head_dim}; only 16, 32 and 64 are supported"
+    return None
+
+
 def _moe_problem(moe: MoeShape) -> str | None:
+    if not _is_positive(moe.intermediate_size):
+        return f"moe_intermediate_size of {moe.intermediate_size}, which must be a positive, finite number"
     if not 1 <= moe.top_k <= moe.experts:
         return f"a num_experts_per_tok of {moe.top_k}, which must be from 1 to its {moe.experts} experts"
     if not _is_positive(moe.groups) or moe.experts % moe.groups or 1 < moe.groups == moe.experts:
@@ -145,7 +202,7 @@ def _rotary_problem(rope: Rope, head_dim: int, may_be_partial: bool) -> str | No
 def _rope_problem(rope: Rope, head_dim: int) -> str | None:
     if str(rope.get("rope_type")) not in ROPE_TYPES:
         return f"RoPE of type {rope.get('rope_type')!r}; the supported types are {', '.join(ROPE_TYPES)}"
-    numbers = [*ROPE_TYPES[rope["rope_type"]], *(key for key in ROPE_OPTIONS if rope.get(key))]
+    numbers = dict.fromkeys([*ROPE_TYPES[rope["rope_type"]], *(key for key in ROPE_OPTIONS if rope.get(key))])
     if lacking := [key for key in numbers if not _is_positive(rope.get(key))]:
         return f"no positive, finite number for RoPE's {', '.join(lacking)}"
     if rope["rope_type"] == "llama3" and rope["high_freq_factor"] < rope["low_freq_factor"]:

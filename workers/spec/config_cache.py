@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vattn.csrc import cache_dir, keep
 from vattn.workers.spec.files import Json
-from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape
+from vattn.workers.spec.model_shape import DeltaShape, LatentShape, ModelShape, MoeShape
 from vattn.workers.spec.quantization import Quantization
 
 
@@ -29,7 +29,8 @@ def cached_shape(raw: Json, parse: Callable[[], ModelShape]) -> ModelShape:
 
 def _from_json(fields: Json) -> ModelShape:
     """JSON has no tuples, sets or classes, so they are put back."""
-    fields |= {name: tuple(fields[name]) for name in ("ropes", "windows")}
+    fields |= {name: tuple(fields[name]) for name in ("ropes", "windows", "full_heads")}
+    fields["latent"] = fields["latent"] and LatentShape(**fields["latent"])
     if quantization := fields["quantization"]:
         block, layers = quantization["block"], tuple(map(tuple, quantization["layers"]))
         fields["quantization"] = Quantization(**quantization | {"block": block and tuple(block), "layers": layers})

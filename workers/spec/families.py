@@ -26,6 +26,14 @@ class Family:
 
 
 _qwen3_5 = partial(Family, hybrid=True, partial_rope=True)
+_gemma4 = partial(
+    Family,
+    "gemma4:Gemma4",
+    activation="gelu_pytorch_tanh",
+    folds_cache_scales=False,
+    settings=("final_logit_softcapping", "attention_k_eq_v", "use_double_wide_mlp", "hidden_size_per_layer_input"),
+)
+_latent = partial(Family, "deepseek_v3:DeepseekV3", folds_cache_scales=False, settings=("rope_interleave",))
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama:Llama", "llama"),
@@ -39,8 +47,13 @@ FAMILIES = {
     "Qwen3VLForConditionalGeneration": Family("qwen3:Qwen3", "qwen3_vl", vision="qwen"),
     "Idefics3ForConditionalGeneration": Family("llama:Llama", "idefics3", vision="smolvlm"),
     "SmolVLMForConditionalGeneration": Family("llama:Llama", "smolvlm", vision="smolvlm"),
+    "Gemma2ForCausalLM": Family(
+        "gemma2:Gemma2", "gemma2", "gelu_pytorch_tanh", settings=("attn_logit_softcapping", "final_logit_softcapping")
+    ),
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh"),
+    "Gemma4ForCausalLM": _gemma4("gemma4_text"),
+    "Gemma4ForConditionalGeneration": _gemma4("gemma4"),
     "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),
     "Qwen3_5ForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5", vision="qwen"),
     "Qwen3_5MoeForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe_text"),
@@ -48,6 +61,9 @@ FAMILIES = {
     "Qwen3NextForCausalLM": _qwen3_5("qwen3_5:Qwen3Next", "qwen3_next"),
     "Phi3ForCausalLM": Family("phi3:Phi3", "phi3", partial_rope=True, folds_cache_scales=False),
     "Glm4MoeForCausalLM": Family("glm4_moe:Glm4Moe", "glm4_moe", partial_rope=True, settings=("use_qk_norm",)),
+    "GptOssForCausalLM": Family("gpt_oss:GptOss", "gpt_oss", settings=("swiglu_limit",)),
+    "DeepseekV3ForCausalLM": _latent("deepseek_v3"),
+    "Glm4MoeLiteForCausalLM": _latent("glm4_moe_lite"),
 }
 
 

@@ -1,7 +1,7 @@
 """What config.json says of a model, as plain data that the driver and every worker can hold."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.quantization import Quantization
@@ -45,6 +45,16 @@ class DeltaShape:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
+@dataclass(frozen=True)
+class LatentShape:
+    """Multi-head latent attention. The model's `head_dim` is then only the part of a key that RoPE rotates."""
+
+    q_rank: int | None  # None if the queries come from one matrix
+    kv_rank: int  # the size of the latent vector
+    plain_dim: int  # the part of a head's key that RoPE does not rotate
+    value_dim: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
     architecture: str
@@ -66,10 +76,30 @@ class ModelShape:
     attention_scalar: float = 0  # attention scores are divided by its square root
     moe: MoeShape | None = None
     delta: DeltaShape | None = None
+    latent: LatentShape | None = None
+    full_heads: tuple[
+        int, ...
+    ] = ()  # `kv_heads` and `head_dim` of the layers without a window, if those have their own
+    shared_layers: int = 0  # this many last layers have no cache, and read that of an earlier one
+    adjusts_scores: bool = False  # its attention has capped scores or sinks
     tied_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # those that `Family.settings` names
+
+    @property
+    def cached_layers(self) -> int:
+        return self.layers - self.shared_layers
+
+    def cache_owner(self, layer: int) -> int:
+        """The layer whose cache this one reads: itself, or the last with a cache and the same window."""
+        return max(n for n in range(min(layer + 1, self.cached_layers)) if self.windows[n] == self.windows[layer])
+
+    def at_layer(self, layer: int) -> Self:
+        """This shape, with that layer's `kv_heads` and `head_dim`."""
+        if self.full_heads and self.windows[layer] is None:
+            return replace(self, kv_heads=self.full_heads[0], head_dim=self.full_heads[1])
+        return self
 
     @property
     def runs_on_transformers(self) -> bool:

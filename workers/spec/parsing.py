@@ -3,20 +3,24 @@
 They fill in each architecture's defaults, and read both spellings of the RoPE settings.
 """
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vattn.workers.spec import checks
 from vattn.workers.spec.errors import ConfigError, one_line
-from vattn.workers.spec.families import FAMILIES, LINEAR, SLIDING, identify, layer_types_of, unsupported_model
+from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, identify, layer_types_of, unsupported_model
 from vattn.workers.spec.files import Json
-from vattn.workers.spec.model_shape import DeltaShape, ModelShape, MoeShape, Rope
+from vattn.workers.spec.model_shape import DeltaShape, LatentShape, ModelShape, MoeShape, Rope
 from vattn.workers.spec.quantization import read_quantization
 from vattn.workers.spec.remote_code import remote_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
+LATENT_TYPES = ("deepseek_v3", "glm4_moe_lite")
+OLDER_DEFAULTS = {"swiglu_limit": 7.0}  # what some versions of transformers fix in their code, and not in the config
 
 
 def parse_shape(name: str, revision: str | None, path: Path, raw: Json, remote: str | None) -> ModelShape:
@@ -52,7 +56,7 @@ def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> M
         shape = _family_shape(architecture, whole)
         problem = (
             checks.shape_problem(shape)
-            or checks.layer_problem(text, FAMILIES[architecture].hybrid)
+            or checks.layer_problem(text, FAMILIES[architecture])
             or checks.family_problem(shape, text)
         )
     if problem:
@@ -62,7 +66,7 @@ def _checked_shape(name: str, architecture: str, whole: "PreTrainedConfig") -> M
 
 def _common_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     text = whole.get_text_config()
-    head_dim, kv_heads = getattr(text, "head_dim", None), getattr(text, "num_key_value_heads", None)
+    kv_heads, head_dim = _heads(text, SLIDING)
     dtype = whole.dtype or text.dtype
     return ModelShape(
         architecture=architecture,
@@ -80,6 +84,14 @@ def _common_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     )
 
 
+def _heads(text: "PreTrainedConfig", layer_type: str) -> tuple[int | None, int | None]:
+    """The KV heads and their size. In Gemma 4 they depend on the layer's type."""
+    if checks.varying_settings(text):
+        types = layer_types_of(text)
+        text = text.per_layer_config[types.index(layer_type) if layer_type in types else 0]
+    return getattr(text, "num_key_value_heads", None), getattr(text, "head_dim", None)
+
+
 def _general_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     shape, rope = _common_shape(architecture, whole), getattr(whole.get_text_config(), "rope_parameters", None) or {}
     shape = replace(shape, kv_heads=shape.kv_heads or shape.heads)
@@ -92,7 +104,7 @@ def _general_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
 
 def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
     shape, text = _common_shape(architecture, whole), whole.get_text_config()
-    return replace(
+    shape = replace(
         shape,
         ropes=tuple(_rope(text, each) for each in layer_types_of(text)),
         intermediate_size=getattr(text, "intermediate_size", 0),  # Qwen3.5-MoE has no plain MLP
@@ -103,8 +115,21 @@ def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
         tied_embeddings=any(getattr(each, "tie_word_embeddings", False) for each in (text, whole)),
         attention_bias=bool(getattr(text, "attention_bias", False)),
         mlp_bias=bool(getattr(text, "mlp_bias", False)),
-        settings={key: getattr(text, key) for key in FAMILIES[architecture].settings},
+        adjusts_scores=type(text).model_type == "gpt_oss" or bool(getattr(text, "attn_logit_softcapping", None)),
+        settings={key: getattr(text, key, OLDER_DEFAULTS.get(key)) for key in FAMILIES[architecture].settings},
     )
+    if type(text).model_type == "gemma4_text":
+        full_heads = tuple(size or 0 for size in _heads(text, FULL))
+        return replace(shape, attention_scalar=1, full_heads=full_heads, shared_layers=text.num_kv_shared_layers)
+    return _with_latent_attention(shape, text) if type(text).model_type in LATENT_TYPES else shape
+
+
+def _with_latent_attention(shape: ModelShape, text: "PreTrainedConfig") -> ModelShape:
+    latent = LatentShape(text.q_lora_rank, text.kv_lora_rank, text.qk_nope_head_dim, text.v_head_dim)
+    scalar, rope = text.qk_nope_head_dim + text.qk_rope_head_dim, text.rope_parameters
+    if rope.get("rope_type") != "default" and rope.get("mscale_all_dim"):  # YaRN then sharpens the whole score
+        scalar /= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 4
+    return replace(shape, latent=latent, kv_heads=1, head_dim=text.qk_rope_head_dim, attention_scalar=scalar)
 
 
 def _rope(text: "PreTrainedConfig", layer_type: str) -> Rope:
@@ -119,10 +144,17 @@ def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
     layers, model_type = frozenset(range(text.num_hidden_layers)), type(text).model_type
     if model_type == "mixtral":
         return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
-    if model_type == "glm4_moe":
+    if model_type == "gpt_oss":
+        return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
+    if model_type == "gemma4_text" and text.enable_moe_block:
+        return MoeShape(text.num_experts, text.top_k_experts, True, text.moe_intermediate_size, layers)
+    if model_type in ("glm4_moe", *LATENT_TYPES):
         size, routing = text.moe_intermediate_size, (text.n_group, text.topk_group, text.routed_scaling_factor)
-        layers, shared = layers - set(range(text.first_k_dense_replace)), size * text.n_shared_experts
-        experts = text.n_routed_experts, text.num_experts_per_tok
+        if model_type == "glm4_moe_lite":
+            layers = frozenset(layer for layer in layers if text.mlp_layer_types[layer] == "sparse")
+        else:
+            layers -= set(range(text.first_k_dense_replace))
+        experts, shared = (text.n_routed_experts, text.num_experts_per_tok), size * text.n_shared_experts
         return MoeShape(*experts, bool(text.norm_topk_prob), size, layers, shared, *routing)
     if model_type == "qwen3_5_moe_text":
         renormalize = True

@@ -21,7 +21,7 @@ def for_speculation(attention: Attention, heads: int, dtype: torch.dtype, max_dr
     """The same attention, for decodes that have drafts. `heads` and `dtype` are this rank's queries'."""
     layers = {layer.group: layer for layer in attention.layers if isinstance(layer, AttentionLayer)}
     groups = [
-        _Group(**vars(group) | {"decode": _decode(heads, dtype, group, layers[index], max_drafts)})
+        replace(_Group(**vars(group)), decode=_decode(heads, dtype, group, layers[index], max_drafts))
         for index, group in enumerate(attention.groups)
     ]
     return replace(attention, groups=groups)

@@ -60,7 +60,7 @@ class SpeculativeWorker(Worker):
         target, sampler = super()._build_decoder(backends)
         attention = None
         if speculation.model:  # its layers follow the target's in each slot
-            attention = build_attention(self._drafter.config, shard, backends, self._mapper, config.model.layers)
+            attention = build_attention(self._drafter.config, shard, backends, self._mapper, config.model.cached_layers)
         self._runner = SpeculativeRunner(config, target, self._drafter, attention, self._use_graphs)
         return target, sampler
 

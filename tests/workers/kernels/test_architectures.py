@@ -15,9 +15,11 @@ from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.attention.triton_prefill import TritonPrefill
 from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
+from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
+from vattn.workers.kernels.triton_ops.activation import activate
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.recurrent.layer import Projections
@@ -94,6 +96,17 @@ def launch_attention_variant(gpu, heads, kv_heads, dim, rope_dim=0, window=None,
 def test_the_widest_heads_fit_hoppers_tiles_and_the_least_shared_memory(arch, shape, monkeypatch):
     launch_attention_variant(gpu := SimulatedGpu(arch, monkeypatch), *shape)
     assert_kernels_fit(gpu, arch)
+
+
+def test_gpt_oss_experts_compile(monkeypatch):
+    gpu = SimulatedGpu(90, monkeypatch)
+    kernels, mlp = kernels_for(gpu.device), ExpertMlp("clamped", 7.0, gpu.empty(32, 5760), gpu.empty(32, 2880))
+    weights = gpu.empty(32, 5760, 2880), gpu.empty(32, 2880, 2880)
+    for tokens in 1, 8:
+        routes = gpu.empty(tokens, 4, dtype=I32), gpu.empty(tokens, 4, dtype=F32)
+        kernels.fused_moe(gpu.empty(tokens, 2880), *routes, *weights, mlp=mlp)
+    activate(gpu.empty(8, 5760), mlp)
+    assert_kernels_fit(gpu, 90)
 
 
 def launch_gated_delta(gpu):

@@ -5,6 +5,7 @@ import torch
 
 from tests.workers.kernels.support import HALF, INTERPRETED, assert_near, randn, random_weight
 from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, Matvec
 from vattn.workers.spec.model_shape import MoeShape
@@ -135,6 +136,20 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
 def test_odd_sizes_and_other_scales(gpu, tokens, experts, top_k, width, inner, dtype, group_size):
     weights = random_experts(experts, width, inner, dtype, group_size)
     check_with_uneven_loads_and_a_padding_row(gpu, randn(tokens, width, dtype=dtype), experts, top_k, weights, False)
+
+
+@pytest.mark.parametrize(("tokens", "group_size"), [(1, None), (9, None), (9, 0)])
+@pytest.mark.parametrize("activation", ["gelu", "clamped"])
+def test_other_activations_and_biases(gpu, activation, tokens, group_size):
+    from vattn.workers.kernels.triton_ops.activation import activate
+
+    experts, width, inner = 9, 72, 40
+    weights, x = random_experts(experts, width, inner, group_size=group_size), randn(tokens, width, dtype=HALF)
+    biases = [randn(experts, size, dtype=HALF) for size in (2 * inner, width) if activation == "clamped"]
+    mlp, routes = ExpertMlp(activation, 0.7, *biases), gpu.select_experts(randn(tokens, experts, dtype=F32), 2, True)
+    want = (reference if group_size is None else fp8_reference).fused_moe(x, *routes, *weights, mlp=mlp)
+    assert_near(gpu.fused_moe(x, *routes, *weights, mlp=mlp), want)
+    assert_near(activate(x, mlp), reference.activate(x, mlp))
 
 
 def test_grouping_gives_each_pair_one_place_in_a_block_of_its_expert(gpu):

@@ -89,6 +89,20 @@ def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, ro
         assert_near(got.flatten(0, 3), want.flatten(0, 3))
 
 
+@pytest.mark.parametrize("kv_heads", [0, 1], ids=["another layer's cache", "latent"])
+def test_rope_without_v(gpu, kv_heads):
+    qkv, rope = randn(2, 3 * 80, dtype=HALF), randn(16, 16, dtype=torch.float32)
+    places, got = (ints([2, 0]), ints([3, 15])), randn(3, 16, 2, 80, dtype=HALF)
+    want = got.clone()
+    q, want_q = (
+        kernels.rope_and_cache(qkv, rope, *places, cache[:, :, :kv_heads], cache[:, :, :kv_heads, 16 * kv_heads :])
+        for kernels, cache in ((gpu, got), (reference, want))
+    )
+    assert q.shape == (2, 3 - kv_heads, 80)
+    assert_near(q, want_q)
+    assert_near(got.flatten(0, 2), want.flatten(0, 2))
+
+
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])
 def test_sampled_tokens_equal_the_sorting_reference(gpu, vocabulary, dtype):
     rows = 24 if INTERPRETED else 480

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.workers.kernels.support import DEVICE, HALF, INTERPRETED, assert_near, randn
+from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.packed import gpu, reference
 from vattn.workers.kernels.packed.layout import BLOCK, Encoding, PackedWeight
 
@@ -74,3 +75,13 @@ def test_experts_widen_their_weights(encoding, group_size, experts, tokens, orde
     want = reference.fused_moe(x.float(), chosen, shares, gate_up, down, residual.float() if ordered else None)
     got = gpu.fused_moe(x, chosen.int(), shares, gate_up, down, residual)
     assert_near(got, want)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_gpt_oss_experts_have_biases_and_their_own_activation(tokens):
+    torch.manual_seed(0)
+    weights, x = [random_packed(MXFP4, 32, 8, 64, inputs) for inputs in (64, 32)], randn(tokens, 64, dtype=HALF)
+    mlp = ExpertMlp("clamped", 0.7, *randn(2, 8, 64, dtype=HALF))
+    shares, chosen = torch.rand(tokens, 8, device=DEVICE).topk(2)
+    got = gpu.fused_moe(x, chosen.int(), shares, *weights, mlp=mlp)
+    assert_near(got, reference.fused_moe(x, chosen, shares, *weights, mlp=mlp))

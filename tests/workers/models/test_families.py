@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.families import FAMILIES, GEMMA, LONGROPE, YARN, save_family
+from tests.families import FAMILIES, GEMMA, GEMMA4, GEMMA4_MOE, LATENT, LONGROPE, YARN, save_family, save_mxfp4_gpt_oss
 from tests.support import (
     TINY,
     assert_greedy,
@@ -19,14 +19,17 @@ from tests.support import (
     token_ids,
 )
 from tests.text_models import change_json
+from tests.workers.layers.test_four_bit import keep_packed
 from vattn import LLM, ConfigError
+from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.spec.model_config import read_model_config
 
 SMALL = {"device": "cpu", "page_size": 4096, "max_num_batched_tokens": 64}
 
 
-def assert_like_transformers(folder, **settings):
-    with LLM(folder, **SMALL | settings) as llm:
+def assert_like_transformers(folder, model=None, **settings):
+    """`model` is the folder that vattn loads, if that is another."""
+    with LLM(model or folder, **SMALL | settings) as llm:
         results = llm.generate(random_prompts([150, 9], vocab_size=250), greedy(45, prompt_logprobs=0))
     for result in results:
         prompt = result.prompt_token_ids
@@ -52,6 +55,9 @@ def test_each_family_computes_what_transformers_does(tmp_path, family, ranks):
         ("llama", {"sliding_window": 8}),
         ("glm4_moe", {"n_shared_experts": 2, "n_group": 1, "topk_group": 1, "use_qk_norm": False}),
         ("glm4_moe", {"norm_topk_prob": False, "first_k_dense_replace": 0}),
+        ("gemma2", {"attn_logit_softcapping": None, "query_pre_attn_scalar": 32}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        ("glm4_moe_lite", LATENT | {"n_routed_experts": 6, "moe_intermediate_size": 48}),
     ],
 )
 def test_so_do_their_variants(tmp_path, family, changes):
@@ -83,9 +89,8 @@ def test_another_decoder_runs_with_dummy_weights_and_after_sleep(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "cause"),
     [
-        ("gemma2", {}, "attn_logit_softcapping"),
+        ("vaultgemma", {}, "attn_logit_softcapping"),
         ("lfm2", {"full_attn_idxs": [1]}, "layers of type conv"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention with sinks"),
         ("olmo2", {"sliding_window": 8}, "a sliding window that"),
         ("gpt2", {}, "heads of other shapes"),
         ("bert", {"num_key_value_heads": None}, "logits that come out otherwise"),
@@ -99,11 +104,10 @@ def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, mod
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("gemma4", "layers that differ in head_dim"),
-        ("gemma4_text", "layers that differ in head_dim"),
-        ("glm4_moe_lite", "latent attention"),
+        ("gemma4_unified", "layers that differ in head_dim"),
+        ("deepseek_v2", "latent attention"),
         ("mamba2", "the architecture mamba2"),
-        ("gpt_oss", "attention with sinks"),
+        ("granite_swa", "attention with sinks"),
     ],
 )
 def test_a_large_model_is_refused_before_any_weights_are_made(tmp_path, model_type, cause, monkeypatch):
@@ -151,6 +155,65 @@ def test_gemma_with_a_vision_tower_runs_as_its_text_model(tmp_path):
     folder = save_random(tmp_path, Gemma3Config(text_config=TINY | GEMMA, vision_config=vision))
     assert read_model_config(folder).max_positions == 512
     assert_like_transformers(folder)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gemma_4_with_experts_and_a_vision_tower_runs_as_its_text_model(tmp_path, ranks, caplog):
+    from transformers import Gemma4Config
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "position_embedding_size": 4}
+    folder = save_random(tmp_path, Gemma4Config(text_config=TINY | GEMMA4 | GEMMA4_MOE, vision_config=vision))
+    assert_like_transformers(folder, tensor_parallel_size=ranks, distributed_executor_backend=["uni", "mp"][ranks - 1])
+    assert "does not use" not in caplog.text
+
+
+def test_gemma_4_caches_nothing_for_its_last_layers_and_ignores_their_stored_k_and_v(tmp_path, caplog):
+    path = f"{save_family(tmp_path, 'gemma4_text')}/model.safetensors"
+    save_file(load_file(path) | {"model.layers.4.self_attn.v_proj.weight": torch.ones(1)}, path)
+    with LLM(tmp_path, **SMALL) as llm:
+        assert llm.stats().token_bytes == 2 * 2 * (32 + 16 + 32) * 4  # K and V, of two heads in three layers
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "per-layer"])
+def test_latent_attention_caches_one_vector_a_layer_and_shares_it(tmp_path, layout):
+    folder, (prompt,) = save_family(tmp_path, "deepseek_v3"), random_prompts([100])
+    with LLM(folder, **SMALL, kv_layout=layout) as llm:
+        assert llm.stats().token_bytes == 3 * (64 + 16) * 4
+        _, branch = (llm.generate([tokens], greedy())[0] for tokens in (prompt, [*prompt[:70], 1, 2]))
+    assert branch.num_cached_tokens == 70
+    assert_greedy(folder, branch)
+    with pytest.raises(ConfigError, match="latent attention, which has no FP8 cache"):
+        LLM(folder, **SMALL, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gpt_oss_in_mxfp4_equals_its_widened_twin(tmp_path, packed, monkeypatch, caplog):
+    kernels_called = keep_packed(monkeypatch) if packed else None
+    model, twin = save_mxfp4_gpt_oss(tmp_path)
+    assert_like_transformers(twin, model)
+    assert kernels_called == ({"fused_moe"} if packed else None)
+    assert "does not use" not in caplog.text
+
+
+def test_sinks_reach_attention_through_an_fp8_cache(tmp_path):
+    folder, (prompt,) = save_family(tmp_path, "gpt_oss", initializer_range=0.05), random_prompts([90])
+    with LLM(folder, **SMALL, kv_cache_dtype="fp8") as llm:
+        (result,) = llm.generate([prompt], greedy(1, prompt_logprobs=0))
+    ours = [entry[token].logprob for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
+    assert (torch.tensor(ours) - reference_logprobs(folder, prompt)[range(89), prompt[1:]]).abs().mean() < 0.03
+
+
+class OnlyWindows(TorchSdpa):
+    adjusts_scores = reads_latents = False
+
+
+@pytest.mark.parametrize(
+    ("family", "feature"), [("gemma2", "capped scores"), ("gpt_oss", "attention sinks"), ("deepseek_v3", "latent")]
+)
+def test_a_back_end_is_given_no_model_that_needs_what_it_lacks(tmp_path, family, feature):
+    with pytest.raises(ConfigError, match=f"has no .*{feature}.*which this model needs; use torch-sdpa"):
+        LLM(save_family(tmp_path, family), **SMALL, attention_backend=f"{__name__}:OnlyWindows")
 
 
 @pytest.mark.parametrize("text_model", ["mistral", "ministral3"])
@@ -211,6 +274,13 @@ def test_yarn_stretches_the_original_context(tmp_path):
         ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar of 0"),
         ("mixtral", {"num_experts_per_tok": 5}, "from 1 to its 4 experts"),
         ("qwen3_moe", {"moe_intermediate_size": 0}, "moe_intermediate_size"),
+        ("gemma2", {"attn_logit_softcapping": -1.0}, "attn_logit_softcapping of -1"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "num_kv_shared_layers of 4"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 8}, "vocab_size_per_layer_input"),
+        ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers that differ in head_dim"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha of 1.0"),
+        ("deepseek_v3", {"qk_rope_head_dim": 24}, "qk_rope_head_dim of 24"),
         ("glm4_moe", {"n_group": 5}, "n_group of 5, which must divide its 12 experts"),
         ("glm4_moe", {"n_group": 6, "topk_group": 1}, "topk_group of 1, which must be from 2 to its 6"),
         ("glm4_moe", {"routed_scaling_factor": 0.0}, "routed_scaling_factor of 0"),

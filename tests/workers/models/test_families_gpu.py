@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.families import FAMILIES, REAL_HEADS, save_family
+from tests.families import FAMILIES, GEMMA4_MOE, REAL_HEADS, save_family, save_mxfp4_gpt_oss
 from tests.runtime.engine.test_gpu import logprob_error
 from tests.support import assert_greedy, greedy, random_prompts
 from tests.workers.execution.spy import spy_on_graphs
@@ -23,8 +23,9 @@ ROOMY = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128, 
 CALM = {"initializer_range": 0.05}  # or rounding alone would send many tokens to other experts
 
 
-def assert_within_bfloat16_error(folder, lengths=(300, 5, 77), **settings):
-    with LLM(folder, dtype="bfloat16", **SMALL | settings) as llm:
+def assert_within_bfloat16_error(folder, lengths=(300, 5, 77), model=None, **settings):
+    """`model` is the folder that vattn loads, if that is another."""
+    with LLM(model or folder, dtype="bfloat16", **SMALL | settings) as llm:
         results = llm.generate(random_prompts(lengths), greedy(60, logprobs=5, prompt_logprobs=0))
     ours, theirs = logprob_error(folder, results), logprob_error(folder, results, torch.bfloat16)
     print(f"error {ours:.4f}, transformers' {theirs:.4f}")
@@ -35,7 +36,8 @@ def assert_within_bfloat16_error(folder, lengths=(300, 5, 77), **settings):
 def test_each_family_is_about_as_close_to_float32_as_transformers_is(tmp_path, family, monkeypatch):
     sizes, run = [], Graphs.run
     monkeypatch.setattr(Graphs, "run", lambda *given: sizes.append(given[1].requests) or run(*given))
-    assert_within_bfloat16_error(save_family(tmp_path, family, **CALM))
+    backend = "auto" if family in ("gemma2", "gpt_oss", "deepseek_v3") else "torch-flash"
+    assert_within_bfloat16_error(save_family(tmp_path, family, **CALM), attention_backend=backend)
     assert sizes.count(4) > 50  # three requests, and a row of padding
 
 
@@ -75,6 +77,28 @@ def test_qwen3_5_resumes_from_its_snapshots(tmp_path):
         results = llm.generate([prompt, [*prompt[:-1], 3, 4, 5], next_turn], scored)
     assert [result.num_cached_tokens for result in results] == [299, 299, 319]
     assert logprob_error(folder, results) <= 1.5 * logprob_error(folder, results, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("gemma2", {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256}),
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}),
+        ("gemma4_text", GEMMA4_MOE | {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 4}),
+        ("gpt_oss", {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}),
+        (
+            "deepseek_v3",
+            {"num_attention_heads": 20, "num_key_value_heads": 20, "kv_lora_rank": 512, "qk_rope_head_dim": 64},
+        ),
+    ],
+)
+def test_real_heads_that_need_the_triton_kernels(tmp_path, family, shape):
+    assert_within_bfloat16_error(save_family(tmp_path, family, **CALM | shape), attention_backend="auto")
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    model, twin = save_mxfp4_gpt_oss(tmp_path, **CALM, head_dim=64)
+    assert_within_bfloat16_error(twin, model=model, attention_backend="auto")
 
 
 def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(tmp_path, monkeypatch):

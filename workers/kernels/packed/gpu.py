@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.packed.layout import BLOCK, PackedWeight
 from vattn.workers.kernels.packed.widen import QUARTER, first_entry, widen_tile
-from vattn.workers.kernels.triton_ops.activation import silu_mul
+from vattn.workers.kernels.triton_ops.activation import activate
 from vattn.workers.kernels.triton_ops.matmul_config import MatmulConfig
 from vattn.workers.kernels.triton_ops.moe.grouped import group_pairs, sum_pairs
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
@@ -238,15 +239,17 @@ def fused_moe(
     gate_up: PackedWeight,
     down: PackedWeight,
     residual: Tensor | None = None,
+    mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
     pairs, experts = topk_ids.numel(), len(down.values)
     config = _config(1.5 * pairs / experts)  # many experts get more than the average
     # With so few pairs, hardly any two have one expert, and grouping them would only cost a launch.
     blocks = (topk_ids.flatten(), None) if 4 * pairs <= experts else group_pairs(topk_ids, experts, config.block_m)
 
-    def grouped_matmul(x: Tensor, weight: PackedWeight, row_weights: Tensor | None) -> Tensor:
+    def grouped_matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, row_weights: Tensor | None) -> Tensor:
         out = x.new_empty(pairs, 1, weight.outputs)
-        return _launch(_in_order(x, weight, topk_ids), weight, out, config, None, row_weights, *blocks)
+        return _launch(_in_order(x, weight, topk_ids), weight, out, config, bias, row_weights, *blocks)
 
-    pair_outputs = grouped_matmul(silu_mul(grouped_matmul(x, gate_up, None)), down, topk_weights)
+    inner = activate(grouped_matmul(x, gate_up, mlp.gate_up_bias, None), mlp)
+    pair_outputs = grouped_matmul(inner, down, mlp.down_bias, topk_weights)
     return sum_pairs(pair_outputs, x.new_empty(x.shape) if residual is None else residual, residual is not None)

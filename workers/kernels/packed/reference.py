@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.kernels import reference
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.packed.layout import PackedWeight
 
 
@@ -23,6 +24,7 @@ class PackedKernels(Protocol):
         gate_up: PackedWeight,
         down: PackedWeight,
         residual: Tensor | None = None,
+        mlp: ExpertMlp = PLAIN_MLP,
     ) -> Tensor: ...
 
 
@@ -37,8 +39,9 @@ def fused_moe(
     gate_up: PackedWeight,
     down: PackedWeight,
     residual: Tensor | None = None,
+    mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
     def wide(weight: PackedWeight) -> Tensor:
         return torch.stack([weight[expert].dequantize() for expert in range(len(weight.values))]).to(x.dtype)
 
-    return reference.fused_moe(x, topk_ids, topk_weights, wide(gate_up), wide(down), residual)
+    return reference.fused_moe(x, topk_ids, topk_weights, wide(gate_up), wide(down), residual, mlp)

@@ -4,9 +4,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 BLOCK = 1024  # columns for each program
+SLOPE = tl.constexpr(CLAMPED_SLOPE)
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """The constants are those of an `ExpertMlp`."""
+    sigmoid_input = gate
+    if ACTIVATION == "gelu":  # its tanh form has the factor (1 + tanh(z)) / 2, which equals sigmoid(2z)
+        sigmoid_input = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    if ACTIVATION == "clamped":
+        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
+        sigmoid_input = SLOPE * gate
+    return gate * tl.sigmoid(sigmoid_input) * up
+
+
+@triton.jit
+def gate_or_up_channel(n: tl.tensor, is_up: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Where the nth of N gate channels lies among all 2 * N, or if `is_up` is 1, the nth up channel."""
+    return 2 * n + is_up if ACTIVATION == "clamped" else n + is_up * N
 
 
 @triton.jit
@@ -15,7 +35,8 @@ def _act_and_mul_kernel(
     out: tl.tensor,  # [rows, WIDTH]
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    GELU: tl.constexpr,  # otherwise SiLU
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
@@ -24,27 +45,27 @@ def _act_and_mul_kernel(
     row = (program // blocks_per_row).to(tl.int64)
     columns = program % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask).to(tl.float32)
-    # The tanh form of GELU has the factor (1 + tanh(z)) / 2, which equals sigmoid(2z).
-    sigmoid_input = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, mask)
+    gate = tl.load(gate_up + row * 2 * WIDTH + gate_or_up_channel(columns, 0, WIDTH, ACTIVATION), mask).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + gate_or_up_channel(columns, 1, WIDTH, ACTIVATION), mask).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, activated(gate, up, ACTIVATION, LIMIT), mask)
 
 
-def _act_and_mul(gate_up: Tensor, gelu: bool) -> Tensor:
+def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (rows * triton.cdiv(width, BLOCK),)
-    _act_and_mul_kernel[grid](gate_up, out, WIDTH=width, BLOCK=BLOCK, GELU=gelu, **pdl_options(out.device))
+    _act_and_mul_kernel[grid](
+        gate_up, out, WIDTH=width, BLOCK=BLOCK, ACTIVATION=mlp.activation, LIMIT=mlp.limit, **pdl_options(out.device)
+    )
     return out
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    return _act_and_mul(gate_up, gelu=False)
+    return activate(gate_up, PLAIN_MLP)
 
 
 def gelu_mul(gate_up: Tensor) -> Tensor:
-    return _act_and_mul(gate_up, gelu=True)
+    return activate(gate_up, ExpertMlp("gelu"))
 
 
 @triton.jit

@@ -8,13 +8,22 @@ from torch import Tensor
 
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Activations
 from vattn.workers.layers.deferred import Activations
 from vattn.workers.shard import Shard
 
 
 class ExpertsMatmul(Protocol):
-    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        residual: Tensor | None = None,
+        mlp: ExpertMlp = PLAIN_MLP,
+    ) -> Tensor:
         """This rank's share of each token's weighted sum of its experts, added in place to `residual` if given."""
 
 

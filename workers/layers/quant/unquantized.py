@@ -70,7 +70,7 @@ class QuantMethod:
         self._check_shapes(parameter)
         tensor = self._weights.empty(parameter.shape, parameter.dtype)
         rows = tensor.flatten(0, 1) if parameter.experts else tensor
-        self._weights.declare(parameter, functools.partial(self._fill_all, rows))
+        self._weights.declare(parameter, functools.partial(self._fill_all, rows, padding_value=parameter.padding_value))
         return tensor
 
     def read(self, checkpoint: Checkpoint, source: Source) -> Tensor:
@@ -88,12 +88,12 @@ class QuantMethod:
     def _check_shape(self, checkpoint: Checkpoint, source: Source) -> None:
         checkpoint.check_shape(source)
 
-    def _fill_all(self, out: Tensor, sources: Sequence[Source]) -> None:
+    def _fill_all(self, out: Tensor, sources: Sequence[Source], padding_value: float = 0) -> None:
         start = 0
         for source in sources:
             self._fill(out[start : start + source.rows], source)
             start += source.rows
-        out[start:] = 0  # the padding
+        out[start:] = padding_value
 
     def _fill(self, out: Tensor, source: Source) -> None:
         if checkpoint := self._weights.checkpoint:

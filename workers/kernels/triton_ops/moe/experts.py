@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Weight
 from vattn.workers.kernels.triton_ops.moe import matvec
 from vattn.workers.kernels.triton_ops.moe.grouped import grouped_experts
@@ -27,10 +28,11 @@ def fused_moe(
     gate_up: Tensor | Fp8Weight,
     down: Tensor | Fp8Weight,
     residual: Tensor | None = None,
+    mlp: ExpertMlp = PLAIN_MLP,
     tiles: Matvec | Grouped | None = None,
 ) -> Tensor:
     """`tiles` replaces the table's choice, for benchmarks and tests."""
     tiles = tiles or choose_tiles(len(x), topk_ids.shape[1], down)
     if isinstance(tiles, Matvec):
-        return matvec.matvec_experts(x, topk_ids, topk_weights, gate_up, down, residual, tiles)
-    return grouped_experts(x, topk_ids, topk_weights, gate_up, down, residual, tiles)
+        return matvec.matvec_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)
+    return grouped_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
+from vattn.workers.kernels.triton_ops.activation import activated, gate_or_up_channel
 from vattn.workers.kernels.triton_ops.fp8_quantize import quantize
 from vattn.workers.kernels.triton_ops.fp8_upcast import upcast
 from vattn.workers.kernels.triton_ops.moe.operands import unpacked
@@ -70,6 +72,7 @@ def _grouped_matmul_kernel(
     x_scales: tl.tensor,  # None unless x is in FP8
     weight: tl.tensor,  # [experts, 2 * N, K] if GATED, and otherwise [experts, N, K]
     scales: tl.tensor,  # None unless the weight is in FP8
+    bias: tl.tensor,  # [experts, channels], or None
     out: tl.tensor,  # [pairs, N]
     topk_weights: tl.tensor,
     blocks: tl.tensor,
@@ -78,7 +81,9 @@ def _grouped_matmul_kernel(
     CHOICES: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,  # the first matmul ends in `silu_mul`; the second multiplies by topk_weights
+    GATED: tl.constexpr,  # the first matmul ends in the activation; the second multiplies by topk_weights
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # as in `Fp8Weight`
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -97,7 +102,9 @@ def _grouped_matmul_kernel(
         outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
         first_n, i, k = tl.program_id(0) // GROUP_M * outputs, tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
         # Gate and up channels alternate in eights, which leaves each gate in the same thread as its up.
-        channel = (first_n + i // 16 * 8 + i % 8) % N + i // 8 % 2 * N if GATED else (first_n + i) % N
+        channel = (first_n + i) % N
+        if GATED:
+            channel = gate_or_up_channel((first_n + i // 16 * 8 + i % 8) % N, i // 8 % 2, N, ACTIVATION)
         x_row = pair // CHOICES if GATED else pair
         x_pointers = x + x_row[:, None] * K + k[None, :]
         weight_pointers = weight + (expert * channels + channel)[:, None] * K + k[None, :]
@@ -118,9 +125,11 @@ def _grouped_matmul_kernel(
             result *= tl.load(x_scales + x_row)[:, None]
         if scales is not None and not GROUP_SIZE:
             result *= tl.load(scales + expert * channels + channel)[None, :]
+        if bias is not None:
+            result += tl.load(bias + expert * channels + channel).to(tl.float32)[None, :]
         if GATED:
             gate, up = tl.split(tl.permute(tl.reshape(result, [BLOCK_M, BLOCK_N // 16, 2, 8]), [0, 1, 3, 2]))
-            result = tl.reshape(gate * tl.sigmoid(gate) * up, [BLOCK_M, outputs])
+            result = tl.reshape(activated(gate, up, ACTIVATION, LIMIT), [BLOCK_M, outputs])
         else:
             result *= tl.load(topk_weights + pair)[:, None]
         n = first_n + tl.arange(0, outputs)
@@ -161,6 +170,7 @@ def grouped_experts(
     gate_up: Tensor | Fp8Weight,
     down: Tensor | Fp8Weight,
     residual: Tensor | None,
+    mlp: ExpertMlp,
     tiles: Grouped,
 ) -> Tensor:
     (tokens, choices), block_m, pdl = topk_ids.shape, tiles.block_m, pdl_options(x.device)
@@ -182,6 +192,7 @@ def grouped_experts(
             x_scales,
             values,
             scales,
+            mlp.gate_up_bias if gated else mlp.down_bias,
             out,
             topk_weights,
             blocks,
@@ -191,6 +202,8 @@ def grouped_experts(
             N=out.shape[1],
             K=x.shape[1],
             GATED=gated,
+            ACTIVATION=mlp.activation,
+            LIMIT=mlp.limit,
             GROUP_SIZE=group_size,
             BLOCK_M=block_m,
             BLOCK_N=block_n,

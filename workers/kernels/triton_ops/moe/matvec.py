@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Weight
+from vattn.workers.kernels.triton_ops.activation import activated, gate_or_up_channel
 from vattn.workers.kernels.triton_ops.moe.operands import unpacked
 from vattn.workers.kernels.triton_ops.moe.tiles import Matvec, MatvecTile
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -33,6 +35,7 @@ def _expert_matvec_kernel(
     x: tl.tensor,  # [tokens, K] if GATED, and otherwise [pairs, K]
     weight: tl.tensor,  # [experts, 2 * N, K] if GATED, and otherwise [experts, N, K]
     scales: tl.tensor,  # None unless the weight is in FP8
+    bias: tl.tensor,  # [experts, channels], or None
     out: tl.tensor,  # [pairs, N] if GATED, and otherwise [tokens, N]
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -40,6 +43,8 @@ def _expert_matvec_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     ADD_TO_OUT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # inputs that share a scale
     BLOCK_N: tl.constexpr,
@@ -65,7 +70,7 @@ def _expert_matvec_kernel(
         expert = tl.load(topk_ids + pair, cache_modifier=".cg").to(tl.int64)
         share = 1.0 if GATED else tl.load(topk_weights + pair, cache_modifier=".cg")
         for i in tl.static_range(BLOCK_N):
-            channel = (first_n + i // 2) % N + i % 2 * N if GATED else (first_n + i) % N
+            channel = gate_or_up_channel((first_n + i // 2) % N, i % 2, N, ACTIVATION) if GATED else (first_n + i) % N
             weights += (tl.load(weight + (expert * channels + channel) * K + k + within, exists, 0.0),)
             group = expert * tl.cdiv(K, GROUP_SIZE) + k // GROUP_SIZE
             factors += (share if scales is None else share * tl.load(scales + group * channels + channel),)
@@ -81,9 +86,15 @@ def _expert_matvec_kernel(
             product = tl.sum(weights[step * BLOCK_N + i].to(tl.float32) * inputs, 1, keep_dims=True)
             acc = tl.where(tl.arange(0, BLOCK_N)[None, :] == i, acc + product * factors[step * BLOCK_N + i], acc)
     result = tl.sum(acc, 0)
+    if bias is not None:
+        j = tl.arange(0, BLOCK_N)
+        own = gate_or_up_channel((first_n + j // 2) % N, j % 2, N, ACTIVATION) if GATED else (first_n + j) % N
+        for nth in tl.static_range(summed):
+            biases = tl.load(bias + tl.load(topk_ids + row * summed + nth) * channels + own).to(tl.float32)
+            result += biases if GATED else biases * tl.load(topk_weights + row * summed + nth)
     if GATED:
         gate, up = tl.split(tl.reshape(result, [outputs, 2]))
-        result = gate * tl.sigmoid(gate) * up
+        result = activated(gate, up, ACTIVATION, LIMIT)
     n = first_n + tl.arange(0, outputs)
     if ADD_TO_OUT:
         result += tl.load(out + row * N + n, n < N).to(tl.float32)
@@ -102,6 +113,7 @@ def matvec_experts(
     gate_up: Tensor | Fp8Weight,
     down: Tensor | Fp8Weight,
     residual: Tensor | None,
+    mlp: ExpertMlp,
     tiles: Matvec,
 ) -> Tensor:
     choices = topk_ids.shape[1]
@@ -115,6 +127,7 @@ def matvec_experts(
             x,
             values,
             scales,
+            mlp.gate_up_bias if gated else mlp.down_bias,
             out,
             topk_ids,
             topk_weights,
@@ -122,6 +135,8 @@ def matvec_experts(
             N=out.shape[1],
             K=inputs,
             GATED=gated,
+            ACTIVATION=mlp.activation,
+            LIMIT=mlp.limit,
             ADD_TO_OUT=out is residual,
             GROUP_SIZE=group_size or inputs,
             BLOCK_N=tile.block_n,

@@ -1,0 +1,158 @@
+"""Gemma 4's text model. Its layers without a window have fewer and larger KV heads, and V has a norm too.
+
+The large models use one projection for K and V in those layers, and one of them has experts beside each MLP. The small
+ones give each layer an embedding of its own, and their last layers read the cache of earlier ones.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vattn.workers.attention.step import StepAttention
+from vattn.workers.checkpoint.parameter import Parameter, Source, whole
+from vattn.workers.kernels.expert_mlp import ExpertMlp
+from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.deferred import Deferred, Residual
+from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.layers.linear import Split, replicated_linear
+from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.norm import Normed, RmsNorm
+from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, split_by_head
+from vattn.workers.layers.vocabulary import Vocabulary
+from vattn.workers.models.gemma3 import rounded_sqrt
+
+
+def _scale(context: LayerContext, name: str, size: int, factor: float = 1) -> Tensor:
+    source = Source(name, (size,), range(size), factor=factor, dummy_value=1)
+    return context.quant.declare_tensor(Parameter([source], torch.float32))
+
+
+class QkvProjection(NormedQkvProjection):
+    def __init__(self, context: LayerContext, name: str, layer: int) -> None:
+        config = context.config
+        self._has_cache = layer < config.cached_layers
+        self._v_is_k = config.settings["attention_k_eq_v"] and config.windows[layer] is None
+        super().__init__(context, name, config.attention_bias)
+        if not self._has_cache and (checkpoint := context.weights.checkpoint):
+            checkpoint.excuse(f"{name}.k_", f"{name}.v_")  # some checkpoints store them all the same
+
+    def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
+        q, k, v = super()._outputs(context, name)
+        return [q, k, k if self._v_is_k else v] if self._has_cache else [q]
+
+    def _norms(self, context: LayerContext, name: str, offset: float) -> Parameter:
+        norms = super()._norms(context, name, offset)
+        if not self._has_cache:
+            return replace(norms, sources=norms.sources[:1])
+        v_width = len(split_by_head(context, context.config.kv_heads).part)
+        return replace(norms, padding=v_width, padding_value=1)  # V's norm has no weight
+
+
+class Experts(MixtureOfExperts):
+    """The router and the experts each have a norm of their own."""
+
+    def __init__(self, context: LayerContext, name: str) -> None:
+        super().__init__(context, name)
+        hidden, self._eps = context.config.hidden_size, context.config.norm_eps
+        self._router_scale = _scale(context, f"{name}.router.scale", hidden, factor=hidden**-0.5)
+        self._expert_scales = _scale(context, f"{name}.router.per_expert_scale", self._moe.experts)
+        self._pre_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm_2")
+        self._experts = functools.partial(self._experts, mlp=ExpertMlp("gelu"))
+
+    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
+        weight = whole(f"{name}.router.proj.weight", self._moe.experts, context.config.hidden_size)
+        return context.quant.declare_unquantized_matmul(Parameter([weight]))
+
+    def compute(self, x: Tensor) -> Tensor:
+        topk_ids, topk_weights = self._routes(self._router(Normed(x, self._router_scale, self._eps).compute()))
+        topk_weights = topk_weights * self._expert_scales[topk_ids]
+        return self._shard.all_reduce(self._experts(self._pre_norm(x).compute(), topk_ids, topk_weights))
+
+
+class LayerEmbeddings:
+    """A small vector for each token and layer, from a table and from the token's usual embedding."""
+
+    def __init__(self, context: LayerContext, size: int) -> None:
+        config, self._size = context.config, size
+        table = whole("model.embed_tokens_per_layer.weight", config.vocab_size, config.layers * size)
+        self._table = context.quant.declare_tensor(Parameter([table]))
+        self._table_scale, self._projection_scale = rounded_sqrt(size, context.weights.dtype), config.hidden_size**-0.5
+        self._projection = replicated_linear(
+            context, config.hidden_size, {"model.per_layer_model_projection": config.layers * size}
+        )
+        self._norm = RmsNorm(context, "model.per_layer_projection_norm", width=size)
+
+    def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
+        """[tokens, layers, size]"""
+        projected = self._norm((self._projection(embeddings) * self._projection_scale).view(-1, self._size)).compute()
+        looked_up = F.embedding(token_ids, self._table).view(-1, self._size) * self._table_scale
+        return torch.mul(projected + looked_up, 0.5**0.5).view(len(token_ids), -1, self._size)
+
+
+class LayerInput:
+    """What a layer adds to the residual of its own embedding."""
+
+    def __init__(self, context: LayerContext, name: str, size: int) -> None:
+        hidden = context.config.hidden_size
+        self._gate = replicated_linear(context, hidden, {f"{name}.per_layer_input_gate": size})
+        self._projection = replicated_linear(context, size, {f"{name}.per_layer_projection": hidden})
+        self._norm = RmsNorm(context, f"{name}.post_per_layer_input_norm")
+
+    def __call__(self, x: Tensor, embedding: Tensor) -> Deferred:
+        return self._norm(self._projection(F.gelu(self._gate(x), approximate="tanh") * embedding))
+
+
+class Block:
+    def __init__(self, context: LayerContext, layer: int) -> None:
+        config, name = context.config.at_layer(layer), f"model.layers.{layer}"
+        context, input_size = replace(context, config=config), config.settings["hidden_size_per_layer_input"]
+        is_wide = config.settings["use_double_wide_mlp"] and layer >= config.cached_layers
+        self.pre_attention_norm = RmsNorm(context, f"{name}.input_layernorm")
+        self.qkv_proj = QkvProjection(context, f"{name}.self_attn", layer)
+        self.o_proj = OutputProjection(context, f"{name}.self_attn", config.attention_bias)
+        self.post_attention_norm = RmsNorm(context, f"{name}.post_attention_layernorm")
+        self.pre_mlp_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm")
+        self.mlp = GatedMlp(context, f"{name}.mlp", "gelu", config.intermediate_size * (2 if is_wide else 1))
+        self.experts = Experts(context, name) if config.moe else None
+        if self.experts:
+            self.dense_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm_1")
+            self.experts_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm_2")
+        self.post_mlp_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm")
+        self.layer_input = LayerInput(context, name, input_size) if input_size else None
+        self.scale = _scale(context, f"{name}.layer_scalar", 1)
+
+    def feed_forward(self, x: Residual) -> Deferred:
+        dense = self.mlp(self.pre_mlp_norm(x))
+        if not self.experts:
+            return self.post_mlp_norm(dense)
+        sparse = self.experts_norm(self.experts.compute(x.tensor)).compute()
+        return self.post_mlp_norm(self.dense_norm(dense).compute() + sparse)
+
+
+class Gemma4:
+    def __init__(self, context: LayerContext) -> None:
+        input_size = context.config.settings["hidden_size_per_layer_input"]
+        self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
+        self.layer_embeddings = LayerEmbeddings(context, input_size) if input_size else None
+        self.blocks = [Block(context, layer) for layer in range(context.config.layers)]
+        self.norm = RmsNorm(context, "model.norm")
+        self.embedding_scale = rounded_sqrt(context.config.hidden_size, context.weights.dtype)
+
+    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+        """Every addition is a norm's result, which leaves no partial sums. So `x.tensor` is always the whole sum."""
+        x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
+        embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
+        for layer, block in enumerate(self.blocks):
+            attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))
+            embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
+            x.tensor = attention.output_rows(layer, x.tensor)
+            x += block.post_attention_norm(block.o_proj(attended))
+            x += block.feed_forward(x)
+            if block.layer_input and embedding is not None:
+                x += block.layer_input(x.tensor, embedding)
+            x.tensor *= block.scale
+        return self.norm(x).compute()
