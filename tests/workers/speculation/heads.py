@@ -94,6 +94,29 @@ class Mtp:
         return self.target.lm_head(hidden)
 
 
+class GlmMtp(Mtp):
+    """DeepSeek-V3's module around a layer of GLM, which is transformers' own."""
+
+    def __init__(self, target, folder):
+        self.target, self.folder, self.block = target, folder, target.model.layers[-2]
+        count, width = target.config.num_hidden_layers, target.config.hidden_size
+        self.layer, copied = f"model.layers.{count}.", f"model.layers.{count - 2}."
+        shapes = {f"{name}.weight": (width,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        self.own = random_like(shapes | {"eh_proj.weight": (width, 2 * width)})
+        self.own = {name: each + (each.dim() == 1) for name, each in self.own.items()}
+        stored = load_file(f"{folder}/model.safetensors")
+        block = {name.removeprefix(copied): each.clone() for name, each in stored.items() if name.startswith(copied)}
+        self.weights = {self.layer + name: each for name, each in (self.own | block).items()}
+
+    def forward(self, next_token_ids, hidden):
+        w, model, eps = self.own, self.target.model, self.target.config.rms_norm_eps
+        both = [rms(model.embed_tokens(next_token_ids), w["enorm.weight"], eps), rms(hidden, w["hnorm.weight"], eps)]
+        x, tokens = torch.cat(both, -1) @ w["eh_proj.weight"].T, hidden.shape[1]
+        causal = torch.full((1, 1, tokens, tokens), -torch.inf).triu(1)
+        x = self.block(x, attention_mask=causal, position_embeddings=model.rotary_emb(x, torch.arange(tokens)[None]))
+        return rms(x, w["shared_head.norm.weight"], eps)
+
+
 class Eagle3:
     """In the original format, or in that of `speculators`, with its own embedding, layers and order of norm."""
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.families import FULL, LINEAR, save_family
 from tests.support import reference, token_ids
-from tests.workers.speculation.heads import Eagle3, Mtp
+from tests.workers.speculation.heads import Eagle3, GlmMtp, Mtp
 from vattn import LLM, SamplingParams
 
 VOCAB, CONTEXT = 24, 96
@@ -31,7 +31,10 @@ def small_model(folder, model_type, **changes):
 def with_drafter(folder, case):
     """The target's folder, the method's settings, and the head in plain torch if there is one."""
     method, _, variant = case.partition("-")
-    if method == "mtp":
+    if case == "mtp-glm4_moe":
+        model = small_model(folder, variant, num_nextn_predict_layers=1)
+        head = GlmMtp(reference(model), model)
+    elif method == "mtp":
         model = small_model(folder, variant or "qwen3_5_text", layer_types=[LINEAR, FULL, LINEAR])
         head = Mtp(copy.deepcopy(reference(model)), model)
     elif method == "eagle3":

@@ -16,8 +16,9 @@ KEYS = (
     *("method", "num_speculative_tokens", "model", "revision", "adaptive", "prompt_lookup_max", "prompt_lookup_min"),
     *("rejection_sample_method", "synthetic_acceptance_length", "draft_tensor_parallel_size"),
 )
-ALIASES = {"ngram_gpu": "ngram", "[ngram]": "ngram", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
-MTP_FAMILIES = ("Qwen3_5", "Qwen3Next")  # how their architectures' names begin
+ALIASES = dict.fromkeys(["ngram_gpu", "[ngram]"], "ngram")
+ALIASES |= dict.fromkeys(["qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp"], "mtp")
+MTP_FAMILIES = ("Qwen3_5", "Qwen3Next", "Glm4Moe")  # how their architectures' names begin
 EAGLE3_VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")  # none of which is supported
 
 
@@ -116,12 +117,15 @@ def _draft_model(speculation: Speculation, given: Json, target: ModelConfig) -> 
 
 def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculation:
     if target.runs_on_transformers or not target.architecture.startswith(MTP_FAMILIES):
-        raise _error(f"mtp is for Qwen3.5, Qwen3.6 and Qwen3-Next, and {target.name} is a {target.architecture}")
+        raise _error(
+            f"mtp is for Qwen3.5, Qwen3.6, Qwen3-Next and GLM-4.5, and {target.name} is a {target.architecture}"
+        )
     if given.get("model", target.name) != target.name:
         raise _error("mtp uses the head in the model's own checkpoint, so leave out model")
     raw = target.config_json or {}
-    if (layers := (raw.get("text_config") or raw).get("mtp_num_hidden_layers", 1)) != 1:
-        raise _error(f"mtp needs a head of one layer, and {target.name} has mtp_num_hidden_layers of {layers}")
+    for key in "mtp_num_hidden_layers", "num_nextn_predict_layers":
+        if (layers := (raw.get("text_config") or raw).get(key, 1)) != 1:
+            raise _error(f"mtp needs a head of one layer, and {target.name} has {key} of {layers}")
     full = next(n for n in range(target.layers) if not (target.delta and n in target.delta.layers))
     model = replace(target, layers=1, ropes=(target.ropes[full],), windows=(None,), delta=None)
     return replace(speculation, model=model, reads_next_token=True)

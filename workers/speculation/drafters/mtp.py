@@ -1,6 +1,8 @@
-"""The multi-token prediction head of Qwen3.5 and Qwen3-Next. It shares the target's embedding and output head."""
+"""Heads for multi-token prediction, after DeepSeek V3's. They share the target's embedding and output head."""
 
 import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,29 +12,71 @@ from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.parameter import Parameter, whole
 from vattn.workers.execution.loader import Model, load_weights
 from vattn.workers.layers.context import LayerContext
-from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.deferred import Activations, Deferred, Residual
 from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
+from vattn.workers.layers.sigmoid_experts import SigmoidMixtureOfExperts
 from vattn.workers.layers.vocabulary import Vocabulary
+from vattn.workers.models.glm4_moe import Glm4Moe
 from vattn.workers.models.qwen3_5 import FullAttention
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.speculation.drafters.base import Verified
 from vattn.workers.speculation.drafters.head import HeadDrafter
 
 
-class QwenMtp:
-    def __init__(self, vocabulary: Vocabulary, context: LayerContext) -> None:
-        checkpoint, width, layer = context.weights.checkpoint, context.config.hidden_size, "mtp.layers.0"
-        if checkpoint and "mtp.fc.weight" not in checkpoint:
+class Mtp(ABC):
+    """A projection of the two normed inputs, one layer like the target's, and a norm. A family declares them."""
+
+    embedding_norm: RmsNorm
+    hidden_norm: RmsNorm
+    attention_norm: RmsNorm
+    mlp_norm: RmsNorm
+    mlp: GatedMlp | MixtureOfExperts
+    norm: RmsNorm
+
+    def __init__(self, vocabulary: Vocabulary, context: LayerContext, projection: str) -> None:
+        checkpoint, width = context.weights.checkpoint, context.config.hidden_size
+        if checkpoint and projection not in checkpoint:
             raise ConfigError(
-                f"The checkpoint of {context.config.name} has no MTP head (mtp.fc.weight); fine-tuning and quantising "
+                f"The checkpoint of {context.config.name} has no MTP head ({projection}); fine-tuning and quantising "
                 "often drop it. Use another method in --speculative-config."
             )
         self.vocabulary = vocabulary
+        self.fc = context.quant.declare_unquantized_matmul(Parameter([whole(projection, width, 2 * width)]))
+
+    @abstractmethod
+    def _qkv(self, x: Activations) -> Tensor: ...
+
+    @abstractmethod
+    def _attend(self, x: Activations, attention: StepAttention) -> Deferred: ...
+
+    def _input(self, next_token_ids: Tensor, hidden: Tensor) -> Residual:
+        embedded = self.embedding_norm(self.vocabulary.embed(next_token_ids)).compute()
+        return Residual(self.fc(torch.cat([embedded, self.hidden_norm(hidden).compute()], 1)))
+
+    def target_states(self, step: Verified) -> Tensor:
+        return step.hidden
+
+    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+        return self._qkv(self.attention_norm(self._input(next_token_ids, hidden)))
+
+    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor:
+        x = self._input(next_token_ids, hidden)
+        x += self._attend(self.attention_norm(x), attention)
+        x += self.mlp(self.mlp_norm(x))
+        return self.norm(x).compute()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden)
+
+
+class QwenMtp(Mtp):
+    def __init__(self, vocabulary: Vocabulary, context: LayerContext) -> None:
+        super().__init__(vocabulary, context, "mtp.fc.weight")
+        layer = "mtp.layers.0"
         self.embedding_norm = RmsNorm(context, "mtp.pre_fc_norm_embedding", offset=1)
         self.hidden_norm = RmsNorm(context, "mtp.pre_fc_norm_hidden", offset=1)
-        self.fc = context.quant.declare_unquantized_matmul(Parameter([whole("mtp.fc.weight", width, 2 * width)]))
         self.attention_norm = RmsNorm(context, f"{layer}.input_layernorm", offset=1, may_round=True)
         self.attention = FullAttention(context, f"{layer}.self_attn")
         self.mlp_norm = RmsNorm(context, f"{layer}.post_attention_layernorm", offset=1, may_round=True)
@@ -43,28 +87,37 @@ class QwenMtp:
         )
         self.norm = RmsNorm(context, "mtp.norm", offset=1)
 
-    def target_states(self, step: Verified) -> Tensor:
-        return step.hidden
+    def _qkv(self, x: Activations) -> Tensor:
+        return self.attention.qkv_proj.qkv_and_gate(x)[0]
 
-    def _input(self, next_token_ids: Tensor, hidden: Tensor) -> Residual:
-        embedded = self.embedding_norm(self.vocabulary.embed(next_token_ids)).compute()
-        return Residual(self.fc(torch.cat([embedded, self.hidden_norm(hidden).compute()], 1)))
+    def _attend(self, x: Activations, attention: StepAttention) -> Deferred:
+        return self.attention(x, attention, 0)
 
-    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
-        return self.attention.qkv_proj.qkv_and_gate(self.attention_norm(self._input(next_token_ids, hidden)))[0]
 
-    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor:
-        x = self._input(next_token_ids, hidden)
-        x += self.attention(self.attention_norm(x), attention, 0)
-        x += self.mlp(self.mlp_norm(x))
-        return self.norm(x).compute()
+class GlmMtp(Mtp):
+    """It is stored as one more layer of the model."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden)
+    def __init__(self, target: Glm4Moe, context: LayerContext) -> None:
+        layer = f"model.layers.{len(target.blocks)}"
+        super().__init__(target.vocabulary, context, f"{layer}.eh_proj.weight")
+        self.embedding_norm, self.hidden_norm = RmsNorm(context, f"{layer}.enorm"), RmsNorm(context, f"{layer}.hnorm")
+        self.attention_norm = RmsNorm(context, f"{layer}.input_layernorm")
+        self.qkv_proj, self.o_proj = target.build_projections(context, f"{layer}.self_attn")
+        self.mlp_norm = RmsNorm(context, f"{layer}.post_attention_layernorm")
+        self.mlp = SigmoidMixtureOfExperts(context, f"{layer}.mlp")
+        self.norm = RmsNorm(context, f"{layer}.shared_head.norm")
+
+    def _qkv(self, x: Activations) -> Tensor:
+        return self.qkv_proj(x)
+
+    def _attend(self, x: Activations, attention: StepAttention) -> Deferred:
+        return self.o_proj(attention(0, self.qkv_proj(x)))
 
 
 class MtpDrafter(HeadDrafter):
     def load(self, target: Model, arena: Arena | None) -> None:
         assert isinstance(target.vocabulary, Vocabulary)
-        head = functools.partial(QwenMtp, target.vocabulary)
+        head: Callable[[LayerContext], Mtp] = functools.partial(QwenMtp, target.vocabulary)
+        if isinstance(target, Glm4Moe):
+            head = functools.partial(GlmMtp, target)
         self._head = load_weights(head, self.config, self.shard, arena, reads_all=False)
