@@ -35,7 +35,10 @@ def test_a_bad_setting_is_named(tiny, given, cause):
 def test_a_drafter_for_another_model_is_refused(tiny, tmp_path):
     model, eagle, _ = with_drafter(tmp_path, "eagle3-speculators")
     hybrid = small_model(tmp_path / "hybrid", "qwen3_5_text")
+    (variant := tmp_path / "variant").mkdir()
+    (variant / "config.json").write_text(json.dumps({"draft_vocab_size": 9, "model_type": "qwen3", "fc_norm": True}))
     for target, method, cause in [
+        (model, eagle | {"model": str(variant)}, "does not run: fc_norm is True, model_type is 'qwen3'"),
         (tiny, {"model": model}, "has 24 tokens and .* has 256"),
         (model, {"model": hybrid}, "has recurrent layers"),
         (tiny, eagle, "needs hidden_size of 128, and .* has 64"),

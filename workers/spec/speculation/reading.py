@@ -143,11 +143,10 @@ def _eagle3(speculation: Speculation, given: Json, target: ModelConfig) -> Specu
     layer, more = raw.get("transformer_layer_config", raw), raw.get("eagle_config") or {}
     if not (isinstance(layer, dict) and isinstance(more, dict) and "draft_vocab_size" in raw):
         raise _error(f"{name} is no EAGLE-3 head, since its config.json has no draft_vocab_size")
-    variants = [key for key in EAGLE3_VARIANTS if (raw | more).get(key)]
-    if variants or more.get("use_aux_hidden_state") is False or layer.get("model_type", "llama") != "llama":
-        raise _error(
-            f"{name} is a variant of EAGLE-3 that vattn does not run: {', '.join(variants) or 'see its config.json'}"
-        )
+    usual = dict.fromkeys(EAGLE3_VARIANTS, False) | {"use_aux_hidden_state": True, "model_type": "llama"}
+    found = raw | more | {"model_type": layer.get("model_type", "llama")}
+    if unusual := [f"{key} is {found[key]!r}" for key in usual if found.get(key) not in (None, usual[key])]:
+        raise _error(f"{name} is a variant of EAGLE-3 that vattn does not run: {', '.join(unusual)}")
     layer = layer | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
     shape = cached_shape(layer, lambda: parse_shape(name, revision, path, layer, None))
     for key, wanted in ("layers", 1), ("hidden_size", target.hidden_size), ("vocab_size", target.vocab_size):
