@@ -36,8 +36,8 @@ class RecurrentLayer:
         inputs: RecurrentInputs[Tensor],
     ) -> Tensor:
         """Returns [tokens, v_heads * v_dim]. A request at position 0 starts from zeros, whatever its slot holds."""
-        out, runs = x.z.new_empty(x.z.shape), [] if inputs.prefills is None else inputs.prefills[:, :4].tolist()
-        decodes = range(*inputs.sizes[1:].tolist())
+        out, (prefills, *bounds) = x.z.new_empty(x.z.shape), inputs.sizes.tolist()
+        runs, decodes = [] if inputs.prefills is None else inputs.prefills[:prefills, :4].tolist(), range(*bounds)
         runs += [(row, row + 1, int(req_ids[row]), int(positions[row])) for row in decodes if req_ids[row] >= 0]
         for first, end, req_id, position in runs:
             conv_state, state = self.conv_states[req_id], self.states[req_id]

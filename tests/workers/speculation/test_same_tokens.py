@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.workers.speculation.support import (
     with_drafter,
 )
 from vattn import LLM, SamplingParams, StructuredOutputsParams
+from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.kernels import reference
 from vattn.workers.speculation import runner, worker
 from vattn.workers.speculation.warmup import warm_up_speculation
@@ -61,6 +63,18 @@ class ReplayedPhases:
         first(upload_nested(self._device, inputs))
 
 
+class ReplayableSdpa(TorchSdpa):
+    """With this, steps that have prefills run in graphs too."""
+
+    replays = True
+
+    def attend(self, q, keys, values, spans):
+        count, starts = int((spans.seqused_k > 0).sum()), spans.cu_seqlens_q.tolist()
+        req_ids, lengths = (spans.cu_seqlens_k // keys.shape[1]).tolist(), spans.seqused_k.tolist()
+        listed = replace(spans, req_ids=req_ids[:count], query_starts=starts[: count + 1], lengths=lengths[:count])
+        return super().attend(q, keys, values, listed)
+
+
 @pytest.mark.parametrize("case", ["ngram", "mtp"])
 def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
     def skipping_padding(
@@ -79,7 +93,7 @@ def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp
     monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
     monkeypatch.setattr(runner, "Graphs", ReplayedPhases)
     monkeypatch.setattr(worker.SpeculativeWorker, "_build_decoder", build)
-    assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3])
+    assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3], attention_backend=f"{__name__}:ReplayableSdpa")
     assert ReplayedPhases.replays > 30
     assert not ReplayedPhases.captures
 
