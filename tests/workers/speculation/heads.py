@@ -95,7 +95,7 @@ class Mtp:
 
 
 class GlmMtp(Mtp):
-    """DeepSeek-V3's module around a layer of GLM, which is transformers' own."""
+    """DeepSeek-V3's module around a layer of GLM or DeepSeek, which is transformers' own."""
 
     def __init__(self, target, folder):
         self.target, self.folder, self.block = target, folder, target.model.layers[-2]

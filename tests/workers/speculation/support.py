@@ -31,7 +31,7 @@ def small_model(folder, model_type, **changes):
 def with_drafter(folder, case):
     """The target's folder, the method's settings, and the head in plain torch if there is one."""
     method, _, variant = case.partition("-")
-    if case == "mtp-glm4_moe":
+    if case in ("mtp-glm4_moe", "mtp-deepseek_v3"):
         model = small_model(folder, variant, num_nextn_predict_layers=1)
         head = GlmMtp(reference(model), model)
     elif method == "mtp":

@@ -31,7 +31,9 @@ def record_drafting(monkeypatch, method):
     return seen
 
 
-@pytest.mark.parametrize("case", ["mtp", "mtp-qwen3_next", "mtp-glm4_moe", "eagle3", "eagle3-speculators"])
+@pytest.mark.parametrize(
+    "case", ["mtp", "mtp-qwen3_next", "mtp-glm4_moe", "mtp-deepseek_v3", "eagle3", "eagle3-speculators"]
+)
 def test_a_heads_logits_are_those_of_its_definition_also_after_a_cache_hit(case, tmp_path, monkeypatch, caplog):
     model, method, head = with_drafter(tmp_path, case)
     seen, (stem, *ends) = (

@@ -17,8 +17,8 @@ KEYS = (
     *("rejection_sample_method", "synthetic_acceptance_length", "draft_tensor_parallel_size"),
 )
 ALIASES = dict.fromkeys(["ngram_gpu", "[ngram]"], "ngram")
-ALIASES |= dict.fromkeys(["qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp"], "mtp")
-MTP_FAMILIES = ("Qwen3_5", "Qwen3Next", "Glm4Moe")  # how their architectures' names begin
+ALIASES |= dict.fromkeys(["qwen3_next_mtp", "qwen3_5_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "deepseek_mtp"], "mtp")
+MTP_FAMILIES = ("Qwen3_5", "Qwen3Next", "Glm4Moe", "DeepseekV3")  # how their architectures' names begin
 EAGLE3_VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting")  # none of which is supported
 
 
@@ -118,7 +118,7 @@ def _draft_model(speculation: Speculation, given: Json, target: ModelConfig) -> 
 def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculation:
     if target.runs_on_transformers or not target.architecture.startswith(MTP_FAMILIES):
         raise _error(
-            f"mtp is for Qwen3.5, Qwen3.6, Qwen3-Next and GLM-4.5, and {target.name} is a {target.architecture}"
+            f"mtp is for Qwen3.5, Qwen3-Next, GLM and DeepSeek V3, and {target.name} is a {target.architecture}"
         )
     if given.get("model", target.name) != target.name:
         raise _error("mtp uses the head in the model's own checkpoint, so leave out model")

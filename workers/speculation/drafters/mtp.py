@@ -95,7 +95,7 @@ class QwenMtp(Mtp):
 
 
 class GlmMtp(Mtp):
-    """It is stored as one more layer of the model."""
+    """GLM's and DeepSeek V3's, which is stored as one more layer of the model."""
 
     def __init__(self, target: Glm4Moe, context: LayerContext) -> None:
         layer = f"model.layers.{len(target.blocks)}"
