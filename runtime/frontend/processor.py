@@ -100,7 +100,7 @@ class Frontend:
         """Return the prompt's text and token ids. A chat gets only the special tokens that its template writes."""
         sources: list[ImageSource] = []
         text, tokenizer = self._text_of(prompt, sources), self.need_tokenizer("Text")
-        token_ids = tokenizer.encode(text, add_special_tokens and not isinstance(prompt, Chat))
+        token_ids = tokenizer.encode(self._spaced(text, sources), add_special_tokens and not isinstance(prompt, Chat))
         return tokenizer.unescape(text), self._with_images(token_ids, sources, None)[0] if sources else token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -167,7 +167,9 @@ class Frontend:
         token_ids, sources = (prompt.prompt, list(prompt.images)) if isinstance(prompt, ImagePrompt) else (prompt, [])
         if isinstance(token_ids, str | Chat):
             text = self._text_of(token_ids, sources)
-            token_ids = self._encode_prompt(text, add_special_tokens and not is_chat, truncate_to)
+            token_ids = self._encode_prompt(
+                self._spaced(text, sources), add_special_tokens and not is_chat, truncate_to
+            )
             text = self.need_tokenizer("Text").unescape(text)
         if text == "" or not len(token_ids):
             raise InvalidRequestError("The prompt is empty.")
@@ -207,6 +209,9 @@ class Frontend:
         if isinstance(prompt, str):
             return prompt
         return self.need_tokenizer("Text").chat_template.render(prompt, images if self.images else None)
+
+    def _spaced(self, text: str, images: list[ImageSource]) -> str:
+        return self.images.layout.spaced(text) if images and self.images else text
 
     def _with_images(
         self, token_ids: Sequence[int], sources: list[ImageSource], max_memory: int | None

@@ -17,7 +17,8 @@ class Layout(ABC):
     def __init__(self, vision: VisionConfig) -> None:
         self._config: Any = vision.transformers_config()
         self._processor = vision.image_processor()
-        self.image_token_id: int = self._config.image_token_id  # A chat template writes one for each image.
+        self.image_token_id: int = self._config.image_token_id  # The image's features take the places of these.
+        self.placeholder_id = self.image_token_id  # A chat template writes one for each image.
 
     @abstractmethod
     def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
@@ -26,6 +27,10 @@ class Layout(ABC):
     @abstractmethod
     def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
         """What replaces the image's one token in the prompt."""
+
+    def spaced(self, prompt: str) -> str:
+        """The prompt with any white space that belongs around images. That may join the text's own in a token."""
+        return prompt
 
     def _process(self, image: Image.Image, **options: object) -> Any:
         """The worker normalises the pixels. Until then they are bytes, which take a quarter of the memory."""
@@ -61,4 +66,23 @@ class QwenLayout(Layout):
         return [self.image_token_id] * int(image.rows * image.columns // self._processor.merge_size**2)
 
 
-LAYOUTS: dict[str, type[Layout]] = {"smolvlm": SmolVlmLayout, "qwen": QwenLayout}  # by `Family.vision`
+class Gemma3Layout(Layout):
+    """The whole image as one square, between two markers."""
+
+    def __init__(self, vision: VisionConfig) -> None:
+        super().__init__(vision)
+        self.placeholder_id = self._config.boi_token_id
+
+    def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
+        return np.stack(self._process(image, do_pan_and_scan=False)["pixel_values"]), 1, 1
+
+    def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
+        inside = [self.image_token_id] * int(self._config.mm_tokens_per_image)
+        return [self._config.boi_token_id, *inside, self._config.eoi_token_id]
+
+    def spaced(self, prompt: str) -> str:
+        return prompt.replace("<start_of_image>", "\n\n<start_of_image>\n\n")
+
+
+# By `Family.vision`.
+LAYOUTS: dict[str, type[Layout]] = {"smolvlm": SmolVlmLayout, "qwen": QwenLayout, "gemma3": Gemma3Layout}

@@ -34,15 +34,16 @@ class ImageReader:
             raise ConfigError(f"--allowed-local-media-path {given} is not a folder.")
         domains = frozenset(each.lower() for each in config.allowed_media_domains or ())
         self._files = ImageFiles(domains, folder, int(config.max_image_size))
-        self._layout, self._max_images = LAYOUTS[vision.kind](vision), vision.max_images
-        self._max_pixels = config.max_image_pixels
+        self.layout, self._max_images = LAYOUTS[vision.kind](vision), vision.max_images
+        self._max_pixels, self._is_whole = config.max_image_pixels, vision.is_bidirectional
+        self._step_tokens = config.step_limits(on_gpu=False)[1]  # A GPU's default is larger.
         self._secret = secrets.token_bytes(16)  # Without it, nobody can search for two images whose keys begin alike.
         self._lock = threading.RLock()  # An image may be freed while it is held, and is then counted.
         self._recent: OrderedDict[bytes, ResizedImage] = OrderedDict()  # by the file's hash, the least recent first
         self._recent_bytes = 0
         self._held_bytes = 0  # by requests, or as recent ones
         try:
-            self._layout.resize(Image.new("RGB", (64, 64)))
+            self.layout.resize(Image.new("RGB", (64, 64)))
         except Exception as error:  # The processor checks most of its settings only when it runs.
             raise processor_error(error) from error
 
@@ -59,7 +60,7 @@ class ImageReader:
             raise InvalidRequestError(
                 f"The prompt has {len(sources)} images; the most is {self._max_images}. See --limit-mm-per-prompt."
             )
-        placeholder = self._layout.image_token_id
+        placeholder = self.layout.placeholder_id
         places = np.flatnonzero(np.asarray(token_ids) == placeholder).tolist()
         if len(places) != len(sources):
             raise InvalidRequestError(
@@ -74,15 +75,20 @@ class ImageReader:
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Image {number} cannot be used. {error}") from None
             expanded += token_ids[done:place]
-            tokens, done = self._layout.tokens(image, encode), place + 1
+            tokens, done = self.layout.tokens(image, encode), place + 1
             if len(expanded) + len(tokens) >= max_tokens:
                 raise ContextLengthError(
                     f"This model's maximum context length is {max_tokens} tokens, and the prompt has more by the end "
                     f"of image {number}, which takes {len(tokens)}. Send fewer or smaller images, or see "
                     "--max-model-len and --mm-processor-kwargs."
                 )
-            positions = np.flatnonzero(np.array(tokens) == placeholder) + len(expanded)
-            images.append(PromptImage(image, positions.astype(np.int32)))
+            positions = np.flatnonzero(np.array(tokens) == self.layout.image_token_id) + len(expanded)
+            if self._is_whole and len(positions) > self._step_tokens:
+                raise InvalidRequestError(
+                    f"This model computes an image's {len(positions)} tokens in one step, so it takes images only "
+                    "with at least that --max-num-batched-tokens."
+                )
+            images.append(PromptImage(image, positions.astype(np.int32), self._is_whole))
             expanded += tokens
         return [*expanded, *token_ids[done:]], images
 
@@ -121,7 +127,7 @@ class ImageReader:
     def _resize(self, given: bytes | Image.Image) -> ResizedImage:
         decoded = decode(given, self._max_pixels)
         try:
-            pieces, rows, columns = self._layout.resize(decoded)
+            pieces, rows, columns = self.layout.resize(decoded)
         except ValueError as error:
             size = f"{decoded.width} by {decoded.height}"
             raise InvalidRequestError(f"It is {size}, which the model cannot take: {one_line(error)}") from None

@@ -18,6 +18,7 @@ from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
 from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
+from vattn.runtime.scheduling.images import chunk_outside_images
 from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
@@ -236,6 +237,8 @@ class Scheduler:
             count, drafts = length - computed, 0
             if count > 1:
                 count = self._up_to_snapshot(request, self._chunk_size(request, len(self.running) - nth))
+                if not (count := chunk_outside_images(request.images, computed, count, self._budget_left)):
+                    continue
             elif self._num_drafts and not (request.grammar or request.token_filter):
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self._num_drafts, request.max_tokens_left - 1, spare_budget)
@@ -333,6 +336,8 @@ class Scheduler:
     def _admit(self, request: Request, match: PrefixMatch) -> bool:
         length, cached = request.committed_length, match.num_cached_tokens
         count = min(length - cached, self._budget_left)
+        if not (count := chunk_outside_images(request.images, cached, count, self._budget_left)):
+            return False
         if not self.slots.take(request, match, self._tokens_to_map(cached + count, count), length, self._step):
             return False
         self.waiting.admit(request)

@@ -18,6 +18,7 @@ from vattn import SamplingParams
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 SPECIAL = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *TILES]
+SPECIAL += ["<start_of_image>", "<end_of_image>"]  # 296 and 297
 IMAGE_TOKEN = 256  # The 256 bytes come first.
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
@@ -37,6 +38,14 @@ def _settings(model_type, text):
     if model_type in ("idefics3", "smolvlm"):
         config = {"text_config": text | {"model_type": "llama"}, "vision_config": SIGLIP, "pad_token_id": 0}
         return config, NORMS | {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}
+    if model_type == "gemma3":
+        tower = SIGLIP | {"image_size": 32, "vision_use_head": False}
+        config = {"text_config": FAMILIES["gemma3_text"] | {k: v for k, v in text.items() if k != "num_hidden_layers"}}
+        # With a tied head, a random Gemma only repeats its last token, whatever it has seen.
+        config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"] = False
+        config["initializer_range"] = text["initializer_range"]
+        config |= {"vision_config": tower, "mm_tokens_per_image": 16, "boi_token_index": 296, "eoi_token_index": 297}
+        return config | {"image_token_index": IMAGE_TOKEN}, NORMS | {"size": {"height": 32, "width": 32}}
     tower = QWEN_TOWER | {"out_hidden_size": text["hidden_size"]}
     if model_type == "qwen3_vl":
         text = {"num_hidden_layers": 3, "head_dim": 32} | {k: v for k, v in text.items() if k != "num_hidden_layers"}
@@ -59,13 +68,17 @@ def save_model(folder, model_type, **changes):
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder, save_original_format=False)
+    if model_type == "gemma3":  # Its projection starts as zeros. Published checkpoints have the original names.
+        model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.2)
+    model.save_pretrained(folder, save_original_format=model_type == "gemma3")
     Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({each: index for index, each in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL)
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE).save_pretrained(folder)
+    template = TEMPLATE.replace("<image>", "<start_of_image>") if model_type == "gemma3" else TEMPLATE
+    names = {"image_token": "<image>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names).save_pretrained(folder)
     return with_long_memory(str(folder)) if f"{model_type}_text" in HYBRIDS else str(folder)
 
 
@@ -98,6 +111,7 @@ def _reference(folder):
 
 def reference_inputs(folder, messages):
     import transformers
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     model, tokenizer = _reference(folder)
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -105,9 +119,13 @@ def reference_inputs(folder, messages):
     if not (images := [part["image"] for part in parts if part["type"] == "image"]):
         return dict(tokenizer(text, return_tensors="pt"))
     settings = json.loads(Path(folder, "preprocessor_config.json").read_text())
+    if model.config.model_type == "gemma3":
+        resizer = transformers.Gemma3ImageProcessorPil(**settings)
+        processor = transformers.Gemma3Processor(resizer, tokenizer, image_seq_length=16)
+        return dict(processor(text=text, images=[images], return_tensors="pt"))
     if not model.config.model_type.startswith("qwen"):
         side = model.config.vision_config.image_size // model.config.vision_config.patch_size
-        resizer, tokens = transformers.Idefics3ImageProcessorPil(**settings), (side // model.config.scale_factor) ** 2
+        resizer, tokens = Idefics3ImageProcessorPil(**settings), (side // model.config.scale_factor) ** 2
         processor = transformers.Idefics3Processor(resizer, tokenizer, image_seq_len=tokens)
         return dict(processor(text=text, images=[images], return_tensors="pt"))
     # Qwen's whole processor needs torchvision, for video.
@@ -128,6 +146,8 @@ def reference_logprobs(folder, messages, result):
     inputs.pop("attention_mask", None)
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
+    if model.config.model_type == "gemma3":
+        inputs["token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
     if hasattr(model.model, "rope_deltas"):
         model.model.rope_deltas = None  # It is left over from the call before.
     return model(**inputs, use_cache=False).logits[0, -len(output) :].log_softmax(-1)

@@ -1,6 +1,8 @@
 """Small random models against transformers."""
 
+import itertools
 import json
+import random
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, A, B, assert_matches, file_of, picture, user
 from tests.runtime.executors.support import rank_process
 from vattn import LLM, Chat, ConfigError, InvalidRequestError
+from vattn.cli.dry_run import report
+from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ContextLengthError
 from vattn.workers.execution import vision_runner
 from vattn.workers.execution.vision_runner import VisionRunner
@@ -28,8 +32,8 @@ def encoded(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "qwen3_5_moe"])
-@pytest.mark.parametrize("step_tokens", [512, 7])
+@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize("step_tokens", [512, 19])
 def test_each_family_matches_transformers_whole_and_in_chunks(folder_of, model_type, step_tokens, encoded, caplog):
     folder = folder_of(model_type)
     with LLM(folder, device="cpu", max_num_batched_tokens=step_tokens) as llm:
@@ -39,7 +43,7 @@ def test_each_family_matches_transformers_whole_and_in_chunks(folder_of, model_t
     assert sum(encoded) == 6
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_the_cache_knows_an_image_by_its_content(folder_of, model_type, encoded):
     folder, first = folder_of(model_type), [user("Look: ", A, "What is this?")]
     later, other = [*first, {"role": "assistant", "content": "Noise."}, user(B)], [user("Look: ", B, "What is this?")]
@@ -51,7 +55,8 @@ def test_the_cache_knows_an_image_by_its_content(folder_of, model_type, encoded)
         assert different.prompt_token_ids == before.prompt_token_ids
         assert different.num_cached_tokens <= before.prompt_token_ids.index(IMAGE_TOKEN)
         (continued,) = llm.chat(later, GREEDY)
-        assert sum(encoded) == 3 or model_type == "qwen3_5"  # A hybrid's snapshot is later than where this chat parts.
+        if model_type in ("idefics3", "qwen3_vl"):  # The others have no snapshot where this chat leaves the first.
+            assert sum(encoded) == 3
     assert_matches(folder, [first, first, other, later], [before, as_file, different, continued])
 
 
@@ -66,7 +71,7 @@ def test_a_preempted_request_keeps_its_images_and_positions(folder_of):
         assert llm.stats().preemptions
 
 
-@pytest.mark.parametrize(("model_type", "largest"), [("idefics3", 40), ("qwen3_vl", 64)])
+@pytest.mark.parametrize(("model_type", "largest"), [("idefics3", 40), ("qwen3_vl", 64), ("gemma3", 16)])
 def test_the_warm_up_encodes_as_much_as_the_largest_image(folder_of, model_type, largest, monkeypatch):
     """Only a GPU's worker runs it, to reserve the tower's memory."""
     runners, build = [], VisionRunner.__init__
@@ -134,6 +139,32 @@ def test_a_bad_prompt_is_refused_with_its_cause(qwen, prompt, message):
 def test_images_that_overflow_the_context_are_refused(qwen):
     with pytest.raises(ContextLengthError, match="end of image 3, which takes 64"):
         qwen.chat([user(*[picture(64, 64)] * 3)])
+
+
+def test_gemma_refuses_an_image_that_no_step_can_hold(folder_of):
+    with LLM(folder_of("gemma3"), device="cpu", max_num_batched_tokens=15) as llm:
+        with pytest.raises(InvalidRequestError, match=r"16 tokens in one step.*--max-num-batched-tokens"):
+            llm.chat(CHATS[0])
+        assert_matches(folder_of("gemma3"), CHATS[2:3], llm.chat(CHATS[2], GREEDY))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gemmas_images_stay_whole_whatever_shares_their_steps(folder_of, seed):
+    rng, folder = random.Random(seed), folder_of("gemma3")
+    chats = [[user(*(rng.choice([A, B, "x" * rng.randrange(1, 30)]) for _ in range(3)), A)] for _ in range(6)]
+    with LLM(folder, device="cpu", max_num_batched_tokens=16 + 9 * seed) as llm:
+        results = llm.chat(chats, GREEDY)
+    for chat in chats:  # Texts that follow each other are joined by a line break.
+        for before, part in itertools.pairwise(chat[0]["content"]):
+            if before["type"] == part["type"] == "text":
+                before["text"] += "\n"
+    assert_matches(folder, chats, results)
+
+
+@pytest.mark.parametrize("text_only", [False, True])
+def test_a_dry_run_says_whether_images_go_in(folder_of, text_only):
+    text = report(EngineConfig(folder_of("qwen3_vl"), language_model_only=text_only), {})
+    assert ("up to 999 in a prompt" in text) != text_only
 
 
 def test_processor_settings_change_the_size(folder_of, caplog):

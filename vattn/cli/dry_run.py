@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from vattn.kvmem.sizes import format_size
 from vattn.kvmem.spec import CacheSpec, StateSpec
@@ -70,6 +70,8 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
         heads = f"{delta.value_heads} heads of {delta.key_dim} by {delta.value_dim}"
         yield "Gated DeltaNet", f"in {len(delta.layers)} of the layers, with {heads}"
     yield "positions", f"{model.max_positions:,}"
+    if model.vision:
+        yield "images", f"up to {model.vision.max_images} in a prompt"
     if pooling := model.pooling:
         gives = "a score for a pair of texts" if pooling.is_cross_encoder else f"{pooling.dimensions} dimensions"
         yield "pooling", f"{pooling.pooling_type}, giving {gives}"
@@ -135,9 +137,13 @@ def _parameters(model: ModelConfig) -> list[tuple[str, torch.Tensor]]:
     """With their names. No weight is allocated."""
     with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), model.config_json) as folder:
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code).get_text_config()
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code)
+            auto: Any = AutoModelForImageTextToText
+            if not model.vision:
+                config = config.get_text_config()
+                # transformers has Qwen3-VL's text model only without its head.
+                auto = AutoModel if model.pooling or config.model_type == "qwen3_vl_text" else AutoModelForCausalLM
             with torch.device("meta"):
-                auto = AutoModel if model.pooling else AutoModelForCausalLM
                 network = auto.from_config(config, trust_remote_code=model.remote_code)
         except Exception as error:  # transformers raises many kinds.
             raise ConfigError(f"transformers could not build {model.name}: {one_line(error)}") from error

@@ -5,6 +5,7 @@ chunk may end inside an image, and a cached image is never encoded. A step with 
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from vattn.workers.execution.runner import Runner
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.transfer import Ints, upload, upload_nested
+from vattn.workers.vision.bidirectional import GroupWithImages, ImageSpan
 from vattn.workers.vision.model import VisionLanguageModel
 from vattn.workers.vision.positions import axis_of_each_column, positions_through_images
 from vattn.workers.vision.tower import MIN_BATCH_TOKENS, Tower
@@ -39,12 +41,22 @@ class _PendingPrompt:
     rope_positions: Ints | None  # with multi-axis RoPE; see `positions_through_images`
 
 
+class _Part(NamedTuple):
+    """The tokens of one image that a step computes."""
+
+    req_id: int
+    image: _PendingImage
+    tokens: slice  # among the image's
+    rows: Ints  # the same among the step's
+
+
 class VisionRunner(Runner):
     def __init__(self, config: WorkerConfig, model: Model, attention: Attention, graph_requests: int) -> None:
         super().__init__(model, attention, graph_requests, config.max_num_batched_tokens)
         self._batch_tokens = max(min(self._tower.max_image_tokens, config.max_model_len), MIN_BATCH_TOKENS)
         self._prompts: dict[int, _PendingPrompt] = {}  # by reqId
         self._rope_offsets = np.zeros(len(self.last_tokens), np.int64)  # by reqId, for the tokens after all images
+        self._is_bidirectional = bool(config.model.vision and config.model.vision.is_bidirectional)
         self._rope_axes = None
         if self._tower.mrope_section:
             self._rope_axes = axis_of_each_column(
@@ -80,7 +92,16 @@ class VisionRunner(Runner):
         if planned.rope_positions is not None:
             attention = self._with_rope_of_step(batch, rows, planned.rope_positions)
             planned = planned._replace(rope_positions=np.arange(len(batch.token_ids)))
-        images = self._features(batch, rows)
+        parts = self._take_parts(batch, rows)
+        if self._is_bidirectional:
+            spans = [
+                ImageSpan(each.req_id, slice(each.rows[0], each.rows[-1] + 1), each.image.positions[-1] + 1)
+                for each in parts
+            ]
+            attention = replace(
+                attention, groups=[GroupWithImages(**vars(each), images=spans) for each in attention.groups]
+            )
+        images = self._features(parts) if parts else None
         inputs: StepInputs[Tensor] = upload_nested(self._device, StepInputs(batch.token_ids, planned))
         assert isinstance(self.model, VisionLanguageModel)
         return self.model.forward(self._token_ids(inputs), attention.for_step(batch, None, inputs.attention), images)
@@ -90,25 +111,26 @@ class VisionRunner(Runner):
         image = self._tower.blank_image(self._batch_tokens)
         return [features := self._tower.encode([image]), features.clone(), features.clone()]
 
-    def _features(self, batch: Batch, rows: Ints) -> ImageFeatures | None:
-        """Those of the step's image tokens. An image that the step completes is forgotten."""
+    def _take_parts(self, batch: Batch, rows: Ints) -> list[_Part]:
+        """An image that the step completes is forgotten."""
         first_tokens = np.cumsum(batch.counts) - batch.counts
-        parts: list[tuple[_PendingImage, slice, Ints]] = []  # an image, some of its tokens, and their rows in the step
+        parts: list[_Part] = []
         for row in rows:
             req_id, start, end = int(batch.req_ids[row]), batch.starts[row], batch.starts[row] + batch.counts[row]
             prompt = self._prompts[req_id]
             for image in prompt.images:
                 tokens = slice(*np.searchsorted(image.positions, (start, end)))
                 if tokens.start < tokens.stop:
-                    parts.append((image, tokens, image.positions[tokens] - start + first_tokens[row]))
+                    parts.append(_Part(req_id, image, tokens, image.positions[tokens] - start + first_tokens[row]))
             prompt.images = [image for image in prompt.images if image.positions[-1] >= end]
             if not prompt.images:
                 del self._prompts[req_id]
-        if not parts:
-            return None
-        self._encode([image for image, _, _ in parts if image.features is None])
-        values = [image.features[:, tokens] for image, tokens, _ in parts if image.features is not None]
-        (token_rows,) = upload(self._device, np.concatenate([each for _, _, each in parts]))
+        return parts
+
+    def _features(self, parts: list[_Part]) -> ImageFeatures:
+        self._encode([part.image for part in parts if part.image.features is None])
+        values = [part.image.features[:, part.tokens] for part in parts if part.image.features is not None]
+        (token_rows,) = upload(self._device, np.concatenate([part.rows for part in parts]))
         return ImageFeatures(token_rows, torch.cat(values, 1))
 
     def _encode(self, images: list[_PendingImage]) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Residual
+from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, QkvProjection
@@ -45,8 +46,10 @@ class Gemma3:
     def attend(self, attention: StepAttention, layer: int, qkv: Tensor) -> Tensor:
         return attention(layer, qkv)
 
-    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
+        if images:
+            images.replace_embeddings(x.tensor)
         for layer, block in enumerate(self.blocks):
             attended = self.attend(attention, layer, block.qkv_proj(block.pre_attention_norm(x)))
             x.tensor = attention.output_rows(layer, x.tensor)

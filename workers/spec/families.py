@@ -51,7 +51,7 @@ FAMILIES = {
         "gemma2:Gemma2", "gemma2", "gelu_pytorch_tanh", settings=("attn_logit_softcapping", "final_logit_softcapping")
     ),
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
-    "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh"),
+    "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh", vision="gemma3"),
     "Gemma4ForCausalLM": _gemma4("gemma4_text"),
     "Gemma4ForConditionalGeneration": _gemma4("gemma4"),
     "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,13 +20,19 @@ DEFAULT_MAX_IMAGES = 999  # in a prompt, as in vLLM
 
 
 class Processor(NamedTuple):
-    name: str  # of transformers' class that resizes with Pillow
+    # module:Class, in transformers.models. The top-level names of transformers 5.17 wrongly ask for torchvision.
+    name: str
     options: tuple[str, ...]  # what --mm-processor-kwargs may set
 
 
 PROCESSORS = {  # by `Family.vision`
-    "smolvlm": Processor("Idefics3ImageProcessorPil", ("size", "do_image_splitting")),
-    "qwen": Processor("Qwen2VLImageProcessorPil", ("size", "min_pixels", "max_pixels")),
+    "smolvlm": Processor(
+        "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil", ("size", "do_image_splitting")
+    ),
+    "qwen": Processor(
+        "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil", ("size", "min_pixels", "max_pixels")
+    ),
+    "gemma3": Processor("gemma3.image_processing_pil_gemma3:Gemma3ImageProcessorPil", ()),
 }
 
 
@@ -42,6 +49,11 @@ class VisionConfig:
     config_json: Json = field(compare=False, repr=False)
     processor_json: Json = field(compare=False, repr=False)  # with the user's changes
 
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether an image's tokens all attend to each other. Then no chunk of a prefill may end inside one."""
+        return self.kind == "gemma3"
+
     def transformers_config(self) -> "PreTrainedConfig":
         from transformers import CONFIG_MAPPING
 
@@ -49,10 +61,9 @@ class VisionConfig:
         return config
 
     def image_processor(self) -> Any:
-        import transformers
-
         try:
-            return getattr(transformers, PROCESSORS[self.kind].name)(**copy.deepcopy(self.processor_json))
+            processor_class = pkgutil.resolve_name(f"transformers.models.{PROCESSORS[self.kind].name}")
+            return processor_class(**copy.deepcopy(self.processor_json))
         except Exception as error:  # Its validation raises many kinds.
             raise processor_error(error) from error
 
@@ -71,7 +82,8 @@ def read_vision_config(folder: Path, raw: Json, architecture: str, settings: Vis
         return None
     given, options = settings.processor_kwargs or {}, PROCESSORS[family.vision].options
     if others := sorted(given.keys() - options):
-        log.warning("Ignored in --mm-processor-kwargs: %s. This model takes %s.", ", ".join(others), ", ".join(options))
+        taken = ", ".join(options) or "none"
+        log.warning("Ignored in --mm-processor-kwargs: %s. This model takes %s.", ", ".join(others), taken)
     if "size" in given:  # These are older names for its two numbers, and would win over it.
         saved = {key: value for key, value in saved.items() if key not in ("min_pixels", "max_pixels")}
     # The tower's memory is reserved for the largest image that resizing can give, so resizing is never off.

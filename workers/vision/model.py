@@ -12,7 +12,7 @@ from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.vision.tower import Tower
 
 # By `Family.vision`. They are named, and not imported, because transformers' models take seconds to import.
-TOWERS = {"smolvlm": "smolvlm:SmolVlmTower", "qwen": "qwen:QwenTower"}
+TOWERS = {"smolvlm": "smolvlm:SmolVlmTower", "qwen": "qwen:QwenTower", "gemma3": "gemma3:Gemma3Tower"}
 
 
 class VisionLanguageModel:

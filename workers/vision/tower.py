@@ -18,7 +18,8 @@ from vattn.workers.spec.errors import ConfigError
 MIN_BATCH_TOKENS = 2048  # Small images are encoded together, up to this many tokens or those of the largest image.
 # cuDNN is left out, since it builds a plan for each new size of image.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-STORED_PREFIX = re.compile(r"^(model\.)?(language_model\.)?")
+# The parts of a weight's name that depend on the version of transformers.
+OPTIONAL_PARTS = re.compile(r"^(model\.)?(language_model\.)?|(?<=vision_tower\.)vision_model\.")
 
 
 class Tower(ABC):
@@ -60,7 +61,7 @@ class Tower(ABC):
 def declare_module(context: LayerContext, module: Any, name: str) -> None:
     """Give a module that was built on the meta device its weights, which the checkpoint has under `name`."""
     checkpoint = context.weights.checkpoint
-    stored = {STORED_PREFIX.sub("", each): each for each in checkpoint or ()}
+    stored = {OPTIONAL_PARTS.sub("", each): each for each in checkpoint or ()}
     for part in module.modules():
         for key, buffer in list(part.named_buffers(recurse=False)):
             setattr(part, key, torch.empty_like(buffer, device=context.weights.device))
@@ -68,11 +69,12 @@ def declare_module(context: LayerContext, module: Any, name: str) -> None:
             module._init_weights(part)  # Buffers, such as RoPE's frequencies, are computed and not stored.
     for path, part in module.named_modules(prefix=name):
         for key, parameter in list(part.named_parameters(recurse=False)):
-            if checkpoint and f"{path}.{key}" not in stored:
+            wanted = OPTIONAL_PARTS.sub("", f"{path}.{key}")
+            if checkpoint and wanted not in stored:
                 raise ConfigError(
-                    f"The checkpoint lacks the vision tower's weight {path}.{key}. To serve only text, pass "
+                    f"The checkpoint lacks the vision tower's weight {wanted}. To serve only text, pass "
                     "--language-model-only."
                 )
-            source = whole(stored.get(f"{path}.{key}", key), *parameter.shape)
+            source = whole(stored.get(wanted, wanted), *parameter.shape)
             setattr(part, key, nn.Parameter(context.quant.declare_tensor(Parameter([source])), requires_grad=False))
     module.eval()
