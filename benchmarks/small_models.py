@@ -110,6 +110,8 @@ def _small(key: str, value: Any) -> Any:
         return {inner: _small(str(inner), each) for inner, each in value.items()}
     if type(value) is not int:
         return value
+    if re.match("image|video|audio", key) and "token" in key:  # it stays outside the vocabulary, or text could have it
+        return value
     if re.search(r"token_(id|index)$", key):
         return value if value < VOCAB_SIZE else VOCAB_SIZE - 1
     return min(value, next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), value))

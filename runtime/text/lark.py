@@ -6,7 +6,7 @@ free text forms one lexeme together with the text that ends it.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from vattn.runtime.text.subgrammars import Subgrammar, check_size, lark_subgrammar
 from vattn.runtime.text.tool_formats.reader import MARKER, split_lexemes
@@ -48,6 +48,7 @@ class LarkBuilder:
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
         self._names: dict[tuple[str, str], str] = {}  # by kind and definition, so that nothing is defined twice
+        self._recursive: dict[str, str] = {}  # the names of such rules, by their keys
         self._subgrammars: dict[str, Subgrammar] = {}
         self._characters = 0
 
@@ -57,6 +58,14 @@ class LarkBuilder:
 
     def rule(self, definition: str) -> str:
         return self._define("rule", definition)
+
+    def recursive_rule(self, key: str, define: Callable[[], str]) -> str:
+        """The one rule for `key`. `define` may ask for the same key, and then gets that rule."""
+        if key not in self._recursive:
+            name = self._recursive[key] = f"recursive_{len(self._recursive)}"
+            self._grow(len(definition := define()))
+            self._names[name, definition] = name
+        return self._recursive[key]
 
     def terminal(self, definition: str) -> str:
         return self._define("TERMINAL", definition)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from vattn.runtime.outputs import CompletionOutput
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.text.chat.harmony import HarmonyParser
 from vattn.runtime.text.chat.reasoning import ReasoningParser
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.chat.tool_call_parser import ToolCallParser
@@ -32,11 +33,12 @@ class OutputParser:
         self._stops = list(params.stop or ())
         self._matcher = StopStringMatcher(self._stops, params.include_stop_str_in_output) if self._stops else None
         self._num_tokens = 0
-        self._reasoning: ReasoningParser | None = None
+        self._reasoning: ReasoningParser | HarmonyParser | None = None
         self._tool_calls: ToolCallParser | None = None
         self._stop_at_reasoning_end: str | None = None
         if reply and reply.reasoning:
-            self._reasoning = ReasoningParser(reply.reasoning, reply.prefilled_reasoning)
+            format, prefilled = reply.reasoning, reply.prefilled_reasoning
+            self._reasoning = HarmonyParser(prefilled) if format.is_harmony else ReasoningParser(format, prefilled)
             self._stop_at_reasoning_end = next((s for s in self._stops if s.strip() == reply.reasoning.end), None)
         if reply and reply.tool_format:
             self._tool_calls = ToolCallParser(reply.tool_format, reply.tools, reply.prefilled_answer, tool_call_deltas)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from vattn.runtime.text.chat.reasoning import REASONING_FORMATS
 
-THOUGHT_STARTS = {each.start for each in REASONING_FORMATS.values()}
+THOUGHT_STARTS = {each.markers[0] for each in REASONING_FORMATS.values() if not each.is_harmony}
 MAX_THOUGHT_TOKENS = 8  # the most that a template writes of a thought that it opens, or opens and closes
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vattn.runtime.text.tool_formats.reader import partial_marker_start
+from vattn.runtime.text.tool_formats.reader import MARKER, partial_marker_start
 
 
 class ReasoningFormat(NamedTuple):
@@ -10,6 +10,15 @@ class ReasoningFormat(NamedTuple):
     end: str
     space_before: str = ""  # the white space that a chat template writes before `start`
     space_after: str = ""  # and after `end`
+    is_harmony: bool = False  # The reasoning is one of several messages in the reply; see harmony.py.
+
+    @property
+    def markers(self) -> list[str]:
+        return [*MARKER.findall(self.start), self.end] + ["<|start|>", "<|constrain|>", "<|call|>"] * self.is_harmony
+
+    def is_in(self, template: str) -> bool:
+        """Other templates have Harmony's end marker too."""
+        return (self.start if self.is_harmony else self.end) in template
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", space_after="\n\n")
@@ -19,6 +28,8 @@ MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
 REASONING_FORMATS = {
     **dict.fromkeys(["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3"], THINK_TAGS),
     "mistral": MISTRAL_THINK,
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "openai_gptoss": ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", is_harmony=True),
 }
 
 

@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Mapping
 
+from vattn.runtime.text.chat.gemma_grammar import gemma_arguments_rule
 from vattn.runtime.text.chat.probe import PROBE_ID
 from vattn.runtime.text.chat.reply_spec import ReplySpec
 from vattn.runtime.text.chat.tool_call_parser import ID_LENGTH
 from vattn.runtime.text.chat.xml_grammar import xml_arguments_rule
 from vattn.runtime.text.lark import ANY_TEXT, LarkBuilder, literal, text_without
 from vattn.runtime.text.subgrammars import Subgrammar, check_size, json_subgrammar
+from vattn.runtime.text.tool_formats.gemma import GemmaFormat
 
 
 def reply_subgrammars(
@@ -17,11 +19,34 @@ def reply_subgrammars(
 ) -> dict[str, Subgrammar]:
     """Return the arguments for `GrammarCompiler.compile`. A reply without tool calls must match `answer`."""
     lark, bodies = LarkBuilder(added_tokens), []
+    check_size(len(json.dumps(reply.tools.schemas)))
+    if reply.reasoning and reply.reasoning.is_harmony:
+        return lark.build(_harmony_messages(lark, reply, answer))
     if reply.tool_format:
         bodies.append(_tool_calls(lark, reply, after_text=not (reply.tools.required or answer)))
     if answer and not reply.tools.required:
         bodies.append(lark.subgrammar(answer))
     return lark.build(f"{_reasoning(lark, reply)} ({' | '.join(bodies)})")
+
+
+def _harmony_messages(lark: LarkBuilder, reply: ReplySpec, answer: Subgrammar | None) -> str:
+    """The headers are the model's usual ones. A tool call ends the reply, so there is at most one."""
+
+    def header(text: str) -> str:
+        return lark.fixed(f"<|channel|>{text}<|message|>")
+
+    text = " & ".join(map(text_without, ("<|end|>", "<|start|>", "<|channel|>")))
+    rest = f"{lark.text_then(text, '<|end|>')} {lark.fixed('<|start|>assistant')}"
+    endings = [
+        f"{header(f'commentary to=functions.{name} <|constrain|>json')} {lark.subgrammar(json_subgrammar(schema))}"
+        for name, schema in reply.tools.schemas.items()
+    ]
+    if endings and not (reply.tools.required or answer):
+        endings = [f"({header('commentary')} {rest})? ({' | '.join(endings)})"]
+    if not reply.tools.required:
+        endings.append(f"{header('final')} {lark.subgrammar(answer) if answer else lark.terminal(text)}")
+    reasoning = rest if reply.prefilled_reasoning is not None else f"({header('analysis')} {rest})?"
+    return f"{reasoning} ({' | '.join(endings)})"
 
 
 def _reasoning(lark: LarkBuilder, reply: ReplySpec) -> str:
@@ -37,7 +62,6 @@ def _tool_calls(lark: LarkBuilder, reply: ReplySpec, after_text: bool) -> str:
     format, layout = reply.tool_format, reply.call_layout
     assert format
     assert layout
-    check_size(len(json.dumps(reply.tools.schemas)))
 
     def fixed(text: str) -> str:
         # The id's quotes must be in the same lexeme as the id.
@@ -54,6 +78,8 @@ def _tool_calls(lark: LarkBuilder, reply: ReplySpec, after_text: bool) -> str:
     for name, schema in reply.tools.schemas.items():
         if format.xml_arguments:
             arguments = xml_arguments_rule(lark, format.xml_arguments, schema, layout.python_literals)
+        elif isinstance(format, GemmaFormat):
+            arguments = gemma_arguments_rule(lark, name, schema)
         else:
             arguments = lark.subgrammar(json_subgrammar(schema))
         calls.append(f"{fixed(quote + name + layout.after_name)} {arguments}")

@@ -20,5 +20,5 @@ class ReplySpec:
     @property
     def markers(self) -> list[str]:
         """The markers that the parsers must see, even if they are special tokens."""
-        markers = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
+        markers = self.reasoning.markers if self.reasoning else []
         return markers + (self.tool_format.markers if self.tool_format else [])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.prompts import NO_IMAGES, Chat, ImageSource, content_parts
 from vattn.runtime.text.chat.dropped_messages import MessageKeeper
+from vattn.runtime.text.chat.harmony import with_descriptions, with_harmony_effort, with_thinking
 from vattn.runtime.text.chat.probe import JsonObjects, ToolSupport, probe_reasoning_spacing, probe_tool_support
 from vattn.runtime.text.chat.reasoning import MISTRAL_THINK, REASONING_FORMATS, ReasoningFormat
 from vattn.runtime.text.chat.reply_spec import ReplySpec
@@ -92,6 +93,8 @@ class ChatTemplate:
             variables = {**self._settings.default_chat_template_kwargs, **self._escaper.escape(variables)}
         except RecursionError:
             raise InvalidRequestError("The conversation is nested too deeply.") from None
+        if self._is_harmony:
+            variables = with_harmony_effort(variables)
 
         continued = chat.continue_final_message
         add_prompt = not continued if chat.add_generation_prompt is None else chat.add_generation_prompt
@@ -128,7 +131,7 @@ class ChatTemplate:
             # A template may have trimmed the message, and the model continues what is in the prompt.
             prefilled_answer = answer.strip() + trailing_space if answer.strip() else ""
             reasoning = None
-        if reasoning and prefilled_reasoning is None and stripped.endswith(reasoning.end):
+        if reasoning and prefilled_reasoning is None and stripped.endswith(reasoning.end) and not self._is_harmony:
             reasoning = None
         if reasoning:
             reasoning = reasoning._replace(space_before=_still_missing(reasoning.space_before, trailing_space))
@@ -149,6 +152,8 @@ class ChatTemplate:
             if message["role"] == "developer" and not self._knows_developer_role:
                 message["role"] = "system"
         messages, tools = self._escaper.escape(messages), self._escaper.escape(chat.tool_config().tools)
+        if self._is_harmony:
+            messages, tools = with_thinking(messages), with_descriptions(tools)
         if not tools and not any("tool_calls" in message for message in messages):
             return messages, None
         support = self._tool_support
@@ -172,6 +177,8 @@ class ChatTemplate:
         last = chat.checked_messages()[-1]
         content: str = last["content"].lstrip()
         has_reasoning = last["role"] == "assistant" and content.startswith(format.start)
+        if format.is_harmony and format.end in content:  # What follows is a message of its own, and not an answer.
+            return []
         return content.removeprefix(format.start).split(format.end, 1) if has_reasoning else []
 
     def _with_reasoning(self, prompt: str, parts: list[str]) -> str:
@@ -190,6 +197,10 @@ class ChatTemplate:
         except Exception:  # A template may raise anything about messages that it does not accept.
             return ""
 
+    @property
+    def _is_harmony(self) -> bool:
+        return bool(self._reasoning and self._reasoning.is_harmony)
+
     @functools.cached_property
     def _tool_support(self) -> ToolSupport:
         return probe_tool_support(self._try_render, self._source, self._settings.tool_call_parser, self._added_tokens)
@@ -201,7 +212,7 @@ class ChatTemplate:
         else:
             # Mistral's reasoning is asked for in the system message, so its template may never mention the markers.
             by_token = MISTRAL_THINK if MISTRAL_THINK.end in self._added_tokens else None
-            format = next((each for each in REASONING_FORMATS.values() if each.end in self._source), by_token)
+            format = next((each for each in REASONING_FORMATS.values() if each.is_in(self._source)), by_token)
         return format and probe_reasoning_spacing(self._try_render, format)
 
 

@@ -1,5 +1,7 @@
 """Builds the grammar of a tool's arguments for the XML formats, in which strings are raw text and not JSON."""
 
+from typing import NamedTuple
+
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.text.json_schema import Schema, alternatives, standalone, types_of
 from vattn.runtime.text.lark import ANY_TEXT, LarkBuilder, literal, regex, text_without
@@ -12,7 +14,7 @@ def xml_arguments_rule(lark: LarkBuilder, xml: XmlArguments, schema: Schema, pyt
     """The arguments come in the schema's order, as they do in JSON."""
     root = enforceable_schema(schema)
     builder = _ArgumentsBuilder(lark, xml, root, python_literals)
-    return lark.rule(_any_of([builder.arguments(each) for each in alternatives(root, root)]))
+    return lark.rule(any_of([builder.arguments(each) for each in alternatives(root, root)]))
 
 
 class _ArgumentsBuilder:
@@ -20,23 +22,11 @@ class _ArgumentsBuilder:
         self._lark, self._xml, self._root, self._python_literals = lark, xml, root, python_literals
 
     def arguments(self, schema: Schema) -> str:
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not isinstance(properties, dict) or not isinstance(required, list):
-            raise InvalidRequestError("In a tool's parameters, properties must be an object and required a list.")
-        others = schema.get("additionalProperties", True)
-        listed = properties | {str(key): others for key in required if str(key) not in properties}
+        listed, required, free = properties_of(schema, self._root)
         sequence = [
-            self._argument(literal(key), value) + ("" if key in required else "?")
-            for key, value in listed.items()
-            if key in required or alternatives(value, self._root)
+            self._argument(literal(key), each) + ("" if key in required else "?") for key, each in listed.items()
         ]
-        patterns = schema.get("patternProperties")
-        free_keys = [(regex(key), value) for key, value in patterns.items()] if isinstance(patterns, dict) else []
-        if not free_keys and others is not False:
-            free_keys = [(ANY_TEXT, others)]
-        unlisted = "".join(f" & ~{literal(key)}" for key in listed)
-        for pattern, value in free_keys:
-            sequence.append(self._argument(self._lark.terminal(rf"/[^<>\s]+/ & {pattern}{unlisted}"), value) + "*")
+        sequence += [self._argument(self._lark.terminal(rf"/[^<>\s]+/ & {keys}"), each) + "*" for keys, each in free]
         return " ".join(sequence) or '""'
 
     def _argument(self, key: str, schema: object) -> str:
@@ -62,10 +52,33 @@ class _ArgumentsBuilder:
         if json_types:
             json_schema = standalone({"type": sorted(json_types), "allOf": [schema]}, self._root)
             choices.append(f"{lark.subgrammar(json_subgrammar(json_schema))} {closing}")
-        return _any_of(choices)
+        return any_of(choices)
 
 
-def _any_of(choices: list[str]) -> str:
+class Properties(NamedTuple):
+    """What an object may hold."""
+
+    listed: dict[str, object]  # each one's schema
+    required: list[object]
+    free: list[tuple[str, object]]  # a terminal expression for some of the other keys, and their values' schema
+
+
+def properties_of(schema: Schema, root: Schema) -> Properties:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        raise InvalidRequestError("In a tool's parameters, properties must be an object and required a list.")
+    others = schema.get("additionalProperties", True)
+    listed = properties | {str(key): others for key in required if str(key) not in properties}
+    patterns = schema.get("patternProperties")
+    free = [(regex(key), value) for key, value in patterns.items()] if isinstance(patterns, dict) else []
+    if not free and others is not False:
+        free = [(ANY_TEXT, others)]
+    unlisted = "".join(f" & ~{literal(key)}" for key in listed)
+    possible = {key: value for key, value in listed.items() if key in required or alternatives(value, root)}
+    return Properties(possible, required, [(keys + unlisted, value) for keys, value in free])
+
+
+def any_of(choices: list[str]) -> str:
     if not choices:
         raise InvalidRequestError("A tool's schema cannot be enforced: no value fits one of its required parts.")
     return " | ".join(choices)

@@ -148,11 +148,13 @@ class NameFirstFormat(ToolFormat):
         if self.id_marker and (yield from reader.accept(self.id_marker)):
             yield from reader.take(_NAME_CHARACTERS)
         yield from reader.expect(self.after_name)
-        schema = sink.start_call(name)
+        yield from self._read_arguments(reader, sink.start_call(name), sink.add_arguments)
+
+    def _read_arguments(self, reader: TextReader, schema: Schema, emit: Callable[[str], None]) -> Parse[None]:
         if self.xml_arguments:
-            yield from self.xml_arguments.read(reader, schema, MARKER.findall(self.call_end)[0], sink.add_arguments)
+            yield from self.xml_arguments.read(reader, schema, MARKER.findall(self.call_end)[0], emit)
         else:
-            yield from read_json_object(reader, sink.add_arguments)
+            yield from read_json_object(reader, emit)
 
     def _text_in_call(self) -> tuple[str, str, str]:
         return "", self.after_name, ""

@@ -8,10 +8,13 @@ from vattn.runtime.text.tool_formats.reader import NotAToolCallError, Parse, Tex
 
 _IN_STRING = re.compile(r'"|[^"\\]+')
 _OUTSIDE_STRINGS = re.compile(r'[\[\]{}"]|[\s\w,:.+-]+')
-_SCALAR = re.compile(r"[\w.+-]*")
+SCALAR = re.compile(r"[\w.+-]*")
 _ESCAPED_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _DEPTH_CHANGES = {"{": 1, "[": 1, "}": -1, "]": -1}
 _decode = json.JSONDecoder(parse_int=str, parse_constant=int).decode  # accepts a number of any size, but not NaN
+
+# Some templates write Python's words. Other spellings are strings, as "none" is in an optional enum of levels.
+WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
 def to_json(value: object) -> str:
@@ -42,7 +45,7 @@ def read_json_value(reader: TextReader, emit: Callable[[str], None] = lambda _: 
             yield from reader.wait_for(2)
             fragment = reader.advance(2)
         elif not in_string and not depth and first not in '{["':
-            fragment = yield from reader.take(_SCALAR)
+            fragment = yield from reader.take(SCALAR)
         elif found := (_IN_STRING if in_string else _OUTSIDE_STRINGS).match(reader.text, reader.position):
             fragment = reader.advance(len(found[0]))
             if in_string:

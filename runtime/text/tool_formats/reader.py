@@ -12,7 +12,8 @@ from typing import TypeVar
 T = TypeVar("T")
 Parse = Generator[None, None, T]
 
-MARKER = re.compile(r"</?[\w|\uff5c\u2581]+>|\[[A-Z_]+\]")  # such as <tool_call> or [ARGS]; it may be one token
+# Such as <tool_call>, [ARGS] or Gemma's quotation mark. It may be one token.
+MARKER = re.compile(r'</?[\w|\uff5c\u2581]+>|\[[A-Z_]+\]|<\|"\|>')
 _LEXEME = re.compile(rf'{MARKER.pattern}|<\w+=|"[^"]*"|[:,] |[\w.-]+|.', re.DOTALL)
 _SPACE = re.compile(r"\s*")
 

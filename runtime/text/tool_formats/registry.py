@@ -2,7 +2,9 @@
 
 from vattn.runtime.text.tool_formats.base import ToolFormat
 from vattn.runtime.text.tool_formats.deepseek import DEEPSEEK_V3, DEEPSEEK_V31
+from vattn.runtime.text.tool_formats.gemma import GEMMA_4
 from vattn.runtime.text.tool_formats.glm import GLM_45, GLM_47
+from vattn.runtime.text.tool_formats.harmony import HARMONY
 from vattn.runtime.text.tool_formats.hermes import HERMES
 from vattn.runtime.text.tool_formats.llama import LLAMA
 from vattn.runtime.text.tool_formats.mistral import MISTRAL_ARGS, MISTRAL_LIST
@@ -17,6 +19,8 @@ TOOL_FORMATS: dict[str, tuple[ToolFormat, ...]] = {
     "glm47": (GLM_47, GLM_45),
     "deepseek_v3": (DEEPSEEK_V3,),
     "deepseek_v31": (DEEPSEEK_V31,),
+    "gemma4": (GEMMA_4,),
+    "openai": (HARMONY,),
     "hermes": (HERMES,),
     "mistral": (MISTRAL_LIST, MISTRAL_ARGS),
     "llama3_json": (LLAMA,),

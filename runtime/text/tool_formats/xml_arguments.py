@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vattn.runtime.text.json_schema import Schema, property_types
-from vattn.runtime.text.tool_formats.json_values import is_json, read_json_value, to_json
+from vattn.runtime.text.tool_formats.json_values import WORDS, is_json, read_json_value, to_json
 from vattn.runtime.text.tool_formats.reader import OutputEndedError, Parse, TextReader
 
 _KEY_CHARACTERS = re.compile(r"[^<>\n]*")
 _NUMBER_CHARACTERS = re.compile(r"-?(\d[\d.eE+-]*)?")
-# Some templates write Python's words. Other spellings are strings, as "none" is in an optional enum of levels.
-_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class _TypedValue:
 
     def finish(self) -> None:
         text = self._held.strip()
-        value = _WORDS.get(text, text)
+        value = WORDS.get(text, text)
         if self._is_string:
             self._emit('"')
         else:
@@ -122,5 +120,5 @@ class _TypedValue:
             return ("object" if start[0] == "{" else "array") in self._types
         if _NUMBER_CHARACTERS.fullmatch(start):
             return bool(self._types & {"integer", "number"})
-        words = [value for word, value in _WORDS.items() if word.startswith(start)]
+        words = [value for word, value in WORDS.items() if word.startswith(start)]
         return any(("null" if value == "null" else "boolean") in self._types for value in words)

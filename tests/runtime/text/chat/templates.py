@@ -81,6 +81,21 @@ OWN = {
         + "</tool_call>"
     ),
 }
+GEMMA_4 = """{% macro write(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ '{' }}\
+{% for key, each in v | dictsort %}{{ key }}:{{ write(each) }}{{ ',' if not loop.last }}{% endfor %}}\
+{% elif v is sequence %}[{% for each in v %}{{ write(each) }}{{ ',' if not loop.last }}{% endfor %}]\
+{% else %}{{ v | tojson }}{% endif %}{% endmacro %}{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>\
+{{ '<|channel>thought\\n' + m.reasoning + '\\n<channel|>' if m.reasoning }}{% for c in m.tool_calls %}\
+<|tool_call>call:{{ c.function.name }}{{ write(c.function.arguments) }}<tool_call|>{% endfor %}{{ m.content }}</s>\
+{% endfor %}{% if add_generation_prompt %}<assistant>{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}\
+{% endif %}"""
+HARMONY = """Reasoning: {{ reasoning_effort }}{% for t in tools or [] %}{{ '// ' + t.function.description }}\
+{{ t.function.name }}{% endfor %}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}\
+{{ raise_exception('Not both.') if m.thinking and m.content }}{% if m.thinking or m.content %}\
+<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking or m.content }}<|end|>{% endif %}\
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>\
+{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>\
+{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
 PUBLISHED = {  # each one's format
     "deepseekv3": "deepseek_v3",
     "glm4moe": "glm45",
