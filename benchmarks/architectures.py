@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import gc
 import importlib
+import json
 import logging
 import multiprocessing
 import random
@@ -53,11 +54,11 @@ def try_model(model_type: str, folder: Path) -> Outcome:
         if not _logprobs(reference, list(range(max(PROMPT_LENGTHS) + 3 * OUTPUT_TOKENS))).isfinite().all():
             raise ValueError("transformers' logits are not finite")
     except Exception as error:
-        return Outcome("not tried", one_line(error)[:200])
+        return _try_default_config(model_type, folder) or Outcome("not tried", one_line(error)[:200])
     try:
         llm = _start(folder, "float32")
     except ConfigError as error:
-        cause = str(error).replace(str(folder), "It").partition("; vattn runs")[0]
+        cause = _cause(error, folder)
         with contextlib.suppress(ConfigError), _start(folder, "bfloat16"):
             return Outcome("wrong", f"It starts in bfloat16, but not in float32: {cause}")
         return Outcome("refused", cause)
@@ -70,6 +71,21 @@ def try_model(model_type: str, folder: Path) -> Outcome:
         return Outcome("wrong", f"off by {worst:.1e}")
     fallback = read_model_config(str(folder)).runs_on_transformers
     return Outcome("right, on the fallback" if fallback else "right, as a family", f"within {worst:.1e}")
+
+
+def _try_default_config(model_type: str, folder: Path) -> Outcome | None:
+    """For a model of which transformers can run no small one. vattn may still refuse it by its config alone."""
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    try:
+        read_model_config(str(folder))
+    except ConfigError as error:
+        if not error.__cause__:  # otherwise transformers does not take its own defaults
+            return Outcome("refused", _cause(error, folder))
+    return None
+
+
+def _cause(error: ConfigError, folder: Path) -> str:
+    return str(error).replace(str(folder), "It").partition("; vattn runs")[0]
 
 
 def _start(folder: Path, dtype: str) -> LLM:

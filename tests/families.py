@@ -122,7 +122,7 @@ FAMILIES = {
         "attn_logit_softcapping": 4.0,
         "final_logit_softcapping": 5.0,
     },
-    "gemma4_text": GEMMA4,
+    "gemma4_text": GEMMA4 | {"tie_word_embeddings": False},  # a tied random model only repeats its last token
     "gpt_oss": {
         "head_dim": 32,
         "sliding_window": 24,

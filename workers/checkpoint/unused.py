@@ -15,7 +15,7 @@ HARMLESS = re.compile(
             r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
             # Text never passes through these.
             r"^(model\.)?(vision_tower|vision_model|connector|visual|multi_modal_projector)\.",
-            r"^(model\.)?(audio_tower|embed_audio|embed_vision)\.",
+            r"^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.",
             r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
             r"\.(input|output|activation)_(global_)?(scale|zero_point)$",  # activations get a scale for each token
             r"\.weight_shape$",  # a packed matrix's shape, which config.json gives too

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, Family, layer_types_of
+from vattn.workers.spec.families import FAMILIES, FULL, GEMMA4_TYPES, LINEAR, SLIDING, Family, layer_types_of
 from vattn.workers.spec.model_shape import LatentShape, ModelShape, MoeShape, Rope, rotary_dim
 
 if TYPE_CHECKING:
@@ -60,10 +60,10 @@ def varying_settings(text: "PreTrainedConfig") -> set[str]:
 def config_problem(text: "PreTrainedConfig", fallback: bool) -> str | None:
     """What would keep a `ModelShape` from being read at all."""
     varying = varying_settings(text)
-    if varying and type(text).model_type == "gemma4_text":  # each type of layer may have heads of its own
+    if varying and type(text).model_type in GEMMA4_TYPES:  # each type of layer may have heads of its own
         layers = [(kind, text.per_layer_config[layer]) for layer, kind in enumerate(text.layer_types)]
         if len({(kind, each.head_dim, each.num_key_value_heads) for kind, each in layers}) == len({*text.layer_types}):
-            varying -= set() if fallback else {"head_dim", "num_key_value_heads"}
+            varying -= {"head_dim", "num_key_value_heads"}
     if fallback:  # the model's own code handles the other settings
         varying &= {*SIZES, "head_dim", "num_key_value_heads", "sliding_window"}
     if varying:
@@ -145,7 +145,7 @@ def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
 def _gemma4_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
     if shape.shared_layers < 0 or {*shape.windows[: max(shape.cached_layers, 0)]} != {*shape.windows}:
         return f"a num_kv_shared_layers of {shape.shared_layers}, which must leave a layer of each type its own cache"
-    if (size := text.hidden_size_per_layer_input or 0) < 0:
+    if (size := shape.settings["hidden_size_per_layer_input"] or 0) < 0:
         return f"a hidden_size_per_layer_input of {size}, which must not be negative"
     if size and text.vocab_size_per_layer_input != shape.vocab_size:
         return "a vocab_size_per_layer_input that differs from its vocab_size"
@@ -170,6 +170,8 @@ def _moe_problem(moe: MoeShape) -> str | None:
         return f"an n_group of {moe.groups}, which must divide its {moe.experts} experts into groups of two or more"
     if moe.top_groups not in range(least := math.ceil(moe.top_k * moe.groups / moe.experts), moe.groups + 1):
         return f"a topk_group of {moe.top_groups}, which must be from {least} to its {moe.groups} groups of experts"
+    if (moe.shared_size or 0) < 0:
+        return "shared experts of a negative number or size"
     if not _is_positive(moe.scale):
         return f"a routed_scaling_factor of {moe.scale}, which must be a positive, finite number"
     return None

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # transformers' layer types
+GEMMA4_TYPES = ("gemma4_text", "gemma4_unified_text")  # the second has no experts and no per-layer embeddings
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh", vision="gemma3"),
     "Gemma4ForCausalLM": _gemma4("gemma4_text"),
     "Gemma4ForConditionalGeneration": _gemma4("gemma4"),
+    "Gemma4UnifiedForCausalLM": _gemma4("gemma4_unified_text"),
+    "Gemma4UnifiedForConditionalGeneration": _gemma4("gemma4_unified"),
     "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),
     "Qwen3_5ForConditionalGeneration": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5", vision="qwen"),
     "Qwen3_5MoeForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_moe_text"),

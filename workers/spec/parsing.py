@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 
 from vattn.workers.spec import checks
 from vattn.workers.spec.errors import ConfigError, one_line
-from vattn.workers.spec.families import FAMILIES, FULL, LINEAR, SLIDING, identify, layer_types_of, unsupported_model
+from vattn.workers.spec.families import (
+    FAMILIES,
+    FULL,
+    GEMMA4_TYPES,
+    LINEAR,
+    SLIDING,
+    identify,
+    layer_types_of,
+    unsupported_model,
+)
 from vattn.workers.spec.files import Json
 from vattn.workers.spec.model_shape import DeltaShape, LatentShape, ModelShape, MoeShape, Rope
 from vattn.workers.spec.quantization import read_quantization
@@ -118,7 +127,7 @@ def _family_shape(architecture: str, whole: "PreTrainedConfig") -> ModelShape:
         adjusts_scores=type(text).model_type == "gpt_oss" or bool(getattr(text, "attn_logit_softcapping", None)),
         settings={key: getattr(text, key, OLDER_DEFAULTS.get(key)) for key in FAMILIES[architecture].settings},
     )
-    if type(text).model_type == "gemma4_text":
+    if type(text).model_type in GEMMA4_TYPES:
         full_heads = tuple(size or 0 for size in _heads(text, FULL))
         return replace(shape, attention_scalar=1, full_heads=full_heads, shared_layers=text.num_kv_shared_layers)
     return _with_latent_attention(shape, text) if type(text).model_type in LATENT_TYPES else shape

@@ -88,9 +88,8 @@ def launch_attention_variant(gpu, heads, kv_heads, dim, rope_dim=0, window=None,
 @pytest.mark.parametrize(
     ("arch", "shape"),
     [
-        (90, (16, 2, 512)),  # Gemma 4's full layers
+        (90, (16, 2, 512, 0, None, Scores(softcap=50.0))),  # Gemma 4's full layers, with Gemma 2's cap
         (120, (20, 1, 576, 64)),  # GLM-4.7-Flash
-        (120, (16, 8, 256, 0, 4096, Scores(softcap=50.0))),  # Gemma 2
     ],
 )
 def test_the_widest_heads_fit_hoppers_tiles_and_the_least_shared_memory(arch, shape, monkeypatch):

@@ -57,6 +57,7 @@ def test_each_family_computes_what_transformers_does(tmp_path, family, ranks):
         ("glm4_moe", {"norm_topk_prob": False, "first_k_dense_replace": 0}),
         ("gemma2", {"attn_logit_softcapping": None, "query_pre_attn_scalar": 32}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        ("gemma4_unified_text", {key: value for key, value in GEMMA4.items() if "per_layer" not in key}),
         ("glm4_moe_lite", LATENT | {"n_routed_experts": 6, "moe_intermediate_size": 48}),
     ],
 )
@@ -104,7 +105,6 @@ def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, mod
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("gemma4_unified", "layers that differ in head_dim"),
         ("deepseek_v2", "latent attention"),
         ("mamba2", "the architecture mamba2"),
         ("granite_swa", "attention with sinks"),
@@ -281,6 +281,7 @@ def test_yarn_stretches_the_original_context(tmp_path):
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers that differ in head_dim"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha of 1.0"),
         ("deepseek_v3", {"qk_rope_head_dim": 24}, "qk_rope_head_dim of 24"),
+        ("glm4_moe", {"n_shared_experts": -1}, "shared experts of a negative number"),
         ("glm4_moe", {"n_group": 5}, "n_group of 5, which must divide its 12 experts"),
         ("glm4_moe", {"n_group": 6, "topk_group": 1}, "topk_group of 1, which must be from 2 to its 6"),
         ("glm4_moe", {"routed_scaling_factor": 0.0}, "routed_scaling_factor of 0"),

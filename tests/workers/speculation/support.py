@@ -22,7 +22,7 @@ ENGINE |= {"max_num_batched_tokens": 32, "kv_cache_memory": "64MiB"}
 
 def small_model(folder, model_type, **changes):
     changes |= {
-        "gemma4_text": {"vocab_size_per_layer_input": VOCAB, "tie_word_embeddings": False},
+        "gemma4_text": {"vocab_size_per_layer_input": VOCAB},
         "deepseek_v3": {"num_key_value_heads": 4},
     }.get(model_type, {})
     return save_family(folder / "target", model_type, **SMALL | changes)

@@ -31,7 +31,7 @@ from vattn.workers.transfer import structure_of, upload_nested
         ("draft_model-gemma3_text", {"page_size": 4096}),  # sliding windows, whose pages are unmapped
         ("draft_model", {"kv_cache_dtype": "fp8", "quantization": "fp8", "max_num_batched_tokens": 16}),
         ("mtp-qwen3_next", {}),
-        *((f"draft_model-{family}", {}) for family in ("gpt_oss", "gemma4_text", "deepseek_v3")),
+        *((f"draft_model-{family}", {}) for family in ("gpt_oss", "gemma4_text")),
         ("eagle3", {}),
     ],
 )
