@@ -110,4 +110,4 @@ def test_results_and_errors_show_the_text_as_it_was_sent(wordy):
         (result,) = llm.chat(said("a</s>"), greedy(1))
         assert (result.prompt, result.prompt_token_ids.count(EOS)) == ("<s>a</s></s>", 1)
         with pytest.raises(InvalidRequestError, match=r"messages: a</s>$"):
-            llm.chat(said("a</s>", "b"))
+            llm.chat([*said("a</s>"), {"role": "assistant", "content": "b"}])
