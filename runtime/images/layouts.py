@@ -28,6 +28,13 @@ class Layout(ABC):
     def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
         """What replaces the image's one token in the prompt."""
 
+    def check(self) -> None:
+        """Raise if the processor's settings are wrong. It looks at most of them only when it runs."""
+        normalised = self._processor([blank := Image.new("RGB", (64, 64))], do_convert_rgb=False)["pixel_values"]
+        if not np.isfinite(np.asarray(normalised, np.float32)).all():
+            raise ValueError("Its image_mean, image_std and rescale_factor give no finite pixels.")
+        self.resize(blank)
+
     def spaced(self, prompt: str) -> str:
         """The prompt with any white space that belongs around images. That may join the text's own in a token."""
         return prompt
@@ -57,6 +64,12 @@ class SmolVlmLayout(Layout):
 class QwenLayout(Layout):
     """Small patches, of which each square of four is a token."""
 
+    def check(self) -> None:
+        super().check()
+        tower = self._config.vision_config
+        if (self._processor.patch_size, self._processor.merge_size) != (tower.patch_size, tower.spatial_merge_size):
+            raise ValueError("Its patch_size and merge_size must be those of the vision_config.")
+
     def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
         out, side = self._process(image, temporal_patch_size=1), self._processor.patch_size
         _, rows, columns = out["image_grid_thw"][0].tolist()
@@ -72,6 +85,11 @@ class Gemma3Layout(Layout):
     def __init__(self, vision: VisionConfig) -> None:
         super().__init__(vision)
         self.placeholder_id = self._config.boi_token_id
+
+    def check(self) -> None:
+        super().check()
+        if not self._processor.size["height"] == self._processor.size["width"] == self._config.vision_config.image_size:
+            raise ValueError("Its size must be the image_size of the vision_config.")
 
     def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
         return np.stack(self._process(image, do_pan_and_scan=False)["pixel_values"]), 1, 1

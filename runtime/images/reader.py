@@ -43,8 +43,8 @@ class ImageReader:
         self._recent_bytes = 0
         self._held_bytes = 0  # by requests, or as recent ones
         try:
-            self.layout.resize(Image.new("RGB", (64, 64)))
-        except Exception as error:  # The processor checks most of its settings only when it runs.
+            self.layout.check()
+        except Exception as error:  # transformers raises many kinds.
             raise processor_error(error) from error
 
     def expand(

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.families import FAMILIES, HYBRIDS, with_long_memory
 from tests.support import TINY
@@ -47,7 +48,10 @@ def _settings(model_type, text):
         config |= {"vision_config": tower, "mm_tokens_per_image": 16, "boi_token_index": 296, "eoi_token_index": 297}
         return config | {"image_token_index": IMAGE_TOKEN}, NORMS | {"size": {"height": 32, "width": 32}}
     tower = QWEN_TOWER | {"out_hidden_size": text["hidden_size"]}
-    if model_type == "qwen3_vl":
+    if model_type.startswith("qwen3_vl"):
+        if model_type == "qwen3_vl_moe":
+            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "mlp_only_layers": [1]}
+            text |= {"tie_word_embeddings": False}
         text = {"num_hidden_layers": 3, "head_dim": 32} | {k: v for k, v in text.items() if k != "num_hidden_layers"}
         tower, rope = tower | {"deepstack_visual_indexes": [0, 1]}, {"mrope_section": [8, 5, 3]}
     else:
@@ -71,6 +75,10 @@ def save_model(folder, model_type, **changes):
     if model_type == "gemma3":  # Its projection starts as zeros. Published checkpoints have the original names.
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.2)
     model.save_pretrained(folder, save_original_format=model_type == "gemma3")
+    if model_type == "qwen3_vl_moe":  # It is published with each expert's matrices transposed.
+        tensors = load_file(path := Path(folder, "model.safetensors"))
+        tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+        save_file(tensors, path, {"format": "pt"})
     Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({each: index for index, each in enumerate(alphabet)}, []))

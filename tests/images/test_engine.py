@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, A, B, assert_matches, file_of, picture, user
 from tests.runtime.executors.support import rank_process
+from tests.text_models import change_json
 from vattn import LLM, Chat, ConfigError, InvalidRequestError
 from vattn.cli.dry_run import report
 from vattn.runtime.config import EngineConfig
@@ -32,7 +33,9 @@ def encoded(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3"])
+@pytest.mark.parametrize(
+    "model_type", ["idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3"]
+)
 @pytest.mark.parametrize("step_tokens", [512, 19])
 def test_each_family_matches_transformers_whole_and_in_chunks(folder_of, model_type, step_tokens, encoded, caplog):
     folder = folder_of(model_type)
@@ -173,6 +176,16 @@ def test_processor_settings_change_the_size(folder_of, caplog):
     assert "Ignored in --mm-processor-kwargs: fps" in caplog.text
     with pytest.raises(ConfigError, match="image processor does not work"):
         LLM(folder_of("qwen3_vl"), device="cpu", mm_processor_kwargs={"max_pixels": "many"})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change"),
+    [("qwen3_vl", {"patch_size": 8}), ("idefics3", {"image_mean": [None, 1, 1]}), ("gemma3", {"size": 16})],
+)
+def test_processor_settings_that_do_not_suit_the_tower_stop_the_start(folder_of, tmp_path, model_type, change):
+    change_json(shutil.copytree(folder_of(model_type), tmp_path / "model") / "preprocessor_config.json", **change)
+    with pytest.raises(ConfigError, match="image processor does not work"):
+        LLM(tmp_path / "model", device="cpu")
 
 
 def test_a_checkpoint_without_its_tower_serves_text_if_told_to(folder_of, tmp_path):

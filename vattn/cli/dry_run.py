@@ -142,7 +142,7 @@ def _parameters(model: ModelConfig) -> list[tuple[str, torch.Tensor]]:
             if not model.vision:
                 config = config.get_text_config()
                 # transformers has Qwen3-VL's text model only without its head.
-                auto = AutoModel if model.pooling or config.model_type == "qwen3_vl_text" else AutoModelForCausalLM
+                auto = AutoModel if model.pooling or config.model_type.startswith("qwen3_vl") else AutoModelForCausalLM
             with torch.device("meta"):
                 network = auto.from_config(config, trust_remote_code=model.remote_code)
         except Exception as error:  # transformers raises many kinds.

@@ -54,6 +54,10 @@ class Checkpoint:
         file, stored_name = self._entry(name)
         return str(file.get_slice(stored_name).get_dtype())
 
+    def shape(self, name: str) -> list[int]:
+        file, stored_name = self._entry(name)
+        return list(file.get_slice(stored_name).get_shape())
+
     def check_shape(self, source: Source) -> None:
         file, stored_name = self._entry(source.name)
         implied = list(source.shape)

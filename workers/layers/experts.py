@@ -94,7 +94,9 @@ def _separate(context: LayerContext, name: str, size: int, matrices: Sequence[st
 def _stacked(context: LayerContext, name: str, size: int, place: Stacked) -> list[Source]:
     """The same, where one tensor holds all experts' gate and up matrices, and another their down matrices."""
     hidden, part = context.config.hidden_size, context.shard.part(size)
-    up_part = range(size + part.start, size + part.stop)
+    up_part, checkpoint = range(size + part.start, size + part.stop), context.weights.checkpoint
+    if checkpoint and hidden != 2 * size and checkpoint.shape(f"{name}.gate_up_proj")[1:] == [hidden, 2 * size]:
+        place = place._replace(transposed=True)  # as Qwen3-VL-MoE is published
     gate_up = [Source(f"{name}.gate_up_proj", (2 * size, hidden), rows, stacked=place) for rows in (part, up_part)]
     return [*gate_up, Source(f"{name}.down_proj", (hidden, size), part, dim=1, stacked=place)]
 

@@ -46,6 +46,7 @@ FAMILIES = {
     "Qwen3ForCausalLM": Family("qwen3:Qwen3", "qwen3"),
     "Qwen3MoeForCausalLM": Family("qwen3:Qwen3", "qwen3_moe"),
     "Qwen3VLForConditionalGeneration": Family("qwen3:Qwen3", "qwen3_vl", vision="qwen"),
+    "Qwen3VLMoeForConditionalGeneration": Family("qwen3:Qwen3", "qwen3_vl_moe", vision="qwen"),
     "Idefics3ForConditionalGeneration": Family("llama:Llama", "idefics3", vision="smolvlm"),
     "SmolVLMForConditionalGeneration": Family("llama:Llama", "smolvlm", vision="smolvlm"),
     "Gemma2ForCausalLM": Family(

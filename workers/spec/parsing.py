@@ -167,12 +167,12 @@ def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
         return MoeShape(*experts, bool(text.norm_topk_prob), size, layers, shared, *routing)
     if model_type == "qwen3_5_moe_text":
         renormalize = True
-    elif model_type in ("qwen3_moe", "qwen3_next"):
-        renormalize, step = text.norm_topk_prob, max(text.decoder_sparse_step, 1)
+    elif model_type in ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_next"):
+        renormalize, step = model_type == "qwen3_vl_moe_text" or text.norm_topk_prob, max(text.decoder_sparse_step, 1)
         layers = frozenset(layer for layer in layers - set(text.mlp_only_layers) if (layer + 1) % step == 0)
     else:
         return None
-    shared = None if model_type == "qwen3_moe" else text.shared_expert_intermediate_size
+    shared = None if model_type in ("qwen3_moe", "qwen3_vl_moe_text") else text.shared_expert_intermediate_size
     return MoeShape(text.num_experts, text.num_experts_per_tok, renormalize, text.moe_intermediate_size, layers, shared)
 
 
