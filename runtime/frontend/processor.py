@@ -223,7 +223,8 @@ class Frontend:
             return self.need_tokenizer("An image").encode(text, add_special_tokens=False)
 
         checked = checked_ids("The prompt", token_ids, self.model.vocab_size)
-        return self.images.expand(checked, sources, encode, self.engine.max_model_len, max_memory)
+        limits = self.engine.max_model_len, self.engine.limits.max_num_batched_tokens, max_memory
+        return self.images.expand(checked, sources, encode, *limits)
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, truncate_to: int | None) -> list[int]:
         """Tokenize a prompt. Of a huge one, tokenize only enough to refuse it, or to get its last tokens."""

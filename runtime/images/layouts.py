@@ -102,5 +102,30 @@ class Gemma3Layout(Layout):
         return prompt.replace("<start_of_image>", "\n\n<start_of_image>\n\n")
 
 
+class Gemma4Layout(Layout):
+    """Small patches, of which each square of nine is a token, between two markers."""
+
+    def check(self) -> None:
+        super().check()
+        for name in ("patch_size", "pooling_kernel_size"):
+            if getattr(self._processor, name) != getattr(self._config.vision_config, name):
+                raise ValueError(f"Its {name} must be that of the vision_config.")
+
+    def resize(self, image: Image.Image) -> tuple[np.ndarray, int, int]:
+        out, side = self._process(image), self._processor.patch_size
+        columns, rows = (out["image_position_ids"][0].max(0) + 1).tolist()
+        patches = out["pixel_values"][0][: rows * columns]  # The rest is padding.
+        return patches.reshape(-1, side, side, 3).transpose(0, 3, 1, 2), rows, columns
+
+    def tokens(self, image: ResizedImage, encode: Encode) -> list[int]:
+        inside = [self.image_token_id] * int(image.rows * image.columns // self._processor.pooling_kernel_size**2)
+        return [self._config.boi_token_id, *inside, self._config.eoi_token_id]
+
+
 # By `Family.vision`.
-LAYOUTS: dict[str, type[Layout]] = {"smolvlm": SmolVlmLayout, "qwen": QwenLayout, "gemma3": Gemma3Layout}
+LAYOUTS: dict[str, type[Layout]] = {
+    "smolvlm": SmolVlmLayout,
+    "qwen": QwenLayout,
+    "gemma3": Gemma3Layout,
+    "gemma4": Gemma4Layout,
+}

@@ -36,7 +36,6 @@ class ImageReader:
         self._files = ImageFiles(domains, folder, int(config.max_image_size))
         self.layout, self._max_images = LAYOUTS[vision.kind](vision), vision.max_images
         self._max_pixels, self._is_whole = config.max_image_pixels, vision.is_bidirectional
-        self._step_tokens = config.step_limits(on_gpu=False)[1]  # A GPU's default is larger.
         self._secret = secrets.token_bytes(16)  # Without it, nobody can search for two images whose keys begin alike.
         self._lock = threading.RLock()  # An image may be freed while it is held, and is then counted.
         self._recent: OrderedDict[bytes, ResizedImage] = OrderedDict()  # by the file's hash, the least recent first
@@ -53,6 +52,7 @@ class ImageReader:
         sources: Sequence[ImageSource],
         encode: Encode,
         max_tokens: int,
+        step_tokens: int,
         max_memory: int | None,
     ) -> tuple[list[int], list[PromptImage]]:
         """Replace each image's one token by all of its tokens. `max_memory` is for the images of all requests."""
@@ -83,7 +83,7 @@ class ImageReader:
                     "--max-model-len and --mm-processor-kwargs."
                 )
             positions = np.flatnonzero(np.array(tokens) == self.layout.image_token_id) + len(expanded)
-            if self._is_whole and len(positions) > self._step_tokens:
+            if self._is_whole and len(positions) > step_tokens:
                 raise InvalidRequestError(
                     f"This model computes an image's {len(positions)} tokens in one step, so it takes images only "
                     "with at least that --max-num-batched-tokens."

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.families import FAMILIES, HYBRIDS, with_long_memory
+from tests.families import FAMILIES, GEMMA4, GEMMA4_MOE, HYBRIDS, with_long_memory
 from tests.support import TINY
 from vattn import SamplingParams
 
@@ -47,6 +47,19 @@ def _settings(model_type, text):
         config["initializer_range"] = text["initializer_range"]
         config |= {"vision_config": tower, "mm_tokens_per_image": 16, "boi_token_index": 296, "eoi_token_index": 297}
         return config | {"image_token_index": IMAGE_TOKEN}, NORMS | {"size": {"height": 32, "width": 32}}
+    if model_type.startswith("gemma4"):
+        tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+        tower |= {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 256}
+        tower |= {"use_clipped_linears": True, "standardize": True, "initializer_range": 0.2}
+        own = GEMMA4 | {"vocab_size_per_layer_input": 320}
+        if (
+            model_type == "gemma4_moe"
+        ):  # A layer without a window comes first, since the last one's image rows are unused.
+            own |= GEMMA4_MOE | {"num_hidden_layers": 3, "layer_types": GEMMA4["layer_types"][:3]}
+        text = text | own | {k: v for k, v in text.items() if k not in TINY} | {"tie_word_embeddings": False}
+        config = {"text_config": text, "vision_config": tower, "boi_token_id": 296, "eoi_token_id": 297}
+        config |= {"tie_word_embeddings": False, "initializer_range": text["initializer_range"]}
+        return config, {"patch_size": 2, "max_soft_tokens": 70}
     tower = QWEN_TOWER | {"out_hidden_size": text["hidden_size"]}
     if model_type.startswith("qwen3_vl"):
         if model_type == "qwen3_vl_moe":
@@ -68,7 +81,11 @@ def save_model(folder, model_type, **changes):
 
     torch.manual_seed(0)
     config, processor = copy.deepcopy(_settings(model_type, TINY | {"vocab_size": 320} | changes))
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, image_token_id=256, **config))
+    config_type = "gemma4" if model_type == "gemma4_moe" else model_type
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(config_type, image_token_id=256, **config))
+    for name, buffer in model.named_buffers():  # Gemma 4's tower stores these.
+        if name.endswith(("put_min", "put_max", "std_bias", "std_scale")):
+            buffer.fill_(-2 if name.endswith("min") else 0.5 if name.endswith("bias") else 2)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -131,15 +148,20 @@ def reference_inputs(folder, messages):
         resizer = transformers.Gemma3ImageProcessorPil(**settings)
         processor = transformers.Gemma3Processor(resizer, tokenizer, image_seq_length=16)
         return dict(processor(text=text, images=[images], return_tensors="pt"))
-    if not model.config.model_type.startswith("qwen"):
+    if model.config.model_type.startswith(("idefics3", "smolvlm")):
         side = model.config.vision_config.image_size // model.config.vision_config.patch_size
         resizer, tokens = Idefics3ImageProcessorPil(**settings), (side // model.config.scale_factor) ** 2
         processor = transformers.Idefics3Processor(resizer, tokenizer, image_seq_len=tokens)
         return dict(processor(text=text, images=[images], return_tensors="pt"))
-    # Qwen's whole processor needs torchvision, for video.
-    inputs = dict(transformers.Qwen2VLImageProcessorPil(**settings)(images, return_tensors="pt"))
+    # The whole processors of these two need torchvision, for video.
+    if model.config.model_type == "gemma4":
+        inputs = dict(transformers.Gemma4ImageProcessorPil(**settings)(images, return_tensors="pt"))
+        counts = inputs.pop("num_soft_tokens_per_image")
+        text = text.replace("<image>", "<start_of_image><image><end_of_image>")
+    else:
+        inputs = dict(transformers.Qwen2VLImageProcessorPil(**settings)(images, return_tensors="pt"))
+        counts = inputs["image_grid_thw"].prod(1) // 4
     first, *rest = text.split("<image>")
-    counts = inputs["image_grid_thw"].prod(1) // 4
     text = first + "".join("<image>" * count + each for count, each in zip(counts, rest, strict=True))
     return inputs | dict(tokenizer(text, return_tensors="pt"))
 
@@ -152,7 +174,7 @@ def reference_logprobs(folder, messages, result):
     assert model.config.image_token_id not in output[:-1], "transformers would take it for an image's; change the seed"
     inputs["input_ids"] = torch.tensor([result.prompt_token_ids + output[:-1]])
     inputs.pop("attention_mask", None)
-    if "image_grid_thw" in inputs:
+    if "image_grid_thw" in inputs or "image_position_ids" in inputs:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
     if model.config.model_type == "gemma3":
         inputs["token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()

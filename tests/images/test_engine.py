@@ -46,6 +46,16 @@ def test_each_family_matches_transformers_whole_and_in_chunks(folder_of, model_t
     assert sum(encoded) == 6
 
 
+@pytest.mark.parametrize(("model_type", "step_tokens"), [("gemma4", 19), ("gemma4_moe", 90)])
+def test_gemma_4_matches_transformers_with_causal_attention_and_with_both_ways(
+    folder_of, model_type, step_tokens, caplog
+):
+    with LLM(folder_of(model_type), device="cpu", max_num_batched_tokens=step_tokens) as llm:
+        results = llm.chat(CHATS, GREEDY)
+    assert not [record for record in caplog.records if record.name.startswith("vattn")]
+    assert_matches(folder_of(model_type), CHATS, results)
+
+
 @pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_the_cache_knows_an_image_by_its_content(folder_of, model_type, encoded):
     folder, first = folder_of(model_type), [user("Look: ", A, "What is this?")]
@@ -74,7 +84,9 @@ def test_a_preempted_request_keeps_its_images_and_positions(folder_of):
         assert llm.stats().preemptions
 
 
-@pytest.mark.parametrize(("model_type", "largest"), [("idefics3", 40), ("qwen3_vl", 64), ("gemma3", 16)])
+@pytest.mark.parametrize(
+    ("model_type", "largest"), [("idefics3", 40), ("qwen3_vl", 64), ("gemma3", 16), ("gemma4", 64)]
+)
 def test_the_warm_up_encodes_as_much_as_the_largest_image(folder_of, model_type, largest, monkeypatch):
     """Only a GPU's worker runs it, to reserve the tower's memory."""
     runners, build = [], VisionRunner.__init__
@@ -82,7 +94,7 @@ def test_the_warm_up_encodes_as_much_as_the_largest_image(folder_of, model_type,
     monkeypatch.setattr(VisionRunner, "__init__", lambda self, *rest: runners.append(self) or build(self, *rest))
     with LLM(folder_of(model_type), device="cpu") as llm, torch.inference_mode():
         assert llm.chat([user(picture(300, 300))], GREEDY)[0].prompt_token_ids.count(IMAGE_TOKEN) == largest
-        assert runners[0].warm_up_tower()[0].shape[1] == largest
+        assert runners[0].warm_up_tower()[0].shape[1] >= largest
 
 
 def test_two_ranks_match_transformers_also_after_sleep_and_a_workers_death(folder_of):

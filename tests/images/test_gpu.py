@@ -16,6 +16,7 @@ SHAPES = {
     "qwen3_vl": {"head_dim": 64},
     "qwen3_5": REAL_HEADS,
     "gemma3": {"head_dim": 128},
+    "gemma4": {"head_dim": 256, "global_head_dim": 512},
 }
 
 
@@ -30,7 +31,12 @@ def test_chunks_graphs_a_cached_image_and_sleep(tmp_path, model_type):
         results += llm.chat(CHATS[0], PARAMS)
     chats = [*CHATS, CHATS[1], CHATS[0]]
     errors = torch.cat([logprob_errors(folder, *each)[0] for each in zip(chats, results, strict=True)])
-    assert errors.max() < 0.1, errors
+    if (
+        model_type == "gemma4"
+    ):  # Its attention is not scaled. On a CPU, transformers' own mean error in bfloat16 is 0.12.
+        assert errors.mean() < 0.25, errors
+    else:
+        assert errors.max() < 0.1, errors
 
 
 def test_gemma_attends_both_ways_inside_an_image(tmp_path):

@@ -78,7 +78,7 @@ class Checkpoint:
 
     def read_scales(self, name: str) -> Tensor:
         """A whole tensor of quantisation scales, in float32."""
-        scales = self._read_whole(name)
+        scales = self.read_whole(name)
         if not (scales.is_floating_point() and scales.numel() and (scales.float() >= 0).all()):
             raise ConfigError(f"{name} must hold floating-point numbers that are not negative.")
         return scales.float()
@@ -87,7 +87,7 @@ class Checkpoint:
         """A whole tensor, as a view of its file. None in `shape` stands for any size."""
         if (dtype := self.dtype(name)) not in dtypes:
             raise ConfigError(f"{name} is stored as {dtype}, but config.json implies {' or '.join(dtypes)}.")
-        tensor = self._read_whole(name)
+        tensor = self.read_whole(name)
         if tensor.dim() != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
             implied = ", ".join("any" if size is None else str(size) for size in shape)
             raise ConfigError(f"{name} has the shape {list(tensor.shape)}, but config.json implies [{implied}].")
@@ -102,7 +102,7 @@ class Checkpoint:
         """Whether two unquantised tensors have the same values."""
         if not (self.dtype(first) in FLOAT_DTYPES and self.dtype(second) in FLOAT_DTYPES):
             return False
-        return torch.equal(self._read_whole(first), self._read_whole(second))
+        return torch.equal(self.read_whole(first), self.read_whole(second))
 
     def excuse(self, *prefixes: str) -> None:
         """The tensors whose names begin with one of these do not count as unread."""
@@ -112,7 +112,7 @@ class Checkpoint:
         """The stored names of the tensors that nothing has read so far."""
         return [entry.stored_name for entry in self._unread]
 
-    def _read_whole(self, name: str) -> Tensor:
+    def read_whole(self, name: str) -> Tensor:
         file, stored_name = self._entry_to_read(name)
         tensor: Tensor = file.get_tensor(stored_name)
         return tensor

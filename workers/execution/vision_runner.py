@@ -56,7 +56,8 @@ class VisionRunner(Runner):
         self._batch_tokens = max(min(self._tower.max_image_tokens, config.max_model_len), MIN_BATCH_TOKENS)
         self._prompts: dict[int, _PendingPrompt] = {}  # by reqId
         self._rope_offsets = np.zeros(len(self.last_tokens), np.int64)  # by reqId, for the tokens after all images
-        self._is_bidirectional = bool(config.model.vision and config.model.vision.is_bidirectional)
+        assert config.model.vision
+        self._vision = config.model.vision
         self._rope_axes = None
         if self._tower.mrope_section:
             self._rope_axes = axis_of_each_column(
@@ -93,14 +94,14 @@ class VisionRunner(Runner):
             attention = self._with_rope_of_step(batch, rows, planned.rope_positions)
             planned = planned._replace(rope_positions=np.arange(len(batch.token_ids)))
         parts = self._take_parts(batch, rows)
-        if self._is_bidirectional:
+        if self._vision.is_bidirectional:
             spans = [
                 ImageSpan(each.req_id, slice(each.rows[0], each.rows[-1] + 1), each.image.positions[-1] + 1)
                 for each in parts
             ]
-            attention = replace(
-                attention, groups=[GroupWithImages(**vars(each), images=spans) for each in attention.groups]
-            )
+            both_ways = self._vision.is_bidirectional_with
+            groups = [GroupWithImages(**vars(g), images=spans) if both_ways(g.window) else g for g in attention.groups]
+            attention = replace(attention, groups=groups)
         images = self._features(parts) if parts else None
         inputs: StepInputs[Tensor] = upload_nested(self._device, StepInputs(batch.token_ids, planned))
         assert isinstance(self.model, VisionLanguageModel)

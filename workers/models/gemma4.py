@@ -18,6 +18,7 @@ from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Deferred, Residual
 from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.linear import Split, replicated_linear
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import Normed, RmsNorm
@@ -140,11 +141,15 @@ class Gemma4:
         self.layer_embeddings = LayerEmbeddings(context, input_size) if input_size else None
         self.blocks = [Block(context, layer) for layer in range(context.config.layers)]
         self.norm = RmsNorm(context, "model.norm")
+        self.padding_id = context.config.settings["pad_token_id"] or 0
         self.embedding_scale = rounded_sqrt(context.config.hidden_size, context.weights.dtype)
 
-    def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         """Every addition is a norm's result, which leaves no partial sums. So `x.tensor` is always the whole sum."""
         x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
+        if images:
+            images.replace_embeddings(x.tensor)
+            token_ids = token_ids.index_fill(0, images.rows.long(), self.padding_id)  # for the layers' own embeddings
         embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
         for layer, block in enumerate(self.blocks):
             attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))

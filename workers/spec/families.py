@@ -32,7 +32,13 @@ _gemma4 = partial(
     "gemma4:Gemma4",
     activation="gelu_pytorch_tanh",
     folds_cache_scales=False,
-    settings=("final_logit_softcapping", "attention_k_eq_v", "use_double_wide_mlp", "hidden_size_per_layer_input"),
+    settings=(
+        "final_logit_softcapping",
+        "attention_k_eq_v",
+        "use_double_wide_mlp",
+        "pad_token_id",
+        "hidden_size_per_layer_input",
+    ),
 )
 _latent = partial(Family, "deepseek_v3:DeepseekV3", folds_cache_scales=False, settings=("rope_interleave",))
 
@@ -55,7 +61,7 @@ FAMILIES = {
     "Gemma3ForCausalLM": Family("gemma3:Gemma3", "gemma3_text", "gelu_pytorch_tanh"),
     "Gemma3ForConditionalGeneration": Family("gemma3:Gemma3", "gemma3", "gelu_pytorch_tanh", vision="gemma3"),
     "Gemma4ForCausalLM": _gemma4("gemma4_text"),
-    "Gemma4ForConditionalGeneration": _gemma4("gemma4"),
+    "Gemma4ForConditionalGeneration": _gemma4("gemma4", vision="gemma4"),
     "Gemma4UnifiedForCausalLM": _gemma4("gemma4_unified_text"),
     "Gemma4UnifiedForConditionalGeneration": _gemma4("gemma4_unified"),
     "Qwen3_5ForCausalLM": _qwen3_5("qwen3_5:Qwen3_5", "qwen3_5_text"),

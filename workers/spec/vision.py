@@ -33,6 +33,7 @@ PROCESSORS = {  # by `Family.vision`
         "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil", ("size", "min_pixels", "max_pixels")
     ),
     "gemma3": Processor("gemma3.image_processing_pil_gemma3:Gemma3ImageProcessorPil", ()),
+    "gemma4": Processor("gemma4.image_processing_pil_gemma4:Gemma4ImageProcessorPil", ("max_soft_tokens",)),
 }
 
 
@@ -51,8 +52,13 @@ class VisionConfig:
 
     @property
     def is_bidirectional(self) -> bool:
-        """Whether an image's tokens all attend to each other. Then no chunk of a prefill may end inside one."""
-        return self.kind == "gemma3"
+        """Whether an image's tokens all attend to each other in some layers. Then no chunk may end inside one."""
+        return self.is_bidirectional_with(window=1)
+
+    def is_bidirectional_with(self, window: int | None) -> bool:
+        """The same for the layers with that sliding window. The larger Gemma 4 models do so only in those with one."""
+        text = self.config_json.get("text_config") or {}
+        return self.kind == "gemma3" or (bool(window) and text.get("use_bidirectional_attention") == "vision")
 
     def transformers_config(self) -> "PreTrainedConfig":
         from transformers import CONFIG_MAPPING
@@ -78,7 +84,9 @@ def processor_error(cause: Exception) -> ConfigError:
 def read_vision_config(folder: Path, raw: Json, architecture: str, settings: VisionSettings) -> VisionConfig | None:
     """None if the model is to take only text. So it is if the checkpoint has no settings for an image processor."""
     family = FAMILIES.get(architecture)
-    if not (family and family.vision and settings.max_images) or (saved := _saved_processor(folder)) is None:
+    if not (family and family.vision and raw.get("vision_config") and settings.max_images):
+        return None
+    if (saved := _saved_processor(folder)) is None:
         return None
     given, options = settings.processor_kwargs or {}, PROCESSORS[family.vision].options
     if others := sorted(given.keys() - options):

@@ -12,7 +12,12 @@ from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.vision.tower import Tower
 
 # By `Family.vision`. They are named, and not imported, because transformers' models take seconds to import.
-TOWERS = {"smolvlm": "smolvlm:SmolVlmTower", "qwen": "qwen:QwenTower", "gemma3": "gemma3:Gemma3Tower"}
+TOWERS = {
+    "smolvlm": "smolvlm:SmolVlmTower",
+    "qwen": "qwen:QwenTower",
+    "gemma3": "gemma3:Gemma3Tower",
+    "gemma4": "gemma4:Gemma4Tower",
+}
 
 
 class VisionLanguageModel:

@@ -62,19 +62,27 @@ def declare_module(context: LayerContext, module: Any, name: str) -> None:
     """Give a module that was built on the meta device its weights, which the checkpoint has under `name`."""
     checkpoint = context.weights.checkpoint
     stored = {OPTIONAL_PARTS.sub("", each): each for each in checkpoint or ()}
+    persistent = module.state_dict(prefix=f"{name}.").keys()
+
+    def stored_name(own_name: str) -> str:
+        wanted = OPTIONAL_PARTS.sub("", own_name)
+        if checkpoint and wanted not in stored:
+            raise ConfigError(
+                f"The checkpoint lacks the vision tower's weight {wanted}. To serve only text, pass "
+                "--language-model-only."
+            )
+        return stored.get(wanted, wanted)
+
     for part in module.modules():
         for key, buffer in list(part.named_buffers(recurse=False)):
             setattr(part, key, torch.empty_like(buffer, device=context.weights.device))
         if next(part.buffers(recurse=False), None) is not None:
-            module._init_weights(part)  # Buffers, such as RoPE's frequencies, are computed and not stored.
+            module._init_weights(part)  # It computes buffers such as RoPE's frequencies.
+    for own_name, buffer in module.named_buffers(prefix=name):
+        if checkpoint and own_name in persistent:
+            buffer.copy_(checkpoint.read_whole(stored_name(own_name)))
     for path, part in module.named_modules(prefix=name):
         for key, parameter in list(part.named_parameters(recurse=False)):
-            wanted = OPTIONAL_PARTS.sub("", f"{path}.{key}")
-            if checkpoint and wanted not in stored:
-                raise ConfigError(
-                    f"The checkpoint lacks the vision tower's weight {wanted}. To serve only text, pass "
-                    "--language-model-only."
-                )
-            source = whole(stored.get(wanted, wanted), *parameter.shape)
+            source = whole(stored_name(f"{path}.{key}"), *parameter.shape)
             setattr(part, key, nn.Parameter(context.quant.declare_tensor(Parameter([source])), requires_grad=False))
     module.eval()
