@@ -3,16 +3,17 @@
 import base64
 import http.client
 import os
+import string
 import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from vattn.kvmem.sizes import format_size
-from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.sampling_params import brief
 from vattn.runtime.version import __version__
 
@@ -26,6 +27,14 @@ class ImageFiles:
     domains: frozenset[str]  # in lower case
     folder: Path | None  # with no symbolic links in it
     max_bytes: int
+
+    def __post_init__(self) -> None:
+        for domain in self.domains:
+            if "/" in domain or "*" in domain or domain.count(":") == 1:  # An IPv6 address has more colons.
+                raise ConfigError(
+                    "--allowed-media-domains takes hosts, such as upload.wikimedia.org, with no scheme, port or "
+                    f"wildcard, not {domain!r}."
+                )
 
     def read(self, url: str) -> bytes:
         match url[:8].lower().partition(":")[0]:
@@ -49,18 +58,20 @@ class ImageFiles:
                 f"This server may not download {brief(url)}. Send the image in a data: URL, or start the server with "
                 "its host in --allowed-media-domains."
             )
+        # This raises unless the port is a number. http.client would take all up to a second colon for the host.
+        _ = parts.port
 
     def _download(self, url: str) -> bytes:
         deadline, data = time.monotonic() + DOWNLOAD_SECONDS, bytearray()
         try:
             self.check_url(url)
-            request = urllib.request.Request(url, headers={"User-Agent": f"vattn/{__version__}"})
-            opener = urllib.request.build_opener(_CheckedRedirects(self))
+            escaped = quote(url, string.punctuation)  # spaces and letters outside ASCII, as a browser does
+            request = urllib.request.Request(escaped, headers={"User-Agent": f"vattn/{__version__}"})
+            opener = urllib.request.build_opener(_CheckedRedirects(self, deadline))
             with opener.open(request, timeout=DOWNLOAD_SECONDS) as response:
                 while len(data) <= self.max_bytes and (chunk := response.read1(2**20)):
                     data += chunk
-                    if time.monotonic() > deadline:
-                        raise TimeoutError(f"it took more than {DOWNLOAD_SECONDS} s")
+                    _seconds_until(deadline)
         except InvalidRequestError:
             raise
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -85,13 +96,21 @@ class ImageFiles:
 
 
 class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, files: ImageFiles) -> None:
-        self._files = files
+    def __init__(self, files: ImageFiles, deadline: float) -> None:
+        self._files, self._deadline = files, deadline
 
     def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
         fp.close()  # urllib would read the redirect's own body, however long it is.
         self._files.check_url(newurl)
+        req.timeout = _seconds_until(self._deadline)  # urllib passes it on to the next request.
         return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+def _seconds_until(deadline: float) -> float:
+    """It raises once the deadline has passed."""
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError(f"it took more than {DOWNLOAD_SECONDS} s")
+    return seconds
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -2,7 +2,9 @@
 
 import base64
 import http.server
+import itertools
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.images.models import data_url, file_of, picture
-from vattn import InvalidRequestError
+from vattn import ConfigError, InvalidRequestError
 from vattn.runtime.images import sources
 from vattn.runtime.images.decoding import decode
 from vattn.runtime.images.sources import ImageFiles
@@ -118,6 +120,17 @@ def test_files_are_read_only_inside_the_allowed_folder(tmp_path):
         NOTHING_ALLOWED.read((inside / "a b.png").as_uri())
 
 
+@pytest.mark.parametrize("domain", ["https://example.org", "example.org:8080", "*.example.org"])
+def test_an_allowed_domain_that_no_url_could_match_is_refused(domain):
+    with pytest.raises(ConfigError, match="takes hosts"):
+        ImageFiles(frozenset({"::1", domain}), None, 1000)
+
+
+def test_a_longer_host_cannot_pass_as_an_allowed_one_and_its_port():
+    with pytest.raises(ValueError, match="Port"):  # Only the check runs, so nothing is looked up.
+        ImageFiles(frozenset({"127.0.0.1"}), None, 1000).check_url("http://127.0.0.1:.other.invalid:80/")
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
@@ -137,7 +150,7 @@ def test_only_allowed_hosts_are_asked_also_after_a_redirect(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         server.paths, root = [], f"http://127.0.0.1:{server.server_port}"
         files = ImageFiles(frozenset({"127.0.0.1"}), None, 1000)
-        assert files.read(f"{root}/near") == PNG
+        assert files.read(f"{root}/near") == files.read(f"{root}/café au%20lait.png") == PNG
         for reader, url, message in [
             (NOTHING_ALLOWED, f"{root}/unasked", "--allowed-media-domains"),
             (files, f"http://127.0.0.1@localhost:{server.server_port}/unasked", "--allowed-media-domains"),
@@ -147,7 +160,11 @@ def test_only_allowed_hosts_are_asked_also_after_a_redirect(monkeypatch):
         ]:
             with pytest.raises(InvalidRequestError, match=message):
                 reader.read(url)
-        assert server.paths == ["/near", "/image", "/away", "/missing", "/large"]
+        with monkeypatch.context() as patch:  # A redirect does not start the time anew.
+            patch.setattr(sources, "time", SimpleNamespace(monotonic=itertools.count(step=11).__next__))
+            with pytest.raises(InvalidRequestError, match="took more than 10 s"):
+                files.read(f"{root}/near")
+        assert server.paths == ["/near", "/image", "/caf%C3%A9%20au%20lait.png", "/away", "/missing", "/large", "/near"]
         server.shutdown()
         monkeypatch.setattr(sources, "DOWNLOAD_SECONDS", 0.05)
         with pytest.raises(InvalidRequestError, match="timed out"):  # It still listens, but no longer answers.
