@@ -1,15 +1,17 @@
 """The device's tensors that outlive a phase. CUDA graphs hold their addresses, so none is ever replaced."""
 
 import torch
+from torch import Tensor
 
 from vattn.workers.spec.worker_config import WorkerConfig
 
 
 class Buffers:
-    def __init__(self, config: WorkerConfig, slots: int, rows: int, tapped_layers: int, device: torch.device) -> None:
-        """A step has at most `rows` tokens, padding included."""
+    def __init__(self, config: WorkerConfig, slots: int, rows: int, tapped_layers: int, embedding: Tensor) -> None:
+        """A step has at most `rows` tokens, padding included. `embedding` is the target's."""
         assert config.speculative_config
-        dtype, width = getattr(torch, config.dtype), config.model.hidden_size
+        # Some models, such as OPT-350m, have an embedding and a last hidden state narrower than their hidden_size.
+        dtype, width, device = getattr(torch, config.dtype), embedding.shape[1], embedding.device
         self.max_drafts = config.speculative_config.max_drafts
 
         # By reqId, from step to step. Padding has the reqId -1, which indexes a spare last row.

@@ -101,7 +101,9 @@ class SpeculativeRunner:
             replays = all(each.prefills_in_graphs for each in (self._attention, self._observe_attention) if each)
             self.shapes = GraphShapes(decode_rows, rows if replays else 0)
             rows = max(rows, *(shape.tokens for shape in self.shapes.all))
-        self.buffers = Buffers(config, len(target.last_tokens), rows, len(drafter.tapped_layers), self._device)
+        assert target.model
+        embedding = target.model.vocabulary.embedding
+        self.buffers = Buffers(config, len(target.last_tokens), rows, len(drafter.tapped_layers), embedding)
         self._graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
         self.verifier = Verifier(target.logits, config.model.vocab_size, self._attention.kernels, self.buffers)
         self._states = _drafted_states(self._attention.layers, min(decode_rows, MAX_DRAFTED_ROWS))

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.four_bit import save_four_bit
 from tests.families import FULL, LINEAR
 from tests.support import greedy, random_prompts, reference, reference_logprobs
 from tests.workers.speculation.heads import Eagle3, Mtp, draft_logits
@@ -51,6 +53,18 @@ def test_a_heads_logits_are_those_of_its_definition_also_after_a_cache_hit(case,
                 torch.testing.assert_close(torch.stack(logits), expected, atol=2e-3, rtol=1e-3)
         assert result.num_cached_tokens == len(stem) - 1
     assert "does not use" not in caplog.text
+
+
+def test_an_mtp_head_in_4_bits_drafts_as_its_widened_twin(tmp_path, monkeypatch):
+    model, method, _ = with_drafter(tmp_path, "mtp")
+    save_four_bit(Path(model), "nvfp4", tmp_path / "packed", tmp_path / "twin")
+    seen, logits = record_drafting(monkeypatch, "mtp"), []
+    for folder in "packed", "twin":
+        with speculating(str(tmp_path / folder), method) as llm:
+            llm.generate([[1, 2, 3]], greedy(5))
+        logits.append(torch.stack(seen[0][2]))
+        seen.clear()
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_draft_models_logits_are_its_own_and_it_samples_with_the_targets_noise(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from tests.workers.speculation.support import (
     assert_changes_nothing,
     assert_same,
     random_call,
+    small_model,
     speculating,
     with_drafter,
 )
@@ -39,6 +40,13 @@ def test_the_output_is_that_of_plain_decoding(case, settings, tmp_path):
     model, method, _ = with_drafter(tmp_path, case)
     stats = assert_changes_nothing(model, method, **settings)
     assert stats.accepted_by_position[-1], "no run of drafts was accepted whole"
+
+
+def test_a_model_on_transformers_code_may_end_in_a_narrower_hidden_state(tmp_path):
+    model = small_model(tmp_path, "opt", num_key_value_heads=None, word_embed_proj_dim=32, ffn_dim=64)
+    with LLM(model, **ENGINE) as plain, speculating(model, {"method": "ngram"}) as llm:
+        assert_same(llm.generate(*random_call(0, count=2)), plain.generate(*random_call(0, count=2)))
+        assert llm.stats().drafts
 
 
 def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path):

@@ -37,7 +37,8 @@ class Mtp(ABC):
 
     def __init__(self, vocabulary: Vocabulary, context: LayerContext, projection: str) -> None:
         checkpoint, width = context.weights.checkpoint, context.config.hidden_size
-        if checkpoint and projection not in checkpoint:
+        module = projection.removesuffix("weight")  # in 4 bits, its tensors have other names
+        if checkpoint and not any(name.startswith(module) for name in checkpoint):
             raise ConfigError(
                 f"The checkpoint of {context.config.name} has no MTP head ({projection}); fine-tuning and quantising "
                 "often drop it. Use another method in --speculative-config."
