@@ -8,6 +8,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.spec.worker_config import WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -19,19 +20,40 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
-    if config.dtype == "float16" and model.architecture.startswith(("Gemma2", "Gemma3", "Gemma4")):
-        raise ConfigError("Gemma's activations can overflow float16; use --dtype bfloat16 or float32.")
-    if model.latent and config.kv_cache_dtype == "fp8":
-        raise ConfigError(f"{config.model} has latent attention, which has no FP8 cache. Leave out --kv-cache-dtype.")
     if model.runs_on_transformers and (model.quantization or config.quantization):
         raise ConfigError(
             f"{model.architecture} runs only unquantised. Quantised weights are for {', '.join(FAMILIES)}."
         )
-    if (speculation := config.read_speculation(model)) and speculation.synthetic_length:
-        log.warning("Drafts are accepted at a synthetic rate, whatever they are. The generated text is meaningless.")
     if model.encoder:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)
+    _check_layers(config, model, "model")
+    if speculation := config.read_speculation(model):
+        _check_speculation(config, model, speculation)
+
+
+def _check_speculation(config: EngineConfig, model: ModelConfig, speculation: Speculation) -> None:
+    if speculation.model:
+        _check_layers(config, speculation.model, "drafter")
+    family, max_images = FAMILIES.get(model.architecture), (config.limit_mm_per_prompt or {}).get("image")
+    if family and family.vision and not config.language_model_only and max_images != 0:
+        problem = f"With --speculative-config, {config.model} takes only text"
+        if max_images or config.allowed_media_domains or config.allowed_local_media_path:
+            raise ConfigError(
+                f"{problem}. Leave out that flag, or else --limit-mm-per-prompt, --allowed-media-domains and "
+                "--allowed-local-media-path."
+            )
+        log.warning("%s, and refuses images. --language-model-only silences this warning.", problem)
+    if speculation.synthetic_length:
+        log.warning("Drafts are accepted at a synthetic rate, whatever they are. The generated text is meaningless.")
+
+
+def _check_layers(config: EngineConfig, model: ModelConfig, role: str) -> None:
+    """A drafter has the model's dtype, cache and ranks, so these checks are for both."""
+    if config.dtype == "float16" and model.architecture.startswith(("Gemma2", "Gemma3", "Gemma4")):
+        raise ConfigError("Gemma's activations can overflow float16; use --dtype bfloat16 or float32.")
+    if model.latent and config.kv_cache_dtype == "fp8":
+        raise ConfigError(f"{model.name} has latent attention, which has no FP8 cache. Leave out --kv-cache-dtype.")
     heads, kv_counts = model.heads, sorted({model.kv_heads, *model.full_heads[:1]})
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and all(kv % n == 0 or n % kv == 0 for kv in kv_counts)]
     kv_heads = " or ".join(map(str, kv_counts))
@@ -41,7 +63,7 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         counts = f"{heads} heads, {kv_heads} KV heads and {delta.key_heads} linear key heads"
     if config.tensor_parallel_size not in sizes:
         raise ConfigError(
-            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the model's {counts}. "
+            f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the {role}'s {counts}. "
             f"The sizes that do are {', '.join(map(str, sizes))}."
         )
 

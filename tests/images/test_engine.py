@@ -11,12 +11,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, A, B, assert_matches, file_of, picture, user
+from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, A, B, assert_matches, file_of, picture, save_model, user
 from tests.runtime.executors.support import rank_process
 from tests.text_models import change_json
 from vattn import LLM, Chat, ConfigError, InvalidRequestError
 from vattn.cli.dry_run import report
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ContextLengthError
 from vattn.workers.execution import vision_runner
 from vattn.workers.execution.vision_runner import VisionRunner
@@ -54,6 +55,12 @@ def test_gemma_4_matches_transformers_with_causal_attention_and_with_both_ways(
         results = llm.chat(CHATS, GREEDY)
     assert not [record for record in caplog.records if record.name.startswith("vattn")]
     assert_matches(folder_of(model_type), CHATS, results)
+
+
+def test_gemma_4_attends_both_ways_also_in_a_context_shorter_than_its_window(tmp_path):
+    folder = save_model(tmp_path, "gemma4_moe", sliding_window=1024)
+    with LLM(folder, device="cpu", max_model_len=200) as llm:
+        assert_matches(folder, CHATS[:1], llm.chat(CHATS[0], GREEDY))
 
 
 @pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3"])
@@ -209,12 +216,27 @@ def test_a_checkpoint_without_its_tower_serves_text_if_told_to(folder_of, tmp_pa
     for settings in (
         {"language_model_only": True},
         {"limit_mm_per_prompt": {"image": 0}},
-        {"speculative_config": NGRAM},
+        {"speculative_config": {"model": str(folder), "num_speculative_tokens": 2}},  # The drafter needs none either.
     ):
         with LLM(folder, device="cpu", **settings) as llm:
             assert_matches(whole, CHATS[2:3], llm.chat(CHATS[2], GREEDY))
             with pytest.raises(InvalidRequestError, match="takes only text"):
                 llm.chat(CHATS[0])
+
+
+def test_the_start_says_that_speculation_takes_no_images(folder_of, caplog):
+    def check(**settings):
+        config = EngineConfig(folder_of("idefics3"), speculative_config=NGRAM, **settings)
+        check_settings_for_model(config, config.read_model())
+
+    check(language_model_only=True)
+    check(limit_mm_per_prompt={"image": 0})
+    assert "takes only text" not in caplog.text
+    check()
+    assert "takes only text" in caplog.text
+    for asks_for_images in {"limit_mm_per_prompt": {"image": 2}}, {"allowed_local_media_path": "."}:
+        with pytest.raises(ConfigError, match=r"With --speculative-config, .* takes only text"):
+            check(**asks_for_images)
 
 
 def test_the_processors_settings_are_read_as_transformers_5_saves_them(folder_of, tmp_path):

@@ -88,6 +88,8 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     if not model.runs_on_transformers:  # The Transformers fallback splits only attention.
         weights //= config.tensor_parallel_size
     yield "weights", f"about {format_size(weights)}, of {description}"
+    if (speculation := worker.speculative_config) and speculation.model:
+        yield "drafter", "counted in the cache below, but not in the weights"
 
     if model.encoder:
         yield "cache of a token", "none, since the model is an encoder"

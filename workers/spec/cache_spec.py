@@ -11,13 +11,15 @@ ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
     """One spec for each layer that has a cache: the model's, then any drafter's.
 
-    A window that no request can fill counts as none.
+    A window that no request can fill counts as none, unless the layers that have one treat images differently.
     """
-    model = config.model
+    model, vision = config.model, config.model.vision
+    keeps_windows = vision and vision.is_bidirectional and not vision.is_bidirectional_with(window=None)
     element_bytes = ELEMENT_BYTES[config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype]
     specs: list[LayerSpec] = []
     for layer, window in enumerate(model.windows[: model.cached_layers]):
-        shape, window = model.at_layer(layer), window if window and window < config.max_model_len else None
+        shape = model.at_layer(layer)
+        window = window if window and (window < config.max_model_len or keeps_windows) else None
         if latent := model.latent:
             specs.append(LatentSpec(1, shape.head_dim + latent.kv_rank, element_bytes, window, shape.head_dim))
         else:  # with more ranks than KV heads, several ranks hold each

@@ -6,6 +6,7 @@ import pytest
 
 from tests.workers.speculation.support import small_model, speculating, with_drafter
 from vattn import ConfigError
+from vattn.cli.dry_run import report
 from vattn.runtime.config import EngineConfig
 
 
@@ -50,6 +51,17 @@ def test_a_drafter_for_another_model_is_refused(tiny, tmp_path):
             speculating(target, method)
 
 
+def test_a_draft_model_must_suit_the_engines_settings_too(tmp_path):
+    model = small_model(tmp_path, "llama")
+    for family, changes, settings, cause in [
+        ("deepseek_v3", {}, {"kv_cache_dtype": "fp8"}, "has latent attention, which has no FP8 cache"),
+        ("gemma3_text", {}, {"dtype": "float16"}, "overflow float16"),
+        ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, {"tensor_parallel_size": 2}, "drafter's 1 h"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            speculating(model, {"model": small_model(tmp_path / family, family, **changes)}, **settings)
+
+
 def test_heads_take_dummy_weights_and_vllms_ways_to_say_off_work(tmp_path):
     model, eagle, _ = with_drafter(tmp_path, "eagle3-speculators")
     (tmp_path / "head" / "model.safetensors").unlink()
@@ -57,5 +69,7 @@ def test_heads_take_dummy_weights_and_vllms_ways_to_say_off_work(tmp_path):
         with speculating(target, method, load_format="dummy") as llm:
             llm.generate([[1, 2, 3]])
             assert llm.stats().drafts
+    text = report(EngineConfig(model, speculative_config=eagle | {"num_speculative_tokens": 1}), {})
+    assert "counted in the cache below, but not in the weights" in text
     for off in None, "None", {}, json.dumps({}):
         assert EngineConfig(model, speculative_config=off).speculative_config is None

@@ -10,6 +10,7 @@ from vattn.workers.spec.files import SMALL_FILES, Json, locate, read_json
 from vattn.workers.spec.model_config import ModelConfig, read_model_config
 from vattn.workers.spec.parsing import parse_shape
 from vattn.workers.spec.speculation.config import Speculation
+from vattn.workers.spec.vision import VisionSettings
 
 MAX_DRAFTS, MAX_NGRAM = 31, 32
 KEYS = (
@@ -47,13 +48,7 @@ def read_speculation(given: Json, target: ModelConfig, ranks: int) -> Speculatio
         adaptive=str(adaptive).lower() == "true",
         synthetic_length=_synthetic_length(given, drafts),
     )
-    speculation = METHODS[method](speculation, given, target)
-    if (own := speculation.model) and (own.heads % ranks or (own.kv_heads % ranks and ranks % own.kv_heads)):
-        raise _error(
-            f"--tensor-parallel-size {ranks} does not divide the {own.heads} heads and {own.kv_heads} KV heads of "
-            f"{own.name}"
-        )
-    return speculation
+    return METHODS[method](speculation, given, target)
 
 
 def _error(problem: str) -> ConfigError:
@@ -103,7 +98,7 @@ def _ngram(speculation: Speculation, given: Json, target: ModelConfig) -> Specul
 
 
 def _draft_model(speculation: Speculation, given: Json, target: ModelConfig) -> Speculation:
-    model = read_model_config(_model_name(given, "draft_model"), given.get("revision"))
+    model = read_model_config(_model_name(given, "draft_model"), given.get("revision"), vision=VisionSettings(0))
     if model.vocab_size != target.vocab_size:
         raise _error(
             f"a draft model needs the model's vocabulary, but {model.name} has {model.vocab_size} tokens and "
