@@ -14,6 +14,7 @@ from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.sampling_params import brief
 from vattn.runtime.text.chat.probe import JsonObjects
 from vattn.runtime.text.tool_formats.harmony import HARMONY
+from vattn.runtime.text.tool_formats.json_values import to_json
 from vattn.runtime.text.tool_formats.reader import partial_marker_start
 
 EFFORTS = {
@@ -127,9 +128,20 @@ def with_thinking(messages: JsonObjects) -> JsonObjects:
     return rewritten
 
 
-def with_descriptions(tools: JsonObjects) -> JsonObjects:
-    """The template fails on a tool that has none."""
-    return [
-        tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
-        for tool in tools
-    ]
+def with_renderable_tools(tools: JsonObjects) -> JsonObjects:
+    """The template fails on a tool that has no description, and on some defaults that are not strings."""
+    rewritten = []
+    for tool in tools:
+        function = tool["function"] | {"description": tool["function"].get("description") or ""}
+        if isinstance(properties := (function.get("parameters") or {}).get("properties"), dict):
+            properties = {name: _with_default_as_text(schema) for name, schema in properties.items()}
+            function["parameters"] = function["parameters"] | {"properties": properties}
+        rewritten.append(tool | {"function": function})
+    return rewritten
+
+
+def _with_default_as_text(schema: object) -> object:
+    """Beside `enum` or `oneOf`, the template joins the default to its text as it is. It writes any other as JSON."""
+    if not isinstance(schema, dict) or isinstance(default := schema.get("default", ""), str):
+        return schema
+    return schema | {"default": to_json(default)} if schema.get("enum") or schema.get("oneOf") else schema

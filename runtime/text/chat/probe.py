@@ -35,6 +35,7 @@ class ToolSupport:
     writes_calls: bool
     writes_results: bool
     writes_several_calls: bool  # in one message
+    writes_text_after_results: bool  # the text of a message with tool calls, which the model wrote before them
     needs_arguments_as_text: bool
     needs_short_ids: bool  # nine letters or digits
 
@@ -42,10 +43,12 @@ class ToolSupport:
 def probe_tool_support(render: Render, source: str, parser: str | None, added_tokens: Collection[str]) -> ToolSupport:
     """`source` is the template's text, and `parser` the value of --tool-call-parser."""
 
-    def with_calls(count: int, arguments: object, call_id: str = PROBE_ID, then: Sequence[dict[str, Any]] = ()) -> str:
+    def with_calls(
+        count: int, arguments: object, call_id: str = PROBE_ID, then: Sequence[dict[str, Any]] = (), text: str = ""
+    ) -> str:
         functions = [{"name": name, "arguments": arguments} for name in _NAMES[:count]]
         calls = [{"id": call_id, "type": "function", "function": function} for function in functions]
-        return render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *then], _TOOLS)
+        return render([_QUESTION, {"role": "assistant", "content": text, "tool_calls": calls}, *then], _TOOLS)
 
     arguments: object = _ARGUMENTS
     one_call = with_calls(1, arguments)
@@ -55,6 +58,7 @@ def probe_tool_support(render: Render, source: str, parser: str | None, added_to
         one_call = with_calls(1, arguments := to_json(_ARGUMENTS))
     two_calls, no_calls = with_calls(2, arguments), render([_QUESTION], _TOOLS)
     result = {"role": "tool", "tool_call_id": PROBE_ID, "name": _NAMES[0], "content": "probe_result"}
+    after_result = with_calls(1, arguments, then=[result], text="probe_text").partition("probe_result")[2]
     writes_calls, lists_tools = _NAMES[0] in one_call, "probe_tool" in no_calls
 
     candidates = TOOL_FORMATS[parser] if parser else [each for formats in TOOL_FORMATS.values() for each in formats]
@@ -79,6 +83,7 @@ def probe_tool_support(render: Render, source: str, parser: str | None, added_to
         writes_calls,
         writes_results=(writes_calls or lists_tools) and "probe_result" in with_calls(1, arguments, then=[result]),
         writes_several_calls=_NAMES[1] in two_calls,
+        writes_text_after_results="probe_text" in after_result,
         needs_arguments_as_text=as_text,
         needs_short_ids=writes_calls and not with_calls(1, arguments, "call_0123456789abcdef"),
     )

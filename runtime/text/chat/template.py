@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.prompts import NO_IMAGES, Chat, ImageSource, content_parts
 from vattn.runtime.text.chat.dropped_messages import MessageKeeper
-from vattn.runtime.text.chat.harmony import with_descriptions, with_harmony_effort, with_thinking
+from vattn.runtime.text.chat.harmony import with_harmony_effort, with_renderable_tools, with_thinking
 from vattn.runtime.text.chat.probe import JsonObjects, ToolSupport, probe_reasoning_spacing, probe_tool_support
 from vattn.runtime.text.chat.reasoning import MISTRAL_THINK, REASONING_FORMATS, ReasoningFormat
 from vattn.runtime.text.chat.reply_spec import ReplySpec
@@ -153,7 +153,7 @@ class ChatTemplate:
                 message["role"] = "system"
         messages, tools = self._escaper.escape(messages), self._escaper.escape(chat.tool_config().tools)
         if self._is_harmony:
-            messages, tools = with_thinking(messages), with_descriptions(tools)
+            messages, tools = with_thinking(messages), with_renderable_tools(tools)
         if not tools and not any("tool_calls" in message for message in messages):
             return messages, None
         support = self._tool_support

@@ -61,6 +61,8 @@ def adapt_to_template(messages: JsonObjects, tools: JsonObjects, support: ToolSu
         messages = _with_short_ids(messages)
     if support.writes_calls and not support.writes_several_calls:
         messages = _with_one_call_per_message(messages)
+    if support.writes_text_after_results:
+        messages = [part for message in messages[:-1] for part in _text_and_calls(message)] + messages[-1:]
     if support.needs_arguments_as_text:
         messages = [_with_arguments_as_text(message) for message in messages]
     if not support.writes_results:
@@ -122,6 +124,17 @@ def _with_one_call_per_message(messages: JsonObjects) -> JsonObjects:
             count += 1
         rewritten += (each for turn in turns for each in turn)
     return rewritten
+
+
+def _text_and_calls(message: dict[str, Any]) -> JsonObjects:
+    """Give the text beside tool calls a message of its own, before them. The reasoning stays before the text.
+
+    Gemma 4's template would take that text for the answer to the results. It would close the turn, and open no other.
+    """
+    if not ("tool_calls" in message and message["content"].strip()):
+        return [message]
+    text = dict(message)
+    return [text, {"role": message["role"], "content": "", "tool_calls": text.pop("tool_calls")}]
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,9 @@ GEMMA_4 = """{% macro write(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v 
 {% endfor %}{% if add_generation_prompt %}<assistant>{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}\
 {% endif %}"""
 HARMONY = """Reasoning: {{ reasoning_effort }}{% for t in tools or [] %}{{ '// ' + t.function.description }}\
-{{ t.function.name }}{% endfor %}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}\
+{{ t.function.name }}{% for p in (t.function.parameters or {}).get('properties', {}).values() %}\
+{{ '// default: ' + (p.default if p.enum or p.oneOf else p.default | tojson) if p.default is defined }}{% endfor %}\
+{% endfor %}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}\
 {{ raise_exception('Not both.') if m.thinking and m.content }}{% if m.thinking or m.content %}\
 <|start|>assistant<|channel|>analysis<|message|>{{ m.thinking or m.content }}<|end|>{% endif %}\
 <|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>\

@@ -109,3 +109,16 @@ def test_a_tool_call_that_is_cut_off_anywhere_is_never_complete():
     for length in range(len(text)):
         output = parse_reply(tokenizer, reply_spec(tokenizer, forced({})), text[:length], [], "length")
         assert (output.text, output.tool_calls) == (text[:length], [])
+
+
+def test_text_beside_a_tool_call_stays_before_it_and_leaves_the_turn_open():
+    """Like the published template, this one ends the turn if a message has text, which it writes after the results."""
+    source = (
+        "{% for m in messages if m.role != 'tool' %}{{ m.reasoning }}{% for c in m.tool_calls %}"
+        "<|tool_call>call:{{ c.function.name }}{}<tool_call|>{{ messages[-1].content if messages[-1].role == 'tool' }}"
+        "{% endfor %}{{ m.content }}{{ '</s>' if m.content and (m.role == 'user' or loop.last) }}{% endfor %}"
+    )
+    calls = [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]
+    reply = {"role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": calls}
+    chat = Chat([*ASK, reply, {"role": "tool", "tool_call_id": "1", "content": "done"}])
+    assert prompt_of(tokenizer_with(source, MARKERS), chat).endswith("</s>Hm.Wait.<|tool_call>call:f{}<tool_call|>done")

@@ -1,6 +1,7 @@
 """gpt-oss's format: its replies' messages, their grammar, its prompts, and the three chat APIs."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -97,6 +98,18 @@ def test_the_reasoning_of_tool_calls_goes_back_until_the_model_has_answered(toke
     assert prompt.count("done") == prompt.count("<|call|>") == 2
     later = prompt_of(tokenizer, Chat([*loop, {"role": "assistant", "reasoning": "Hm.", "content": "Ok."}, *ASK]))
     assert ("Hm." in later, "Wait." in later) == (False, True)
+
+
+def test_a_parameter_may_have_a_default_of_any_type(tokenizer):
+    properties = {
+        "a": {"type": "integer", "enum": [1, 2], "default": 1},
+        "b": {"oneOf": [{"type": "null"}, {"type": "string"}], "default": None},
+        "c": {"type": "string", "enum": ["cm"], "default": "cm"},
+        "d": {"type": "boolean", "default": True},
+        "e": True,
+    }
+    prompt = prompt_of(tokenizer, Chat(ASK, tools=[tool("f", {"type": "object", "properties": properties})]))
+    assert re.findall(r"// default: (1|null|cm|true)", prompt) == ["1", "null", "cm", "true"]
 
 
 def test_every_effort_becomes_one_of_the_models_three(tokenizer):
