@@ -28,6 +28,7 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)
     _check_layers(config, model, "model")
+    _warn_of_long_rope(config, model)
     if speculation := config.read_speculation(model):
         _check_speculation(config, model, speculation)
 
@@ -50,7 +51,7 @@ def _check_speculation(config: EngineConfig, model: ModelConfig, speculation: Sp
 
 def _check_layers(config: EngineConfig, model: ModelConfig, role: str) -> None:
     """A drafter has the model's dtype, cache and ranks, so these checks are for both."""
-    if config.dtype == "float16" and model.architecture.startswith(("Gemma2", "Gemma3", "Gemma4")):
+    if config.dtype == "float16" and model.overflows_float16:
         raise ConfigError("Gemma's activations can overflow float16; use --dtype bfloat16 or float32.")
     if model.latent and config.kv_cache_dtype == "fp8":
         raise ConfigError(f"{model.name} has latent attention, which has no FP8 cache. Leave out --kv-cache-dtype.")
@@ -65,6 +66,18 @@ def _check_layers(config: EngineConfig, model: ModelConfig, role: str) -> None:
         raise ConfigError(
             f"--tensor-parallel-size {config.tensor_parallel_size} does not divide the {role}'s {counts}. "
             f"The sizes that do are {', '.join(map(str, sizes))}."
+        )
+
+
+def _warn_of_long_rope(config: EngineConfig, model: ModelConfig) -> None:
+    """Unless the user chose the context limit, and with it the frequencies."""
+    rope = next((each for each in model.ropes if each["rope_type"] == "longrope"), None)
+    if rope and not config.max_model_len and model.default_max_model_len > rope["original_max_position_embeddings"]:
+        log.warning(
+            "%s uses longrope's frequencies for long contexts in every request, so its output for short ones differs "
+            "from transformers'. --max-model-len %d selects those for short contexts.",
+            config.model,
+            rope["original_max_position_embeddings"],
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from vattn.kvmem.sizes import format_size
 from vattn.kvmem.spec import CacheSpec, StateSpec
@@ -19,6 +19,7 @@ from vattn.runtime.text.tokenizer import load_tokenizer
 from vattn.runtime.vllm_settings import flag_spelling
 from vattn.workers.spec.cache_spec import ELEMENT_BYTES, cache_specs
 from vattn.workers.spec.errors import one_line
+from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.files import in_plain_utf8
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.quantization import Quantization
@@ -137,7 +138,10 @@ def _weight_bytes(worker: WorkerConfig) -> tuple[int, str]:
 
 def _parameters(model: ModelConfig) -> list[tuple[str, torch.Tensor]]:
     """With their names. No weight is allocated."""
-    with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), model.config_json) as folder:
+    raw = model.config_json or {}
+    if model.architecture in FAMILIES and str(raw.get("model_type")) not in CONFIG_MAPPING:
+        raw = raw | {"model_type": FAMILIES[model.architecture].model_type}  # Kimi K2 is DeepSeek V3 by another name.
+    with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), raw) as folder:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code)
             auto: Any = AutoModelForImageTextToText

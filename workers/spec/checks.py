@@ -133,6 +133,8 @@ def family_problem(shape: ModelShape, text: "PreTrainedConfig") -> str | None:
         )
         if problem := _rotary_problem(rope, head_dim, may_be_partial) or _rope_problem(rope, head_dim):
             return problem
+    if shape.moe and (scoring := getattr(text, "scoring_func", "sigmoid")) != "sigmoid" and hasattr(text, "n_group"):
+        return f"the scoring_func {scoring!r}; only 'sigmoid' is supported"
     if getattr(text, "swiglu_alpha", 1.702) != 1.702:
         return f"a swiglu_alpha of {text.swiglu_alpha}; only 1.702 is supported"
     if shape.full_heads:

@@ -102,6 +102,10 @@ class ModelShape:
         return self
 
     @property
+    def overflows_float16(self) -> bool:
+        return self.architecture.startswith(("Gemma2", "Gemma3", "Gemma4"))
+
+    @property
     def runs_on_transformers(self) -> bool:
         """Whether the model has no family here, and so falls back to transformers' own code."""
         return self.architecture not in FAMILIES

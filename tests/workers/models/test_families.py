@@ -21,6 +21,10 @@ from tests.support import (
 from tests.text_models import change_json
 from tests.workers.layers.test_four_bit import keep_packed
 from vattn import LLM, ConfigError
+from vattn.cli.dry_run import report
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.startup import check_settings_for_model
+from vattn.runtime.executors.settings import worker_config
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.spec.model_config import read_model_config
 
@@ -260,6 +264,33 @@ def test_gemma_is_refused_in_float16(tmp_path):
         LLM(save_family(tmp_path, "gemma3_text"), device="cpu", dtype="float16")
 
 
+def only_config(folder, family, **changes):
+    (folder / "config.json").write_text(json.dumps(TINY | FAMILIES[family] | {"model_type": family} | changes))
+    return str(folder)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("gemma2", "bfloat16"), ("mistral", "float16")])
+def test_a_checkpoint_in_float16_runs_in_it_unless_it_is_gemma(tmp_path, family, dtype):
+    config = EngineConfig.of(only_config(tmp_path, family, dtype="float16"))
+    assert worker_config(config, config.read_model(), "cuda").dtype == dtype
+
+
+@pytest.mark.parametrize("limit", [None, 64])
+def test_longrope_has_a_notice_unless_the_user_chose_the_limit(tmp_path, limit, caplog):
+    config = EngineConfig.of(only_config(tmp_path, "phi3"), max_model_len=limit)
+    check_settings_for_model(config, config.read_model())
+    assert ("--max-model-len 4 selects" in caplog.text) == (limit is None)
+
+
+def test_a_dry_run_takes_a_family_under_a_model_type_of_its_own(tmp_path):
+    def weights(**changes):
+        text = report(EngineConfig.of(only_config(tmp_path, "deepseek_v3", **changes), load_format="dummy"), {})
+        return next(line for line in text.splitlines() if "parameters in" in line)
+
+    own_code = {"AutoConfig": "configuration.Config", "AutoModelForCausalLM": "modeling.DeepseekV3ForCausalLM"}
+    assert weights(model_type="kimi_k2", architectures=["DeepseekV3ForCausalLM"], auto_map=own_code) == weights()
+
+
 def test_yarn_stretches_the_original_context(tmp_path):
     assert read_model_config(save_family(tmp_path, "qwen2", max_position_embeddings=64)).max_positions == 256
 
@@ -281,6 +312,7 @@ def test_yarn_stretches_the_original_context(tmp_path):
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 64}}}, "layers that differ in head_dim"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha of 1.0"),
         ("deepseek_v3", {"qk_rope_head_dim": 24}, "qk_rope_head_dim of 24"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("glm4_moe", {"n_shared_experts": -1}, "shared experts of a negative number"),
         ("glm4_moe", {"n_group": 5}, "n_group of 5, which must divide its 12 experts"),
         ("glm4_moe", {"n_group": 6, "topk_group": 1}, "topk_group of 1, which must be from 2 to its 6"),
