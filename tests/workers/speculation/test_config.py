@@ -33,6 +33,11 @@ def test_a_bad_setting_is_named(tiny, given, cause):
         speculating(tiny, given)
 
 
+def test_a_pooling_model_is_refused(tiny):
+    with pytest.raises(ConfigError, match="pooling model, which generates no tokens to draft"):
+        speculating(tiny, {"method": "ngram"}, runner="pooling")
+
+
 def test_a_drafter_for_another_model_is_refused(tiny, tmp_path):
     model, eagle, _ = with_drafter(tmp_path, "eagle3-speculators")
     hybrid = small_model(tmp_path / "hybrid", "qwen3_5_text")
