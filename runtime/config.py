@@ -162,7 +162,8 @@ class EngineConfig:
     dtype: str = _setting(
         "auto",
         parse.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
-        "bfloat16, float16 or float32; auto is the checkpoint's 16-bit type on a GPU and float32 on a CPU.",
+        "bfloat16, float16 or float32; auto is the checkpoint's 16-bit type on a GPU (for Gemma, always bfloat16) and "
+        "float32 on a CPU.",
     )
     quantization: str | None = _setting(
         None,
