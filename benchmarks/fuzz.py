@@ -41,9 +41,8 @@ from vattn.runtime.config import EngineConfig
 
 HANG_SECONDS = 120
 STARTED = re.compile(r"(http://\S+), and gRPC at (\S+)\.\n.*Only this machine can connect.*\n")
-EXPECTED_LOG_LINE = re.compile(
-    r"Ignoring the unknown request field|has no format for tool calls|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$"
-)
+EXPECTED_LOG_LINE = re.compile(r"Ignoring the unknown request field|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$")
+ONE_TIME_NOTICE = re.compile(r"has no format for tool calls|A tool's result has \w+ content")
 CHECKS = [not_a_server_error, checks.response_schema_conformance, checks.content_type_conformance]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
@@ -219,7 +218,7 @@ def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
 
 @contextlib.contextmanager
 def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
-    """The HTTP and gRPC addresses of a server, which must exit cleanly and log only requests and unknown fields."""
+    """The HTTP and gRPC addresses of a server, which must exit cleanly and log only what is expected of it."""
     command = [sys.executable, "-m", "vattn", "serve", model, "--device", "cpu", "--port", "0", "--grpc-port", "0"]
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
@@ -227,7 +226,8 @@ def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.1)
             yield found[1], found[2]
-            lines = log.read_text()[found.end() :].splitlines()
+            lines = Counter(log.read_text()[found.end() :].splitlines())
+            lines -= Counter(set(filter(ONE_TIME_NOTICE.search, lines)))
             assert not (odd := [line for line in lines if not EXPECTED_LOG_LINE.search(line)]), odd
             server.terminate()
             assert server.wait(HANG_SECONDS) == 0
