@@ -98,6 +98,8 @@ class Mapper:
     def prepare(self, plan: Plan) -> PlanResult:
         """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""
         before = self.backend.mark()
+        if self._fences and self._fences[-1][0] >= plan.step - 1:
+            self._fences.clear()  # Another ledger counts steps from 0 again, as the driver's does after a warm-up.
         self._fences.append((plan.step - 1, before))
         fences = list(self._fences)
         ready = self._thread.submit(self._run, plan.now, fences) if plan.now else self._last

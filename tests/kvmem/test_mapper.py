@@ -30,6 +30,28 @@ def test_layers_of_different_specs_get_their_own_shapes_from_one_pool_and_never_
         assert [view.unique().tolist() for view in views] == [[value] for value in range(8)]
 
 
+def test_unmapping_waits_for_the_last_step_when_one_ledger_follows_another(monkeypatch):
+    """A worker's warm-ups and then its driver each count steps from 0."""
+    backend, queued, waited_for = open_backend(torch.device("cpu")), [], []
+
+    def mark():
+        work = list(queued)
+        return SimpleNamespace(synchronize=lambda: waited_for.extend(work))
+
+    monkeypatch.setattr(backend, "mark", mark)
+    geometry = fit_geometry(backend, Geometry((CacheSpec(2, 64, 4),), 2, 100, 0), min_slots=2)
+    with contextlib.closing(Mapper(backend, geometry)) as mapper:
+        for user in "first", "second", "third":
+            ledger = Ledger(geometry, geometry.bytes_for(100), deferred_reclamation=False, eager_allocation=False)
+            ledger.confirm(plan := ledger.commit(ledger.grant.ceiling), mapper.prepare(plan).held())
+            req_id = ledger.take(100)
+            mapper.prepare(ledger.commit()).held()
+            queued.append(user)
+            ledger.free(req_id)
+            assert mapper.prepare(ledger.commit()).held() == 0
+            assert user in waited_for
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", ["synchronize", "memory"])
 def test_a_new_thread_has_the_gpus_context_before_torch_could_make_one_on_gpu_0(call, monkeypatch):
