@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from vattn.runtime.scored_tokens import Scored, ScoredTokens
+
+if TYPE_CHECKING:  # The gRPC client uses these classes, and does not load numpy.
+    import numpy as np
+    import numpy.typing as npt
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Logprob:
 
 TokenLogprobs = dict[int, Logprob]  # by token id: the token itself first, then the likeliest in order
 TokenText = Callable[[int], str]
-Vector = npt.NDArray[np.float32]
+Vector: TypeAlias = "npt.NDArray[np.float32]"
 
 
 def token_logprobs(scored: Scored, token_text: TokenText | None) -> TokenLogprobs:
@@ -106,7 +107,7 @@ class RequestOutput:
     # The servers ask for this in place of `prompt_logprobs`.
     prompt_scores: PromptScores | None = field(default=None, repr=False, compare=False)
     # A pooling model's vector, on its way to a server's response or to one of the results below.
-    pooled: Vector | None = field(default=None, repr=False, compare=False)
+    pooled: "Vector | None" = field(default=None, repr=False, compare=False)
 
     def add(self, piece: "RequestOutput") -> None:
         """Append a later piece of the same stream."""

@@ -45,14 +45,15 @@ def scores(result):
 
 
 def test_a_call_is_shared_and_gets_one_engines_tokens_and_statistics(llm, single):
-    prompts, params = random_prompts([5, 200, 40, 9, 150, 30]), SamplingParams(n=2, seed=3, max_tokens=9)
+    """A second choice waits for the first one's prompt only if that saves 16 tokens, so no prompt is shorter."""
+    prompts, params = random_prompts([20, 200, 40, 24, 150, 30]), SamplingParams(n=2, seed=3, max_tokens=9)
     before = single.stats()
     assert token_ids(llm.generate(prompts, params)) == token_ids(single.generate(prompts, params))
     total, one = llm.stats(), single.stats()
     assert [finished.total() for finished in each(llm, "finished")] == [6, 6]
     assert total.generation_tokens == one.generation_tokens - before.generation_tokens
     assert total.cached_tokens == one.cached_tokens - before.cached_tokens  # a prompt's choices stay together
-    assert (total.finished.total(), sum(total.request_time.counts), total.request_prompt_tokens.total) == (12, 12, 868)
+    assert (total.finished.total(), sum(total.request_time.counts), total.request_prompt_tokens.total) == (12, 12, 928)
     assert (total.token_bytes, total.ceiling_bytes) == (one.token_bytes, 2 * one.ceiling_bytes)
     assert llm._frontend.engine.limits.max_num_seqs == 2 * single._frontend.engine.limits.max_num_seqs
 
