@@ -44,18 +44,20 @@ def scores(result):
     return [max(entry.logprob for entry in row.values()) for row in rows]
 
 
-def test_a_call_is_shared_and_gets_one_engines_tokens_and_statistics(llm, single):
-    """A second choice waits for the first one's prompt only if that saves 16 tokens, so no prompt is shorter."""
-    prompts, params = random_prompts([20, 200, 40, 24, 150, 30]), SamplingParams(n=2, seed=3, max_tokens=9)
+def test_a_call_is_shared_and_gets_one_engines_tokens_and_statistics(wordy, single):
+    """A second choice waits for the first only to save 16 tokens, so no prompt is shorter, or split between steps."""
+    lengths = [20, 200, 40, 24, 150, 30]
+    prompts, params = random_prompts(lengths), SamplingParams(n=2, seed=3, max_tokens=9)
     before = single.stats()
-    assert token_ids(llm.generate(prompts, params)) == token_ids(single.generate(prompts, params))
-    total, one = llm.stats(), single.stats()
-    assert [finished.total() for finished in each(llm, "finished")] == [6, 6]
+    with breakable(wordy, max_num_batched_tokens=512) as llm:
+        assert token_ids(llm.generate(prompts, params)) == token_ids(single.generate(prompts, params))
+        total, one = llm.stats(), single.stats()
+        assert [finished.total() for finished in each(llm, "finished")] == [6, 6]
+        assert llm._frontend.engine.limits.max_num_seqs == 2 * single._frontend.engine.limits.max_num_seqs
     assert total.generation_tokens == one.generation_tokens - before.generation_tokens
-    assert total.cached_tokens == one.cached_tokens - before.cached_tokens  # a prompt's choices stay together
+    assert total.cached_tokens == sum(length - 1 for length in lengths)  # a prompt's choices stay together
     assert (total.finished.total(), sum(total.request_time.counts), total.request_prompt_tokens.total) == (12, 12, 928)
     assert (total.token_bytes, total.ceiling_bytes) == (one.token_bytes, 2 * one.ceiling_bytes)
-    assert llm._frontend.engine.limits.max_num_seqs == 2 * single._frontend.engine.limits.max_num_seqs
 
 
 def test_a_conversations_next_turn_lands_where_its_prefix_is(wordy):
