@@ -1,12 +1,11 @@
 """What a caller asks of a pooling model: embeddings of prompts, or scores of documents against queries."""
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vattn.runtime.errors import InvalidRequestError
-from vattn.runtime.prompts import as_list, for_each_prompt
+from vattn.runtime.prompts import as_list, as_prompt_list, for_each_prompt
 from vattn.runtime.sampling_params import Bounds, brief
 
 Input = str | list[int]  # The front end checks the token ids.
@@ -67,10 +66,7 @@ def scoring_task(queries: Any, documents: Any, params: PoolingParams | None, tru
 
 def normalize_inputs(given: Any) -> list[Input]:
     """Accept one input or several. Each is text, token ids, or vLLM's {"prompt": ...} or {"prompt_token_ids": ...}."""
-    given = as_list(given)
-    if not isinstance(given, list) or (given and isinstance(given[0], numbers.Number)):
-        given = [given]
-    return for_each_prompt(_normalize_input, [(each, None) for each in given])
+    return for_each_prompt(_normalize_input, [(each, None) for each in as_prompt_list(given)])
 
 
 def _normalize_input(given: Any, _: None) -> Input:

@@ -147,6 +147,12 @@ def as_list(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value
 
 
+def as_prompt_list(given: Any) -> list[Any]:
+    """One prompt or several, as a list of prompts. A list of numbers is one prompt's token ids."""
+    given = as_list(given)
+    return [given] if not isinstance(given, list) or (given and isinstance(given[0], numbers.Number)) else given
+
+
 def normalize_prompt(prompt: Any, params: SamplingParams | None) -> tuple[Prompt, SamplingParams]:
     """Accept text, token ids, messages, or vLLM's {"prompt": ...} and {"prompt_token_ids": ...}."""
     params = SamplingParams() if params is None else params
@@ -177,10 +183,7 @@ def _images_in(multi_modal_data: Any) -> list[ImageSource]:
 
 def normalize_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, SamplingParams]]:
     """Accept one prompt or several, with one SamplingParams for all or one for each."""
-    prompts = as_list(prompts)
-    if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], numbers.Number)):
-        prompts = [prompts]
-    each = as_list(params)
+    prompts, each = as_prompt_list(prompts), as_list(params)
     each = each if isinstance(each, list) else [each] * len(prompts)
     if len(each) != len(prompts):
         raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")

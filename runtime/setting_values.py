@@ -14,6 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 from vattn.kvmem.sizes import parse_size
+from vattn.workers.spec.vision import DEFAULT_MAX_IMAGES
 
 Parser = Callable[[Any], Any]
 
@@ -144,7 +145,10 @@ def media_limits(value: Any) -> dict[str, int]:
     """vLLM's counts for each kind of media. One may be an object that holds its count beside hints for profiling."""
     try:
         given = json_object(value)
-        counts = {kind: each.get("count", 999) if isinstance(each, dict) else each for kind, each in given.items()}
+        counts = {
+            kind: each.get("count", DEFAULT_MAX_IMAGES) if isinstance(each, dict) else each
+            for kind, each in given.items()
+        }
         return {choice("image", "video", "audio")(kind): number(int, 0)(each) for kind, each in counts.items()}
     except ValueError:
         raise ValueError('a JSON object of counts, such as {"image": 4, "video": 0}') from None

@@ -34,15 +34,20 @@ def save_random_llama(folder, max_shard_size="1GB", **changes):
     return save_random(folder, LlamaConfig(**TINY | changes), max_shard_size)
 
 
+def perturb_vectors(tensors):
+    """Norms start as ones and biases as zeros, which would hide mistakes."""
+    for tensor in tensors:
+        if tensor.dim() == 1:
+            tensor.data += 0.2 * torch.randn_like(tensor)
+
+
 def save_random(folder, config, max_shard_size="1GB"):
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     stored_buffers = [buffer for name, buffer in model.named_buffers() if name in model.state_dict()]
-    for parameter in [*model.parameters(), *stored_buffers]:
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    perturb_vectors([*model.parameters(), *stored_buffers])
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return str(folder)
 

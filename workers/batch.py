@@ -43,6 +43,11 @@ class Batch:
         """Each request's tokens in the cache, once the step has run."""
         return self.starts + self.counts
 
+    @property
+    def first_tokens(self) -> Ints:
+        """Where each row begins in `token_ids`."""
+        return np.cumsum(self.counts) - self.counts
+
 
 class RunningRequests:
     def __init__(self, slots: int) -> None:

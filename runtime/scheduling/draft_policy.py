@@ -6,7 +6,7 @@ number falls to none.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
@@ -35,7 +35,7 @@ class _Costs:
 class DraftPolicy:
     def __init__(self, max_drafts: int, adaptive: bool, stats: Stats) -> None:
         self._max_drafts, self._adaptive, self._stats = max_drafts, adaptive, stats
-        self._costs: dict[int, _Costs] = {}
+        self._costs = defaultdict[int, _Costs](lambda: _Costs(max_drafts))
         # For the nth draft: how often all before it were accepted, and how often it then was too.
         self._reached, self._accepted = [0.0] * max_drafts, [0.0] * max_drafts
         stats.accepted_by_position = [0] * max_drafts
@@ -98,5 +98,4 @@ class DraftPolicy:
                 stats.accepted_by_position[nth] += 1
 
     def _costs_for(self, requests: int) -> _Costs:
-        size = round(SIZES_PER_DOUBLING * math.log2(requests))
-        return self._costs.get(size) or self._costs.setdefault(size, _Costs(self._max_drafts))
+        return self._costs[round(SIZES_PER_DOUBLING * math.log2(requests))]

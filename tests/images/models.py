@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.families import FAMILIES, GEMMA4, GEMMA4_MOE, HYBRIDS, with_long_memory
-from tests.support import TINY
+from tests.support import TINY, perturb_vectors
 from vattn import SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -86,9 +86,7 @@ def save_model(folder, model_type, **changes):
     for name, buffer in model.named_buffers():  # Gemma 4's tower stores these.
         if name.endswith(("put_min", "put_max", "std_bias", "std_scale")):
             buffer.fill_(-2 if name.endswith("min") else 0.5 if name.endswith("bias") else 2)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    perturb_vectors(model.parameters())
     if model_type == "gemma3":  # Its projection starts as zeros. Published checkpoints have the original names.
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.2)
     model.save_pretrained(folder, save_original_format=model_type == "gemma3")

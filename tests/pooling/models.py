@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.support import TINY
+from tests.support import TINY, perturb_vectors
 
 ENCODER = {name: value for name, value in TINY.items() if name != "num_key_value_heads"} | {"num_labels": 1}
 MODE_SWITCHES = {"CLS": "cls_token", "MEAN": "mean_tokens", "LAST": "lasttoken"}
@@ -20,9 +20,7 @@ def save_model(folder, model_type, auto="AutoModel", **changes):
     torch.manual_seed(0)
     sizes = ENCODER if "bert" in model_type else TINY
     model = getattr(transformers, auto).from_config(transformers.AutoConfig.for_model(model_type, **sizes | changes))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    perturb_vectors(model.parameters())
     model.save_pretrained(folder)
     return str(folder)
 

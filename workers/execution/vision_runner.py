@@ -114,7 +114,7 @@ class VisionRunner(Runner):
 
     def _take_parts(self, batch: Batch, rows: Ints) -> list[_Part]:
         """An image that the step completes is forgotten."""
-        first_tokens = np.cumsum(batch.counts) - batch.counts
+        first_tokens = batch.first_tokens
         parts: list[_Part] = []
         for row in rows:
             req_id, start, end = int(batch.req_ids[row]), batch.starts[row], batch.starts[row] + batch.counts[row]
@@ -146,7 +146,7 @@ class VisionRunner(Runner):
     def _with_rope_of_step(self, batch: Batch, rows: Ints, text_positions: Ints) -> Attention:
         """The same attention, with a RoPE table that has a row for each of the step's tokens."""
         assert self._rope_axes is not None
-        positions, first_tokens = text_positions.repeat(3).reshape(-1, 3), np.cumsum(batch.counts) - batch.counts
+        positions, first_tokens = text_positions.repeat(3).reshape(-1, 3), batch.first_tokens
         for row in rows:
             own = self._prompts[int(batch.req_ids[row])].rope_positions
             assert own is not None

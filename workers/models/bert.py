@@ -10,6 +10,7 @@ from vattn.workers.attention.bidirectional import BidirectionalAttention
 from vattn.workers.checkpoint.parameter import Parameter, Source, whole
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
+from vattn.workers.layers.projections import split_by_head
 from vattn.workers.layers.quant.matmul import Matmul
 
 
@@ -82,8 +83,7 @@ class Bert:
 
 def _block(context: LayerContext, name: str) -> Block:
     config, width = context.config, context.config.hidden_size
-    own_heads = context.shard.part(config.heads)
-    heads = Split(width, range(own_heads.start * config.head_dim, own_heads.stop * config.head_dim))
+    heads = split_by_head(context, config.heads)
     intermediate = Split(config.intermediate_size, context.shard.part(config.intermediate_size))
     qkv = [(f"{name}.attention.self.{each}", heads) for each in ("query", "key", "value")]
     return Block(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vattn.protos.worker_pb2 import StepResult
+from vattn.protos.worker_pb2 import Logprobs, StepResult
 from vattn.workers.sampling.logprobs import Scores
 from vattn.workers.transfer import Ints
 
@@ -48,10 +48,7 @@ class SamplerOutput:
             indices, vectors = self.order[self.pooled.rows], self.pooled.vectors.numpy()
             token_ids[indices], finite[indices] = 0, np.isfinite(vectors).all(1)
             result.pooled.update(zip(indices.tolist(), map(np.ndarray.tobytes, vectors), strict=True))
-        logprobs = [
-            each.scores.message(each.part, each.top_count, int(self.order[each.row]), each.position)
-            for each in self.scored
-        ]
+        logprobs = self._logprobs(self.scored)
         for each in logprobs:
             if any(map(math.isnan, each.values)):  # of a prompt's tokens, whose logits are not sampled from
                 finite[each.index] = False
@@ -60,3 +57,8 @@ class SamplerOutput:
         result.token_ids.extend(token_ids[has_token].tolist())
         result.not_finite.extend(np.flatnonzero(~finite).tolist())
         result.logprobs.extend(each for each in logprobs if finite[each.index])
+
+    def _logprobs(self, scored: list[ScoredRow]) -> list[Logprobs]:
+        return [
+            each.scores.message(each.part, each.top_count, int(self.order[each.row]), each.position) for each in scored
+        ]

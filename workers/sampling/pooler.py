@@ -40,8 +40,7 @@ class Pooler:
             req_ids, lengths = upload(self._device, batch.req_ids[rows], batch.lengths[rows])
             vectors = self._sums.index_select(0, req_ids) / lengths[:, None]
         else:
-            first_tokens = np.cumsum(batch.counts) - batch.counts
-            (index,) = upload(self._device, first_tokens[rows] if self._type == "CLS" else rows)
+            (index,) = upload(self._device, batch.first_tokens[rows] if self._type == "CLS" else rows)
             vectors = hidden.index_select(0, index)
         out.pooled = PooledRows(rows, download((self._head(vectors) if self._head else vectors).float()))
 

@@ -72,6 +72,10 @@ def read_json(path: Path) -> Json:
     return data
 
 
+def read_optional_json(path: Path) -> Json:
+    return read_json(path) if path.exists() else {}
+
+
 def _special_float(data: Json) -> Json | float:
     """JSON has no Infinity or NaN, so transformers saves them as {"__float__": "Infinity"} and the like."""
     if data.keys() == {"__float__"} and data["__float__"] in ("Infinity", "-Infinity", "NaN"):

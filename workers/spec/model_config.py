@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vattn.workers.spec.config_cache import cached_shape
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.files import SMALL_FILES, Json, locate, read_json
+from vattn.workers.spec.files import SMALL_FILES, Json, locate, read_json, read_optional_json
 from vattn.workers.spec.model_shape import ModelShape
 from vattn.workers.spec.overrides import with_overrides
 from vattn.workers.spec.parsing import parse_shape
@@ -60,7 +60,7 @@ def read_model_config(
         shape = parse_shape(name, revision, path, raw, remote)  # never cached, since the model's code may change
     else:
         shape = cached_shape(raw, lambda: parse_shape(name, revision, path, raw, None))
-    raw_generation = read_json(generation) if generation.exists() else {}
+    raw_generation = read_optional_json(generation)
     nested = raw.get("text_config") if raw.get("eos_token_id") is None else None  # as in a multimodal model
     eos = _eos_ids(path, nested if isinstance(nested, dict) else raw) | _eos_ids(generation, raw_generation)
     pools = read_pooling_config(name, revision, folder, raw, shape, bool(encoder), pooling or PoolingSettings())

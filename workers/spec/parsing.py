@@ -151,9 +151,7 @@ def _rope(text: "PreTrainedConfig", layer_type: str) -> Rope:
 
 def _moe_shape(text: "PreTrainedConfig") -> MoeShape | None:
     layers, model_type = frozenset(range(text.num_hidden_layers)), type(text).model_type
-    if model_type == "mixtral":
-        return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
-    if model_type == "gpt_oss":
+    if model_type in ("mixtral", "gpt_oss"):
         return MoeShape(text.num_local_experts, text.num_experts_per_tok, True, text.intermediate_size, layers)
     if model_type == "gemma4_text" and text.enable_moe_block:
         return MoeShape(text.num_experts, text.top_k_experts, True, text.moe_intermediate_size, layers)

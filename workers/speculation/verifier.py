@@ -54,9 +54,7 @@ class VerifierOutput(SamplerOutput):
             return
         counts, sampled, max_logits = (each.numpy() for each in self.results)
         scored = self.scored + [each for each, drafts in self.scored_outputs if drafts < counts[each.row]]
-        logprobs = [
-            each.scores.message(each.part, each.top_count, int(self.order[each.row]), each.position) for each in scored
-        ]
+        logprobs = self._logprobs(scored)
         in_step_order = np.argsort(self.order)
         counts, first_rows = counts[in_step_order], self.first_rows[in_step_order]
         indices = np.repeat(np.arange(len(counts)), counts)

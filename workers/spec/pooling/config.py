@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.files import Json
+from vattn.workers.spec.files import Json, read_optional_json
 from vattn.workers.spec.model_shape import ModelShape
 from vattn.workers.spec.pooling import sentence_transformers as st
 from vattn.workers.spec.pooling.encoders import CLASSIFIER
@@ -127,7 +127,7 @@ def _dimensions(name: str, raw: Json, width: int, given: Json, saved: st.Saved) 
 def _max_length(name: str, folder: Path, saved: st.Saved, max_positions: int) -> int:
     length = saved.transformer.get("max_seq_length")
     if length is None:
-        length = st.read_optional(folder / "tokenizer_config.json").get("model_max_length") or max_positions
+        length = read_optional_json(folder / "tokenizer_config.json").get("model_max_length") or max_positions
     if type(length) not in (int, float) or not length >= 1:
         raise ConfigError(f"{name} has a max_seq_length or model_max_length of {length!r}, which is no length.")
     return int(min(length, max_positions))

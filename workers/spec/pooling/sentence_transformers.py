@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.files import Json, locate, read_json, read_text
+from vattn.workers.spec.files import Json, locate, read_json, read_optional_json, read_text
 
 MODULES, TRANSFORMER, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 POOLING_TYPES = {"cls": "CLS", "mean": "MEAN", "lasttoken": "LAST"}  # vLLM's name for each of its modes
@@ -62,18 +62,14 @@ def read_saved(name: str, revision: str | None, folder: Path) -> Saved:
     if paths:
         locate(name, revision, paths)
     for path in paths[1:]:
-        if set(map(str, read_optional(folder / path).values())) - {"sentence_embedding"}:
+        if set(map(str, read_optional_json(folder / path).values())) - {"sentence_embedding"}:
             raise ConfigError(f"{name} has a Normalize module for something else than the embedding, in {path}.")
-    transformer = read_optional(folder / TRANSFORMER)
+    transformer = read_optional_json(folder / TRANSFORMER)
     for key, value in transformer.items():
         if value and key not in KNOWN_SETTINGS and value not in PLAIN_SETTINGS.get(key, ()):
             raise ConfigError(f"{name} has {key} of {json.dumps(value)} in {TRANSFORMER}, which vattn cannot apply.")
     pooling = read_json(folder / paths[0]) if paths else None
-    return Saved(transformer, read_optional(folder / MODEL), pooling, "Normalize" in kinds)
-
-
-def read_optional(path: Path) -> Json:
-    return read_json(path) if path.exists() else {}
+    return Saved(transformer, read_optional_json(folder / MODEL), pooling, "Normalize" in kinds)
 
 
 def pooling_type(name: str, pooling: Json) -> str:

@@ -82,9 +82,7 @@ class QwenMtp(Mtp):
         self.attention = FullAttention(context, f"{layer}.self_attn")
         self.mlp_norm = RmsNorm(context, f"{layer}.post_attention_layernorm", offset=1, may_round=True)
         self.mlp = (
-            MixtureOfExperts(context, f"{layer}.mlp", "gate_proj", "up_proj", "down_proj")
-            if context.config.moe
-            else GatedMlp(context, f"{layer}.mlp")
+            MixtureOfExperts(context, f"{layer}.mlp") if context.config.moe else GatedMlp(context, f"{layer}.mlp")
         )
         self.norm = RmsNorm(context, "mtp.norm", offset=1)
 

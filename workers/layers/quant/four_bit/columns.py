@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vattn.kvmem.geometry import round_up
 from vattn.workers.kernels.packed.layout import BLOCK, Encoding
 
 
@@ -27,12 +28,8 @@ def arrange(groups: Tensor, encoding: Encoding) -> Columns | None:
         return None
     groups, sorted_inputs = groups[:, 0].sort(stable=True)
     members = groups.new_zeros(len(groups), int(groups.max()) + 1).scatter_add_(1, groups, torch.ones_like(groups))
-    counts = {size: _round_up(int((members + -members % size).sum(1).max())) for size in encoding.group_sizes}
+    counts = {size: round_up(int((members + -members % size).sum(1).max()), BLOCK) for size in encoding.group_sizes}
     size = min(counts, key=lambda size: counts[size] * (4 + encoding.bits_for_group / size))  # the least memory
     padding = -members % size
     places = torch.arange(inputs) + (padding.cumsum(1) - padding).gather(1, groups)
     return Columns(size, torch.full((len(groups), counts[size]), -1).scatter_(1, places, sorted_inputs))
-
-
-def _round_up(columns: int) -> int:
-    return columns + -columns % BLOCK
