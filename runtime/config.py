@@ -20,83 +20,83 @@ from vattn.workers.spec.speculation.reading import read_speculation
 from vattn.workers.spec.vision import DEFAULT_MAX_IMAGES, VisionSettings
 
 
-def _setting(default: Any, parser: parse.Parser, help: str) -> Any:
+def setting(default: Any, parser: parse.Parser, help: str) -> Any:
     return field(default=default, metadata={"parse": parser, "help": help})
 
 
-def _parse_settings(settings: Any) -> None:
-    for setting in fields(settings):
-        value = getattr(settings, setting.name)
-        if value is None and setting.default is None:
+def parse_settings(settings: Any) -> None:
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        if value is None and each.default is None:
             continue
         try:
-            object.__setattr__(settings, setting.name, setting.metadata["parse"](value))
+            object.__setattr__(settings, each.name, each.metadata["parse"](value))
         except ValueError as expected:
-            flag = "MODEL" if setting.name == "model" else flag_spelling(setting.name)
-            raise ConfigError(f"{setting.name} ({flag}) must be {expected}, not {value!r}.") from None
+            flag = "MODEL" if each.name == "model" else flag_spelling(each.name)
+            raise ConfigError(f"{each.name} ({flag}) must be {expected}, not {value!r}.") from None
 
 
 @dataclass(frozen=True)
 class ServerLimits:
     """Limits on what a server accepts from its clients. They do not apply to a program's own calls to an engine."""
 
-    max_body_size: int | str = _setting("32MiB", parse.size, "The largest HTTP body or gRPC request.")
-    max_response_size: int | str = _setting("512MiB", parse.size, "The largest response, estimated from its tokens.")
-    max_json_depth: int = _setting(128, parse.number(int, 4, 512), "The deepest nesting of JSON.")
-    max_prompts: int = _setting(16384, parse.count, "The most prompts in a call.")
-    max_n: int = _setting(1024, parse.number(int, 1, MAX_CHOICES), "The most choices for a prompt.")
-    max_choices: int = _setting(32768, parse.count, "The most choices in a call: its prompts times n.")
-    max_call_tokens: int = _setting(2**26, parse.count, "The most prompt tokens in a call, each counted n times.")
-    max_stop_strings: int = _setting(128, parse.number(int, 0), "The most stop strings for a prompt.")
-    max_stop_length: int = _setting(1024, parse.count, "The most characters in a stop string.")
-    max_stop_token_ids: int = _setting(256, parse.number(int, 0), "The most entries in stop_token_ids.")
-    max_logit_bias: int = _setting(4096, parse.number(int, 0), "The most entries in logit_bias.")
-    max_bad_words: int = _setting(128, parse.number(int, 0), "The most entries in bad_words.")
-    max_bad_word_length: int = _setting(1024, parse.count, "The most characters in one of bad_words.")
-    max_allowed_token_ids: int = _setting(2**18, parse.number(int, 0), "The most entries in allowed_token_ids.")
-    max_image_memory: int | str = _setting(
+    max_body_size: int | str = setting("32MiB", parse.size, "The largest HTTP body or gRPC request.")
+    max_response_size: int | str = setting("512MiB", parse.size, "The largest response, estimated from its tokens.")
+    max_json_depth: int = setting(128, parse.number(int, 4, 512), "The deepest nesting of JSON.")
+    max_prompts: int = setting(16384, parse.count, "The most prompts in a call.")
+    max_n: int = setting(1024, parse.number(int, 1, MAX_CHOICES), "The most choices for a prompt.")
+    max_choices: int = setting(32768, parse.count, "The most choices in a call: its prompts times n.")
+    max_call_tokens: int = setting(2**26, parse.count, "The most prompt tokens in a call, each counted n times.")
+    max_stop_strings: int = setting(128, parse.number(int, 0), "The most stop strings for a prompt.")
+    max_stop_length: int = setting(1024, parse.count, "The most characters in a stop string.")
+    max_stop_token_ids: int = setting(256, parse.number(int, 0), "The most entries in stop_token_ids.")
+    max_logit_bias: int = setting(4096, parse.number(int, 0), "The most entries in logit_bias.")
+    max_bad_words: int = setting(128, parse.number(int, 0), "The most entries in bad_words.")
+    max_bad_word_length: int = setting(1024, parse.count, "The most characters in one of bad_words.")
+    max_allowed_token_ids: int = setting(2**18, parse.number(int, 0), "The most entries in allowed_token_ids.")
+    max_image_memory: int | str = setting(
         "8GiB", parse.size, "The most host memory for the resized images of unfinished requests."
     )
-    max_waiting_requests: int = _setting(
+    max_waiting_requests: int = setting(
         4096, parse.number(int, 0), "Requests that may wait, beyond those that can run at once. Each choice counts."
     )
-    max_stored_responses: int = _setting(
+    max_stored_responses: int = setting(
         10_000, parse.number(int, 0), "The most responses that /v1/responses keeps. 0 keeps none."
     )
-    max_stored_size: int | str = _setting("256MiB", parse.size, "The most memory for those, with their conversations.")
-    send_timeout: float = _setting(120, parse.seconds, "Seconds after which a client that reads nothing is dropped.")
-    shutdown_timeout: float = _setting(
+    max_stored_size: int | str = setting("256MiB", parse.size, "The most memory for those, with their conversations.")
+    send_timeout: float = setting(120, parse.seconds, "Seconds after which a client that reads nothing is dropped.")
+    shutdown_timeout: float = setting(
         30, parse.number(float, 0, 1e6), "Seconds that running requests have to finish, after SIGTERM."
     )
 
     def __post_init__(self) -> None:
-        _parse_settings(self)
+        parse_settings(self)
 
 
 @dataclass(frozen=True)
 class HttpSettings:
     """How the HTTP server appears to browsers, proxies and Prometheus, and what it logs."""
 
-    allowed_origins: Sequence[str] | None = _setting(
+    allowed_origins: Sequence[str] | None = setting(
         None, parse.text_list, "The origins whose pages may call the server from a browser, as a JSON list; * for all."
     )
-    allowed_methods: Sequence[str] = _setting("*", parse.text_list, "The HTTP methods that those pages may use.")
-    allowed_headers: Sequence[str] = _setting("*", parse.text_list, "The headers that those pages may send.")
-    allow_credentials: bool = _setting(False, parse.switch, "Let those pages send cookies.")
-    root_path: str | None = _setting(None, parse.url_path, "The path under which a proxy serves the routes.")
-    public_metrics: bool = _setting(False, parse.switch, "Answer /metrics without the API key.")
-    disable_uvicorn_access_log: bool = _setting(False, parse.switch, "Log no line for each HTTP request.")
-    disable_access_log_for_endpoints: str | None = _setting(
+    allowed_methods: Sequence[str] = setting("*", parse.text_list, "The HTTP methods that those pages may use.")
+    allowed_headers: Sequence[str] = setting("*", parse.text_list, "The headers that those pages may send.")
+    allow_credentials: bool = setting(False, parse.switch, "Let those pages send cookies.")
+    root_path: str | None = setting(None, parse.url_path, "The path under which a proxy serves the routes.")
+    public_metrics: bool = setting(False, parse.switch, "Answer /metrics without the API key.")
+    disable_uvicorn_access_log: bool = setting(False, parse.switch, "Log no line for each HTTP request.")
+    disable_access_log_for_endpoints: str | None = setting(
         None, parse.text, "Routes to leave out of the access log, such as /health,/metrics."
     )
-    uvicorn_log_level: str = _setting(
+    uvicorn_log_level: str = setting(
         "info",
         parse.choice("info", "warning", "error", "critical", debug="info", trace="info"),
         "A level above info turns the access log off, and changes nothing else.",
     )
 
     def __post_init__(self) -> None:
-        _parse_settings(self)
+        parse_settings(self)
 
     @property
     def writes_access_log(self) -> bool:
@@ -108,165 +108,163 @@ class EngineConfig:
     """Creating one checks each value, and converts it if it was given as text."""
 
     model: str = field(metadata={"parse": parse.text})
-    revision: str | None = _setting(None, parse.text, "The branch, tag or commit of a model on the Hub.")
-    hf_overrides: dict[str, Any] | None = _setting(  # noqa: RUF009
+    revision: str | None = setting(None, parse.text, "The branch, tag or commit of a model on the Hub.")
+    hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.json_object, "Keys that replace those of the model's config.json, as a JSON object."
     )
-    tokenizer: str | None = _setting(None, parse.text, "A tokenizer's folder or Hub name, if not the model's.")
-    skip_tokenizer_init: bool = _setting(False, parse.switch, "Load no tokenizer: token ids in, token ids out.")
-    chat_template: str | None = _setting(
-        None, parse.text, "A Jinja chat template, or its file, if not the tokenizer's."
-    )
-    default_chat_template_kwargs: dict[str, Any] | None = _setting(  # noqa: RUF009
+    tokenizer: str | None = setting(None, parse.text, "A tokenizer's folder or Hub name, if not the model's.")
+    skip_tokenizer_init: bool = setting(False, parse.switch, "Load no tokenizer: token ids in, token ids out.")
+    chat_template: str | None = setting(None, parse.text, "A Jinja chat template, or its file, if not the tokenizer's.")
+    default_chat_template_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.json_object, "Variables for the chat template, as JSON. A request's own take precedence."
     )
-    tool_call_parser: str | None = _setting(
+    tool_call_parser: str | None = setting(
         None, parse.text, "The format of tool calls, such as hermes or qwen3_coder, if not the one that is detected."
     )
-    reasoning_parser: str | None = _setting(
+    reasoning_parser: str | None = setting(
         None, parse.text, "The format of reasoning, such as qwen3 or mistral, if not the one that is detected."
     )
-    trust_remote_code: bool = _setting(
+    trust_remote_code: bool = setting(
         False, parse.switch, "Let a model or tokenizer run Python code that comes with it."
     )
-    load_format: str = _setting(
+    load_format: str = setting(
         "auto", parse.choice("auto", "dummy", safetensors="auto"), "auto reads safetensors; dummy makes random weights."
     )
-    runner: str = _setting(
+    runner: str = setting(
         "auto",
         parse.choice("auto", "generate", "pooling"),
         "generate gives text, and pooling embeddings or scores. auto pools for encoders and sentence-transformers.",
     )
-    convert: str = _setting(
+    convert: str = setting(
         "auto", parse.choice("auto", "embed", none="auto"), "embed makes any model give embeddings, without its head."
     )
-    pooler_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+    pooler_config: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.json_object, "A pooling model's pooling_type, use_activation and dimensions, as a JSON object."
     )
-    language_model_only: bool = _setting(False, parse.switch, "Load no vision tower, and refuse images.")
-    limit_mm_per_prompt: dict[str, Any] | None = _setting(  # noqa: RUF009
+    language_model_only: bool = setting(False, parse.switch, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.media_limits, 'The most images in a prompt, as in {"image": 4}. By default 999.'
     )
-    mm_processor_kwargs: dict[str, Any] | None = _setting(  # noqa: RUF009
+    mm_processor_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.json_object, "Settings of the model's image processor, such as max_pixels, as a JSON object."
     )
-    allowed_media_domains: Sequence[str] | None = _setting(
+    allowed_media_domains: Sequence[str] | None = setting(
         None, parse.text_list, "The hosts that images may be downloaded from. By default, none."
     )
-    allowed_local_media_path: str | None = _setting(
+    allowed_local_media_path: str | None = setting(
         None, parse.text_or_nothing, "The folder that file: URLs may read images from. By default, none."
     )
-    max_image_size: int | str = _setting("32MiB", parse.size, "The largest image file.")
-    max_image_pixels: int = _setting(2**26, parse.count, "The most pixels in an image, before it is resized.")
-    device: str = _setting("auto", parse.device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
-    dtype: str = _setting(
+    max_image_size: int | str = setting("32MiB", parse.size, "The largest image file.")
+    max_image_pixels: int = setting(2**26, parse.count, "The most pixels in an image, before it is resized.")
+    device: str = setting("auto", parse.device, "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
+    dtype: str = setting(
         "auto",
         parse.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
         "bfloat16, float16 or float32; auto is the checkpoint's 16-bit type on a GPU (for Gemma, always bfloat16) and "
         "float32 on a CPU.",
     )
-    quantization: str | None = _setting(
+    quantization: str | None = setting(
         None,
         parse.choice("fp8", "awq", "gptq", "mxfp4", "modelopt", **QUANTIZATION_ALIASES),
         "fp8 quantises the weights as they load. A quantised checkpoint needs no flag, and must match any given.",
     )
-    seed: int | None = _setting(None, parse.number(int, 0), "The seed for requests that have none of their own.")
-    generation_config: str | None = _setting(
+    seed: int | None = setting(None, parse.number(int, 0), "The seed for requests that have none of their own.")
+    generation_config: str | None = setting(
         None, parse.text, "Take sampling defaults from generation_config.json: auto for the model's, or a folder's."
     )
-    override_generation_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+    override_generation_config: dict[str, Any] | None = setting(  # noqa: RUF009
         None, parse.json_object, "Sampling defaults, as a JSON object with the keys of generation_config.json."
     )
 
-    max_model_len: int | None = _setting(
+    max_model_len: int | None = setting(
         None,
         parse.context_length,
         "The longest prompt plus output, such as 32k. auto is the model's, or as much as the cache can hold.",
     )
-    max_num_seqs: int | None = _setting(None, parse.count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
-    max_num_batched_tokens: int | None = _setting(
+    max_num_seqs: int | None = setting(None, parse.count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
+    max_num_batched_tokens: int | None = setting(
         None, parse.token_count, "Tokens in a step: 8192 on a GPU, 512 on a CPU."
     )
-    schedule_by_max_tokens: bool = _setting(
+    schedule_by_max_tokens: bool = setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
     )
-    speculative_config: dict[str, Any] | None = _setting(  # noqa: RUF009
+    speculative_config: dict[str, Any] | None = setting(  # noqa: RUF009
         None,
         parse.json_object_or_off,
         "Speculative decoding, as JSON: its method and num_speculative_tokens, at least.",
     )
-    max_logprobs: int = _setting(20, parse.logprob_count, "How many of the likeliest tokens a request may ask for.")
+    max_logprobs: int = setting(20, parse.logprob_count, "How many of the likeliest tokens a request may ask for.")
 
-    kv_cache_dtype: str = _setting(
+    kv_cache_dtype: str = setting(
         "auto", parse.choice("auto", "fp8", fp8_e4m3="fp8"), "auto is --dtype; fp8 takes half the memory of 16 bits."
     )
-    kv_cache_memory: int | str | None = _setting(
+    kv_cache_memory: int | str | None = setting(
         None,
         parse.size,
         "The most memory that each worker's KV cache may take, such as 512MiB. On a CPU, a quarter of the RAM.",
     )
-    gpu_memory_utilization: float = _setting(
+    gpu_memory_utilization: float = setting(
         0.92,
         parse.number(float, 0, 1, low_allowed=False),
         "The largest share of a GPU for weights, activations and cache.",
     )
-    enable_prefix_caching: bool = _setting(True, parse.switch, "Reuse the cache of prompts that share a prefix.")
-    kv_cache_idle_seconds: float = _setting(
+    enable_prefix_caching: bool = setting(True, parse.switch, "Reuse the cache of prompts that share a prefix.")
+    kv_cache_idle_seconds: float = setting(
         60.0,
         parse.number(float, 0),
         "An engine that has been idle this long gives its cached pages back to the device.",
     )
-    kv_offloading_size: int | str | None = _setting(
+    kv_offloading_size: int | str | None = setting(
         None, parse.size_in_gib, "Host memory for evicted prefixes, over all workers: a size, or a number of GiB."
     )
-    kv_layout: str = _setting(
+    kv_layout: str = setting(
         "interleaved",
         parse.choice("interleaved", "per-layer", per_layer="per-layer"),
         "interleaved keeps a token's layers together; per-layer gives each layer's K and V pages of their own.",
     )
-    page_size: int | str | None = _setting(
+    page_size: int | str | None = setting(
         None, parse.size, "The size of a small page: 2MiB on a GPU, 64KiB to 2MiB on a CPU."
     )
-    background_mapping: bool = _setting(True, parse.switch, "Map pages a step ahead, on a thread of their own.")
-    deferred_reclamation: bool = _setting(
+    background_mapping: bool = setting(True, parse.switch, "Map pages a step ahead, on a thread of their own.")
+    deferred_reclamation: bool = setting(
         True, parse.switch, "Leave a finished request's pages mapped for the next one."
     )
-    eager_allocation: bool = _setting(True, parse.switch, "Keep a free slot mapped, and spare pages, for new requests.")
+    eager_allocation: bool = setting(True, parse.switch, "Keep a free slot mapped, and spare pages, for new requests.")
 
-    attention_backend: str = _setting(
+    attention_backend: str = setting(
         "auto",
         parse.text,
         "The prefill kernel: hopper, flash-attn, torch-flash, torch-cudnn, triton, torch-sdpa or module:Class.",
     )
-    enforce_eager: bool = _setting(False, parse.switch, "Use no CUDA graphs.")
+    enforce_eager: bool = setting(False, parse.switch, "Use no CUDA graphs.")
 
-    tensor_parallel_size: int = _setting(
+    tensor_parallel_size: int = setting(
         1, parse.count, "The number of workers that the model and its cache are split over."
     )
-    data_parallel_size: int = _setting(
+    data_parallel_size: int = setting(
         1, parse.count, "The number of engines that share the requests. Each has the whole model, on its own workers."
     )
-    distributed_executor_backend: str = _setting(
+    distributed_executor_backend: str = setting(
         "auto",
         parse.choice("auto", "uni", "mp", "ray"),
         "Where workers run: uni in this process, mp in subprocesses, ray in actors. auto is uni for one, else ray.",
     )
-    ranks_per_gpu: int = _setting(1, parse.count, "For testing: let this many workers share each GPU.")
-    placement_timeout: float | None = _setting(
+    ranks_per_gpu: int = setting(1, parse.count, "For testing: let this many workers share each GPU.")
+    placement_timeout: float | None = setting(
         None, parse.seconds, "Seconds to wait for Ray to find the GPUs: 900 if the cluster can grow, else 15."
     )
-    load_timeout: float | None = _setting(
+    load_timeout: float | None = setting(
         None, parse.seconds, "Seconds that worker processes may take to load: 3600 at first, and later 600 or more."
     )
-    step_timeout: float | None = _setting(
+    step_timeout: float | None = setting(
         None, parse.seconds, "Seconds after which a worker process's step counts as hung: 60 on a GPU, 600 on a CPU."
     )
-    max_worker_restarts: int = _setting(
+    max_worker_restarts: int = setting(
         5, parse.number(int, 0), "How often in a row lost workers are replaced without progress; 0 for never."
     )
 
     def __post_init__(self) -> None:
-        _parse_settings(self)
+        parse_settings(self)
         if self.num_workers > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
         # Ray gives each replica whole GPUs, so only subprocesses can share one between replicas.
@@ -300,7 +298,7 @@ class EngineConfig:
     @classmethod
     def of(cls, model: Any, **settings: Any) -> "EngineConfig":
         """Like the constructor, but it also takes vLLM's keywords, and suggests a name for a misspelt one."""
-        names = [setting.name for setting in fields(cls)]
+        names = [each.name for each in fields(cls)]
         settings = translate(settings, names)
         for name in settings.keys() - names:
             near = difflib.get_close_matches(name, [*names, *FLAGS], 1)

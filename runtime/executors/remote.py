@@ -28,7 +28,7 @@ class RemoteExecutor:
     ) -> None:
         self._engine_config, self._model, self._replica = config, model, replica
         self._connection = contextlib.ExitStack()
-        self._waking = False
+        self._controlling = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
         seconds = self._start(check)
         self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
@@ -47,12 +47,12 @@ class RemoteExecutor:
         self._start(check)
 
     def send(self, command: Command) -> None:
-        self._waking = command.HasField("wake_up")  # it loads the weights again, so it may take as long as a start
+        self._controlling = command.WhichOneof("kind") not in ("step", "masks")  # It may move all the weights.
         self._streams.send(command)
 
     def receive(self) -> Result:
         try:
-            if self._waking:
+            if self._controlling:
                 return self._streams.receive(self._load_limit, "--load-timeout")
             return self._streams.receive(self._step_limit)
         except WorkersLostError as error:
