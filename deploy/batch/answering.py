@@ -13,6 +13,7 @@ from vattn.runtime.api.calls.call import Call
 from vattn.runtime.api.calls.json_parts import Json
 from vattn.runtime.api.calls.response import Response
 from vattn.runtime.api.calls.validation import parse_json
+from vattn.runtime.api.common.directory import ModelDirectory
 from vattn.runtime.api.openai.errors import error_body
 from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
@@ -26,7 +27,12 @@ RETRY_DELAYS = (1, 4, 16)  # seconds before each retry of a line that met a faul
 
 class Answerer:
     def __init__(self, config: EngineConfig, model_names: Sequence[str], job_id: str) -> None:
-        self._frontend, self._model_names, self._job_id = Frontend(config), model_names, job_id
+        frontend = Frontend(config)
+        self._frontend, self._directory, self._job_id = (
+            frontend,
+            ModelDirectory(model_names, lambda: [frontend]),
+            job_id,
+        )
         # The entries to keep in flight. It is twice what runs at once, so that the engine's queue is never empty.
         self.capacity = 2 * self._frontend.engine.limits.max_num_seqs
 
@@ -58,8 +64,8 @@ class Answerer:
         if seed is not None and body.get("seed") is None:
             # The engine's own series of seeds would start over at each resume, and be the same in every engine.
             body["seed"] = int.from_bytes(hashlib.sha256(f"{seed} {entry.line}".encode()).digest()[:8])
-        context = CallContext(self._frontend, self._model_names[0])
-        request, writer = CALL_ROUTES[entry.url].read(body, self._model_names).adapt(context)
+        model, checked = CALL_ROUTES[entry.url].read(body, self._directory)
+        request, writer = checked.adapt(CallContext(model.frontend, model.name))
         if request.stream:
             raise InvalidRequestError("A batch job does not stream. Leave stream out.")
         response = Response(Call(self._frontend, request), writer)

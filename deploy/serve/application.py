@@ -31,19 +31,24 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=_max_calls_per_replica(settings) + RESERVED_CALLS,
         health_check_period_s=1,  # Serve replaces a replica at its third failed check
         request_router_config={"request_router_class": PrefixRouter},
-        **common | _scaling_options(settings),
+        **common | _scaling_options(settings) | _gpu_options(settings),
     )
     gateway: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway), max_ongoing_requests=MAX_GATEWAY_REQUESTS, **common
     )
-    engines = engine.bind(settings.engine, settings.model_names, settings.limits)
+    engines = engine.bind(settings.several or settings.engine, settings.model_names, settings.limits)
     return gateway.bind(engines, settings, SigtermHook())
 
 
 def _max_calls_per_replica(settings: Settings) -> int:
     """Calls wait in a replica, whose scheduler admits them fairly, unless a new replica might come and take them."""
     autoscales = settings.min_replicas < settings.max_replicas
-    return settings.max_num_seqs + (0 if autoscales else settings.limits.max_waiting_requests)
+    return settings.max_num_seqs + (0 if autoscales else settings.max_waiting_requests)
+
+
+def _gpu_options(settings: Settings) -> dict[str, Any]:
+    """One model's workers are actors that reserve their own GPUs. Several models' workers share their replica's."""
+    return {"ray_actor_options": {"num_cpus": 0, "num_gpus": settings.several.num_gpus}} if settings.several else {}
 
 
 def _scaling_options(settings: Settings) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any, cast
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from vattn.deploy.serve.handle_calls import RemoteLLM
 from vattn.deploy.serve.health import HealthServicer
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
@@ -18,27 +20,22 @@ from vattn.runtime.api.common.listening import find_api_keys
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer
 from vattn.runtime.api.http.app import build_app
-from vattn.runtime.engine.routing import SaltedPrompt
-from vattn.runtime.frontend.chat import AsyncChatMixin
-from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
-from vattn.runtime.outputs import RequestOutput
-from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params, Prompt, normalize_prompt, normalize_prompts
-from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 
 
-class Gateway(Servicer, HealthServicer, AsyncChatMixin, AsyncPoolingMixin):
+class Gateway(Servicer, HealthServicer):
     """Checks the API key, and sends each call on to an engine replica.
 
-    `generate`, `chat`, `stream`, `embed` and `score` work like `AsyncLLM`'s. They are for callers inside the cluster,
-    and take no key.
+    `generate`, `chat`, `stream`, `embed` and `score` work like `AsyncLLM`'s, and also take `model`. They are for
+    callers inside the cluster, and take no key.
     """
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings, _sigterm_hook: None) -> None:
         # This node's environment may hold a key although that of the process which built the application did not.
         api_keys = find_api_keys(settings.api_keys)
         self._replicas = ReplicaClient(handle, settings)
-        gate = Gate(settings.limits, settings.max_num_seqs * settings.max_replicas)
+        limits = replace(settings.limits, max_waiting_requests=settings.max_waiting_requests)
+        gate = Gate(limits, settings.max_num_seqs * settings.max_replicas)
         self._http_service = RemoteHttp(self._replicas, gate)
         model_name, own_id = settings.model_names[0], serve.get_replica_context().replica_id.unique_id
         self._asgi_app = build_app(self._http_service, model_name, api_keys, gate.limits, settings.http, own_id)
@@ -48,28 +45,19 @@ class Gateway(Servicer, HealthServicer, AsyncChatMixin, AsyncPoolingMixin):
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._asgi_app
 
-    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        pairs = normalize_prompts(prompts, sampling_params)
-        columns = [prompt for prompt, _ in pairs], [params for _, params in pairs]
-        results: list[RequestOutput] = await self._replicas.call(
-            "python.generate", *columns, prompt=lambda: _salted_prompt(*pairs[0])
-        )
-        return results
+    async def generate(self, *args: Any, model: str | None = None, **options: Any) -> list[RequestOutput]:
+        return await RemoteLLM(self._replicas, model).generate(*args, **options)
 
-    async def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
-    ) -> AsyncGenerator[RequestOutput, None]:
-        pair = normalize_prompt(prompt, sampling_params)
-        call = self._replicas.stream("python.stream", *pair, prompt=lambda: _salted_prompt(*pair))
-        async with contextlib.aclosing(call) as messages:
-            async for first, *later in messages:
-                for piece in later:
-                    first.add(piece)
-                yield first
+    async def chat(self, *args: Any, model: str | None = None, **options: Any) -> list[RequestOutput]:
+        return await RemoteLLM(self._replicas, model).chat(*args, **options)
 
-    async def _pool(self, task: PoolingTask) -> list[Any]:
-        return list(await self._replicas.call("python._pool", task))
+    async def stream(self, *args: Any, model: str | None = None, **options: Any) -> AsyncGenerator[RequestOutput, None]:
+        async with contextlib.aclosing(RemoteLLM(self._replicas, model).stream(*args, **options)) as pieces:
+            async for piece in pieces:
+                yield piece
 
+    async def embed(self, *args: Any, model: str | None = None, **options: Any) -> list[EmbeddingRequestOutput]:
+        return await RemoteLLM(self._replicas, model).embed(*args, **options)
 
-def _salted_prompt(prompt: Prompt, params: SamplingParams) -> SaltedPrompt:
-    return prompt, params.cache_salt
+    async def score(self, *args: Any, model: str | None = None, **options: Any) -> list[ScoringRequestOutput]:
+        return await RemoteLLM(self._replicas, model).score(*args, **options)

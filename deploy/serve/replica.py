@@ -1,22 +1,30 @@
-"""A replica of the `Engine` deployment: one engine with its workers. Only the gateway calls it."""
+"""A replica of the `Engine` deployment: an engine for each model, with its workers. Only the gateway calls it."""
 
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
 from ray import serve
 
-from vattn.deploy.serve.replica_client import ReplicaFullError
+from vattn.deploy.serve.replica_client import ReplicaFullError, ReplicaLacksModelError
+from vattn.deploy.serve.settings import SeveralModels
 from vattn.deploy.serve.stream_buffer import StreamBuffer
+from vattn.runtime.api.common.directory import ModelDirectory, ModelNames
 from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.http.service import LocalService
-from vattn.runtime.config import ServerLimits
+from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import OverloadedError, VattnError
 from vattn.runtime.frontend.async_llm import AsyncLLM
+from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.multimodel.model_set import ModelFailedError, ModelSet, OneModel
+from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.pooling import PoolingTask
+from vattn.runtime.prompts import Params
+from vattn.runtime.sampling_params import SamplingParams
 
 # Ray needs far more time for a message than the engine needs for a token. So a replica limits the messages of all its
 # streams together, and a message carries all the tokens that have come since the last one.
@@ -24,20 +32,39 @@ MESSAGES_PER_SECOND = 500
 MAX_MESSAGE_INTERVAL_SECONDS = 0.5
 
 
-class Replica(AsyncLLM):
+class _LoadedLLM(AsyncLLM):
+    """`AsyncLLM`'s methods, for a model that is already loaded."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+
+class Replica:
     """Runs the method that a call names as "service.method", such as "grpc.generate".
 
     A `VattnError` is returned as a value, because Serve would log a raised one and wrap it in its own type.
     """
 
-    def __init__(self, settings: dict[str, Any], model_names: Sequence[str], limits: ServerLimits) -> None:
-        super().__init__(**settings)
+    def __init__(
+        self, settings: dict[str, Any] | SeveralModels, model_names: Sequence[str], limits: ServerLimits
+    ) -> None:
+        """`settings` are those of several models, or else the keywords of the one that has `model_names`."""
+        names: ModelNames = model_names
+        if isinstance(settings, SeveralModels):
+            from vattn.runtime.multimodel.loading import load_models  # It loads transformers' models.
+
+            models: ModelSet = load_models(*settings)
+            names = [each.names for each in settings.specs]
+        else:
+            models = OneModel(Frontend(EngineConfig.of(**settings)))
         # The gateway limits only the number of calls. Their prompts and choices are counted here.
-        gate = Gate(limits).open(self._frontend)
+        gate = Gate(limits).open(models)
+        self._models, self._frontend = models, gate.frontend
+        self._directory = ModelDirectory(names, lambda: models.frontends)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._services = {
-            "http": LocalService(model_names, gate, self._id),
-            "grpc": InferenceService(model_names, gate),
+            "http": LocalService(names, gate, self._id),
+            "grpc": InferenceService(names, gate),
             "python": self,
         }
         self._num_streams = 0
@@ -83,14 +110,38 @@ class Replica(AsyncLLM):
             if task := self._calls.get(call_id):
                 task.cancel()
 
+    async def generate(self, prompts: Any, params: Params, model: str | None = None) -> list[RequestOutput]:
+        async with self._awake(model) as llm:
+            return await llm.generate(prompts, params)
+
+    async def stream(
+        self, prompt: Any, params: SamplingParams, model: str | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        async with self._awake(model) as llm, contextlib.aclosing(llm.stream(prompt, params)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def pool(self, task: PoolingTask, model: str | None) -> list[Any]:
+        async with self._awake(model) as llm:
+            return await llm._pool(task)
+
     async def check_health(self) -> None:
-        """Serve replaces a replica that raises here. So an engine that is restarting its workers does not raise."""
-        if error := self._frontend.engine.error:
+        """Serve replaces a replica that raises here. So it does not raise while any engine runs or restarts workers."""
+        if error := self._models.error:
             raise RuntimeError(str(error))
 
+    def close(self) -> None:
+        self._models.close()
+
     def __del__(self) -> None:
-        if hasattr(self, "_frontend"):
+        if hasattr(self, "_models"):
             self.close()
+
+    @contextlib.asynccontextmanager
+    async def _awake(self, name: str | None) -> AsyncIterator[_LoadedLLM]:
+        model = self._directory.resolve(name)
+        async with self._models.hold(model.number):
+            yield _LoadedLLM(model.frontend)
 
     def _method(self, name: str) -> Any:
         service, method = name.split(".")
@@ -98,8 +149,8 @@ class Replica(AsyncLLM):
 
     def _for_gateway(self, error: VattnError) -> VattnError:
         """Add this replica's id to a refusal, so that the gateway can try another replica."""
-        if isinstance(error, OverloadedError):
-            error = ReplicaFullError(str(error))
+        if isinstance(error, OverloadedError | ModelFailedError):
+            error = (ReplicaFullError if isinstance(error, OverloadedError) else ReplicaLacksModelError)(str(error))
             error.replica_id = self._id
         return error
 

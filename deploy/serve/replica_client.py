@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import uuid
+import zlib
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,8 @@ from vattn.runtime.engine.routing import SaltedPrompt, prefix_hashes
 from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
 from vattn.runtime.thread_offload import run_in_thread
 
-PromptReader = Callable[[], SaltedPrompt]  # returns a call's first prompt, by which the call is routed
+# Returns what a call is routed by: the name of its model, if it gives one, and its first prompt.
+PromptReader = Callable[[], tuple[str | None, SaltedPrompt]]
 
 CANCEL_DELAY_SECONDS = 1  # cancelled calls are gathered for this long, so that one message to a replica names them all
 
@@ -27,12 +29,19 @@ class ReplicaFullError(OverloadedError):
     replica_id = ""
 
 
+class ReplicaLacksModelError(UnavailableError):
+    """One replica has refused a call because the call's model has failed there. Nothing of the call has run."""
+
+    replica_id = ""
+
+
 class ReplicaClient:
     """Calls the methods of `Replica`'s services. Cancelling a call, or closing a stream, cancels it on the replica."""
 
     def __init__(self, handle: DeploymentHandle[Any], settings: Settings) -> None:
         self._handle, self._settings = handle, settings
         self.scales_to_zero = settings.min_replicas == 0
+        self.has_several_models = settings.several is not None
         self._call: Any = handle.options(method_name="call")
         self._call_stream: Any = handle.options(method_name="call_stream", stream=True)
         self._cancelled_call_ids: list[str] = []
@@ -58,6 +67,10 @@ class ReplicaClient:
                     _raise_if_error(message[-1])
                 return
 
+    def by_model(self, model: str | None) -> PromptReader | None:
+        """The `prompt` for a call that is routed by its model alone."""
+        return (lambda: (model, ("", None))) if self.has_several_models else None
+
     async def broadcast(self, name: str, *args: Any, timeout: float | None = None) -> list[Any]:
         """Run a method on every running replica, and return the result or exception of each. This starts no replica."""
         try:
@@ -76,9 +89,9 @@ class ReplicaClient:
 
     @contextlib.contextmanager
     def _attempt(self, method: Any, *args: Any, prefix: list[int], full_replicas: list[str]) -> Iterator[Any]:
-        """Send a call to one replica. If that is full, add it to `full_replicas`, and let the caller's loop try again.
+        """Send a call to one replica. If that refuses, add it to `full_replicas`, and let the caller's loop try again.
 
-        The router avoids `full_replicas` while there are others. So if a replica refuses twice, all of them are full.
+        The router avoids `full_replicas` while there are others. So if a replica refuses twice, all of them do.
         """
         call_id = uuid.uuid4().hex
         hints = {"prefix": prefix, "full_replicas": full_replicas, "max_num_seqs": self._settings.max_num_seqs}
@@ -90,7 +103,7 @@ class ReplicaClient:
             response.cancel()
             self._repeat_cancellation(call_id)
             raise
-        except ReplicaFullError as error:
+        except (ReplicaFullError, ReplicaLacksModelError) as error:
             if error.replica_id in full_replicas:
                 raise
             full_replicas.append(error.replica_id)
@@ -113,10 +126,17 @@ class ReplicaClient:
     async def _prefix_hashes(self, prompt: PromptReader | None, num_bytes: int) -> list[int]:
         # A malformed call is routed without a prefix, and the replica then says what is wrong with it.
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):
-            if prompt and self._settings.engine["enable_prefix_caching"]:
+            if prompt and (self.has_several_models or self._settings.engine["enable_prefix_caching"]):
                 # On the event loop, parsing a huge body would pause every stream. `num_bytes` is the body's size.
-                return await run_in_thread("parse", num_bytes, lambda: prefix_hashes(*prompt()))
+                return await run_in_thread("parse", num_bytes, lambda: self._hashes_of(*prompt()))
         return []
+
+    def _hashes_of(self, model: str | None, salted: SaltedPrompt) -> list[int]:
+        """With several models, the model counts as a first block. So a call goes where its model is likely awake."""
+        if not self.has_several_models:
+            return prefix_hashes(*salted)
+        (prompt, salt), name = salted, model or self._settings.model_names[0]
+        return [zlib.crc32(name.encode()), *prefix_hashes(prompt, f"{name}\0{salt or ''}")]
 
 
 def _raise_if_error(result: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vattn.deploy.serve.replica_client import ReplicaClient
 from vattn.protos.v1 import inference_pb2 as pb
+from vattn.runtime.api.calls.adapter import requested_model
 from vattn.runtime.api.calls.validation import parse_json
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.pooling import PoolingMessage
@@ -13,6 +14,7 @@ from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.engine.routing import SaltedPrompt
 from vattn.runtime.errors import UnavailableError
+from vattn.runtime.multimodel.reports import SharingReport
 from vattn.runtime.prompts import normalize_prompt
 from vattn.runtime.sampling_params import checked_text
 from vattn.runtime.scheduling.stats import Stats
@@ -28,10 +30,11 @@ class RemoteHttp:
         self._not_ready_reason = None if replicas.scales_to_zero else "No replica is running."
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
-        def first_prompt() -> SaltedPrompt:
+        def first_prompt() -> tuple[str | None, SaltedPrompt]:
             fields = dict(parse_json(body))
             prompt = CALL_ROUTES[path].body.prompt_for_routing(fields)
-            return normalize_prompt(prompt, None)[0], checked_text("cache_salt", fields.get("cache_salt") or "")
+            salt = checked_text("cache_salt", fields.get("cache_salt") or "")
+            return requested_model(fields), (normalize_prompt(prompt, None)[0], salt)
 
         call = self._replicas.stream(
             "http.answer",
@@ -68,23 +71,31 @@ class RemoteHttp:
     async def status(self) -> dict[str, Any]:
         return await self._by_engine("http.status")
 
+    async def sharing(self) -> list[SharingReport] | None:
+        if not self._replicas.has_several_models:
+            return None
+        with contextlib.suppress(UnavailableError):
+            found = [each for each in await self._replicas.broadcast("http.sharing") if isinstance(each, list)]
+            return [report for each in found for report in each]
+        return []
+
     async def _by_engine(self, method: str) -> dict[str, Any]:
         with contextlib.suppress(UnavailableError):
             found = [each for each in await self._replicas.broadcast(method) if isinstance(each, dict)]
             return {name: value for each in found for name, value in each.items()}
         return {}
 
-    async def reset_prefix_cache(self) -> None:
-        await self._replicas.broadcast_or_raise("http.reset_prefix_cache")
+    async def reset_prefix_cache(self, model: str | None) -> None:
+        await self._replicas.broadcast_or_raise("http.reset_prefix_cache", model)
 
-    async def sleep(self) -> None:
-        await self._replicas.broadcast_or_raise("http.sleep")
+    async def sleep(self, model: str | None) -> None:
+        await self._replicas.broadcast_or_raise("http.sleep", model)
 
-    async def wake_up(self) -> None:
-        await self._replicas.broadcast_or_raise("http.wake_up")
+    async def wake_up(self, model: str | None) -> None:
+        await self._replicas.broadcast_or_raise("http.wake_up", model)
 
-    async def is_sleeping(self) -> bool:
-        return any(await self._replicas.broadcast_or_raise("http.is_sleeping"))
+    async def is_sleeping(self, model: str | None) -> bool:
+        return any(await self._replicas.broadcast_or_raise("http.is_sleeping", model))
 
 
 class RemoteGrpc:
@@ -117,7 +128,7 @@ class RemoteGrpc:
 
     async def pool(self, request: PoolingMessage) -> Any:
         with self._gate.enter():
-            return await self._replicas.call("grpc.pool", request)
+            return await self._replicas.call("grpc.pool", request, prompt=self._replicas.by_model(request.model))
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         results = await self._replicas.broadcast("grpc.abort", request)
@@ -132,6 +143,7 @@ class RemoteGrpc:
         return lambda request: self._replicas.call(f"grpc.{method}", request)
 
 
-def _first_prompt(request: pb.GenerateRequest) -> SaltedPrompt:
+def _first_prompt(request: pb.GenerateRequest) -> tuple[str, SaltedPrompt]:
     first = request.prompts[0]
-    return read_prompt(first), (first if first.HasField("sampling_params") else request).sampling_params.cache_salt
+    params = (first if first.HasField("sampling_params") else request).sampling_params
+    return request.model, (read_prompt(first), params.cache_salt)

@@ -66,6 +66,11 @@ class InferenceStub:
                 request_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/vattn.v1.Inference/ListModels',
+                request_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -136,6 +141,12 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -188,6 +199,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
                     response_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -460,6 +476,33 @@ class Inference:
             '/vattn.v1.Inference/Score',
             vattn_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
             vattn_dot_protos_dot_v1_dot_inference__pb2.PoolingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vattn.v1.Inference/ListModels',
+            vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            vattn_dot_protos_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

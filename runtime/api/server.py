@@ -1,4 +1,4 @@
-"""The server of `vattn serve`: HTTP and gRPC for one engine.
+"""The server of `vattn serve`: HTTP and gRPC for one model, or for several.
 
 They share an event loop on a thread of its own, so that they answer health checks while the model loads.
 """
@@ -12,7 +12,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -20,6 +20,7 @@ import uvicorn
 import uvloop
 
 from vattn.runtime.api.common.auth import ApiKeys
+from vattn.runtime.api.common.directory import ModelNames, names_by_model
 from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.listening import drop_stalled_readers, hold_grpc_port, hold_port, read_tls
@@ -27,8 +28,8 @@ from vattn.runtime.api.grpc.server import start_grpc
 from vattn.runtime.api.http.app import build_app
 from vattn.runtime.api.http.service import LocalService
 from vattn.runtime.config import HttpSettings, ServerLimits
-from vattn.runtime.errors import EngineError
 from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.multimodel.model_set import ModelSet
 
 log = logging.getLogger(__name__)
 
@@ -69,11 +70,11 @@ class Server:
         self._ended: Future[None] = Future()
         self._deadline: float | None = None  # When running requests must have finished, once a signal has come.
 
-    def run(self, load: Callable[[], Frontend], model_names: Sequence[str], limits: ServerLimits) -> None:
-        """Load the model, and serve until a signal comes. Raises EngineError if the engine fails first."""
+    def run(self, load: Callable[[], Frontend | ModelSet], model_names: ModelNames, limits: ServerLimits) -> None:
+        """Load the models, and serve until a signal comes. Raises EngineError if all their engines fail first."""
         max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # The usual 1,024 is too few connections.
-        gate, name = Gate(limits), model_names[0]
+        gate, name = Gate(limits), ", ".join(names[0] for names in names_by_model(model_names))
         for each in STOP_SIGNALS:
             signal.signal(each, _stop_loading)
         with contextlib.ExitStack() as stack:
@@ -83,11 +84,14 @@ class Server:
             wait([self._listening, serving], return_when=FIRST_COMPLETED)
             if not serving.done():
                 log.info("Loading %s. Ports %d and %d answer health checks.", name, self._port, self._grpc_port)
-                frontend = stack.enter_context(contextlib.closing(load()))
-                self._serve_until_stopped(frontend, gate, serving, name)
+                loaded = load()
+                stack.callback(loaded.close)
+                self._serve_until_stopped(loaded, gate, serving, name)
         serving.result()
 
-    def _serve_until_stopped(self, frontend: Frontend, gate: Gate, serving: Future[None], model_name: str) -> None:
+    def _serve_until_stopped(
+        self, loaded: Frontend | ModelSet, gate: Gate, serving: Future[None], model_name: str
+    ) -> None:
         def stop(*_: object) -> None:
             if self._deadline is not None:  # a second signal does not wait for the running requests
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -95,15 +99,15 @@ class Server:
             gate.draining, self._deadline = True, time.monotonic() + gate.limits.shutdown_timeout
 
         def wait_until(condition: Callable[[], object]) -> None:
-            while not wait([serving], POLL_SECONDS).done and not (frontend.engine.error or condition()):
+            while not wait([serving], POLL_SECONDS).done and not (gate.models.error or condition()):
                 pass
-            if frontend.engine.error:
-                raise EngineError(str(frontend.engine.error))
+            if error := gate.models.error:
+                raise error
 
         for each in STOP_SIGNALS:
             signal.signal(each, stop)
         shorten_collections()
-        gate.open(frontend)
+        gate.open(loaded)
         self._announce(model_name)
         wait_until(lambda: gate.draining)
         log.info("Stopping. Running requests have %g s to finish.", gate.limits.shutdown_timeout)
@@ -115,7 +119,7 @@ class Server:
     def _seconds_left(self) -> float:
         return (self._deadline or 0) - time.monotonic()
 
-    async def _serve(self, model_names: Sequence[str], gate: Gate) -> None:
+    async def _serve(self, model_names: ModelNames, gate: Gate) -> None:
         http = uvicorn.Server(self._http_config(model_names, gate))
         drop_stalled_readers(self._http_socket, gate.limits.send_timeout)
         self._grpc_socket.close()  # gRPC binds for itself
@@ -129,11 +133,10 @@ class Server:
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(left))
 
-    def _http_config(self, model_names: Sequence[str], gate: Gate) -> uvicorn.Config:
+    def _http_config(self, model_names: ModelNames, gate: Gate) -> uvicorn.Config:
+        service, first_name = LocalService(model_names, gate), names_by_model(model_names)[0][0]
         return uvicorn.Config(
-            build_app(
-                LocalService(model_names, gate), model_names[0], self._api_keys, gate.limits, self._http_settings
-            ),
+            build_app(service, first_name, self._api_keys, gate.limits, self._http_settings),
             log_config=None,
             access_log=False,
             proxy_headers=False,

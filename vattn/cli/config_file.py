@@ -21,6 +21,7 @@ def read_config_file(path: str) -> dict[str, Any]:
     """The file's values by key. Each is None, a JSON object, or text or a list of texts as a command line has them.
 
     Texts stay as they were written, since YAML would turn a served name of 1.10 into 1.1, and a key of 0123 into 83.
+    The entries of `models` are read in the same way.
     """
     text = read_text(Path(path).expanduser())
     try:
@@ -32,6 +33,16 @@ def read_config_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(typed, dict):
         raise ConfigError(f"{path} must have a flag's name and its value on each line, as in `port: 8000`.")
+    values = _as_flags(typed, as_written)
+    if isinstance(entries := typed.get("models"), list):
+        values["models"] = [
+            _as_flags(entry, written) if isinstance(entry, dict) else written
+            for entry, written in zip(entries, values["models"], strict=True)
+        ]
+    return values
+
+
+def _as_flags(typed: dict[Any, Any], as_written: dict[Any, Any]) -> dict[str, Any]:
     return {
         str(key): value if value is None or isinstance(value, dict) else as_written.get(key, value)
         for key, value in typed.items()

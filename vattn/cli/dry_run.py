@@ -1,49 +1,86 @@
 """`vattn serve --dry-run`: what a server would start with, worked out from the model's small files alone."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
-
 from vattn.kvmem.sizes import format_size
-from vattn.kvmem.spec import CacheSpec, StateSpec
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
+from vattn.runtime.multimodel.budgets import Footprint, awake_budgets, footprint_of, host_budget
+from vattn.runtime.multimodel.estimates import cache_sizes, weight_bytes
+from vattn.runtime.multimodel.settings import ModelSpec, SharingSettings, naming_model
 from vattn.runtime.text.tokenizer import load_tokenizer
 from vattn.runtime.vllm_settings import flag_spelling
-from vattn.workers.spec.cache_spec import ELEMENT_BYTES, cache_specs
-from vattn.workers.spec.errors import one_line
-from vattn.workers.spec.families import FAMILIES
-from vattn.workers.spec.files import in_plain_utf8
 from vattn.workers.spec.model_config import ModelConfig
-from vattn.workers.spec.quantization import Quantization
-from vattn.workers.spec.remote_code import locate_code
 from vattn.workers.spec.worker_config import WorkerConfig
 
 Rows = Iterator[tuple[str, str]]
+Sections = dict[str, list[tuple[str, str]]]  # The rows under each title.
 
 
 def report(config: EngineConfig, server_settings: Mapping[str, Any]) -> str:
     """It raises the errors that a start would raise before it loads weights. `server_settings` are only printed."""
+    return _laid_out(_sections(config, _planned_worker(config), server_settings))
+
+
+def report_of_several(specs: Sequence[ModelSpec], sharing: SharingSettings, server_settings: Mapping[str, Any]) -> str:
+    """The same for several models, with how they share memory at the end."""
+    sections, footprints = {"Server": _setting_rows({**server_settings, **vars(sharing)})}, []
+    for config, names in specs:
+        with naming_model(names[0]):
+            worker = _planned_worker(config)
+            footprints.append(footprint_of(names[0], config, worker))
+            own = _sections(config, worker, {"served_model_name": names})
+        sections |= {f"{names[0]}: {title}": rows for title, rows in own.items()}
+    return _laid_out(sections | {"Sharing": [*_sharing_rows(footprints, sharing)]})
+
+
+def _planned_worker(config: EngineConfig) -> WorkerConfig:
+    """The plan is for a GPU even on a machine without one, unless the user asks for a CPU."""
     model = config.read_model()
     check_settings_for_model(config, model)
-    # The plan is for a GPU even on a machine without one, unless the user asks for a CPU.
-    worker = worker_config(config, model, "cpu" if config.device == "cpu" else "cuda")
+    return worker_config(config, model, "cpu" if config.device == "cpu" else "cuda")
+
+
+def _sections(config: EngineConfig, worker: WorkerConfig, more_settings: Mapping[str, Any]) -> Sections:
     resolved = {name: getattr(worker, name) for name in ("dtype", "max_num_seqs", "max_num_batched_tokens")}
     settings = {name: value for name, value in vars(config).items() if name != "model"} | resolved
     workers = f"each of {config.num_workers} workers" if config.num_workers > 1 else "one worker"
-    sections = {
-        "Settings": [(flag_spelling(name), _shown(value)) for name, value in {**server_settings, **settings}.items()],
-        "Model": [*_model_rows(config, model)],
+    return {
+        "Settings": _setting_rows({**more_settings, **settings}),
+        "Model": [*_model_rows(config, worker.model)],
         f"Memory of {workers} on a {'CPU' if worker.device == 'cpu' else 'GPU'}": [*_memory_rows(config, worker)],
         "Formats": [*_format_rows(config)],
     }
+
+
+def _setting_rows(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(flag_spelling(name), _shown(value)) for name, value in settings.items()]
+
+
+def _sharing_rows(footprints: Sequence[Footprint], sharing: SharingSettings) -> Rows:
+    budgets = awake_budgets(footprints, sharing)
+    for device in sorted({device for each in footprints for device in each.devices}):
+        weights = sorted(each.weight_bytes for each in footprints if device in each.devices)
+        yield f"weights on {device}", f"about {format_size(sum(weights))}, of {len(weights)} of the models"
+        if (budget := budgets.get(device)) is None:
+            known = "all, with no limit" if device == "cpu" else "depends on the GPU's size; see --max-awake-weights"
+            yield f"awake on {device}", known
+            continue
+        fewest, most = (max(sum(total <= budget for total in accumulate(each)), 1) for each in (weights[::-1], weights))
+        count = f"{fewest} to {most}" if fewest < most else most
+        yield f"awake on {device}", f"{count} at a time, in {format_size(budget)}"
+    copies = format_size(sum(each.copy_bytes for each in footprints))
+    yield "host memory for weights", f"at most {format_size(host_budget(sharing))}; a copy of all takes about {copies}"
+
+
+def _laid_out(sections: Sections) -> str:
     width = max(len(name) for rows in sections.values() for name, _ in rows)
     return "\n\n".join(
         "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows)]) for title, rows in sections.items()
@@ -85,9 +122,7 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
 
 def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     model, context = worker.model, worker.max_model_len
-    weights, description = _weight_bytes(worker)
-    if not model.runs_on_transformers:  # The Transformers fallback splits only attention.
-        weights //= config.tensor_parallel_size
+    weights, description = weight_bytes(worker, config.tensor_parallel_size)
     yield "weights", f"about {format_size(weights)}, of {description}"
     if (speculation := worker.speculative_config) and speculation.model:
         yield "drafter", "counted in the cache below, but not in the weights"
@@ -95,11 +130,8 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     if model.encoder:
         yield "cache of a token", "none, since the model is an encoder"
         return
-    layers = cache_specs(worker, config.tensor_parallel_size)
-    specs = [spec for spec in layers if isinstance(spec, CacheSpec)]
-    state_bytes = sum(sum(spec.tensor_bytes) for spec in layers if isinstance(spec, StateSpec))
-    request_bytes = state_bytes + sum((spec.window or context) * spec.token_bytes for spec in specs)
-    yield "cache of a token", format_size(token_bytes := sum(spec.token_bytes for spec in specs))
+    token_bytes, state_bytes, request_bytes = cache_sizes(worker, config.tensor_parallel_size)
+    yield "cache of a token", format_size(token_bytes)
     if state_bytes:
         yield "state of a request", f"{format_size(state_bytes)}, as much as {state_bytes // token_bytes:,} tokens"
     yield "cache of the longest request", f"at least {format_size(request_bytes)}, for {context:,} tokens"
@@ -119,41 +151,6 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
         share = config.gpu_memory_utilization
         yield "cache ceiling", f"{share:g} of the GPU's memory, less the weights and the activations"
         yield "GPU for the longest request", f"more than {format_size((weights + request_bytes) / share)}"
-
-
-def _weight_bytes(worker: WorkerConfig) -> tuple[int, str]:
-    """Of all ranks together, and what they hold."""
-    model, unquantized = worker.model, 8 * ELEMENT_BYTES[worker.dtype]
-    quantization = model.quantization or (Quantization("fp8") if worker.quantization else None)
-    if (worker.device == "cpu" or worker.dtype == "float32") and worker.quantization != "fp8":
-        quantization = None  # a quantised checkpoint is widened
-    count, bits = 0, 0.0
-    for name, parameter in _parameters(model):
-        is_matrix = parameter.dim() > 1 and len(parameter) != model.vocab_size  # and so not the embedding or the head
-        count += parameter.numel()
-        bits += parameter.numel() * ((is_matrix and quantization and quantization.bits_in_memory(name)) or unquantized)
-    kind = f"{quantization.format.upper()} and {worker.dtype}" if quantization else worker.dtype
-    return int(bits / 8), f"{count:,} parameters in {kind}"
-
-
-def _parameters(model: ModelConfig) -> list[tuple[str, torch.Tensor]]:
-    """With their names. No weight is allocated."""
-    raw = model.config_json or {}
-    if model.architecture in FAMILIES and str(raw.get("model_type")) not in CONFIG_MAPPING:
-        raw = raw | {"model_type": FAMILIES[model.architecture].model_type}  # Kimi K2 is DeepSeek V3 by another name.
-    with in_plain_utf8(locate_code(model.name, model.revision, model.remote_code), raw) as folder:
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.remote_code)
-            auto: Any = AutoModelForImageTextToText
-            if not model.vision:
-                config = config.get_text_config()
-                # transformers has Qwen3-VL's text model only without its head.
-                auto = AutoModel if model.pooling or config.model_type.startswith("qwen3_vl") else AutoModelForCausalLM
-            with torch.device("meta"):
-                network = auto.from_config(config, trust_remote_code=model.remote_code)
-        except Exception as error:  # transformers raises many kinds.
-            raise ConfigError(f"transformers could not build {model.name}: {one_line(error)}") from error
-    return list(network.named_parameters())
 
 
 def _format_rows(config: EngineConfig) -> Rows:

@@ -11,6 +11,7 @@ import typer
 
 from vattn.runtime import setting_values as parse
 from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
+from vattn.runtime.multimodel.settings import SharingSettings, size_or_zero
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.vllm_flags import FLAGS, RENAMED, SHORT_SPELLINGS, Arity
 from vattn.runtime.vllm_settings import flag_spelling
@@ -49,6 +50,7 @@ PLAIN_TYPES = (bool, int, float, str, int | None, float | None, str | None)
 TEXT_METAVARS = {
     parse.size: "SIZE",
     parse.size_in_gib: "SIZE",
+    size_or_zero: "SIZE",
     parse.token_count: "TOKENS",
     parse.context_length: "TOKENS",
     parse.json_object: "JSON",
@@ -117,4 +119,5 @@ def _given_sampling(**flags: Any) -> dict[str, Any]:
 with_engine_flags = _with_flags("settings", _flags_of(EngineConfig), _checked, "Engine")
 with_limit_flags = _with_flags("limits", _flags_of(ServerLimits), ServerLimits, "Limits")
 with_http_flags = _with_flags("http", _flags_of(HttpSettings), HttpSettings, "Browsers, proxies and logs")
+with_sharing_flags = _with_flags("sharing", _flags_of(SharingSettings), SharingSettings, "Several models")
 with_sampling_flags = _with_flags("sampling", SAMPLING, _given_sampling, "Sampling")

@@ -1,22 +1,31 @@
 """`vattn serve`."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from vattn.cli.options import Model, with_engine_flags, with_http_flags, with_limit_flags
+from vattn.cli.options import Model, with_engine_flags, with_http_flags, with_limit_flags, with_sharing_flags
 from vattn.runtime.api.common.listening import DEFAULT_GRPC_PORT, find_api_keys, read_tls
-from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
+from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.multimodel.settings import SharingSettings, entries_of, read_specs
 
 
 @with_engine_flags
 @with_limit_flags
 @with_http_flags
+@with_sharing_flags
 def serve(
     model: Model,
+    more_models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="More models, which take turns on the device.", show_default=False),
+    ] = None,
+    # `vllm_syntax.py` passes the `models` of a --config file here, as JSON.
+    models: Annotated[str | None, typer.Option(hidden=True)] = None,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port for HTTP; 0 takes a free one.")] = 8000,
     grpc_port: Annotated[
@@ -31,7 +40,8 @@ def serve(
         ),
     ] = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(metavar="NAME...", help="The names that clients use, if not MODEL.")
+        list[str] | None,
+        typer.Option(metavar="NAME...", help="The names that clients use, if not MODEL. Several models get one each."),
     ] = None,
     ssl_keyfile: Annotated[Path | None, typer.Option(help="A PEM private key, for TLS on both ports.")] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="The key's PEM certificate chain.")] = None,
@@ -39,6 +49,7 @@ def serve(
         bool, typer.Option("--dry-run", help="Print the settings, the memory plan and the detected formats, and exit.")
     ] = False,
     *,
+    sharing: SharingSettings,
     http: HttpSettings,
     limits: ServerLimits,
     settings: dict[str, Any],
@@ -46,16 +57,22 @@ def serve(
     """Serve OpenAI's API over HTTP, and the gRPC service. It takes the command line of `vllm serve`."""
     if not host:  # This is most likely an unset shell variable, and a socket would take it for every interface.
         raise ConfigError("--host is empty. Give an address, or 0.0.0.0 for all.")
-    config, api_keys, names = EngineConfig.of(model, **settings), find_api_keys(api_key), served_model_name or [model]
+    if models and served_model_name:
+        raise ConfigError("With models in a --config file, give served-model-name in each model's entry.")
+    entries = json.loads(models) if models else entries_of([model, *(more_models or ())], served_model_name)
+    specs, api_keys = read_specs(entries, settings), find_api_keys(api_key)
+    config, names = specs[0]
 
     if dry_run:
-        from vattn.cli.dry_run import report  # It loads torch and transformers.
+        from vattn.cli.dry_run import report, report_of_several  # It loads torch and transformers.
 
         read_tls(ssl_keyfile, ssl_certfile)
-        shown = {"host": host, "port": port, "grpc_port": grpc_port, "served_model_name": names}
+        shown = {"host": host, "port": port, "grpc_port": grpc_port}
+        shown |= {"served_model_name": names} if len(specs) == 1 else {}
         shown |= {"api_key": f"{len(api_keys)}, not shown" if api_keys else None}
         shown |= {"ssl_keyfile": ssl_keyfile, "ssl_certfile": ssl_certfile}
-        print(report(config, shown | vars(http) | vars(limits)))
+        shown |= vars(http) | vars(limits)
+        print(report(config, shown) if len(specs) == 1 else report_of_several(specs, sharing, shown))
         return
 
     # Ray forks its processes while gRPC is already serving. They exec at once, but gRPC would log each fork.
@@ -65,6 +82,15 @@ def serve(
     from vattn.runtime.api.server import Server
     from vattn.runtime.executors.settings import with_worker_process
     from vattn.runtime.frontend.processor import Frontend
+    from vattn.runtime.multimodel.model_set import ModelSet
 
     server = Server(host, port, grpc_port, api_keys, ssl_keyfile, ssl_certfile, http)
-    server.run(lambda: Frontend(with_worker_process(config)), names, limits)
+    if len(specs) == 1:
+        return server.run(lambda: Frontend(with_worker_process(config)), names, limits)
+
+    def load_all() -> ModelSet:
+        from vattn.runtime.multimodel.loading import load_models  # It loads transformers' models, which takes seconds.
+
+        return load_models(specs, sharing)
+
+    server.run(load_all, [each.names for each in specs], limits)

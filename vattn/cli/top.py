@@ -44,7 +44,7 @@ async def _watch(url: str, api_key: str | None, interval: float, once: bool) -> 
                 raise ConfigError(f"`vattn top` needs a vattn server. {error}") from None
             if not (isinstance(status, dict) and isinstance(status.get("engines"), dict) and "model" in status):
                 raise ConfigError(f"`vattn top` needs a vattn server, and {remote.root}/status is not vattn's.")
-            readings.append(Reading(time.monotonic(), status["model"], status["engines"]))
+            readings.append(Reading(time.monotonic(), status["model"], status["engines"], status.get("sharing", ())))
             while len(readings) > 2 and readings[1].time <= readings[-1].time - WINDOW_SECONDS:
                 readings.popleft()
 

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich.text import Text
@@ -23,19 +23,56 @@ class Reading(NamedTuple):
     time: float
     model: str
     engines: dict[str, Status]
+    sharing: Sequence[Status] = ()  # With several models: a report for the server, or one for each Serve replica.
 
 
 def view(url: str, old: Reading, new: Reading, width: int, height: int, problem: str = "") -> Text:
-    lines = [Text.assemble((printable(new.model), "bold"), f" at {url}")]
+    title = f"{len(new.sharing[0]['models'])} models" if new.sharing else printable(new.model)
+    lines = [Text.assemble((title, "bold"), f" at {url}")]
     if problem or not new.engines:
         lines.append(Text(problem or "No engine is running.", "bold red"))
-    room = (height - len(lines)) // max(len(new.engines), 1)
-    for name, now in new.engines.items():
+    for report in new.sharing:
+        lines += [Text(), *_models(report, new.engines)]
+    shown = _engines_to_show(new)
+    room = (height - len(lines)) // max(len(shown), 1)
+    for name, label in shown.items():
+        now = new.engines[name]
         then = old.engines.get(name, now)
         then = then if then["steps"] <= now["steps"] else now  # Fewer steps than before mean that the server restarted.
-        head = [Text(), *_activity(name, then, now, new.time - old.time), *_memory(now, width)]
+        head = [Text(), *_activity(label, then, now, new.time - old.time), *_memory(now, width)]
         lines += [*head, *_slots(now["slots"], width, room - len(head))]
     return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+
+
+def _engines_to_show(reading: Reading) -> dict[str, str]:
+    """Their names, each with its label. Of several models, only those that are on a device have anything to show."""
+    if not reading.sharing:
+        return {name: name for name in reading.engines}
+    awake = (model for report in reading.sharing for model in report["models"] if model["device_bytes"])
+    return {name: f"{name} ({each['name']})" for each in awake for name in each["engines"] if name in reading.engines}
+
+
+def _models(report: Status, engines: Mapping[str, Status]) -> Iterator[Text]:
+    """A table of what each model holds, and under it the totals against the budgets."""
+    models = report["models"]
+    table = [["model", "state", "weights", "cache", "on host", "running", "waiting", "wakes"]]
+    for model in models:
+        cache = max((engines[name]["pool_bytes"] for name in model["engines"] if name in engines), default=0)
+        sizes = (_size(size) if size else "-" for size in (model["device_bytes"], cache, model["host_bytes"]))
+        counts = model["running"], model["waiting"], model["switches"]["wakes"]
+        table.append([printable(model["name"]), printable(model["state"]), *sizes, *map(str, counts)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    styles = ["bold cyan", *("red" if each["error"] else "" if each["device_bytes"] else "dim" for each in models)]
+    for row, style in zip(table, styles, strict=True):
+        yield Text("  ".join(map(str.ljust, row, widths)).rstrip(), style)
+    totals = []
+    for device in sorted({device for model in models for device in model["devices"]}):
+        held = _size(sum(model["device_bytes"] for model in models if device in model["devices"]))
+        budget = report["max_awake_bytes"].get(device)
+        totals.append(f"{held}{f' of {_size(budget)}' if budget else ''} on {printable(device)}")
+    on_host = f"{_size(sum(model['host_bytes'] for model in models))} of {_size(report['max_host_bytes'])} on host"
+    yield _row("weights", ", ".join([*totals, on_host]))
+    yield from (Text(printable(f"{each['name']}: {each['error']}"), "red") for each in models if each["error"])
 
 
 def percentile(then: Status, now: Status, share: float) -> str:

@@ -17,6 +17,7 @@ from typer.core import TyperArgument, TyperCommand, TyperOption
 from vattn.cli.config_file import read_config_file
 from vattn.runtime import setting_values as parse
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.multimodel.settings import MODEL_SETTINGS, check_entries
 from vattn.runtime.vllm_flags import FLAGS, SHORT_SPELLINGS, Arity
 from vattn.runtime.vllm_settings import flag_spelling, from_json_or_text, negated_switch, translate
 
@@ -47,10 +48,16 @@ def rewrite(arguments: Sequence[str], options: Mapping[str, TyperOption], positi
     if not line.read(arguments):
         return ["--help"]
     values, positionals = line.values, line.positionals
+    if "models" in values:
+        raise ConfigError("There is no flag --models. Give the models as arguments, or list them in a --config file.")
     if "model" in values:
         positionals.insert(0, values.pop("model"))
     if "config" in values:
         from_file = line.read_file(values.pop("config"))
+        if "models" in from_file:
+            if positionals or "model" in from_file:
+                raise ConfigError("The --config file has a list of models, so leave out MODEL and the key model.")
+            positionals += [entry["model"] for entry in from_file["models"]]
         if (model := from_file.pop("model", None)) is not None and len(positionals) < positional_count:
             positionals.insert(0, _as_text(model))
         values = {name: value for name, value in from_file.items() if name not in values} | values
@@ -133,8 +140,20 @@ class _CommandLine:
 
     def read_file(self, path: str) -> dict[str, Any]:
         """The values in a --config file, by the flag's name."""
+        given = read_config_file(path)
+        if "models" not in given or "models" not in self._options:
+            return self._read_keys(given, path)
+        entries = check_entries(given.pop("models"), self._options.keys() - MODEL_SETTINGS)
+        return self._read_keys(given, path) | {"models": [self._read_entry(each, path) for each in entries]}
+
+    def _read_entry(self, entry: Mapping[str, Any], path: str) -> dict[str, Any]:
+        """A key with no value stays, since it takes back what the flags or the rest of the file set for all models."""
+        unset = {key.replace("-", "_"): None for key, value in entry.items() if value is None}
+        return unset | self._read_keys(entry, f"the entry for {entry['model']} in {path}")
+
+    def _read_keys(self, given: Mapping[str, Any], path: str) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for key, value in read_config_file(path).items():
+        for key, value in given.items():
             spelled, _, dotted_key = key.removeprefix("--").partition(".")
             spelling = self._resolve("--" + spelled)
             if spelling is None or spelling.name == "config":

@@ -54,6 +54,9 @@ class AsyncClient(BaseClient, AsyncChatMixin, AsyncPoolingMixin):
         info: pb.ModelInfo = await self._call_unary("GetModelInfo", pb.GetModelInfoRequest())
         return info
 
+    async def list_models(self) -> list[pb.ModelInfo]:
+        return list((await self._call_unary("ListModels", pb.ListModelsRequest())).models)
+
     async def memory_info(self) -> pb.MemoryInfo:
         info: pb.MemoryInfo = await self._call_unary("GetMemoryInfo", pb.GetMemoryInfoRequest())
         return info
@@ -81,7 +84,7 @@ class AsyncClient(BaseClient, AsyncChatMixin, AsyncPoolingMixin):
         if self._loop is not asyncio.get_running_loop():
             self._loop, self._channel = asyncio.get_running_loop(), self._connect(grpc.aio)
             self._stub = InferenceStub(self._channel)
-        rpc = getattr(self._stub, method)(request, **options)
+        rpc = getattr(self._stub, method)(self._with_model(request), **options)
         try:
             yield rpc
         except asyncio.CancelledError:  # closing the channel raises it too, in tasks that no one has cancelled

@@ -61,6 +61,9 @@ class Client(BaseClient, ChatMixin, PoolingMixin):
         info: pb.ModelInfo = self._call_unary("GetModelInfo", pb.GetModelInfoRequest())
         return info
 
+    def list_models(self) -> list[pb.ModelInfo]:
+        return list(self._call_unary("ListModels", pb.ListModelsRequest()).models)
+
     def memory_info(self) -> pb.MemoryInfo:
         info: pb.MemoryInfo = self._call_unary("GetMemoryInfo", pb.GetMemoryInfoRequest())
         return info
@@ -92,7 +95,7 @@ class Client(BaseClient, ChatMixin, PoolingMixin):
                 self._channel = self._connect(grpc)
                 self._stub = InferenceStub(self._channel)
         try:
-            return getattr(self._stub, method)(request, **options)
+            return getattr(self._stub, method)(self._with_model(request), **options)
         except ValueError:  # what gRPC raises if another thread has closed the channel meanwhile
             self._check_open()
             raise

@@ -31,6 +31,7 @@ class BaseClient:
         self,
         address: str = "127.0.0.1:50051",
         *,
+        model: str | None = None,
         api_key: str | None = None,
         tls: bool | str | PathLike[str] = False,
         application: str | None = None,
@@ -39,6 +40,7 @@ class BaseClient:
     ) -> None:
         """It connects at the first call.
 
+        `model` picks one of the server's models, by default its first.
         `tls` is True to trust the usual authorities, or the PEM file of those to trust. `application` picks one of
         several under Ray Serve. `timeout` is in seconds, for a whole call with its retries.
         """
@@ -47,11 +49,13 @@ class BaseClient:
         for name, value in (("api_key", api_key), ("application", application)):
             if value is not None and not (isinstance(value, str) and value.isascii() and value.isprintable()):
                 raise ConfigError(f"{name} must be printable ASCII text, with no line break.")
+        if model is not None and not (isinstance(model, str) and model and model.isprintable()):
+            raise ConfigError(f"model must be None, or the name of one of the server's models, not {brief(model)}.")
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 1e7):
             raise ConfigError(f"timeout must be None, or seconds above 0 and at most 1e7, not {brief(timeout)}.")
         if not isinstance(retries, int) or retries < 0:
             raise ConfigError(f"retries must be a whole number of at least 0, not {brief(retries)}.")
-        self._address, self._timeout, self._retries = address, timeout, retries
+        self._address, self._model, self._timeout, self._retries = address, model, timeout, retries
         metadata = {"authorization": api_key and f"Bearer {api_key}", "application": application}
         self._metadata = tuple((key, value) for key, value in metadata.items() if value)
         self._credentials = grpc.ssl_channel_credentials(_authorities(tls)) if tls else None
@@ -62,6 +66,12 @@ class BaseClient:
         if self._credentials:
             return api.secure_channel(self._address, self._credentials, [*OPTIONS.items()])
         return api.insecure_channel(self._address, [*OPTIONS.items()])
+
+    def _with_model(self, request: Any) -> Any:
+        """Without a model the field stays unset, so that an older server accepts the request."""
+        if self._model and "model" in request.DESCRIPTOR.fields_by_name:
+            request.model = self._model
+        return request
 
     def _check_open(self) -> None:
         if self._closed:

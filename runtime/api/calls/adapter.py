@@ -11,12 +11,11 @@ from vattn.runtime.api.calls.events import Event, Usage
 from vattn.runtime.api.calls.json_parts import Json
 from vattn.runtime.api.calls.request import CallRequest
 from vattn.runtime.api.calls.validation import RequestModel, Text, validate
+from vattn.runtime.api.common.directory import ModelDirectory, ServedModel
 from vattn.runtime.api.common.error_reports import ErrorReport
 from vattn.runtime.config import ServerLimits
-from vattn.runtime.errors import UnknownModelError
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.prompts import Prompt
-from vattn.runtime.sampling_params import brief
 
 
 class CallContext(NamedTuple):
@@ -87,14 +86,12 @@ class Route(Generic[BodyType]):
     response_schema: type[BaseModel]  # For /openapi.json.
     errors: ErrorFormat
 
-    def read(self, value: Any, model_names: Sequence[str]) -> BodyType:
-        """Validate a parsed body, or raise InvalidRequestError."""
-        model = value.get("model") if isinstance(value, dict) else None
-        if model and isinstance(model, str):
-            check_model_name(model, model_names)
-        return validate(self.body, value)
+    def read(self, value: Any, directory: ModelDirectory) -> tuple[ServedModel, BodyType]:
+        """Find a parsed body's model and validate the body, or raise InvalidRequestError."""
+        return directory.resolve(requested_model(value)), validate(self.body, value)
 
 
-def check_model_name(name: str, model_names: Sequence[str]) -> None:
-    if name not in model_names:
-        raise UnknownModelError(f"The model {brief(name)} does not exist. Served: {', '.join(model_names)}.")
+def requested_model(body: Any) -> str | None:
+    """The `model` of a body that is not validated yet. One of the wrong type is left for validation to refuse."""
+    name = body.get("model") if isinstance(body, dict) else None
+    return name if isinstance(name, str) else None

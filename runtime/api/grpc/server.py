@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from vattn.protos.v1 import inference_pb2
 from vattn.runtime.api.common.auth import ApiKeys
+from vattn.runtime.api.common.directory import ModelNames
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
 from vattn.runtime.api.grpc.servicer import Servicer, check_key, fail
@@ -57,7 +58,7 @@ class _Health(health.aio.HealthServicer):
             self._gate.check_live()
             live = True
             self._gate.check_ready()
-            ready = not self._gate.frontend.engine.is_sleeping
+            ready = not self._gate.models.is_sleeping(None)
         for name, good in ((health.OVERALL_HEALTH, ready), (SERVICE_NAME, ready), (LIVENESS, live)):
             if good != self._published.get(name):
                 self._published[name] = good
@@ -120,7 +121,7 @@ async def start_grpc(
     *,
     host: str,
     port: int,
-    model_names: Sequence[str],
+    model_names: ModelNames,
     api_keys: ApiKeys,
     tls: tuple[bytes, bytes] | None,
 ) -> GrpcServer:

@@ -3,7 +3,6 @@
 Under Ray Serve it runs in another process than the `Servicer`.
 """
 
-import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
@@ -11,6 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.calls.call import Call
 from vattn.runtime.api.calls.request import CallRequest
+from vattn.runtime.api.common.directory import ModelDirectory, ModelNames, ServedModel
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.limits import (
     check_chat_nesting,
@@ -26,6 +26,7 @@ from vattn.runtime.api.grpc.whole_response import SerializedMessage, WholeRespon
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.pooling import pooling_results
+from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.frontend.streaming import collect_outputs, count_items, run_output_work
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
@@ -37,8 +38,8 @@ from vattn.runtime.version import __version__
 class InferenceService:
     """For one asyncio loop. Cancelling a call, or closing a stream, aborts its requests."""
 
-    def __init__(self, model_names: Sequence[str], gate: Gate) -> None:
-        self._model_names, self._gate = list(model_names), gate
+    def __init__(self, model_names: ModelNames, gate: Gate) -> None:
+        self._directory, self._gate = ModelDirectory(model_names, lambda: gate.models.frontends), gate
         self._abortable: set[Generation] = set()
 
     async def generate(self, request: pb.GenerateRequest) -> SerializedMessage:
@@ -59,15 +60,16 @@ class InferenceService:
 
     async def pool(self, request: PoolingMessage) -> SerializedMessage:
         """Embed and Score. Returns a PoolingResponse."""
-        self._check_ready()
-        frontend, limits, size = self._gate.frontend, self._gate.limits, request.ByteSize()
+        model = self._ready_model(request.model)
+        frontend, limits, size = model.frontend, self._gate.limits, request.ByteSize()
         check_prompt_count(limits, count_inputs(request))  # Before any time is spent on them.
         check_label("cache_salt", request.params.cache_salt)
-        with self._gate.enter() as count_requests:
+        with self._gate.enter() as count_in_server:
             task = await run_in_thread_if_large("parse", size, lambda: read_task(request))
-            call = await Call.prepare(frontend, CallRequest((), pooling=task), limits, size)
-            count_requests(call.generations)
-            outputs = await collect_outputs(frontend, call.generations)
+            async with self._gate.use_model(model.number, count_in_server) as count_requests:
+                call = await Call.prepare(frontend, CallRequest((), pooling=task), limits, size)
+                count_requests(call.generations)
+                outputs = await collect_outputs(frontend, call.generations)
 
         def serialize() -> SerializedMessage:
             return SerializedMessage(b"".join(map(serialize_result, pooling_results(task, outputs))))
@@ -82,85 +84,103 @@ class InferenceService:
         return pb.AbortResponse(aborted=len(found))
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        frontend = self._directory.resolve(request.model).frontend
+
         def tokenize() -> pb.TokenizeResponse:
             prompt = read_chat(request.chat) if request.HasField("chat") else request.text
             if isinstance(prompt, Chat):
                 check_chat_nesting(self._gate.limits, prompt)
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
-            text, token_ids = self._gate.frontend.tokenize(prompt, special)
+            text, token_ids = frontend.tokenize(prompt, special)
             return pb.TokenizeResponse(token_ids=token_ids, text=text)
 
-        may_have_images = self._gate.frontend.images and request.HasField("chat")
+        may_have_images = frontend.images and request.HasField("chat")
         return await run_in_thread("images" if may_have_images else "tokenize", request.ByteSize(), tokenize)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        text = await run_in_thread(
-            "tokenize", request.ByteSize(), lambda: self._gate.frontend.detokenize(request.token_ids[:])
-        )
+        frontend = self._directory.resolve(request.model).frontend
+        text = await run_in_thread("tokenize", request.ByteSize(), lambda: frontend.detokenize(request.token_ids[:]))
         return pb.DetokenizeResponse(text=text)
 
     async def get_model_info(self, request: pb.GetModelInfoRequest) -> pb.ModelInfo:
-        tokenizer = self._gate.frontend.tokenizer
-        return pb.ModelInfo(
-            names=self._model_names,
-            max_model_len=self._gate.frontend.engine.max_model_len,
-            vocab_size=self._gate.frontend.model.vocab_size,
-            has_tokenizer=tokenizer is not None,
-            has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
-            version=__version__,
-        )
+        return _model_info(self._directory.resolve(request.model))
+
+    async def list_models(self, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=map(_model_info, self._directory.all()))
 
     async def get_memory_info(self, request: pb.GetMemoryInfoRequest) -> pb.MemoryInfo:
-        stats = self._gate.frontend.engine.stats()
+        stats = self._directory.resolve(request.model).frontend.engine.stats()
         return pb.MemoryInfo(**{name: getattr(stats, name) for name in pb.MemoryInfo.DESCRIPTOR.fields_by_name})
 
     async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
-        await asyncio.to_thread(self._gate.frontend.engine.reset_prefix_cache)
+        await self._gate.models.reset_prefix_cache(self._directory.number_of(request.model))
         return pb.ResetPrefixCacheResponse()
 
-    def _check_ready(self) -> None:
+    def _ready_model(self, name: str) -> ServedModel:
         """A request that is refused here has not run, so its caller may try again, or elsewhere."""
+        model = self._directory.resolve(name)
         try:
-            self._gate.frontend.engine.check_ready()
+            self._gate.models.check_ready(model.number)
+        except UnavailableError:
+            raise
         except EngineError as error:
             raise UnavailableError(str(error)) from None
+        return model
 
-    def _read_request(self, request: pb.GenerateRequest, stream: bool) -> CallRequest:
+    def _read_request(self, frontend: Frontend, request: pb.GenerateRequest, stream: bool) -> CallRequest:
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
         check_prompt_count(self._gate.limits, len(request.prompts))  # Before any time is spent on them.
-        shared = functools.cache(lambda: self._read_params(request.sampling_params))
-        prompts = for_each_prompt(self._read_prompt, [(prompt, shared) for prompt in request.prompts])
+        shared = functools.cache(lambda: self._read_params(frontend, request.sampling_params))
+        prompts = for_each_prompt(
+            functools.partial(self._read_prompt, frontend), [(prompt, shared) for prompt in request.prompts]
+        )
         request_ids = [prompt.request_id for prompt in request.prompts]
         return CallRequest(prompts, stream, whole_choices=request.whole_outputs, request_ids=request_ids)
 
-    def _read_prompt(self, message: pb.Prompt, shared: Callable[[], SamplingParams]) -> tuple[Prompt, SamplingParams]:
-        params = self._read_params(message.sampling_params) if message.HasField("sampling_params") else shared()
+    def _read_prompt(
+        self, frontend: Frontend, message: pb.Prompt, shared: Callable[[], SamplingParams]
+    ) -> tuple[Prompt, SamplingParams]:
+        has_own = message.HasField("sampling_params")
+        params = self._read_params(frontend, message.sampling_params) if has_own else shared()
         check_label("request_id", message.request_id)
         if isinstance(prompt := read_prompt(message), Chat):
             check_chat_nesting(self._gate.limits, prompt)
         return prompt, params
 
-    def _read_params(self, message: pb.SamplingParams) -> SamplingParams:
+    def _read_params(self, frontend: Frontend, message: pb.SamplingParams) -> SamplingParams:
         check_list_lengths(self._gate.limits, functools.partial(getattr, message))
-        params = read_params(message, self._gate.frontend.sampling_defaults.fields)
+        params = read_params(message, frontend.sampling_defaults.fields)
         check_params(self._gate.limits, params)
         return params
 
     @contextlib.asynccontextmanager
     async def _admitted(self, request: pb.GenerateRequest, stream: bool) -> AsyncIterator[Call]:
         """Within the block the prompts have their places in the queue, and `abort` can find them."""
-        self._check_ready()
-        with self._gate.enter() as count_requests:
-            size = request.ByteSize()
-            wanted = await run_in_thread_if_large("parse", size, lambda: self._read_request(request, stream))
-            call = await Call.prepare(self._gate.frontend, wanted, self._gate.limits, size)
-            count_requests(call.generations)
-            self._abortable.update(call.generations)
-            try:
-                yield call
-            finally:
-                self._abortable.difference_update(call.generations)
+        model, size = self._ready_model(request.model), request.ByteSize()
+        with self._gate.enter() as count_in_server:
+            read = functools.partial(self._read_request, model.frontend, request, stream)
+            wanted = await run_in_thread_if_large("parse", size, read)
+            async with self._gate.use_model(model.number, count_in_server) as count_requests:
+                call = await Call.prepare(model.frontend, wanted, self._gate.limits, size)
+                count_requests(call.generations)
+                self._abortable.update(call.generations)
+                try:
+                    yield call
+                finally:
+                    self._abortable.difference_update(call.generations)
+
+
+def _model_info(model: ServedModel) -> pb.ModelInfo:
+    tokenizer = model.frontend.tokenizer
+    return pb.ModelInfo(
+        names=model.names,
+        max_model_len=model.frontend.engine.max_model_len,
+        vocab_size=model.frontend.model.vocab_size,
+        has_tokenizer=tokenizer is not None,
+        has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
+        version=__version__,
+    )
 
 
 def _acceptance_message(generations: Sequence[Generation]) -> pb.GenerateResponse:

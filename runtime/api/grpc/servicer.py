@@ -76,6 +76,9 @@ class Servicer:
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, grpc_context: Any) -> pb.ModelInfo:
         return await self._answer(self._service.get_model_info, request, grpc_context)
 
+    async def ListModels(self, request: pb.ListModelsRequest, grpc_context: Any) -> pb.ListModelsResponse:
+        return await self._answer(self._service.list_models, request, grpc_context)
+
     async def GetMemoryInfo(self, request: pb.GetMemoryInfoRequest, grpc_context: Any) -> pb.MemoryInfo:
         return await self._answer(self._service.get_memory_info, request, grpc_context)
 

@@ -14,6 +14,7 @@ from vattn.runtime.errors import (
     OverloadedError,
     TooLargeError,
     UnavailableError,
+    UnknownModelError,
     VattnError,
     error_code,
 )
@@ -28,6 +29,7 @@ CODE_SEPARATOR = " code="
 MIN_TRANSPORT_LIMIT = 4 * 2**20
 STATUSES: dict[type[VattnError], grpc.StatusCode] = {  # A class comes before its base class.
     ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnknownModelError: grpc.StatusCode.INVALID_ARGUMENT,
     TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -44,7 +45,7 @@ def build_app(
     settings: HttpSettings,
     server_name: str = "0",
 ) -> FastAPI:
-    """`server_name` tells the request counts of several servers apart, where they share an address."""
+    """`model_name` is the first model's. `server_name` tells the request counts of servers at one address apart."""
 
     async def check_key(request: Request) -> None:
         # Anthropic's clients send x-api-key. Some send both headers, of which only one is meant for this server.
@@ -93,16 +94,20 @@ def build_app(
 
     @(app if settings.public_metrics else guarded).get("/metrics")
     async def read_metrics() -> Response:
-        snapshot = metrics.Snapshot(model_name, await service.stats(), server_name, request_counts)
+        snapshot = metrics.Snapshot(
+            model_name, await service.stats(), server_name, request_counts, await service.sharing()
+        )
         return Response(snapshot.render(), media_type=metrics.CONTENT_TYPE)
 
     @guarded.get("/status")
     async def status() -> Response:
-        return JSONResponse({"model": model_name, "engines": await service.status()})
+        engines, sharing = await service.status(), await service.sharing()
+        of_several = {} if sharing is None else {"sharing": [asdict(each) for each in sharing]}
+        return JSONResponse({"model": model_name, "engines": engines, **of_several})
 
     @guarded.get("/is_sleeping")
-    async def is_sleeping() -> Response:
-        return JSONResponse({"is_sleeping": await service.is_sleeping()})
+    async def is_sleeping(request: Request) -> Response:
+        return JSONResponse({"is_sleeping": await service.is_sleeping(request.query_params.get("model"))})
 
     @guarded.get(MODELS_PATH + "/{model:path}")  # A model's name may have slashes.
     async def model_card(model: str) -> Response:
@@ -144,15 +149,16 @@ async def _read_body(request: Request, limits: ServerLimits) -> bytes:
     return bytes(body)
 
 
-def _command_endpoint(command: Callable[[], Awaitable[None]], lock: asyncio.Lock) -> Endpoint:
+def _command_endpoint(command: Callable[[str | None], Awaitable[None]], lock: asyncio.Lock) -> Endpoint:
     """A command holds a thread while it waits for the engine, as /sleep can for minutes. So they run one at a time."""
 
     async def run(request: Request) -> Response:
+        model = request.query_params.get("model") or None  # An empty name must not stand for every model.
         for option in request.query_params.multi_items():
-            if option != ("level", "1"):  # vLLM's name for the only kind of sleep that vattn has.
+            if option not in (("level", "1"), ("model", model)):  # Level 1 is vLLM's name for the only kind of sleep.
                 raise InvalidRequestError(f"The option {brief('='.join(option))} is not supported.")
         async with lock:
-            await command()
+            await command(model)
         return Response()
 
     return run

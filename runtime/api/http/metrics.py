@@ -6,7 +6,7 @@ time under `vllm:`, for the dashboards, autoscalers and gateways that were made 
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -15,6 +15,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from vattn.runtime.api.http.access import Outcome
+from vattn.runtime.multimodel.policy import State
+from vattn.runtime.multimodel.reports import ModelReport, SharingReport
 from vattn.runtime.scheduling.stats import Histogram, Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -75,6 +77,24 @@ HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
     "request_prompt_tokens": (lambda s: s.request_prompt_tokens, "Prompt lengths of finished requests."),
     "request_generation_tokens": (lambda s: s.request_generation_tokens, "Output lengths of finished requests."),
 }
+# A server has these only if it has several models.
+ModelNumbers = dict[str, tuple[Callable[[ModelReport], float], str]]
+MODEL_GAUGES: ModelNumbers = {
+    "model_weight_bytes": (lambda m: m.weight_bytes, "What the model's weights take on each device, when awake."),
+    "model_device_weight_bytes": (lambda m: m.device_bytes, "What they take on each device now."),
+    "model_host_weight_bytes": (lambda m: m.host_bytes, "What they take in host memory now."),
+    "model_calls_waiting": (lambda m: m.waiting, "Calls that wait for the model's turn."),
+}
+MODEL_COUNTERS: ModelNumbers = {
+    "model_wakes": (lambda m: m.switches.wakes, "Times that the model woke."),
+    "model_failed_wakes": (lambda m: m.switches.failed_wakes, "Times that it could not."),
+    "model_wake_seconds": (lambda m: m.switches.wake_seconds, "Time that it took to wake."),
+}
+
+
+def _add_histogram(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    family.add_metric(labels, [*zip(bounds, itertools.accumulate(histogram.counts), strict=True)], histogram.total)
 
 
 @dataclass
@@ -83,6 +103,7 @@ class Snapshot(Collector):
     engines: Mapping[str, Stats]
     server_name: str
     request_counts: Mapping[Outcome, int]
+    sharing: Sequence[SharingReport] | None = None  # With several models. It says whose each engine is.
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -91,10 +112,19 @@ class Snapshot(Collector):
         yield from self._engine_metrics("vattn:", GAUGES | OWN_GAUGES, COUNTERS | OWN_COUNTERS)
         yield from self._engine_metrics("vllm:", GAUGES, COUNTERS)
         yield self._cache_config()
+        if self.sharing:
+            yield from self._model_metrics(self.sharing)
+            yield from self._budget_metrics(self.sharing)
         yield from self._http_metrics()
 
+    def _labelled_engines(self) -> list[tuple[list[str], Stats]]:
+        if self.sharing is None:
+            return [([self.model_name, engine], stats) for engine, stats in self.engines.items()]
+        pairs = ((model.name, engine) for each in self.sharing for model in each.models for engine in model.engines)
+        return [([name, engine], self.engines[engine]) for name, engine in pairs if engine in self.engines]
+
     def _engine_metrics(self, prefix: str, gauges: Numbers, counters: Numbers) -> Iterator[Metric]:
-        engines = [([self.model_name, engine], stats) for engine, stats in self.engines.items()]
+        engines = self._labelled_engines()
         speculates = any(stats.accepted_by_position for _, stats in engines)
         counters = counters | SPECULATION_COUNTERS if speculates else counters
         for kind, table in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
@@ -121,12 +151,34 @@ class Snapshot(Collector):
         for name, (pick, help) in HISTOGRAMS.items():
             histograms = HistogramMetricFamily(prefix + name, help, labels=LABELS)
             for labels, stats in engines:
-                each = pick(stats)
-                bounds = [*map(floatToGoString, each.bounds), "+Inf"]
-                histograms.add_metric(
-                    labels, [*zip(bounds, itertools.accumulate(each.counts), strict=True)], each.total
-                )
+                _add_histogram(histograms, labels, pick(stats))
             yield histograms
+
+    def _model_metrics(self, sharing: Sequence[SharingReport]) -> Iterator[Metric]:
+        """A model with data-parallel replicas has the label of its first engine."""
+        models = [([model.name, model.engines[0]], model) for each in sharing for model in each.models]
+        for kind, table in ((GaugeMetricFamily, MODEL_GAUGES), (CounterMetricFamily, MODEL_COUNTERS)):
+            for name, (read, help) in table.items():
+                family = kind(f"vattn:{name}", help, labels=LABELS)
+                for labels, model in models:
+                    family.add_metric(labels, read(model))
+                yield family
+        states = GaugeMetricFamily("vattn:model_state", "1 for the model's state.", labels=[*LABELS, "state"])
+        waits = HistogramMetricFamily("vattn:model_wait_seconds", "A call's wait for its model.", labels=LABELS)
+        for labels, model in models:
+            for state in State:
+                states.add_metric([*labels, state.value], model.state == state)
+            _add_histogram(waits, labels, model.switches.wait_time)
+        yield from (states, waits)
+
+    def _budget_metrics(self, sharing: Sequence[SharingReport]) -> Iterator[Metric]:
+        """The label `engine` is that of the first model, and tells Serve's replicas apart."""
+        help = "The most that weights may take on a device, or in host memory."
+        budgets = GaugeMetricFamily("vattn:weight_budget_bytes", help, labels=["engine", "memory"])
+        for each in sharing:
+            for memory, size in (each.max_awake_bytes | {"host": each.max_host_bytes}).items():
+                budgets.add_metric([each.models[0].engines[0], memory], size)
+        yield budgets
 
     def _cache_config(self) -> Metric:
         """The Kubernetes inference gateway learns from this how many tokens an engine can cache."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
 from vattn.runtime.api.calls.adapter import CallContext, ResponseWriter
@@ -12,6 +12,7 @@ from vattn.runtime.api.calls.json_parts import to_json
 from vattn.runtime.api.calls.request import CallRequest
 from vattn.runtime.api.calls.response import Response
 from vattn.runtime.api.calls.validation import parse_json
+from vattn.runtime.api.common.directory import ModelDirectory, ModelNames, ServedModel
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.limits import check_nesting
 from vattn.runtime.api.http.status import status_of
@@ -19,12 +20,13 @@ from vattn.runtime.api.openai.models import MODELS_PATH, describe_models
 from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.factory import replicas_of
+from vattn.runtime.multimodel.reports import SharingReport
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.thread_offload import Kind, run_in_thread, run_in_thread_if_large
 
 
 class HttpService(Protocol):
-    """What the routes need from one engine, or from all the replicas of a deployment."""
+    """What the routes need from one server's models, or from all the replicas of a deployment."""
 
     def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
         """The response in pieces: a JSON object if the first begins with "{", and otherwise server-sent events.
@@ -44,37 +46,46 @@ class HttpService(Protocol):
     async def status(self) -> dict[str, Any]:
         """What GET /status says of each engine, by the engine's name."""
 
-    async def reset_prefix_cache(self) -> None: ...
+    async def sharing(self) -> list[SharingReport] | None:
+        """Which model holds what, with one report for each Serve replica. None if there is only one model."""
 
-    async def sleep(self) -> None: ...
+    # These four are about every model, unless they name one.
 
-    async def wake_up(self) -> None: ...
+    async def reset_prefix_cache(self, model: str | None) -> None: ...
 
-    async def is_sleeping(self) -> bool: ...
+    async def sleep(self, model: str | None) -> None: ...
+
+    async def wake_up(self, model: str | None) -> None: ...
+
+    async def is_sleeping(self, model: str | None) -> bool: ...
 
 
 class LocalService:
-    """The `HttpService` of an engine in this process, or of its data-parallel replicas."""
+    """The `HttpService` of the models in this process."""
 
-    def __init__(self, model_names: Sequence[str], gate: Gate, engine_name: str | None = None) -> None:
-        self._model_names, self._gate, self._engine_name = model_names, gate, engine_name
+    def __init__(self, model_names: ModelNames, gate: Gate, engine_name: str | None = None) -> None:
+        self._directory = ModelDirectory(model_names, lambda: gate.models.frontends)
+        self._gate, self._engine_name = gate, engine_name
         self._started = int(time.time())
 
     async def answer(self, path: str, body: bytes, request_id: str | None) -> AsyncGenerator[str, None]:
-        frontend = self._gate.frontend
+        frontends = self._gate.models.frontends
         if path.startswith(MODELS_PATH):
-            yield to_json(describe_models(path, frontend, self._model_names, self._started))
+            yield to_json(describe_models(path, self._directory, self._started))
         elif path in QUERY_ROUTES:
-            kind: Kind = "images" if frontend.images and b"image" in body else "tokenize"
+            kind: Kind = "images" if any(each.images for each in frontends) and b"image" in body else "tokenize"
             yield await run_in_thread(kind, len(body), lambda: self._answer_query(path, body))
         else:
-            with self._gate.enter() as count_requests:
-                call, writer = await self._prepare(path, body, request_id)
-                count_requests(call.generations)
-                response = Response(call, writer)
-                async with contextlib.aclosing(response.run()) as pieces:
-                    async for piece in pieces:
-                        yield piece
+            with self._gate.enter() as count_in_server:
+                model, request, writer = await self._read_call(path, body, request_id)
+                async with self._gate.use_model(model.number, count_in_server) as count_requests:
+                    call = await Call.prepare(model.frontend, request, self._gate.limits, len(body))
+                    del request  # Its prompts take far more memory than the call's compact copy of them.
+                    count_requests(call.generations)
+                    response = Response(call, writer)
+                    async with contextlib.aclosing(response.run()) as pieces:
+                        async for piece in pieces:
+                            yield piece
             for piece in response.end():  # A client that has its whole response finds its place in the queue free.
                 yield piece
 
@@ -90,37 +101,45 @@ class LocalService:
     async def status(self) -> dict[str, Any]:
         return {name: await asyncio.to_thread(status_of, engine) for name, engine in self._engines().items()}
 
-    async def reset_prefix_cache(self) -> None:
-        await asyncio.to_thread(self._gate.frontend.engine.reset_prefix_cache)
+    async def sharing(self) -> list[SharingReport] | None:
+        if not self._gate.loaded or not (report := self._gate.loaded.report()):
+            return None
+        labels = {engine: label for label, engine in self._engines().items()}
+        for model, frontend in zip(report.models, self._gate.loaded.frontends, strict=True):
+            model.engines = [labels[engine] for engine in replicas_of(frontend.engine)]
+        return [report]
 
-    async def sleep(self) -> None:
-        await asyncio.to_thread(self._gate.frontend.engine.sleep)
+    async def reset_prefix_cache(self, model: str | None) -> None:
+        await self._gate.models.reset_prefix_cache(self._directory.number_of(model))
 
-    async def wake_up(self) -> None:
-        await asyncio.to_thread(self._gate.frontend.engine.wake_up)
+    async def sleep(self, model: str | None) -> None:
+        await self._gate.models.sleep(self._directory.number_of(model))
 
-    async def is_sleeping(self) -> bool:
-        return self._gate.frontend.engine.is_sleeping
+    async def wake_up(self, model: str | None) -> None:
+        await self._gate.models.wake_up(self._directory.number_of(model))
+
+    async def is_sleeping(self, model: str | None) -> bool:
+        return self._gate.models.is_sleeping(self._directory.number_of(model))
 
     def _engines(self) -> dict[str, Engine]:
         """By their labels, which are numbers from 0. Under Ray Serve they begin with the Serve replica's name."""
-        engines, name = replicas_of(self._gate.frontend.engine), self._engine_name
-        if name and len(engines) == 1:
+        engines = [engine for each in self._gate.models.frontends for engine in replicas_of(each.engine)]
+        if (name := self._engine_name) and len(engines) == 1:
             return {name: engines[0]}
         return {f"{name}-{number}" if name else str(number): engine for number, engine in enumerate(engines)}
 
-    async def _prepare(self, path: str, body: bytes, request_id: str | None) -> tuple[Call, ResponseWriter]:
-        frontend, limits = self._gate.frontend, self._gate.limits
+    async def _read_call(
+        self, path: str, body: bytes, request_id: str | None
+    ) -> tuple[ServedModel, CallRequest, ResponseWriter]:
+        def read() -> tuple[ServedModel, CallRequest, ResponseWriter]:
+            model, checked = CALL_ROUTES[path].read(self._parse(body), self._directory)
+            return model, *checked.adapt(CallContext(model.frontend, model.name, request_id, self._gate.limits))
 
-        def read() -> tuple[CallRequest, ResponseWriter]:
-            context = CallContext(frontend, self._model_names[0], request_id, limits)
-            return CALL_ROUTES[path].read(self._parse(body), self._model_names).adapt(context)
-
-        request, writer = await run_in_thread_if_large("parse", len(body), read)
-        return await Call.prepare(frontend, request, limits, len(body)), writer
+        return await run_in_thread_if_large("parse", len(body), read)
 
     def _answer_query(self, path: str, body: bytes) -> str:
-        return to_json(QUERY_ROUTES[path].read(self._parse(body), self._model_names).answer(self._gate.frontend))
+        model, checked = QUERY_ROUTES[path].read(self._parse(body), self._directory)
+        return to_json(checked.answer(model.frontend))
 
     def _parse(self, body: bytes) -> Any:
         value = parse_json(body)
