@@ -30,6 +30,11 @@ class Arena:
     def size(self) -> int:
         return len(self._handles) * PAGE
 
+    @property
+    def contents(self) -> torch.Tensor:
+        """The bytes of all its tensors."""
+        return self._bytes[: self._used]
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start = round_up(self._used, ALIGNMENT)
         end = start + math.prod(shape) * dtype.itemsize
@@ -51,9 +56,18 @@ class Arena:
 
     def clear(self) -> None:
         """Releases the memory. Until it is allocated again, touching any of the tensors faults."""
+        self.unmap()
+        self._used = 0
+
+    def unmap(self) -> None:
+        """Releases the memory too, but keeps the tensors' addresses for `remap`."""
         self._backend.mark().synchronize()
         self._drop_pages(0)
-        self._used = 0
+
+    def remap(self) -> None:
+        """Puts memory behind all the tensors again. Their values are undefined."""
+        while self.size < self._used:
+            self._add_page()
 
     def _drop_pages(self, kept: int) -> None:
         while len(self._handles) > kept:

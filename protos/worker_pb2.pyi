@@ -7,16 +7,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Command(_message.Message):
-    __slots__ = ("step", "masks", "sleep", "wake_up")
+    __slots__ = ("step", "masks", "sleep", "wake_up", "update")
     STEP_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     SLEEP_FIELD_NUMBER: _ClassVar[int]
     WAKE_UP_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
     step: Step
     masks: TokenMasks
     sleep: Sleep
     wake_up: WakeUp
-    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[TokenMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ...) -> None: ...
+    update: WeightUpdate
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[TokenMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ..., update: _Optional[_Union[WeightUpdate, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("step", "control")
@@ -59,12 +61,43 @@ class TokenMasks(_message.Message):
     def __init__(self, bits: _Optional[bytes] = ...) -> None: ...
 
 class Sleep(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("keep_weights",)
+    KEEP_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    keep_weights: bool
+    def __init__(self, keep_weights: _Optional[bool] = ...) -> None: ...
 
 class WakeUp(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("skipped",)
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    skipped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, skipped: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class WeightUpdate(_message.Message):
+    __slots__ = ("shared_id", "pieces")
+    class Pieces(_message.Message):
+        __slots__ = ("items",)
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        items: _containers.RepeatedCompositeFieldContainer[TensorPiece]
+        def __init__(self, items: _Optional[_Iterable[_Union[TensorPiece, _Mapping]]] = ...) -> None: ...
+    SHARED_ID_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    shared_id: int
+    pieces: WeightUpdate.Pieces
+    def __init__(self, shared_id: _Optional[int] = ..., pieces: _Optional[_Union[WeightUpdate.Pieces, _Mapping]] = ...) -> None: ...
+
+class TensorPiece(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "start", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    start: int
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("req_id", "start", "end", "block", "state_block")

@@ -168,7 +168,9 @@ class EngineConfig:
         parse.choice("fp8", "awq", "gptq", "mxfp4", "modelopt", **QUANTIZATION_ALIASES),
         "fp8 quantises the weights as they load. A quantised checkpoint needs no flag, and must match any given.",
     )
-    seed: int | None = setting(None, parse.number(int, 0), "The seed for requests that have none of their own.")
+    seed: int | None = setting(
+        None, parse.number(int, 0), "The seed for dummy weights, and for requests that have none."
+    )
     generation_config: str | None = setting(
         None, parse.text, "Take sampling defaults from generation_config.json: auto for the model's, or a folder's."
     )
@@ -278,6 +280,11 @@ class EngineConfig:
     @property
     def num_workers(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
+
+    @property
+    def runs_in_process(self) -> bool:
+        """Whether its one worker shares the driver's process."""
+        return self.num_workers == 1 and self.distributed_executor_backend in ("auto", "uni")
 
     def read_model(self) -> ModelConfig:
         pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)

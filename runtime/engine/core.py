@@ -13,11 +13,14 @@ from concurrent.futures import Future
 
 from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.commands import WorkerCommands
+from vattn.runtime.engine.held_requests import HeldRequests, PauseMode
 from vattn.runtime.engine.losses import Losses
 from vattn.runtime.engine.occupancy import Occupancy, measure_occupancy
 from vattn.runtime.engine.recovery import Recovery
 from vattn.runtime.engine.startup import context_limit, open_ledger
 from vattn.runtime.engine.token_masks import MaskBuilder
+from vattn.runtime.engine.weight_state import WeightState
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
 from vattn.runtime.scheduling.request import Request
@@ -54,9 +57,13 @@ class Engine:
         self.error: EngineError | None = None  # why it has stopped
         self.recovering = False  # its workers are being replaced; requests wait meanwhile
         self.is_sleeping = False  # also while it is on its way to sleep
+        self.is_refusing = False  # it is paused, and takes no requests meanwhile
+        self.weights = WeightState()
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
         self._scheduler = Scheduler(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
+        self._commands = WorkerCommands(executor, config.tensor_parallel_size, self.weights, self._scheduler.stats)
+        self._held = HeldRequests()
         self._in_flight: deque[ScheduledStep] = deque()
         self._recovery: Recovery | None = None
         if config.max_worker_restarts and isinstance(executor, RestartableExecutor):
@@ -64,7 +71,6 @@ class Engine:
                 config, executor, self._scheduler, self._in_flight, self._serve_callers, losses or Losses()
             )
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._sleep_changes: deque[tuple[bool, Future[None]]] = deque()  # True to sleep; they wait until it is idle
         self._resets: list[Future[None]] = []  # answered once no idle page is left
         # Nothing enters the inbox after `error` is set. It is re-entrant, as the garbage collector may abort a stream.
         self._accepting = threading.RLock()
@@ -73,15 +79,26 @@ class Engine:
         gc.collect()  # otherwise the first large call pays for a full collection of all that was just imported
         self._thread.start()
 
-    def check_ready(self) -> None:
-        """Raise if the engine would not take a request."""
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are on the device. A sleeping engine's may be, to be updated."""
+        return self._commands.has_weights
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the engine would not take a request."""
         if self.error or self.is_sleeping:
-            raise EngineError(str(self.error or "The engine is asleep; wake it up first."))
+            return str(self.error or "The engine is asleep; wake it up first.")
+        return "The engine is paused; resume it first." if self.is_refusing else self.weights.refusal
+
+    def check_ready(self) -> None:
+        if refusal := self.refusal:
+            raise EngineError(refusal)
 
     def submit(self, requests: Sequence[Request]) -> None:
         with self._accepting:
             self.check_ready()
-            self._post(lambda: self._scheduler.add(*requests))
+            self._post(functools.partial(self._queue, requests))
 
     def finish(self, requests: Sequence[Request], reason: str = "abort") -> None:
         """End requests early. Their memory is free from the next step on."""
@@ -92,6 +109,7 @@ class Engine:
         """A copy, taken without waiting for the step that is running."""
         stats = copy.copy(self._scheduler.stats)
         stats.finished = stats.finished.copy()
+        stats.waiting += len(self._held)
         return copy.deepcopy(stats)
 
     def occupancy(self) -> Occupancy:
@@ -101,22 +119,65 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Forget every cached token, and give the pages back."""
-        self._wait_for(self._resets.append)
+        self._post_with_future(self._resets.append).result()
 
-    def sleep(self) -> None:
-        """Refuse new requests, let the others finish, then give up the cache and the weights."""
+    def hold(self, reason: str, mode: PauseMode) -> None:
+        """Keep new requests waiting until `release`. Those that it has are aborted, left to finish, or held too."""
+
+        def hold() -> None:
+            self._held.reasons.add(reason)
+            self._held.wants_all |= mode == "keep"
+            if mode == "abort":
+                for request in [*self._scheduler.running, *self._scheduler.waiting, *self._held]:
+                    self._scheduler.finish(request, "abort")
+
+        self._post(hold)
+
+    def release(self, reason: str) -> None:
+        def release() -> None:
+            self._held.reasons.discard(reason)
+            for call in self._held.release():  # they are held again if there is another reason
+                self._queue(call)
+
+        self._post(release)
+
+    def run_when_idle(self, command: Command | None = None) -> Future[None]:
+        """Have the workers run a command that is no step, once every request that is not held has finished."""
+        return self._post_with_future(functools.partial(self._commands.add, command))
+
+    def sleep(self, level: int | None = None) -> None:
+        """Refuse new requests, let the others finish, then give up the cache and the weights.
+
+        Level 1 keeps the weights in host memory, and level 2 does not. By default, only updated weights are kept.
+        """
         with self._changing_sleep:
             with self._accepting:
-                was_awake, self.is_sleeping = not self.is_sleeping, True
-            if was_awake:
-                self._wait_for(lambda done: self._sleep_changes.append((True, done)))
+                was_sleeping, self.is_sleeping = self.is_sleeping, True
+            stats, keep = self._scheduler.stats, level == 1 or (level is None and bool(self.weights.updated))
+            keep = keep and (self.has_weights or bool(stats.host_weight_bytes))
+            try:
+                self.run_when_idle(Command(sleep=Sleep(keep_weights=keep))).result()
+            except EngineError:
+                if not self.error:  # some rank lacks the host memory, and the others have left the device
+                    self._load_weights()
+                    self.is_sleeping = was_sleeping
+                raise
 
-    def wake_up(self) -> None:
+    def wake_up(self, only_weights: bool = False) -> None:
         """If there is no room for the weights, this raises and the engine stays asleep."""
         with self._changing_sleep:
             if self.is_sleeping:
-                self._wait_for(lambda done: self._sleep_changes.append((False, done)))
-                self.is_sleeping = False
+                self._load_weights()
+                self.is_sleeping = only_weights
+
+    def _load_weights(self) -> None:
+        try:
+            self.run_when_idle(Command(wake_up=WakeUp(skipped=self.weights.missing))).result()
+        except EngineError:
+            if not self.error:  # the other ranks may have woken
+                keep = bool(self._scheduler.stats.host_weight_bytes)
+                self.run_when_idle(Command(sleep=Sleep(keep_weights=keep))).result()
+            raise
 
     def close(self) -> None:
         """Fail what has not finished, stop the workers and give all memory back."""
@@ -130,11 +191,11 @@ class Engine:
                 self._inbox.put(work)
             return not self.error
 
-    def _wait_for(self, work: Callable[[Future[None]], None]) -> None:
+    def _post_with_future(self, work: Callable[[Future[None]], None]) -> Future[None]:
         done: Future[None] = Future()
         if not self._post(functools.partial(work, done)):
-            raise EngineError(str(self.error))
-        done.result()
+            done.set_exception(EngineError(str(self.error)))
+        return done
 
     def _stop(self, error: EngineError) -> None:
         with self._accepting:
@@ -152,7 +213,10 @@ class Engine:
                     if self.error or not self._recovery:
                         raise
                     self.recovering = True
+                    self._commands.lose_weights("The updated weights were lost with the workers")
                     self._recovery.stop_workers(loss)
+                    if refusal := self.weights.refusal:
+                        self._refuse(list(self._scheduler.waiting), refusal)
                     self._recover(self._recovery)
                     self.recovering = False
         except BaseException as cause:
@@ -164,7 +228,7 @@ class Engine:
             self._read_inbox()
         finally:
             self._fail_requests()
-            for done in [*self._resets, *(done for _, done in self._sleep_changes)]:
+            for done in [*self._resets, *self._commands.futures]:
                 done.set_exception(EngineError(str(self.error)))
             self._scheduler.stats.running = self._scheduler.stats.waiting = 0
             try:
@@ -173,9 +237,26 @@ class Engine:
                 log.warning("The workers did not close cleanly: %s", cause)
 
     def _fail_requests(self) -> None:
-        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+        for request in [*self._scheduler.running, *self._scheduler.waiting, *self._held]:
             request.engine_error, request.finish_reason = self.error, "error"
             request.notify()
+
+    def _queue(self, requests: Sequence[Request]) -> None:
+        """Take the requests of one call. Those that have run before, here or on a lost replica, go first."""
+        if self._held.reasons:
+            return self._held.calls.append(requests)
+        if refusal := self.weights.refusal:
+            self._refuse(requests, refusal)
+        self._scheduler.add(*requests)
+        for request in reversed(requests):
+            if request.cached_tokens is not None and not request.finish_reason:
+                self._scheduler.waiting.put_first(request)
+        return None
+
+    def _refuse(self, requests: Sequence[Request], reason: str) -> None:
+        for request in (request for request in requests if not request.finish_reason):
+            request.engine_error = EngineError(reason)
+            self._scheduler.finish(request, "error")
 
     def _loop(self) -> None:
         scheduler, executor, masks = self._scheduler, self._executor, MaskBuilder(self._scheduler)
@@ -183,6 +264,8 @@ class Engine:
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
             self._read_inbox()
+            if self._held.wants_all and not in_flight:
+                self._held.take_all(scheduler)
             if self._resets:  # at every turn, or what is cached meanwhile would be offloaded instead of dropped
                 scheduler.slots.reset()
             busy = bool(scheduler.running or scheduler.waiting)
@@ -193,7 +276,7 @@ class Engine:
             while len(in_flight) < STEPS_IN_FLIGHT:
                 if in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
                     executor.send(masks.masks_for(in_flight[0]))
-                if not (scheduled := scheduler.schedule(shrink=shrink, force=poll)):
+                if self._held.wants_all or not (scheduled := scheduler.schedule(shrink=shrink, force=poll)):
                     break
                 executor.send(Command(step=scheduled.step))
                 in_flight.append(scheduled)
@@ -206,9 +289,8 @@ class Engine:
                 memory_low = result.memory_low
             elif self._resets and not scheduler.ledger.idle_bytes:
                 self._answer_resets()
-            elif self._sleep_changes and idle:
-                self._change_sleep(*self._sleep_changes[0])
-                self._sleep_changes.popleft()
+            elif self._commands and not busy:
+                self._commands.run_next()
             else:
                 wait = POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
                 try:
@@ -224,18 +306,9 @@ class Engine:
             self.recovering = not sleeping or bool(self._scheduler.waiting)
             if self.recovering:
                 return recovery.restart()
-            if not self._sleep_changes:
+            if not self._commands:
                 time.sleep(POLL_SECONDS)
-                continue
-            asleep, done = self._sleep_changes.popleft()
-            try:
-                if not asleep:
-                    recovery.start_workers()
-            except Exception as problem:
-                done.set_exception(EngineError(str(problem)))
-                continue
-            done.set_result(None)
-            if not asleep:
+            elif self._commands.run_without_workers(recovery.start_workers):
                 return None
 
     def _serve_callers(self) -> None:
@@ -257,15 +330,3 @@ class Engine:
             scheduler.stats.peak_mapped_bytes = scheduler.stats.peak_running_bytes = 0
             while self._resets:
                 self._resets.pop().set_result(None)
-
-    def _change_sleep(self, asleep: bool, done: Future[None]) -> None:
-        if error := self._control(Command(sleep=Sleep()) if asleep else Command(wake_up=WakeUp())):
-            self._control(Command(sleep=Sleep()))  # the other ranks may have woken
-            done.set_exception(EngineError(error))
-        else:
-            done.set_result(None)
-
-    def _control(self, command: Command) -> str:
-        """Run a command that is no step, with nothing in flight. Returns its error, if a rank has one."""
-        self._executor.send(command)
-        return self._executor.receive().control.error

@@ -25,7 +25,8 @@ from vattn.runtime.scheduling.stats import Histogram, Stats
 
 log = logging.getLogger(__name__)
 
-SIZES_OF_THE_MODEL = ("token_bytes", "state_bytes")  # the statistics that are the same for all, and have no total
+# The statistics that are the same for all, and have no total.
+SIZES_OF_THE_MODEL = ("token_bytes", "state_bytes", "weight_bytes")
 
 
 class DataParallelEngine:
@@ -72,6 +73,9 @@ class DataParallelEngine:
     def check_ready(self) -> None:
         if self.error or self.is_sleeping:
             raise EngineError(str(self.error or "The engine is asleep; wake it up first."))
+        refusals = [each.refusal for each in self._live_replicas()]
+        if refusals and all(refusals):
+            raise EngineError(str(refusals[0]))
 
     def submit(self, requests: Sequence[Request]) -> None:
         with self._accepting:
@@ -95,22 +99,22 @@ class DataParallelEngine:
         self._router.submit(self._table.keep_only, [])
         self._on_all(Replica.reset_prefix_cache)
 
-    def sleep(self) -> None:
+    def sleep(self, level: int | None = None) -> None:
         """No replica sleeps before all requests have finished, since it may yet have to take over another's."""
         with self._changing_sleep:
             with self._accepting:
                 self._is_refusing = True
             for reference in self._shared.owners.keyrefs():
-                while (request := reference()) and not request.finish_reason:
+                while (request := reference()) and not request.finish_reason and not self._holds(request):
                     time.sleep(POLL_SECONDS)
             self._router.submit(self._table.keep_only, [])
-            self._on_all(Replica.sleep)
+            self._on_all(lambda replica: replica.sleep(level))
 
-    def wake_up(self) -> None:
+    def wake_up(self, only_weights: bool = False) -> None:
         """If a replica cannot wake, this raises. Those that woke take requests, and the next call tries the rest."""
         with self._changing_sleep:
             try:
-                self._on_all(Replica.wake_up)
+                self._on_all(lambda replica: replica.wake_up(only_weights))
             finally:
                 self._is_refusing = False
 
@@ -122,6 +126,11 @@ class DataParallelEngine:
         for replica in self.replicas:
             replica.close()
         self._router.stop()
+
+    def _holds(self, request: Request) -> bool:
+        """Whether a request waits for the end of a pause."""
+        owner = self._shared.owners.get(request)
+        return bool(owner and owner.is_paused)
 
     def _live_replicas(self) -> list[Replica]:
         return [each for each in self.replicas if not each.error]
@@ -160,6 +169,7 @@ class DataParallelEngine:
         awake = [each for each in self._live_replicas() if not each.is_sleeping]
         if not awake:
             raise EngineError(str(self.error or "The replicas that were awake have failed; wake the others up."))
+        awake = [each for each in awake if not each.weights.refusal] or awake
         return [each for each in awake if not each.recovering] or awake
 
     def _divide(self, requests: Sequence[Request], replicas: list[Replica]) -> dict[Replica, list[Request]]:

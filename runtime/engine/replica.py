@@ -42,12 +42,17 @@ class Replica(Engine):
 
     @property
     def is_ready(self) -> bool:
-        return not (self.error or self.recovering or self.is_sleeping)
+        return not (self.error or self.recovering or self.is_sleeping or self.weights.refusal)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._held.reasons)
 
     @property
     def load(self) -> int:
         """The number of its unfinished requests."""
-        return self._num_taken - self._num_queued + len(self._scheduler.waiting) + len(self._scheduler.running)
+        in_inbox, scheduler = self._num_taken - self._num_queued, self._scheduler
+        return in_inbox + len(self._held) + len(scheduler.waiting) + len(scheduler.running)
 
     @property
     def cache_id(self) -> tuple["Replica", int]:
@@ -61,7 +66,7 @@ class Replica(Engine):
                 return False
             self._shared.owners.update(dict.fromkeys(requests, self))
             self._num_taken += len(requests)
-            return self._post(functools.partial(self._queue, requests))
+            return self._post(functools.partial(self._queue_taken, requests))
 
     def finish_if_owned(self, request: Request) -> None:
         """End a request that is in `endings`. If it has moved on by the time that this is read, its new owner does."""
@@ -79,16 +84,12 @@ class Replica(Engine):
 
     # The rest runs on the engine's thread.
 
-    def _queue(self, requests: Sequence[Request]) -> None:
-        scheduler = self._scheduler
+    def _queue_taken(self, requests: Sequence[Request]) -> None:
         for request in requests:
             if reason := self._shared.endings.get(request):
-                scheduler.finish(request, reason)
-        scheduler.add(*requests)
+                self._scheduler.finish(request, reason)
+        self._queue(requests)
         self._num_queued += len(requests)
-        for request in reversed(requests):
-            if request.cached_tokens is not None and not request.finish_reason:  # it was running on a lost replica
-                scheduler.waiting.put_first(request)
 
     def _serve_callers(self) -> None:
         """Without workers every request is in the queue, and it stays there only until some other replica is ready."""
@@ -105,6 +106,8 @@ class Replica(Engine):
                 self._shared.losses.record(self._in_flight)
                 self._scheduler.start_over(open_ledger(self._config, self._executor.info))
                 self._hand_over()
+                for call in self._held.release():
+                    self._shared.route(call)
                 log.warning("A replica has stopped for good. Replicas that go on: %d.", others)
         finally:
             super()._fail_requests()

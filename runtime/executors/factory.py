@@ -8,7 +8,7 @@ from vattn.workers.spec.model_config import ModelConfig
 
 
 def start_executors(config: EngineConfig, model: ModelConfig) -> list[Executor]:
-    if config.num_workers == 1 and config.distributed_executor_backend in ("auto", "uni"):
+    if config.runs_in_process:
         return [LocalExecutor(worker_config(config, model, local_device(config)))]
     # These are late, so that a local engine does not load gRPC.
     from vattn.runtime.executors.remote import RemoteExecutor

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from typing import Any, Self
 
+from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.frontend.llm import BaseLLM
+from vattn.runtime.frontend.named_tensors import NamedTensors
 from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
 from vattn.runtime.frontend.streaming import collect_outputs, stream_outputs
@@ -36,11 +38,20 @@ class AsyncLLM(BaseLLM, AsyncChatMixin, AsyncPoolingMixin):
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._frontend.engine.reset_prefix_cache)
 
-    async def sleep(self) -> None:
-        await asyncio.to_thread(self._frontend.engine.sleep)
+    async def sleep(self, level: int | None = None, mode: PauseMode = "wait") -> None:
+        await asyncio.to_thread(self._frontend.controls.sleep, level, mode)
 
-    async def wake_up(self) -> None:
-        await asyncio.to_thread(self._frontend.engine.wake_up)
+    async def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        return await asyncio.to_thread(self._frontend.controls.wake_up, tags)
+
+    async def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        await asyncio.to_thread(self._frontend.controls.pause, mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        self._frontend.controls.resume()
+
+    async def update_weights(self, named_tensors: NamedTensors) -> None:
+        await asyncio.to_thread(self._update_weights, named_tensors)
 
     async def _pool(self, task: PoolingTask) -> list[Any]:
         prompts = await asyncio.to_thread(prepare_pooling, self._frontend, task)

@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import queue
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.frontend.generation import Generation
+from vattn.runtime.frontend.named_tensors import NamedTensors, update_from_tensors
 from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import PoolingMixin
 from vattn.runtime.frontend.processor import Frontend
@@ -43,7 +45,11 @@ class BaseLLM:
 
     @property
     def is_sleeping(self) -> bool:
-        return self._frontend.engine.is_sleeping
+        return self._frontend.controls.is_sleeping
+
+    @property
+    def is_paused(self) -> bool:
+        return self._frontend.controls.is_paused
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Return the model's transformers tokenizer. It is a copy, so changing it does not affect the engine."""
@@ -52,6 +58,9 @@ class BaseLLM:
     def _or_defaults(self, params: P | None) -> P | SamplingParams:
         """As in vLLM, the engine's sampling defaults apply only to a call that gives no SamplingParams."""
         return self._frontend.sampling_defaults.params() if params is None else params
+
+    def _update_weights(self, named_tensors: NamedTensors) -> None:
+        update_from_tensors(self._frontend.weight_updates, named_tensors, self._frontend.config.runs_in_process)
 
     def stats(self) -> Stats:
         return self._frontend.engine.stats()
@@ -101,12 +110,30 @@ class LLM(BaseLLM, ChatMixin, PoolingMixin):
     def reset_prefix_cache(self) -> None:
         self._frontend.engine.reset_prefix_cache()
 
-    def sleep(self) -> None:
-        """Let running requests finish, then free the memory of the weights and of the KV cache."""
-        self._frontend.engine.sleep()
+    def sleep(self, level: int | None = None, mode: PauseMode = "wait") -> None:
+        """Free the device's memory. Level 1 keeps the weights in host memory, 2 drops them, and 0 only pauses.
 
-    def wake_up(self) -> None:
-        self._frontend.engine.wake_up()
+        By default they are dropped, unless they have been updated. `mode` is as for `pause_generation`.
+        """
+        self._frontend.controls.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Wake only what `tags` name, of "weights" and "kv_cache", or else all. Returns whether it is fully awake."""
+        return self._frontend.controls.wake_up(tags)
+
+    def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """Run nothing until `resume_generation`. Its requests are aborted, waited for, or kept to go on then."""
+        self._frontend.controls.pause(mode, clear_cache)
+
+    def resume_generation(self) -> None:
+        self._frontend.controls.resume()
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Replace weights by whole tensors from any device, under their names in the checkpoint.
+
+        Running requests finish first, new ones wait, and the prefix cache is emptied.
+        """
+        self._update_weights(named_tensors)
 
     def _pool(self, task: PoolingTask, use_tqdm: bool) -> list[Any]:
         prompts = prepare_pooling(self._frontend, task)

@@ -16,10 +16,12 @@ from vattn.runtime.engine.factory import AnyEngine, start_engine
 from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.factory import start_executors
+from vattn.runtime.frontend.controls import Controls
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.request_filter import build_token_filter
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
+from vattn.runtime.frontend.weight_updates import WeightUpdates
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import NO_IMAGES, Chat, ImagePrompt, ImageSource, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
@@ -76,7 +78,10 @@ class Frontend:
 
             self.images = reader.ImageReader(config, self.model.vision)
         self._seeds = random.Random(config.seed)
-        self.engine = start_engine(config, start_executors(config, self.model))
+        executors = start_executors(config, self.model)
+        self.engine = start_engine(config, executors)
+        self.weight_updates = WeightUpdates(self.engine, self.model, executors[0].info.weights)
+        self.controls = Controls(self.engine, self.weight_updates)
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
         atexit.register(self._finalizer)  # Handlers run last to first, so this one runs before Ray's.
 

@@ -69,6 +69,10 @@ class Stats:
     state_bytes: int = 0  # of one recurrent state; each running request and each snapshot has one
     snapshots: int = 0
 
+    weight_bytes: int = 0  # on the device, while the engine is awake
+    # Of all its workers together. The copy that a sleep at level 1 makes stays, awake too, until a sleep at level 2.
+    host_weight_bytes: int = 0
+
     # Since the start, with speculation.
     drafts: int = 0  # times that a request had draft tokens in a step
     draft_tokens: int = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,19 @@ class Source:
     def rows(self) -> int:
         """How many rows of its parameter it fills."""
         return self.copies * self.local_shape[0]
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if not self.stacked:
+            return self.shape
+        return self.stacked.experts, *self.shape[:: -1 if self.stacked.transposed else 1]
+
+    def part_of(self, stored: Any) -> torch.Tensor:
+        """This rank's part of the stored tensor, which is a tensor or a slice object of safetensors."""
+        transposed = bool(self.stacked and self.stacked.transposed)
+        index = (slice(None),) * (self.dim ^ transposed) + (slice(self.part.start, self.part.stop),)
+        part: torch.Tensor = stored[(self.stacked.expert, *index) if self.stacked else index]
+        return part.T if transposed else part
 
 
 @dataclass(frozen=True)

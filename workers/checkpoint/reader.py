@@ -1,7 +1,6 @@
 """Reads parts of tensors from a checkpoint's safetensors files."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,19 +12,9 @@ from vattn.workers.checkpoint.parameter import Source
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.files import weight_files
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.weights.names import standard_name
 
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")  # as safetensors names them
-
-# Model files use the names of a plain `...ForCausalLM`. A base model is saved without their `model.` prefix, and a
-# multimodal one keeps its text model under `language_model` or `text_model`.
-BODY_PREFIX = re.compile(
-    r"^(model\.)?(language_model\.|text_model\.)?(model\.)?(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)"
-)
-HEAD_PREFIX = re.compile(r"^language_model\.(?=lm_head\.)")
-
-
-def standard_name(stored_name: str) -> str:
-    return HEAD_PREFIX.sub("", BODY_PREFIX.sub("model.", stored_name))
 
 
 class _Entry(NamedTuple):
@@ -60,10 +49,7 @@ class Checkpoint:
 
     def check_shape(self, source: Source) -> None:
         file, stored_name = self._entry(source.name)
-        implied = list(source.shape)
-        if stacked := source.stacked:
-            implied = [stacked.experts, *implied[:: -1 if stacked.transposed else 1]]
-        if (shape := file.get_slice(stored_name).get_shape()) != implied:
+        if (shape := file.get_slice(stored_name).get_shape()) != (implied := list(source.stored_shape)):
             raise ConfigError(f"{stored_name} has the shape {shape}, but config.json implies {implied}.")
 
     def read_part(self, source: Source) -> Tensor:
@@ -71,10 +57,7 @@ class Checkpoint:
         file, stored_name = self._entry_to_read(source.name)
         if not source.part:
             return torch.empty(source.local_shape)
-        transposed = bool(source.stacked and source.stacked.transposed)
-        index = (slice(None),) * (source.dim ^ transposed) + (slice(source.part.start, source.part.stop),)
-        part: Tensor = file.get_slice(stored_name)[(source.stacked.expert, *index) if source.stacked else index]
-        return part.T if transposed else part
+        return source.part_of(file.get_slice(stored_name))
 
     def read_scales(self, name: str) -> Tensor:
         """A whole tensor of quantisation scales, in float32."""

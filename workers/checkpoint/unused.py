@@ -5,27 +5,11 @@ import re
 from collections.abc import Iterable
 
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.weights.names import HARMLESS
 
 log = logging.getLogger(__name__)
 
 NAMES_SHOWN = 5
-HARMLESS = re.compile(
-    "|".join(
-        [
-            r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$",  # RoPE's tables are computed from the config
-            # Text never passes through these.
-            r"^(model\.)?(vision_tower|vision_model|connector|visual|multi_modal_projector)\.",
-            r"^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.",
-            r"^(model\.)?mtp\.",  # multi-token prediction, whose layers only draft tokens
-            r"\.(input|output|activation)_(global_)?(scale|zero_point)$",  # activations get a scale for each token
-            r"\.weight_shape$",  # a packed matrix's shape, which config.json gives too
-            r"^t2d$",  # an EAGLE-3 head's mask of its draft tokens, which d2t lists too
-            r"\.(q|k|v|kv|prob)_(scale|zero_point)$",  # these only suit attention's inputs to FP8's range
-            r"\.weight_zero_point$",  # of symmetric weights, so they are zeros
-        ]
-    )
-)
-
 # A pooling model needs no head for tokens. BERT's "pooler" serves only a classifier, and its positions are computed.
 HARMLESS_FOR_POOLING = re.compile(r"^(lm_head|cls|classifier|(bert\.|roberta\.)?pooler)\.|embeddings\.position_ids$")
 

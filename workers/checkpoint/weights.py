@@ -1,6 +1,6 @@
 """The memory of one rank's weights, and the list of what to load into it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from vattn.workers.checkpoint.reader import Checkpoint
 DUMMY_STD = 0.02
 
 Load = Callable[[Sequence[Source]], None]  # fills a parameter's memory from its sources
+Declared = tuple[Sequence[Source], Load]
 
 
 class Weights:
@@ -27,34 +28,45 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint | None, dtype: torch.dtype, arena: Arena | None) -> None:
         """With no checkpoint, the weights are random (`--load-format dummy`). With no arena, they are on the CPU."""
         self.checkpoint, self.dtype, self._arena = checkpoint, dtype, arena
+        self.size = 0  # the bytes that it has allocated
         self.device = self.empty((0,)).device
-        self._random = torch.Generator(self.device).manual_seed(0)
+        self.random = torch.Generator(self.device).manual_seed(0)
+        self.aliases: dict[str, str] = {}  # other names by which a trainer may know a declared tensor
+        self.skipped: Collection[str] = ()  # the names of the tensors that `load` leaves unfilled
+        self.updates: Mapping[str, Tensor] = {}  # while it has any, only these are loaded, in place of the checkpoint's
         self._declared: list[tuple[Parameter, Load]] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
-        return self._arena.empty(shape, dtype) if self._arena else torch.empty(shape, dtype=dtype)
+        tensor = self._arena.empty(shape, dtype) if self._arena else torch.empty(shape, dtype=dtype)
+        self.size += tensor.nbytes
+        return tensor
 
     def declare(self, parameter: Parameter, load: Load) -> None:
         self._declared.append((parameter, load))
 
-    def load(self, factors: Mapping[str, float]) -> None:
+    def load(self, factors: Mapping[str, float]) -> list[Declared]:
         """Fill every declared parameter. A source that `factors` names is also multiplied by that number."""
-        # The list is dropped, because it is part of a reference cycle that would keep the weights alive during sleep.
-        declared, self._declared = self._declared, []
-        for parameter, load in declared:
-            load(
-                [
-                    replace(source, factor=source.factor * factors[source.name]) if source.name in factors else source
-                    for source in parameter.sources
-                ]
-            )
+
+        def scaled(source: Source) -> Source:
+            return replace(source, factor=source.factor * factors[source.name]) if source.name in factors else source
+
+        # The list moves to the caller, as here it is part of a reference cycle that would keep the weights alive.
+        declared: list[Declared] = [([*map(scaled, parameter.sources)], load) for parameter, load in self._declared]
+        self._declared = []
+        for sources, load in declared:
+            load(sources)
+        return declared
+
+    def is_loading(self, source: Source) -> bool:
+        """A parameter's `Load` must leave the rows of its other sources as they are."""
+        return source.name in self.updates if self.updates else source.name not in self.skipped
 
     def fill_random_bytes(self, out: Tensor) -> None:
-        out.view(torch.uint8).random_(generator=self._random)
+        out.view(torch.uint8).random_(generator=self.random)
 
     def fill_dummy(self, out: Tensor, source: Source) -> None:
         if source.dummy_value is None:
-            out.normal_(source.offset, DUMMY_STD, generator=self._random)
+            out.normal_(source.offset, DUMMY_STD, generator=self.random)
         else:
             out.fill_(source.dummy_value)

@@ -11,6 +11,7 @@ import torch
 from vattn.kvmem.arena import Arena
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.cache_scales import cache_scale_factors
+from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.checkpoint.reader import open_checkpoint
 from vattn.workers.checkpoint.unused import report_unused
 from vattn.workers.checkpoint.weights import Weights
@@ -38,7 +39,7 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
-def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model:
+def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights | None = None) -> Model:
     name = (
         "transformers_model:TransformersModel"
         if config.model.runs_on_transformers
@@ -49,23 +50,35 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model
     )  # by name, since transformers_model.py imports transformers
     if config.model.vision:
         family = functools.partial(VisionLanguageModel, family)
-    return load_weights(family, config, shard, arena)
+    return load_weights(family, config, shard, arena, loaded)
 
 
-def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Bert:
-    return load_weights(Bert, config, shard, arena)
+def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights | None = None) -> Bert:
+    return load_weights(Bert, config, shard, arena, loaded)
 
 
 def load_weights(
-    family: Callable[[LayerContext], M], config: WorkerConfig, shard: Shard, arena: Arena | None, reads_all: bool = True
+    family: Callable[[LayerContext], M],
+    config: WorkerConfig,
+    shard: Shard,
+    arena: Arena | None,
+    loaded: LoadedWeights | None = None,
+    reads_all: bool = True,
 ) -> M:
     """If it `reads_all` of the checkpoint, any tensors that it leaves are reported."""
+    loaded = loaded or LoadedWeights()
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
+        weights.skipped = loaded.skipped
+        if checkpoint:
+            checkpoint.excuse(*loaded.skipped)
+        elif config.seed:
+            weights.random.manual_seed(config.seed % 2**64)
         model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
-        weights.load(
+        declared = weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
+        loaded.record(weights, declared)
         # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
         if checkpoint and reads_all and shard.rank == 0 and not config.model.runs_on_transformers:
             report_unused(config.model, checkpoint.unread_names())

@@ -10,6 +10,7 @@ from vattn.kvmem.geometry import round_up
 from vattn.kvmem.mapper import Mapper
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import Step, Transfer
+from vattn.workers.execution.host_memory import HostBuffer
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import HOST_BLOCK_TOKENS
 
@@ -26,13 +27,10 @@ class Offload:
             raise ConfigError(f"--kv-offloading-size must give each worker at least {format_size(least)}.")
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         try:
-            self._host = torch.empty(self.blocks, block_bytes, dtype=torch.uint8)
-            if self._stream:  # torch's own pinned memory is rounded up to a power of two, and never given back
-                torch.cuda.check_error(
-                    torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), self._host.nbytes, 0)
-                )
+            self._buffer = HostBuffer(self.blocks * block_bytes, self._device)
         except RuntimeError as error:
             raise ConfigError(f"Could not get {format_size(size)} for --kv-offloading-size: {error}") from error
+        self._host = self._buffer.bytes.view(self.blocks, block_bytes)
 
     def token_seconds(self) -> float:
         """How long a token takes to come back to the GPU."""
@@ -57,9 +55,7 @@ class Offload:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def close(self) -> None:
-        if self._stream:
-            torch.cuda.synchronize(self._device)
-            torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
+        self._buffer.close()
 
     def _pairs(self, transfers: Sequence[Transfer]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each copy's two ends, on the device and on the host. Both are [tokens, buffers, bytes], or [bytes]."""

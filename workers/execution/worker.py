@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import torch
@@ -14,9 +14,11 @@ from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.mapper import Mapper, PlanResult
 from vattn.kvmem.pool import LowMemoryMonitor
 from vattn.kvmem.sizes import format_size
-from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
+from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step, WeightUpdate
 from vattn.workers.batch import RunningRequests
+from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
+from vattn.workers.execution.host_weights import HostWeights
 from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
 from vattn.workers.execution.loader import load_encoder, load_model
 from vattn.workers.execution.offload import Offload
@@ -32,12 +34,14 @@ from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.plan_messages import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
+from vattn.workers.updates.tensors import TensorReader
 
 log = logging.getLogger(__name__)
 
 ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
 
 M = TypeVar("M")
+Loader = Callable[[WorkerConfig, Shard, Arena | None, LoadedWeights], M]
 PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
 
 
@@ -59,6 +63,8 @@ class Worker:
         else:
             geometry = cache_geometry(config, specs, backends, memory)
         self._arena = Arena(memory) if on_gpu else None  # the weights' memory
+        self._weights, self._tensor_reader = LoadedWeights(), TensorReader()
+        self._host_weights: HostWeights | None = None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
         self._activation_bytes = 0  # what torch's allocator gave up for sleep, and takes again on waking
@@ -75,7 +81,8 @@ class Worker:
                 ) from error
             raise
         decode_tile, host_blocks = 1 if on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
-        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks)
+        weights = self._arena.size if self._arena else self._weights.size, self._weights.manifest
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights)
 
     def _start_decoder(self, backends: Backends) -> int:
         """Load the model and warm it up. Returns the cache's ceiling."""
@@ -130,10 +137,11 @@ class Worker:
                 sample, self._sample_with_masks = self._sample_with_masks, None
                 return sample(command.masks.bits)
             case "sleep":
-                self._sleep()
-                return self._control_result("")
+                return self._control_result(self._sleep(command.sleep.keep_weights))
             case "wake_up":
-                return self._control_result(self._wake_up())
+                return self._control_result(self._wake_up(set(command.wake_up.skipped)))
+            case "update":
+                return self._control_result(self._update(command.update))
         raise ValueError("The command is empty.")
 
     def _launch_step(self, step: Step) -> PendingResult | None:
@@ -182,6 +190,7 @@ class Worker:
 
     def close(self) -> None:
         self._parts = self._sample_with_masks = None
+        self._drop_weights()
         gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
         if self._arena:
@@ -194,36 +203,68 @@ class Worker:
             self._offload.close()
             self._offload = None
 
-    def _load_model(self, load: Callable[[WorkerConfig, Shard, Arena | None], M]) -> M:
-        model = load(self._config, self._shard, self._arena)
+    def _load_model(self, load: Loader[M]) -> M:
+        model = load(self._config, self._shard, self._arena, self._weights)
         if self._arena:
             self._arena.make_room(ACTIVATION_ROOM)
         return model
 
-    def _sleep(self) -> None:
+    def _drop_model(self) -> None:
         assert self._parts, "the worker is closed"
         self._parts[0].model = None
+        self._drop_weights()
         if self._arena:
             self._arena.clear()
+
+    def _drop_weights(self) -> None:
+        self._weights = LoadedWeights()
+        if self._host_weights:
+            self._host_weights.close()
+            self._host_weights = None
+
+    def _sleep(self, keep_weights: bool) -> str:
+        """Returns why it could not. On a CPU the weights that it keeps are in host memory already."""
+        assert self._parts, "the worker is closed"
+        if not (keep_weights and self._parts[0].model):
+            self._drop_model()
+        elif self._arena:
+            try:
+                self._host_weights = self._host_weights or HostWeights(self._arena)
+            except (OutOfMemoryError, RuntimeError) as error:
+                return f"The weights could not be kept in host memory. {error}"
+            self._host_weights.leave_device()
+        if self._arena:
             before = torch.cuda.memory_reserved(self._device)
             self._activation_bytes = max(self._activation_bytes, before - _torch_bytes(self._device))
+        return ""
 
-    def _wake_up(self) -> str:
+    def _wake_up(self, skipped: Collection[str]) -> str:
         """Returns why it could not. The weights come back at their old addresses, so the graphs stay valid."""
         assert self._parts, "the worker is closed"
+        runner = self._parts[0]
         try:
-            if isinstance(runner := self._parts[0], EncoderRunner):
-                runner.model = self._load_model(load_encoder)
-            else:
-                runner.model = self._load_model(load_model)
-            torch.empty(
-                self._activation_bytes, dtype=torch.uint8, device=self._device
-            )  # torch's allocator keeps the block
-            return ""
+            if self._arena and self._host_weights:
+                self._host_weights.return_to_device()
+                self._arena.make_room(ACTIVATION_ROOM)
+            elif not runner.model:
+                self._weights = LoadedWeights(skipped)
+                if isinstance(runner, EncoderRunner):
+                    runner.model = self._load_model(load_encoder)
+                else:
+                    runner.model = self._load_model(load_model)
+            torch.empty(self._activation_bytes, dtype=torch.uint8, device=self._device)  # torch keeps the block
         except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
-            problem = f"The weights could not be loaded on {self._device}: {error}"
-        self._sleep()
-        return problem
+            return f"The weights could not be loaded on {self._device}: {error}"  # the driver then sends a Sleep
+        return ""
+
+    def _update(self, message: WeightUpdate) -> str:
+        if self._host_weights:
+            self._host_weights.is_stale = True
+        try:
+            self._weights.update(self._tensor_reader.read(message))
+        except (RuntimeError, ValueError) as error:
+            return f"The new weights could not be written on {self._device}: {error}"
+        return ""
 
 
 def open_device(name: str) -> torch.device:

@@ -29,6 +29,7 @@ class Vocabulary:
         if tied := _tied_tensor(context, embedding, head):
             self.embedding = context.quant.declare_tensor(parameter(tied))
             self._head = matmul_with(self.embedding)
+            context.weights.aliases |= {embedding: tied, head: tied}
         else:
             self.embedding = context.quant.declare_tensor(parameter(embedding))
             self._head = context.quant.declare_unquantized_matmul(parameter(head))

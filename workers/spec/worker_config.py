@@ -1,10 +1,11 @@
 """What a worker is told at its start, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vattn.kvmem.geometry import Geometry
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.speculation.config import Speculation
+from vattn.workers.spec.weights.manifest import WeightManifest
 
 HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of this many tokens
 
@@ -31,6 +32,7 @@ class WorkerConfig:
     attention_backend: str
     enforce_eager: bool
     speculative_config: Speculation | None = None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,5 @@ class WorkerInfo:
     max_mappings: int
     decode_tile: int  # like geometry.tile, for a request that computes one token
     host_blocks: int = 0  # blocks of host memory that it has for offloading
+    weight_bytes: int = 0
+    weights: WeightManifest = field(default_factory=WeightManifest)

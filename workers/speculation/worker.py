@@ -1,7 +1,6 @@
 """The worker of an engine with --speculative-config."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +8,10 @@ import numpy as np
 
 from vattn.kvmem.arena import Arena
 from vattn.protos.worker_pb2 import Step
+from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.kv_cache import Backends, build_attention
 from vattn.workers.execution.runner import Runner
-from vattn.workers.execution.worker import PendingResult, Worker
+from vattn.workers.execution.worker import Loader, PendingResult, Worker
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.shard import Shard
 from vattn.workers.spec.plan_messages import read_plan
@@ -70,19 +70,19 @@ class SpeculativeWorker(Worker):
         warm_up_speculation(self._config, self._mapper, self._runner)
         return token_seconds
 
-    def _load_model(self, load: Callable[[WorkerConfig, Shard, Arena | None], Any]) -> Any:
-        def with_drafter(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Any:
+    def _load_model(self, load: Loader[Any]) -> Any:
+        def with_drafter(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights) -> Any:
             assert self._drafter
-            target = load(config, shard, arena)
+            target = load(config, shard, arena, loaded)
             self._drafter.load(target, arena)
             return target
 
         return super()._load_model(with_drafter)
 
-    def _sleep(self) -> None:
+    def _drop_model(self) -> None:
         assert self._drafter
         self._drafter.unload()
-        super()._sleep()
+        super()._drop_model()
 
     def _launch_step(self, step: Step) -> PendingResult | None:
         runner, drafter, backend = self._runner, self._drafter, self._mapper.backend

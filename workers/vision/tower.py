@@ -84,5 +84,6 @@ def declare_module(context: LayerContext, module: Any, name: str) -> None:
     for path, part in module.named_modules(prefix=name):
         for key, parameter in list(part.named_parameters(recurse=False)):
             source = whole(stored_name(f"{path}.{key}"), *parameter.shape)
+            context.weights.aliases |= dict.fromkeys([f"{path}.{key}", f"model.{path}.{key}"], source.name)
             setattr(part, key, nn.Parameter(context.quant.declare_tensor(Parameter([source])), requires_grad=False))
     module.eval()

@@ -103,7 +103,8 @@ class Fp8Method(QuantMethod):
             matrices = [weight[expert] for expert in range(parameter.experts)] or [weight]
             sizes = [source.rows for source in sources[: len(sources) // len(matrices)]]
             for out, source in zip((rows for each in matrices for rows in each.split(sizes)), sources, strict=True):
-                self._fill_fp8(out, source)
+                if self._weights.is_loading(source):
+                    self._fill_fp8(out, source)
 
         self._weights.declare(parameter, load)
         return weight

@@ -56,7 +56,7 @@ class QuantMethod:
             return matmul_with(self.declare_tensor(weight), self.declare_tensor(bias) if bias else None)
 
         def load(sources: Sequence[Source]) -> None:
-            plain = self._weights.empty(weight.shape)
+            plain = matmul.plain_weight() if self._weights.updates else self._weights.empty(weight.shape)
             self._fill_all(plain, sources)
             matmul.keep_reordered(plain)
 
@@ -91,14 +91,15 @@ class QuantMethod:
     def _fill_all(self, out: Tensor, sources: Sequence[Source], padding_value: float = 0) -> None:
         start = 0
         for source in sources:
-            self._fill(out[start : start + source.rows], source)
+            if self._weights.is_loading(source):
+                self._fill(out[start : start + source.rows], source)
             start += source.rows
         out[start:] = padding_value
 
     def _fill(self, out: Tensor, source: Source) -> None:
-        if checkpoint := self._weights.checkpoint:
+        if (values := self._values(source)) is not None:
             copies = out.view(source.copies, *source.local_shape)
-            copies[0].copy_(self.read(checkpoint, source))
+            copies[0].copy_(values)
             copies[1:] = copies[0]
             if source.offset:
                 out += source.offset
@@ -106,6 +107,13 @@ class QuantMethod:
             self._weights.fill_dummy(out, source)
         if source.factor != 1:
             out *= source.factor
+
+    def _values(self, source: Source) -> Tensor | None:
+        """None for dummy weights."""
+        weights = self._weights
+        if weights.updates:
+            return source.part_of(weights.updates[source.name])
+        return self.read(weights.checkpoint, source) if weights.checkpoint else None
 
 
 def matmul_with(weight: Tensor, bias: Tensor | None = None) -> Matmul:
@@ -171,6 +179,10 @@ class OneDnnMatmul(Matmul):
     def keep_reordered(self, weight: Tensor) -> None:
         """Take a copy of this weight, in the layout that oneDNN reads fastest."""
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+
+    def plain_weight(self) -> Tensor:
+        """A copy of the weight that it keeps, in the usual layout."""
+        return self._weight.to_dense()
 
     def __call__(self, x: Activations) -> Tensor:
         result: Tensor = torch.ops.mkldnn._linear_pointwise(computed(x), self._weight, self._bias, "none", [], "")

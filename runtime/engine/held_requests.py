@@ -1,0 +1,37 @@
+"""The requests that an engine keeps from its scheduler, while it is paused or its weights are being updated."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from vattn.runtime.scheduling.request import Request, RequestGroup
+from vattn.runtime.scheduling.scheduler import Scheduler
+
+PauseMode = Literal["abort", "wait", "keep"]  # what becomes of the requests that the engine has already
+
+
+class HeldRequests:
+    """Only the engine's thread changes it."""
+
+    def __init__(self) -> None:
+        self.reasons: set[str] = set()  # new requests are held while there is any
+        self.wants_all = False  # no step is scheduled until `take_all` has run
+        self.calls: list[Sequence[Request]] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self.calls))
+
+    def __iter__(self) -> Iterator[Request]:
+        return (request for call in self.calls for request in call if not request.finish_reason)
+
+    def take_all(self, scheduler: Scheduler) -> None:
+        """No step may be in flight. The running requests' K and V stay in the prefix cache, as after a preemption."""
+        scheduler.isolate(None)
+        calls: dict[RequestGroup, list[Request]] = {}
+        for request in list(scheduler.waiting):
+            scheduler.waiting.discard(request)
+            calls.setdefault(request.group, []).append(request)
+        self.calls[:0], self.wants_all = calls.values(), False
+
+    def release(self) -> list[Sequence[Request]]:
+        calls, self.calls = self.calls, []
+        return calls

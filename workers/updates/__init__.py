@@ -1,0 +1,1 @@
+"""Receives new weights from a trainer."""
