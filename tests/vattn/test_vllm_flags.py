@@ -177,7 +177,7 @@ def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
         ("m --port x", "--port"),
         ("m --dtype.a=1", "--dtype does not take a JSON object"),
         ("m -cc 3 -cc.mode=1", "to be a JSON object"),
-        ("m other", "extra argument"),
+        ("m other --served-model-name x", "needs 2 names"),
         ("--port 1", "Missing argument"),
         ("--served-model-name x m --api-key k l", "Give it first, or with --model"),
         ("m --quantization gguf", "(--quantization) must be one of fp8"),
