@@ -31,7 +31,7 @@ class Model:
     devices: frozenset[str]
     weight_bytes: int  # What its weights take on each of those devices, when it is awake.
     copy_bytes: int  # What a copy of all its workers' weights takes in host memory.
-    host_bytes: int = 0  # What it holds in host memory now, or is about to.
+    host_bytes: int = 0  # What it holds in host memory now, or is about to. It keeps a copy when it wakes.
     state: State = State.AWAKE
     suspended: bool = False  # The operator has put it to sleep, so it takes no calls.
     running: int = 0  # Calls that have been admitted and have not finished.
@@ -39,6 +39,7 @@ class Model:
     waiting_since: float = 0.0
     awake_since: float = -math.inf
     idle_since: float = -math.inf
+    slept_at: float = -math.inf
     wake_seconds: float = 0.0  # How long its last wake took.
     draining_since: float = 0.0
     draining_for: "Model | None" = None
@@ -49,6 +50,7 @@ class Model:
 class Sleep(NamedTuple):
     model: Model
     level: int
+    losing_copies: Sequence[Model] = ()  # Sleeping models that must first drop their weights from host memory.
 
 
 class Wake(NamedTuple):
@@ -72,6 +74,16 @@ class Policy:
     max_awake_bytes: Mapping[str, int]  # By device. A device that is not listed has no limit.
     max_host_bytes: int
     turn_seconds: float
+
+    def plan_copies(self) -> None:
+        """At the start, give host memory to the models that will have to take turns, the first in the list first."""
+        for model in self.models:
+            must_take_turns = not self._fits(model, [each for each in self.models if each is not model])
+            if (
+                must_take_turns
+                and sum(each.host_bytes for each in self.models) + model.copy_bytes <= self.max_host_bytes
+            ):
+                model.host_bytes = model.copy_bytes
 
     def call_arrived(self, model: Model, now: float) -> None:
         if not model.waiting:
@@ -111,7 +123,7 @@ class Policy:
         for model in self.models:
             if model.suspended and model.state in (State.AWAKE, State.DRAINING):
                 model.state = State.DRAINING
-                actions += [] if model.running else [self.put_to_sleep(model)]
+                actions += [] if model.running else [self.put_to_sleep(model, now)]
             elif model.state is State.DRAINING and model.draining_for not in next_in_line:
                 model.state = State.AWAKE
             if model.state is State.AWAKE and model.waiting:
@@ -130,14 +142,26 @@ class Policy:
     def has_room(self, model: Model) -> bool:
         return self._fits(model, self.neighbors(model))
 
-    def put_to_sleep(self, model: Model) -> Sleep:
-        """Its weights go to host memory if the budget has room for them. Otherwise they are read again on waking."""
-        model.state = State.FALLING_ASLEEP
-        others = sum(each.host_bytes for each in self.models if each is not model)
-        if others + model.copy_bytes > self.max_host_bytes:
+    def put_to_sleep(self, model: Model, now: float) -> Sleep:
+        """Its weights go to host memory if the budget has room for them. Otherwise they are read again on waking.
+
+        It may take the room of models that have had no call since it last fell asleep. Taking that of the least
+        recently used would leave no model a copy when many are used in rotation.
+        """
+        others = [each for each in self.models if each is not model and each.host_bytes]
+        unused = [each for each in others if each.state is State.ASLEEP and not each.waiting]
+        unused = sorted((each for each in unused if each.idle_since < model.slept_at), key=lambda each: each.idle_since)
+        model.state, model.slept_at = State.FALLING_ASLEEP, now
+        missing, losing = sum(each.host_bytes for each in others) + model.copy_bytes - self.max_host_bytes, []
+        while missing > 0 and unused:
+            losing.append(unused.pop(0))
+            missing -= losing[-1].host_bytes
+        if missing > 0:
             return Sleep(model, DROP_WEIGHTS)
+        for each in losing:
+            each.host_bytes = 0
         model.host_bytes = model.copy_bytes
-        return Sleep(model, KEEP_IN_HOST_MEMORY)
+        return Sleep(model, KEEP_IN_HOST_MEMORY, losing)
 
     def _fits(self, model: Model, neighbors: Collection[Model]) -> bool:
         def fits_on(device: str) -> bool:
@@ -154,7 +178,7 @@ class Policy:
         )
         victims = self._fewest_to_leave(model, staying, idle + self._drain_order(in_use, now))
         if not any(each.running for each in victims):
-            return [self.put_to_sleep(each) for each in victims]
+            return [self.put_to_sleep(each, now) for each in victims]
         for each in victims:
             if each.state is State.AWAKE and each not in idle:  # An idle one may serve until the others are drained.
                 each.state, each.draining_since, each.draining_for = State.DRAINING, now, model

@@ -8,25 +8,22 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from vattn.runtime.engine.factory import AnyEngine, replicas_of
+from vattn.runtime.engine.factory import AnyEngine
 from vattn.runtime.errors import EngineError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.multimodel.model_set import ModelFailedError, ModelSet, TrackRequests
 from vattn.runtime.multimodel.policy import DROP_WEIGHTS, KEEP_IN_HOST_MEMORY, Admit, Model, Policy, Sleep, State, Wake
 from vattn.runtime.multimodel.reports import ModelReport, SharingReport, Switches
+from vattn.runtime.multimodel.sleeping import host_bytes_of, sleep_engine
 from vattn.runtime.scheduling.request import Request
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.02  # How often the policy is asked while a model waits or drains. Otherwise there is no timer.
-
-
-def host_bytes_of(engine: AnyEngine) -> int:
-    return sum(each.stats().host_weight_bytes for each in replicas_of(engine) if not each.error)
 
 
 class _Call:
@@ -51,6 +48,8 @@ class _Entry:
     name: str
     engine: AnyEngine
     model: Model
+    # The engine's sleeps and wakes run here, in the order in which the policy decided them.
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "vattn-switch"))
     waiting: dict[_Call, None] = field(default_factory=dict)  # In the order of arrival.
     running: set[_Call] = field(default_factory=set)
     switches: Switches = field(default_factory=Switches)
@@ -67,13 +66,14 @@ class Switcher(ModelSet):
         engines = (each.engine for each in frontends)
         self._entries = [_Entry(*each) for each in zip(names, engines, policy.models, strict=True)]
         self._entry_of = {entry.model: entry for entry in self._entries}
-        self._threads = ThreadPoolExecutor(len(frontends), "vattn-switch")  # Each waits for one engine.
+        self._dropping_copies: list[Future[None]] = []
         self._tasks: set[asyncio.Task[None]] = set()  # The loop keeps only weak references to tasks.
         self._timer: asyncio.TimerHandle | None = None
 
     def close(self) -> None:
         super().close()
-        self._threads.shutdown(wait=False)
+        for entry in self._entries:
+            entry.thread.shutdown(wait=False)
 
     def check_ready(self, index: int) -> None:
         if refusal := self._refusal(self._entries[index]):
@@ -177,7 +177,8 @@ class Switcher(ModelSet):
                         call.answered.set()
                     entry.running.update(entry.waiting)
                     entry.waiting.clear()
-                case Sleep(level=level):
+                case Sleep(level=level, losing_copies=others):
+                    self._drop_copies([self._entry_of[each] for each in others])
                     self._start(self._sleep(entry, level))
                 case Wake():
                     self._start(self._wake(entry, len(self._policy.neighbors(entry.model))))
@@ -196,23 +197,26 @@ class Switcher(ModelSet):
         self._tasks.add(task := asyncio.create_task(switch, context=contextvars.Context()))
         task.add_done_callback(self._tasks.discard)
 
+    def _drop_copies(self, entries: Sequence[_Entry]) -> None:
+        self._dropping_copies = [each for each in self._dropping_copies if not each.done()]
+        for each in entries:
+            self._dropping_copies.append(each.thread.submit(sleep_engine, each.name, each.engine, DROP_WEIGHTS))
+
     async def _sleep(self, entry: _Entry, level: int) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self._dropping_copies))  # Or the host's budget might not hold.
         await self._sleep_engine(entry, level)
         entry.model.state = State.ASLEEP
         self._step()
 
     async def _sleep_engine(self, entry: _Entry, level: int) -> None:
-        try:
-            await asyncio.wrap_future(self._threads.submit(entry.engine.sleep, level))
-        except Exception as error:  # The engine has given up its weights even so, or else it has failed for good.
-            if not entry.engine.error:
-                log.warning("The weights of %s could not be kept in host memory: %s", entry.name, error)
+        if not entry.engine.error:
+            await asyncio.wrap_future(entry.thread.submit(sleep_engine, entry.name, entry.engine, level))
         entry.model.host_bytes = host_bytes_of(entry.engine)
 
     async def _wake(self, entry: _Entry, neighbors: int) -> None:
         model, start = entry.model, time.monotonic()
         try:
-            await asyncio.wrap_future(self._threads.submit(entry.engine.wake_up))
+            await asyncio.wrap_future(entry.thread.submit(entry.engine.wake_up))
         except Exception as error:
             entry.wake_error = str(error)
             entry.switches.failed_wakes += 1
