@@ -5,6 +5,7 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from os import PathLike
 from typing import Any, NamedTuple
 
 from vattn.runtime import setting_values as parse
@@ -63,7 +64,7 @@ def check_entries(entries: object, server_settings: Collection[str]) -> list[dic
         raise ConfigError("models must be a list with an entry for each model, as in `- model: NAME`.")
     checked = [dict(each) if isinstance(each, Mapping) else {"model": each} for each in entries]
     for number, entry in enumerate(checked, 1):
-        if not entry.get("model") or not isinstance(entry["model"], str):
+        if not entry.get("model") or not isinstance(entry["model"], str | PathLike):
             raise ConfigError(f"Entry {number} of models needs `model:`, with a folder or a name on the Hub as text.")
         for key in entry:
             if str(key).replace("-", "_") in server_settings:
@@ -88,7 +89,7 @@ def read_specs(entries: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) 
 
 def _read_spec(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> ModelSpec:
     own = {str(key).replace("-", "_"): value for key, value in entry.items()}
-    names = own.pop("served_model_name", None) or own["model"]
+    names = own.pop("served_model_name", None) or str(own["model"])
     names = names if isinstance(names, list) else [names]
     if not all(isinstance(name, str | int | float) for name in names):
         raise ConfigError(f"served_model_name must be a name or a list of names, not {names!r}.")

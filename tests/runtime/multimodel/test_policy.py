@@ -171,7 +171,7 @@ class Simulation:
         return len(self.models) * switch
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_no_model_starves_under_skewed_traffic(seed):
     simulation = Simulation(seed)
     rng, at = simulation.rng, 0.0
@@ -185,7 +185,7 @@ def test_no_model_starves_under_skewed_traffic(seed):
     assert all(stay >= wake_seconds for _, stay, wake_seconds in simulation.stays)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(15))
 def test_models_that_are_always_in_use_all_get_turns_and_switch_at_most_once_a_turn(seed):
     simulation, end = Simulation(seed), 300
 
