@@ -14,6 +14,7 @@ MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
 # A request may continue in an idle slot, without a branch, if that discards at most this many of its cached tokens.
 # Sliding windows keep this many extra tokens for the same purpose.
 MAX_DISCARDED_TOKENS = 16
+SIDE_SLOT_BYTES = 2 << 30
 
 
 def round_up(value: int, unit: int) -> int:
@@ -71,6 +72,7 @@ class Geometry:
     interleaved: bool = True  # a token's layers lie side by side
     tile: int = 1  # kernels may read whole tiles of this many tokens
     step_tokens: int = MAX_ROWS  # the most that one step adds to a slot
+    side_slots: int = 0  # address ranges for memory that is not cache; see `side.py`
 
     @cached_property
     def kv_groups(self) -> tuple[Group, ...]:

@@ -84,8 +84,12 @@ class Ledger:
     @property
     def longest_request(self) -> int:
         """The most tokens that a request running alone is sure to get."""
+        return self.longest_request_beside(0)
+
+    def longest_request_beside(self, size: int) -> int:
+        """The same, if `size` bytes of the pool are taken for something else."""
         geometry = self.geometry
-        limit = min(self.grant.ceiling, self.max_mappings * geometry.page_bytes)
+        limit = min(self.grant.ceiling, self.max_mappings * geometry.page_bytes) - round_up(size, geometry.page_bytes)
         lengths = range(geometry.tile, geometry.max_tokens + 1, geometry.tile)
         return bisect.bisect_right(lengths, limit, key=geometry.peak_bytes) * geometry.tile
 
@@ -190,6 +194,18 @@ class Ledger:
         slot, pinned = self.slots[req_id], self._idle.pinned
         pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
         self._map_before_the_step(slot)
+
+    def make_room(self, size: int, mappings: int) -> bool:
+        """Evicts idle pages so that the coming step can map `size` more bytes. If it cannot, see `must_wait`."""
+        grant, wanted = self.grant, self.table.mapped_bytes + size
+        self.must_wait = grant.confirmed_bytes < min(wanted, grant.reachable_bytes)
+        if grant.confirmed_bytes < wanted:
+            self._shortfall += size
+        if not self.must_wait and self._idle.evict(grant.confirmed_bytes - size, self.max_mappings - mappings):
+            return True
+        # New snapshots can be evicted in the next step, which is better than preempting a request.
+        self.must_wait |= bool(self._new_snapshots)
+        return False
 
     def commit(self, extra_bytes: int = 0, release_bytes: int = 0) -> Plan:
         """Finishes the coming step's plan.
@@ -360,18 +376,11 @@ class Ledger:
 
         `aliases` is the number of mappings that the slot needs for shared pages.
         """
-        table, grant = self.table, self.grant
-        spans = table.pages_needed(ends, tokens, known_length)
+        spans = self.table.pages_needed(ends, tokens, known_length)
         size, mappings = self._cost(spans)
-        self.must_wait = grant.confirmed_bytes < min(table.mapped_bytes + size, grant.reachable_bytes)
-        if grant.confirmed_bytes < table.mapped_bytes + size:
-            self._shortfall += size
-        if self.must_wait:
-            return None
-        if self._idle.evict(grant.confirmed_bytes - size, self.max_mappings - mappings - aliases):
+        if self.make_room(size, mappings + aliases):
             return spans
-        if self._new_snapshots:  # they can be evicted in the next step, which is better than preempting a request
-            self.must_wait = True
+        if self.must_wait:
             return None
         # A large page may reach past what is needed now, so try again with no more than that.
         return self._find_room(ends, tokens, tokens, aliases) if known_length > tokens else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from vattn.kvmem.backends.base import Backend, Mark
-from vattn.kvmem.geometry import Geometry
+from vattn.kvmem.geometry import SIDE_SLOT_BYTES, Geometry
 from vattn.kvmem.plan import Map, Plan, Unmap
 from vattn.kvmem.pool import Pool
 from vattn.kvmem.serial import SerialThread
@@ -58,7 +58,11 @@ class Mapper:
         for group in geometry.groups:
             size = group.buffers * geometry.slots * group.bytes_for(geometry.max_tokens)
             self._buffers.append(backend.reserve(size).view(group.buffers, geometry.slots, -1))
-        self._bases = [(buffers.data_ptr(), *buffers.stride()[:2]) for buffers in self._buffers]
+        self._bases = [(buffers.data_ptr(), len(buffers), *buffers.stride()[:2]) for buffers in self._buffers]
+        self.side_memory: torch.Tensor | None = None  # bytes, [side slots, SIDE_SLOT_BYTES]
+        if geometry.side_slots:  # in a plan, this is one more group
+            self.side_memory = backend.reserve(geometry.side_slots * SIDE_SLOT_BYTES).view(geometry.side_slots, -1)
+            self._bases.append((self.side_memory.data_ptr(), 1, SIDE_SLOT_BYTES, SIDE_SLOT_BYTES))
         self._mapped: dict[tuple[int, int, int], _Backing] = {}  # by (group, reqId, start)
         self._thread = SerialThread("vattn-mapper")
         self._last: Future[int] = self._thread.submit(int)
@@ -137,7 +141,7 @@ class Mapper:
                 self._unmap(*key)
             self._pool.resize(0)
         finally:
-            self._buffers = []
+            self._buffers, self.side_memory = [], None
             self.backend.close()
 
     def _run(self, calls: list[Map | Unmap], fences: list[tuple[int, Mark]], pool_bytes: int | None = None) -> int:
@@ -161,9 +165,9 @@ class Mapper:
         return self._pool.size
 
     def _addresses(self, group: int, req_id: int, start: int) -> range:
-        base, buffer_bytes, slot_bytes = self._bases[group]
+        base, buffers, buffer_bytes, slot_bytes = self._bases[group]
         first = base + req_id * slot_bytes + start
-        return range(first, first + self.geometry.groups[group].buffers * buffer_bytes, buffer_bytes)
+        return range(first, first + buffers * buffer_bytes, buffer_bytes)
 
     def _map(self, call: Map) -> None:
         group, req_id, start, end, source = call

@@ -29,7 +29,7 @@ class Result(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class Step(_message.Message):
     MASKED_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     MIN_STARTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOAD_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -52,7 +53,16 @@ class Step(_message.Message):
     masked: _containers.RepeatedScalarFieldContainer[int]
     drafts: _containers.RepeatedScalarFieldContainer[int]
     min_starts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ...) -> None: ...
+    adapter_load: AdapterLoad
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ...) -> None: ...
+
+class AdapterLoad(_message.Message):
+    __slots__ = ("slot", "tensors")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    tensors: bytes
+    def __init__(self, slot: _Optional[int] = ..., tensors: _Optional[bytes] = ...) -> None: ...
 
 class TokenMasks(_message.Message):
     __slots__ = ("bits",)
@@ -114,20 +124,22 @@ class Transfer(_message.Message):
     def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ..., state_block: _Optional[int] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling", "images")
+    __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling", "adapter_slot", "images")
     REQ_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     req_id: int
     token_ids: bytes
     prompt_length: int
     num_computed_tokens: int
     sampling: Sampling
+    adapter_slot: int
     images: _containers.RepeatedCompositeFieldContainer[Image]
-    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+    def __init__(self, req_id: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., adapter_slot: _Optional[int] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("positions", "pixels", "side", "rows", "columns")

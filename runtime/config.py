@@ -196,6 +196,21 @@ class EngineConfig:
         "Speculative decoding, as JSON: its method and num_speculative_tokens, at least.",
     )
     max_logprobs: int = setting(20, parse.logprob_count, "How many of the likeliest tokens a request may ask for.")
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        parse.choice("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+        "What logprobs holds: raw_logprobs, raw_logits, or as processed_..., after penalties, temperature and top-p.",
+    )
+
+    enable_lora: bool = setting(False, parse.switch, "Let requests use LoRA adapters.")
+    lora_modules: Sequence[str] | None = setting(
+        None, parse.lora_modules, "Adapters that clients ask for by name, each as NAME=PATH or as a JSON object."
+    )
+    max_lora_rank: int = setting(64, parse.number(int, 1, 512), "The largest rank of an adapter.")
+    max_loras: int = setting(32, parse.number(int, 1, 512), "The most adapters on the device, and so in a step.")
+    max_cpu_loras: int | None = setting(
+        None, parse.count, "How many adapters stay in host memory, besides the named. By default, --max-loras."
+    )
 
     kv_cache_dtype: str = setting(
         "auto", parse.choice("auto", "fp8", fp8_e4m3="fp8"), "auto is --dtype; fp8 takes half the memory of 16 bits."
@@ -269,6 +284,10 @@ class EngineConfig:
         parse_settings(self)
         if self.num_workers > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
+        if self.lora_modules and not self.enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora.")
+        if self.enable_lora and self.speculative_config:
+            raise ConfigError("--enable-lora does not work with --speculative-config. Leave out one of them.")
         # Ray gives each replica whole GPUs, so only subprocesses can share one between replicas.
         sharing = self.num_workers if self.distributed_executor_backend == "mp" else self.tensor_parallel_size
         if sharing % self.ranks_per_gpu:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from vattn.runtime.errors import InvalidRequestError
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.sampling_params import SamplingParams, brief, checked_text
 from vattn.runtime.tool_choice import ToolConfig, read_tool_config
 
@@ -27,6 +28,7 @@ NO_IMAGES = (
 T = TypeVar("T")
 ImageSource: TypeAlias = "str | bytes | Image"  # a URL, the bytes of a file, or Pillow's image
 Message = Mapping[str, Any]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Tools = Sequence[Mapping[str, Any]] | None
 ToolChoice = str | Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -186,8 +188,25 @@ def normalize_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, Sampli
     prompts, each = as_prompt_list(prompts), as_list(params)
     each = each if isinstance(each, list) else [each] * len(prompts)
     if len(each) != len(prompts):
-        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
+        raise InvalidRequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams or LoRARequests.")
     return for_each_prompt(normalize_prompt, list(zip(prompts, each, strict=True)))
+
+
+def with_adapters(params: Params, lora_request: Any) -> Params:
+    """vLLM's `lora_request` is one adapter for all prompts, or one for each. Here it travels in their parameters."""
+    if lora_request is None:
+        return params
+    each, adapters = as_list(params), as_list(lora_request)
+    if not isinstance(each, list) and not isinstance(adapters, list):
+        return replace(each, lora_request=adapters) if isinstance(each, SamplingParams) else each
+    each = each if isinstance(each, list) else [each] * len(adapters)
+    adapters = adapters if isinstance(adapters, list) else [adapters] * len(each)
+    if len(each) != len(adapters):
+        raise InvalidRequestError(f"There are {len(each)} SamplingParams but {len(adapters)} LoRARequests.")
+    return [
+        replace(one, lora_request=adapter) if isinstance(one, SamplingParams) else one
+        for one, adapter in zip(each, adapters, strict=True)
+    ]
 
 
 def for_each_prompt(function: Callable[[Any, Any], T], pairs: Sequence[tuple[Any, Any]]) -> list[T]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import LONG_CHARACTERS, read_json_text
+from vattn.runtime.lora_request import LoRARequest
 
 GREEDY_BELOW = 1e-5  # A temperature below this samples greedily.
 MAX_CHOICES = 16384  # Each choice is a request, and all are made before any runs.
@@ -128,6 +129,7 @@ class SamplingParams:
     priority: int = 0  # A request with a lower number is admitted first.
     bad_words: Sequence[str] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    lora_request: LoRARequest | None = None
 
     def __post_init__(self) -> None:
         """Checks everything that does not depend on the model. Afterwards each sequence is a list of its own."""
@@ -139,6 +141,9 @@ class SamplingParams:
         for name in ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise InvalidRequestError(f"{name} must be true or false, not {brief(getattr(self, name))}.")
+
+        if not isinstance(self.lora_request, LoRARequest | None):
+            raise InvalidRequestError(f"lora_request must be a LoRARequest, not {brief(self.lora_request)}.")
 
         stops = [self.stop] if isinstance(self.stop, str) else _list("stop", self.stop)
         self.stop = [checked_text("A stop string", stop) for stop in stops]

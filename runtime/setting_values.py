@@ -119,6 +119,24 @@ def text_list(value: Any) -> tuple[str, ...]:
     return tuple(value)
 
 
+def lora_modules(value: Any) -> tuple[str, ...]:
+    """Each as NAME=PATH, or as vLLM's object with a name and a path. The result has them in the first form."""
+    modules = []
+    with contextlib.suppress(ValueError):
+        for each in (
+            value if isinstance(value, list | tuple) else [value] if isinstance(value, dict) else text_list(value)
+        ):
+            if not isinstance(each, str) or each.lstrip().startswith("{"):
+                fields = json_object(each)
+                modules.append((text(fields.get("name")), text(fields.get("path"))))
+            else:
+                name, path = map(text, each.split("=", 1))
+                modules.append((name, path))
+        if len(dict(modules)) == len(modules) and not any("=" in name for name, _ in modules):
+            return tuple(map("=".join, modules))
+    raise ValueError('adapters with different names, each as NAME=PATH or as {"name": ..., "path": ...}')
+
+
 def url_path(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"(/[^\s?#]*)?", value):
         raise ValueError("a path that begins with a slash, such as /llm")

@@ -72,7 +72,8 @@ TABLE = [
         root-path= allowed-origins= allowed-methods= allowed-headers= allow-credentials shutdown-timeout=
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= data-parallel-size=
         runner= convert= pooler-config= language-model-only limit-mm-per-prompt= mm-processor-kwargs=
-        allowed-local-media-path= allowed-media-domains...
+        allowed-local-media-path= allowed-media-domains... logprobs-mode= enable-lora lora-modules... max-loras=
+        max-lora-rank= max-cpu-loras=
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -159,10 +160,6 @@ TABLE = [
     *_ignored(
         "only for a feature that is off",
         """
-        max-loras= max-lora-rank= max-expert-lora-rank= max-cpu-loras= max-lora-cls-labels= lora-dtype=
-        lora-split-k-reduction= lora-target-modules... fully-sharded-loras specialize-active-lora
-        enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
-
         master-addr= master-port= pp-microbatch-min-tokens= dcp-comm-backend= dcp-q-replicate
         dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= all2all-backend= eplb-config=
         enable-ep-weight-filter expert-placement-strategy= elastic-ep-max-dp-size= fault-tolerance-config=
@@ -188,7 +185,15 @@ TABLE = [
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),
     *_works("speculative-config="),
     *_refused("give it in --speculative-config", "spec-method= spec-model= spec-tokens="),
-    *_refused("vattn has no LoRA adapters", "enable-lora lora-modules... default-mm-loras="),
+    *_ignored(
+        "vattn applies all of an adapter in the model's dtype, or refuses it",
+        """
+        max-expert-lora-rank= max-lora-cls-labels= lora-dtype= lora-split-k-reduction= fully-sharded-loras
+        specialize-active-lora enable-tower-connector-lora enable-lora-embedding-modules enable-mixed-moe-lora-format
+        enable-moe-shared-loras
+        """,
+    ),
+    *_refused("vattn applies all of the adapter that a request names", "lora-target-modules... default-mm-loras="),
     *_refused(
         "vattn takes only text, token ids and images as input",
         "enable-mm-embeds mm-encoder-only mm-tensor-refs-config= enable-prompt-embeds",
@@ -225,7 +230,7 @@ TABLE = [
     *_refused(
         "vattn's sampler does not have this",
         """
-        logprobs-mode=raw_logprobs masked-token-ids... watermark-config= enable-trace-replay return-sampling-mask
+        masked-token-ids... watermark-config= enable-trace-replay return-sampling-mask
         enable-return-routed-experts aux-output-config= reasoning-config=
         """,
     ),

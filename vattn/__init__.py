@@ -13,6 +13,7 @@ from vattn.runtime.errors import (
     UnavailableError,
     VattnError,
 )
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -48,6 +49,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineError",
     "InvalidRequestError",
+    "LoRARequest",
     "Logprob",
     "OverloadedError",
     "PoolingParams",

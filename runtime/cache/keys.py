@@ -1,8 +1,8 @@
 """The key that the prefix cache knows a sequence by: a namespace, followed by the token ids as int32.
 
-The namespace is a digest of everything but the tokens that decides whether two sequences may share K and V. Today that
-is the cache salt. Keys in different namespaces have no common prefix. An image's tokens are not ids in a key, but
-numbers that depend on its pixels (`scheduling/images.py`).
+The namespace is a digest of everything but the tokens that decides whether two sequences may share K and V. That is
+the cache salt and the LoRA adapter. Keys in different namespaces have no common prefix. An image's tokens are not ids
+in a key, but numbers that depend on its pixels (`scheduling/images.py`).
 """
 
 import hashlib
@@ -14,8 +14,8 @@ NAMESPACE_BYTES = 16
 TOKEN_BYTES = 4
 
 
-def namespace(cache_salt: str | None) -> bytes:
-    return hashlib.blake2b((cache_salt or "").encode(), digest_size=NAMESPACE_BYTES).digest()
+def namespace(cache_salt: str | None, adapter_digest: bytes = b"") -> bytes:
+    return hashlib.blake2b((cache_salt or "").encode(), digest_size=NAMESPACE_BYTES, key=adapter_digest).digest()
 
 
 def private_namespace() -> bytes:

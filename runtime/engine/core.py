@@ -91,6 +91,10 @@ class Engine:
             return str(self.error or "The engine is asleep; wake it up first.")
         return "The engine is paused; resume it first." if self.is_refusing else self.weights.refusal
 
+    def context_limit_beside(self, size: int) -> int:
+        """The longest context of a request whose adapter takes `size` bytes of the pool."""
+        return min(self.max_model_len, self._scheduler.ledger.longest_request_beside(size))
+
     def check_ready(self) -> None:
         if refusal := self.refusal:
             raise EngineError(refusal)

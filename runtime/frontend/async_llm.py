@@ -12,24 +12,27 @@ from vattn.runtime.frontend.named_tensors import NamedTensors
 from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
 from vattn.runtime.frontend.streaming import collect_outputs, stream_outputs
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
+from vattn.runtime.prompts import Adapters, Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
 
 
 class AsyncLLM(BaseLLM, AsyncChatMixin, AsyncPoolingMixin):
     """Has `LLM`'s methods as coroutines. Cancelling a coroutine aborts its requests."""
 
-    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        pairs = normalize_prompts(prompts, self._or_defaults(sampling_params))
+    async def generate(
+        self, prompts: Any, sampling_params: Params = None, *, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
+        pairs = normalize_prompts(prompts, self._params(sampling_params, lora_request))
         generations = await asyncio.to_thread(self._frontend.prepare_all, pairs)
         return await collect_outputs(self._frontend, generations)
 
     async def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
+        self, prompt: Any, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        pair = normalize_prompt(prompt, self._or_defaults(sampling_params))
+        pair = normalize_prompt(prompt, self._params(sampling_params, lora_request))
         generation = await asyncio.to_thread(self._frontend.prepare, *pair)
         async with contextlib.aclosing(stream_outputs(self._frontend, [generation])) as pieces:
             async for _, piece in pieces:

@@ -5,7 +5,7 @@ import functools
 import queue
 from collections.abc import Collection, Generator
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
@@ -17,16 +17,15 @@ from vattn.runtime.frontend.named_tensors import NamedTensors, update_from_tenso
 from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import PoolingMixin
 from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
+from vattn.runtime.prompts import Adapters, Params, normalize_prompt, normalize_prompts, with_adapters
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Stats
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-P = TypeVar("P")
 
 
 class BaseLLM:
@@ -55,9 +54,9 @@ class BaseLLM:
         """Return the model's transformers tokenizer. It is a copy, so changing it does not affect the engine."""
         return self._frontend.need_tokenizer("get_tokenizer()").transformers_copy
 
-    def _or_defaults(self, params: P | None) -> P | SamplingParams:
+    def _params(self, params: Params, lora_request: Adapters) -> Any:
         """As in vLLM, the engine's sampling defaults apply only to a call that gives no SamplingParams."""
-        return self._frontend.sampling_defaults.params() if params is None else params
+        return with_adapters(self._frontend.sampling_defaults.params() if params is None else params, lora_request)
 
     def _update_weights(self, named_tensors: NamedTensors) -> None:
         update_from_tensors(self._frontend.weight_updates, named_tensors, self._frontend.config.runs_in_process)
@@ -79,9 +78,13 @@ class BaseLLM:
 class LLM(BaseLLM, ChatMixin, PoolingMixin):
     """A model with blocking methods. Requests from several threads are batched together."""
 
-    def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
         """Return one result for each prompt, in order. If any prompt is refused, none runs."""
-        generations = self._frontend.prepare_all(normalize_prompts(prompts, self._or_defaults(sampling_params)))
+        generations = self._frontend.prepare_all(
+            normalize_prompts(prompts, self._params(sampling_params, lora_request))
+        )
         results, num_tokens = [generation.empty_output() for generation in generations], 0
         # disable=None shows the bar only on a terminal or in a notebook.
         bar = tqdm(total=len(results), unit="prompt", disable=None if use_tqdm else True)
@@ -96,10 +99,10 @@ class LLM(BaseLLM, ChatMixin, PoolingMixin):
         return results
 
     def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
+        self, prompt: Any, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yield the output of one prompt or conversation in pieces. Closing or dropping the stream aborts it."""
-        generation = self._frontend.prepare(*normalize_prompt(prompt, self._or_defaults(sampling_params)))
+        generation = self._frontend.prepare(*normalize_prompt(prompt, self._params(sampling_params, lora_request)))
 
         def pieces() -> Generator[RequestOutput, None, None]:
             with contextlib.closing(self._stream_outputs([generation], streaming=True)) as indexed_pieces:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.factory import AnyEngine, start_engine
+from vattn.runtime.engine.factory import AnyEngine, replicas_of, start_engine
 from vattn.runtime.engine.startup import check_settings_for_model
-from vattn.runtime.errors import ContextLengthError, InvalidRequestError
+from vattn.runtime.errors import ConfigError, ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.factory import start_executors
 from vattn.runtime.frontend.controls import Controls
 from vattn.runtime.frontend.generation import Generation
@@ -22,9 +22,12 @@ from vattn.runtime.frontend.request_filter import build_token_filter
 from vattn.runtime.frontend.sampling_defaults import log_unused_recommendations, read_sampling_defaults
 from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.frontend.weight_updates import WeightUpdates
+from vattn.runtime.lora.registry import AdapterRegistry
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import NO_IMAGES, Chat, ImagePrompt, ImageSource, Prompt, for_each_prompt
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.adapters import Adapter
 from vattn.runtime.scheduling.images import PromptImage, tokens_for_cache_key
 from vattn.runtime.scheduling.request import Choices, Request
 from vattn.runtime.text.chat.prompt_end import last_shared_position
@@ -43,6 +46,7 @@ class _CheckedParams(NamedTuple):
     without_prompt_logprobs: SamplingParams  # for the choices after the first, since only the first scores the prompt
     grammar: Callable[[], Grammar | None]  # compiles the constraint of a prompt without reasoning or tools, once
     token_filter: TokenFilter | None
+    adapter: Adapter | None
 
 
 def _close_unreferenced(engine: AnyEngine) -> None:
@@ -66,6 +70,8 @@ class Frontend:
         self.config = config
         self.model = config.read_model()
         check_settings_for_model(config, self.model)
+        if config.enable_lora and self.model.pooling:
+            raise ConfigError(f"{config.model} is a pooling model, which takes no adapters. Leave out --enable-lora.")
         self.sampling_defaults = read_sampling_defaults(config, self.model)
         log_unused_recommendations(config, self.model)
         self.tokenizer = load_tokenizer(config)
@@ -84,6 +90,13 @@ class Frontend:
         self.controls = Controls(self.engine, self.weight_updates)
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)
         atexit.register(self._finalizer)  # Handlers run last to first, so this one runs before Ray's.
+        self.adapters: AdapterRegistry | None = None
+        if config.enable_lora:
+            try:
+                self.adapters = AdapterRegistry(config, executors[0].info.weights, executors[0].config.dtype)
+            except BaseException:
+                self.close()
+                raise
 
     def close(self) -> None:
         self.engine.close()
@@ -94,6 +107,11 @@ class Frontend:
         if self.tokenizer is None:
             raise InvalidRequestError(f"{what} needs a tokenizer, and this engine has none. See --tokenizer.")
         return self.tokenizer
+
+    def need_adapters(self) -> AdapterRegistry:
+        if not self.adapters:
+            raise InvalidRequestError("LoRA adapters need an engine with --enable-lora, or enable_lora=True.")
+        return self.adapters
 
     def check_generates(self) -> None:
         if pooling := self.model.pooling:
@@ -131,11 +149,12 @@ class Frontend:
         """
         self.check_generates()
         checked: dict[int, _CheckedParams] = {}  # by id(), so that prompts that share parameters check them once
+        adapter_for = functools.cache(lambda request: self.need_adapters().get(request))  # read once in a call
 
         def prepare(pair: tuple[Prompt, SamplingParams], label: str | None) -> Generation:
             self.engine.check_ready()
             if (key := id(pair[1])) not in checked:
-                checked[key] = self._checked_params(pair[1])
+                checked[key] = self._checked_params(pair[1], adapter_for)
             options = truncate_to, add_special_tokens, reserve_tokens, max_image_memory
             return self._prepare(pair[0], checked[key], label, *options)
 
@@ -144,13 +163,14 @@ class Frontend:
     def submit(self, generations: Iterable[Generation]) -> None:
         self.engine.submit([request for generation in generations for request in generation.requests])
 
-    def _checked_params(self, given: SamplingParams) -> _CheckedParams:
+    def _checked_params(self, given: SamplingParams, adapter_for: Callable[[LoRARequest], Adapter]) -> _CheckedParams:
         params = replace(given)  # a checked copy, which the caller cannot change
         self._check_params(params)
         without_prompt_logprobs = params if params.prompt_logprobs is None else replace(params, prompt_logprobs=None)
         grammar = functools.cache(lambda: self._grammar(params, None))
         token_filter = build_token_filter(params, self.tokenizer, self.model.vocab_size, self._eos_token_ids)
-        return _CheckedParams(params, without_prompt_logprobs, grammar, token_filter)
+        adapter = adapter_for(params.lora_request) if params.lora_request else None
+        return _CheckedParams(params, without_prompt_logprobs, grammar, token_filter, adapter)
 
     def _prepare(
         self,
@@ -188,6 +208,8 @@ class Frontend:
         if truncate_to:
             text, token_ids = None, token_ids[-truncate_to:]
         max_tokens = self._max_tokens(len(token_ids), params, is_chat)
+        if checked.adapter:
+            max_tokens = self._max_tokens_beside(checked.adapter, len(token_ids), max_tokens, params, is_chat)
         tokens = checked_ids("The prompt", token_ids, self.model.vocab_size)
         if reserve_tokens:
             reserve_tokens(len(tokens) * params.n)
@@ -202,7 +224,8 @@ class Frontend:
             # The choices' seeds lie far apart, so that choice 1 of seed s is not the same as choice 0 of seed s + 1.
             choice_seed = (seed + (index << 40)) % 2**64
             choice_params = checked.without_prompt_logprobs if index else params
-            requests.append(request := Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids))
+            request = Request(tokens, choice_params, max_tokens, choice_seed, self._eos_token_ids, checked.adapter)
+            requests.append(request)
             request.grammar, request.token_filter, request.choices = grammar, checked.token_filter, choices
             request.snapshot_position, request.output_is_dropped = snapshot_position, output_is_dropped
             request.images, request.prompt_key = images, prompt_key
@@ -257,6 +280,18 @@ class Frontend:
                 f"output may have {wanted}. Shorten the prompt, lower {setting}, or raise --max-model-len."
             )
         return self.sampling_defaults.output_limit(params, room=limit - prompt_length)
+
+    def _max_tokens_beside(
+        self, adapter: Adapter, prompt_length: int, max_tokens: int, params: SamplingParams, is_chat: bool
+    ) -> int:
+        """A request must fit the pool together with its adapter, or it would wait for ever."""
+        limit = min(replica.context_limit_beside(adapter.size) for replica in replicas_of(self.engine))
+        if (needed := prompt_length + _reserved_output_tokens(params, is_chat)) > limit:
+            raise ContextLengthError(
+                f"Beside its adapter, the KV cache has room for {limit} tokens, and this request may have {needed}. "
+                "Shorten it, or raise --kv-cache-memory."
+            )
+        return min(max_tokens, limit - prompt_length)
 
     def _grammar(self, params: SamplingParams, reply: ReplySpec | None) -> Grammar | None:
         if reply and reply.tool_format and not params.detokenize:

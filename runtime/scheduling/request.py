@@ -10,6 +10,7 @@ from vattn.protos.worker_pb2 import Admission, Logprobs
 from vattn.runtime.cache.keys import namespace, private_namespace
 from vattn.runtime.errors import EngineError, VattnError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.adapters import Adapter
 from vattn.runtime.scheduling.images import PromptImage, write_images
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.scored_tokens import ScoredTokens
@@ -57,13 +58,20 @@ class Request:
     """
 
     def __init__(
-        self, prompt: "array[int]", params: SamplingParams, max_tokens: int, seed: int, eos_token_ids: frozenset[int]
+        self,
+        prompt: "array[int]",
+        params: SamplingParams,
+        max_tokens: int,
+        seed: int,
+        eos_token_ids: frozenset[int],
+        adapter: Adapter | None = None,
     ) -> None:
         self.params, self.seed = params, seed
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_tokens
         self.stop_ids = params.stop_ids(eos_token_ids)
-        self._namespace = namespace(params.cache_salt)
+        self.adapter = adapter
+        self._namespace = namespace(params.cache_salt, adapter.digest if adapter else b"")
         self.grammar: CompiledGrammar | None = None  # what its output must match
         self.token_filter: TokenFilter | None = None  # its bad words and allowed token ids
         self.images: Sequence[PromptImage] = ()  # it keeps them until it ends, since it may have to be recomputed

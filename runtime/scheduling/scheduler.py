@@ -16,6 +16,7 @@ from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.cache.host_states import host_memory
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
+from vattn.runtime.scheduling.adapters import ResidentAdapters
 from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
 from vattn.runtime.scheduling.images import chunk_outside_images
@@ -85,6 +86,7 @@ class Scheduler:
         host = host_memory(geometry, limits.host_blocks, limits.host_block_tokens)
         reads_next_token = bool(limits.speculation and limits.speculation.reads_next_token)
         self.slots = Slots(ledger, self._prefix_caching, host, reads_next_token)
+        self._adapters = ResidentAdapters(ledger)
         stats.state_bytes = geometry.state_bytes
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
         stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
@@ -120,7 +122,7 @@ class Scheduler:
         if request in self.running:
             self._release(request)
         request.count_as_finished(self.stats, reason)
-        request.images, request.finish_reason = (), reason
+        request.images, request.adapter, request.finish_reason = (), None, reason
         request.notify()
 
     def schedule(self, *, shrink: bool = False, force: bool = False) -> ScheduledStep | None:
@@ -135,6 +137,8 @@ class Scheduler:
             self._admit_waiting()
         step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
         asked = self.ledger.grant.requested_bytes
+        while shrink and not self.waiting and self._adapters.evict_one():
+            pass
         if self.limits.host_blocks:
             self._offload(shrink)
         plan = self._demand.commit(shrink and not step.saves, force)
@@ -246,6 +250,8 @@ class Scheduler:
                 ledger.slide(request.req_id, request.num_valid_tokens - MAX_DISCARDED_TOKENS)
             tokens = self._tokens_to_map(computed + count + drafts, count)
             while not ledger.grow(request.req_id, tokens, length):
+                if not ledger.must_wait and self._adapters.evict_one():
+                    continue
                 had_memory = False
                 if ledger.must_wait or self._preempt(next(reversed(self.running))) is request:
                     self._demand.growth += ledger.geometry.peak_bytes(length + drafts - computed + ledger.geometry.tile)
@@ -321,12 +327,20 @@ class Scheduler:
             size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
+            size += round_up(self._adapters.bytes_to_load(request.adapter), geometry.page_bytes)
+            while size > ledger.available_bytes and self._adapters.evict_one(but=request.adapter):
+                pass
             if size > ledger.available_bytes:
                 fairness.block(request, size - ledger.available_bytes)
                 if fairness.blocked is not request:  # not even a request that may overtake it fits
                     return False
                 self._demand.growth += size if ledger.grant.refused else 0
                 continue
+            if self._adapters.bytes_to_load(request.adapter):
+                # Nothing overtakes it, or requests with other adapters could keep every slot for ever. The load may
+                # evict its prefix, so it is matched again.
+                skipped.remove(request)
+                return bool(request.adapter and self._adapters.load(request.adapter, self._step))
             if self._admit(request, match):
                 return True
             # A branch needs its source's last page beside its own copy, which the smallest pool has no room for.
@@ -344,7 +358,9 @@ class Scheduler:
         if self.slots.snapshots:
             self.slots.plan_snapshots(request, match, following=next(self.waiting.candidates(), None))
         self._add_to_running(request)
-        request.write_admission(self._step.admitted.add(), self.limits.vocab_size)
+        request.write_admission(admission := self._step.admitted.add(), self.limits.vocab_size)
+        if request.adapter:
+            admission.adapter_slot = self._adapters.use(request.adapter)
         if request.cached_tokens is None:
             request.cached_tokens, request.admission_time = cached, time.monotonic()
             self.stats.prompt_tokens += request.prompt_length
@@ -403,6 +419,8 @@ class Scheduler:
         self._fairness.released(request)
         self._step.released.append(request.req_id)
         self.slots.release(request, preempted)
+        if request.adapter:
+            self._adapters.release(request.adapter)
 
     def _offload(self, shrink: bool) -> None:
         """Save cached tokens to host memory before they are evicted: as many as can be copied while the step runs."""
@@ -413,10 +431,12 @@ class Scheduler:
         stats, table = self.stats, self.ledger.table
         unused = sum([table.slots[request.req_id].capacity - request.num_computed_tokens for request in self.running])
         stats.running, stats.waiting, stats.snapshots = len(self.running), len(self.waiting), self.ledger.num_snapshots
-        stats.mapped_bytes, stats.running_bytes = table.mapped_bytes, table.taken_bytes
-        stats.live_bytes = table.taken_bytes - unused * stats.token_bytes
-        stats.peak_mapped_bytes = max(stats.peak_mapped_bytes, table.mapped_bytes)
-        stats.peak_running_bytes = max(stats.peak_running_bytes, table.taken_bytes)
+        stats.adapters, stats.adapter_bytes = len(self._adapters), self._adapters.memory.mapped_bytes
+        stats.mapped_bytes = table.mapped_bytes - stats.adapter_bytes
+        stats.running_bytes = table.taken_bytes - stats.adapter_bytes
+        stats.live_bytes = stats.running_bytes - unused * stats.token_bytes
+        stats.peak_mapped_bytes = max(stats.peak_mapped_bytes, stats.mapped_bytes)
+        stats.peak_running_bytes = max(stats.peak_running_bytes, stats.running_bytes)
         if computes:
             stats.steps += 1
             stats.unused_share_total += 1 - stats.live_bytes / stats.running_bytes if stats.running_bytes else 0

@@ -69,6 +69,9 @@ class Stats:
     state_bytes: int = 0  # of one recurrent state; each running request and each snapshot has one
     snapshots: int = 0
 
+    adapters: int = 0  # LoRA adapters on the device
+    adapter_bytes: int = 0  # what they take of the pool; `mapped_bytes` leaves it out
+
     weight_bytes: int = 0  # on the device, while the engine is awake
     # Of all its workers together. The copy that a sleep at level 1 makes stays, awake too, until a sleep at level 2.
     host_weight_bytes: int = 0

@@ -1,6 +1,6 @@
 """A model's parameters once they are loaded, by the names of their tensors, so that a trainer can replace them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,9 +11,7 @@ from vattn.workers.spec.weights.manifest import WeightManifest
 class LoadedWeights:
     """The loader fills it in. It keeps the weights' memory alive, so it must be dropped with the model."""
 
-    def __init__(self, skipped: Collection[str] = ()) -> None:
-        """The loader leaves the `skipped` tensors unfilled, since an update will bring them."""
-        self.skipped = skipped
+    def __init__(self) -> None:
         self.size, self.manifest = 0, WeightManifest()
         self._declared: Sequence[Declared] = ()
         self._users: dict[str, set[int]] = {}  # for each tensor, the indices of the parameters that are made of it

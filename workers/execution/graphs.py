@@ -33,11 +33,15 @@ class Graphs:
         torch.cuda.current_blas_handle()  # cuBLAS cannot create its handle during a capture
 
     def run(
-        self, shape: BatchShape, inputs: StepInputs[Ints], forward: Callable[[StepInputs[Tensor]], Tensor]
+        self,
+        shape: BatchShape,
+        inputs: StepInputs[Ints],
+        forward: Callable[[StepInputs[Tensor]], Tensor],
+        variant: Hashable,
     ) -> Tensor:
-        """The result is overwritten by the next run."""
+        """Each `variant` of `forward` has graphs of its own. The result is overwritten by the next run."""
         out = self._out[: shape.requests]
-        self.replay(shape, inputs, lambda tensors: out.copy_(forward(tensors)))
+        self.replay((shape, variant), inputs, lambda tensors: out.copy_(forward(tensors)))
         return out
 
     def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None:

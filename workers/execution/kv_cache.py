@@ -58,6 +58,7 @@ def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends:
         interleaved=config.kv_layout == "interleaved",
         tile=math.lcm(*(backend.tile for backend in backends.values())),
         step_tokens=config.max_num_batched_tokens,
+        side_slots=config.max_loras if config.enable_lora else 0,
     )
     try:
         return fit_geometry(memory, wanted, min_slots=2)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.checkpoint.reader import open_checkpoint
 from vattn.workers.checkpoint.unused import report_unused
 from vattn.workers.checkpoint.weights import Weights
-from vattn.workers.layers.context import LayerContext
+from vattn.workers.layers.context import Adapt, LayerContext
 from vattn.workers.layers.quant.methods import choose_method
 from vattn.workers.models.bert import Bert
 from vattn.workers.shard import Shard
@@ -39,7 +40,16 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
-def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights | None = None) -> Model:
+@dataclass(frozen=True)
+class LoadOptions:
+    """For the model that a worker serves, as opposed to a drafter."""
+
+    loaded: LoadedWeights = field(default_factory=LoadedWeights)  # the loader records the parameters here
+    skipped: Collection[str] = ()  # tensors to leave unfilled, since an update will bring them
+    adapt: Adapt | None = None
+
+
+def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions | None = None) -> Model:
     name = (
         "transformers_model:TransformersModel"
         if config.model.runs_on_transformers
@@ -50,11 +60,11 @@ def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: 
     )  # by name, since transformers_model.py imports transformers
     if config.model.vision:
         family = functools.partial(VisionLanguageModel, family)
-    return load_weights(family, config, shard, arena, loaded)
+    return load_weights(family, config, shard, arena, options)
 
 
-def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights | None = None) -> Bert:
-    return load_weights(Bert, config, shard, arena, loaded)
+def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions | None = None) -> Bert:
+    return load_weights(Bert, config, shard, arena, options)
 
 
 def load_weights(
@@ -62,23 +72,25 @@ def load_weights(
     config: WorkerConfig,
     shard: Shard,
     arena: Arena | None,
-    loaded: LoadedWeights | None = None,
+    options: LoadOptions | None = None,
     reads_all: bool = True,
 ) -> M:
     """If it `reads_all` of the checkpoint, any tensors that it leaves are reported."""
-    loaded = loaded or LoadedWeights()
+    options = options or LoadOptions()
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
-        weights.skipped = loaded.skipped
+        weights.skipped = options.skipped
         if checkpoint:
-            checkpoint.excuse(*loaded.skipped)
+            checkpoint.excuse(*options.skipped)
         elif config.seed:
             weights.random.manual_seed(config.seed % 2**64)
-        model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
+        model = family(
+            LayerContext(config.model, shard, weights, choose_method(config, weights, shard), adapt=options.adapt)
+        )
         declared = weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
-        loaded.record(weights, declared)
+        options.loaded.record(weights, declared)
         # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
         if checkpoint and reads_all and shard.rank == 0 and not config.model.runs_on_transformers:
             report_unused(config.model, checkpoint.unread_names())

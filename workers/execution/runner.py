@@ -1,15 +1,17 @@
 """The model runner: it builds a batch's device inputs, and runs the model on them, in a CUDA graph if one fits."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from vattn.workers.attention.step import Attention, AttentionLayer
+from vattn.workers.attention.step import Attention, AttentionLayer, StepAttention
 from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape
 from vattn.workers.execution.graph_shapes import GraphShapes
 from vattn.workers.execution.graphs import Graphs, StepInputs
 from vattn.workers.execution.loader import Model
+from vattn.workers.lora.adapters import Adapters
 from vattn.workers.transfer import padded, upload_nested
 
 
@@ -21,6 +23,7 @@ class Runner:
         keys = next(layer.keys for layer in attention.layers if isinstance(layer, AttentionLayer))
         self._device = keys.device
         self.last_tokens = torch.zeros(len(keys), dtype=torch.int64, device=self._device)  # by reqId; the sampler's
+        self.adapters: Adapters | None = None
         self.graphs = None
         if graph_requests:
             shapes = GraphShapes(graph_requests, graph_tokens if attention.prefills_in_graphs else 0)
@@ -34,7 +37,7 @@ class Runner:
         token_ids = padded(batch.token_ids, (graph or exact).tokens)
         inputs = StepInputs(token_ids, self.attention.plan(batch, graph, every_token))
         if self.graphs and graph:
-            return self.graphs.run(graph, inputs, functools.partial(self._forward, batch, graph))
+            return self.graphs.run(graph, inputs, functools.partial(self._forward, batch, graph), self._has_adapters)
         return self._forward(batch, None, upload_nested(self._device, inputs))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -43,7 +46,18 @@ class Runner:
 
     def _forward(self, batch: Batch, graph: BatchShape | None, inputs: StepInputs[Tensor]) -> Tensor:
         assert self.model
-        return self.model.forward(self._token_ids(inputs), self.attention.for_step(batch, graph, inputs.attention))
+        forward = functools.partial(self.model.forward, self._token_ids(inputs))
+        return self._call_model(forward, self.attention.for_step(batch, graph, inputs.attention))
+
+    @property
+    def _has_adapters(self) -> bool:
+        return bool(self.adapters and self.adapters.in_step)
+
+    def _call_model(self, forward: Callable[[StepAttention], Tensor], attention: StepAttention) -> Tensor:
+        """Adapters are assigned by token, so in a step that has any, the last layer computes every token too."""
+        if self._has_adapters and (last_layer := attention.inputs.last_layer):
+            return forward(attention.for_every_token())[last_layer.output_rows]
+        return forward(attention)
 
     def _token_ids(self, inputs: StepInputs[Tensor]) -> Tensor:
         sampled = self.last_tokens[inputs.attention.req_ids]

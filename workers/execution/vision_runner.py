@@ -4,6 +4,7 @@ An image is encoded in the first step that computes one of its tokens, and its f
 chunk may end inside an image, and a cached image is never encoded. A step with image tokens runs without a CUDA graph.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -105,7 +106,8 @@ class VisionRunner(Runner):
         images = self._features(parts) if parts else None
         inputs: StepInputs[Tensor] = upload_nested(self._device, StepInputs(batch.token_ids, planned))
         assert isinstance(self.model, VisionLanguageModel)
-        return self.model.forward(self._token_ids(inputs), attention.for_step(batch, None, inputs.attention), images)
+        forward = functools.partial(self.model.forward, self._token_ids(inputs), images=images)
+        return self._call_model(forward, attention.for_step(batch, None, inputs.attention))
 
     def warm_up_tower(self) -> list[Tensor]:
         """Encode the largest batch. Hold the result through the rest of the warm-up, as a step holds its features."""

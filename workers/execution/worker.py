@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -20,11 +21,12 @@ from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
 from vattn.workers.execution.host_weights import HostWeights
 from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
-from vattn.workers.execution.loader import load_encoder, load_model
+from vattn.workers.execution.loader import LoadOptions, load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
+from vattn.workers.lora.adapters import Adapters
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
 from vattn.workers.sampling.pooler import Pooler
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
 
 M = TypeVar("M")
-Loader = Callable[[WorkerConfig, Shard, Arena | None, LoadedWeights], M]
+Loader = Callable[[WorkerConfig, Shard, Arena | None, LoadOptions], M]
 PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
 
 
@@ -67,6 +69,9 @@ class Worker:
         self._host_weights: HostWeights | None = None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
+        self._adapters: Adapters | None = None
+        if self._mapper.side_memory is not None:
+            self._adapters = Adapters(config, self._mapper.side_memory, geometry.slots)
         self._activation_bytes = 0  # what torch's allocator gave up for sleep, and takes again on waking
         self._memory_monitor = LowMemoryMonitor(memory)
         self._requests = RunningRequests(geometry.slots)
@@ -81,7 +86,8 @@ class Worker:
                 ) from error
             raise
         decode_tile, host_blocks = 1 if on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
-        weights = self._arena.size if self._arena else self._weights.size, self._weights.manifest
+        manifest = replace(self._weights.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
+        weights = self._arena.size if self._arena else self._weights.size, manifest
         self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights)
 
     def _start_decoder(self, backends: Backends) -> int:
@@ -112,9 +118,16 @@ class Worker:
             runner: Runner = VisionRunner(config, model, attention, graph_requests)
         else:
             runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
-        return runner, Sampler(runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens)
+        runner.adapters = self._adapters
+        return runner, Sampler(
+            runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens, config.logprobs_mode
+        )
 
     def _warm_up(self, runner: Runner, sampler: Sampler) -> float:
+        if self._adapters:  # Steps with adapters have other kernels, and graphs of their own.
+            self._adapters.start_warm_up()
+            warm_up(self._config, self._mapper, runner, sampler)
+            self._adapters.in_step = False
         return warm_up(self._config, self._mapper, runner, sampler)
 
     def _start_encoder(self) -> int:
@@ -152,6 +165,8 @@ class Worker:
         if isinstance(runner, VisionRunner):
             runner.update(step)
         plan_result, output = self._mapper.prepare(read_plan(step.memory)), SamplerOutput(order)
+        if self._adapters:
+            self._adapters.start_step(step, batch)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
             if len(order):
                 hidden = runner.run(batch, sampler.needs_every_token)
@@ -191,6 +206,7 @@ class Worker:
     def close(self) -> None:
         self._parts = self._sample_with_masks = None
         self._drop_weights()
+        self._adapters = None
         gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
         if self._arena:
@@ -203,8 +219,9 @@ class Worker:
             self._offload.close()
             self._offload = None
 
-    def _load_model(self, load: Loader[M]) -> M:
-        model = load(self._config, self._shard, self._arena, self._weights)
+    def _load_model(self, load: Loader[M], skipped: Collection[str] = ()) -> M:
+        options = LoadOptions(self._weights, skipped, self._adapters.adapt if self._adapters else None)
+        model = load(self._config, self._shard, self._arena, options)
         if self._arena:
             self._arena.make_room(ACTIVATION_ROOM)
         return model
@@ -218,6 +235,8 @@ class Worker:
 
     def _drop_weights(self) -> None:
         self._weights = LoadedWeights()
+        if self._adapters:
+            self._adapters.linears.clear()
         if self._host_weights:
             self._host_weights.close()
             self._host_weights = None
@@ -247,11 +266,10 @@ class Worker:
                 self._host_weights.return_to_device()
                 self._arena.make_room(ACTIVATION_ROOM)
             elif not runner.model:
-                self._weights = LoadedWeights(skipped)
                 if isinstance(runner, EncoderRunner):
-                    runner.model = self._load_model(load_encoder)
+                    runner.model = self._load_model(load_encoder, skipped)
                 else:
-                    runner.model = self._load_model(load_model)
+                    runner.model = self._load_model(load_model, skipped)
             torch.empty(self._activation_bytes, dtype=torch.uint8, device=self._device)  # torch keeps the block
         except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
             return f"The weights could not be loaded on {self._device}: {error}"  # the driver then sends a Sleep

@@ -33,8 +33,8 @@ class GatedDeltaNet:
             qkvz = projection("in_proj_qkv", *qkv_widths) + projection("in_proj_z", values)
             ba = projection("in_proj_b", heads) + projection("in_proj_a", heads)
         # One matmul computes them all, unless it is quantised: b and a never are, as in the published FP8 checkpoints.
-        self._ba = quant.declare_unquantized_matmul(Parameter(ba)) if quant.quantizes(qkvz) else None
-        self._in_proj = quant.declare_matmul(Parameter(qkvz if self._ba else qkvz + ba), None)
+        self._ba = context.declare_linear(Parameter(ba), may_quantize=False) if quant.quantizes(qkvz) else None
+        self._in_proj = context.declare_linear(Parameter(qkvz if self._ba else qkvz + ba))
         self._widths = [width // shard.size for width in (delta.conv_channels, values, heads, heads)]
 
         def for_each_head(stored: str, dummy_value: float) -> Tensor:

@@ -28,7 +28,7 @@ class ColumnParallelLinear:
         """`outputs` gives each projection's name in the checkpoint, and its outputs."""
         weights = [Source(f"{name}.weight", (total, inputs), part) for name, (total, part) in outputs]
         biases = [Source(f"{name}.bias", (total,), part) for name, (total, part) in outputs]
-        self._matmul = context.quant.declare_matmul(Parameter(weights), Parameter(biases) if bias else None)
+        self._matmul = context.declare_linear(Parameter(weights), Parameter(biases) if bias else None)
 
     def __call__(self, x: Activations) -> Tensor:
         return self._matmul(x)
@@ -51,7 +51,7 @@ class RowParallelLinear:
     def __init__(self, context: LayerContext, name: str, inputs: Split, outputs: int, bias: bool) -> None:
         weight = Parameter([Source(f"{name}.weight", (outputs, inputs.total), inputs.part, dim=1)])
         adds_bias = bias and context.shard.rank == 0  # so that the sum over the ranks has it once
-        self._matmul = context.quant.declare_matmul(
+        self._matmul = context.declare_linear(
             weight, Parameter([whole(f"{name}.bias", outputs)]) if adds_bias else None
         )
         self._shard = context.shard

@@ -9,7 +9,7 @@ from torch import Tensor
 from vattn.protos.worker_pb2 import Step
 from vattn.workers.batch import Batch, RunningRequests
 from vattn.workers.kernels.dispatch import Kernels
-from vattn.workers.sampling.logprobs import score
+from vattn.workers.sampling.logprobs import Scores, as_sampled, score
 from vattn.workers.sampling.masks import Masks, apply_masks
 from vattn.workers.sampling.output import SampledRows, SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import Penalties
@@ -34,11 +34,20 @@ def noise_keys(seeds: np.ndarray, positions: Ints) -> Ints:
 
 class Sampler:
     def __init__(
-        self, logits: Callable[[Tensor], Tensor], vocab_size: int, kernels: Kernels, last_tokens: Tensor
+        self,
+        logits: Callable[[Tensor], Tensor],
+        vocab_size: int,
+        kernels: Kernels,
+        last_tokens: Tensor,
+        logprobs_mode: str,
     ) -> None:
         """`logits` is the model's head. Each reqId's new token is left in `last_tokens`, for the next step."""
         self._logits, self._kernels, self._last_tokens = logits, kernels, last_tokens
         self._device = last_tokens.device
+        self._scores_processed, self._as_logits = (
+            logprobs_mode.startswith("processed"),
+            logprobs_mode.endswith("logits"),
+        )
         self._settings = np.zeros(len(last_tokens), SETTINGS)  # by reqId
         self._penalties = Penalties(vocab_size, self._device)
         self.masks: Masks = {}  # for the step that is about to be sampled
@@ -106,11 +115,23 @@ class Sampler:
         self._penalties.record(req_ids, tokens)
         out.sampled.append(SampledRows(rows, download(tokens), download(max_logits)))
         if len(scored):
-            scores = score(raw[scored_index], tokens[scored_index], int(settings["logprobs"].max()))
+            scores = self._score(raw, logits, tokens, scored_index, settings[scored])
             for nth, at in enumerate(scored):
                 out.scored.append(
                     ScoredRow(rows[at], positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
                 )
+
+    def _score(self, raw: Tensor, penalized: Tensor, tokens: Tensor, rows: Tensor, settings: np.ndarray) -> Scores:
+        """The scores of some rows' new tokens. `settings` are those rows'."""
+        logits, tokens = (penalized if self._scores_processed else raw)[rows], tokens[rows]
+        if self._scores_processed and settings["temperature"].any():
+            names = "temperature", "top_k", "top_p", "min_p"
+            temperature, top_k, top_p, min_p = upload(self._device, *(settings[name] for name in names))
+            has_nucleus = (settings["temperature"] > 0) & (settings["top_p"] < 1)
+            min_logit = least_logits(logits, settings, temperature, top_k, min_p).where(temperature > 0, -torch.inf)
+            nucleus = top_p.where(temperature > 0, 1) if has_nucleus.any() else None
+            logits = as_sampled(logits, tokens, min_logit, temperature, nucleus)
+        return score(logits, tokens, int(settings["logprobs"].max()), self._as_logits)
 
     def _score_prompt(
         self, hidden: Tensor, start: int, req_id: int, prompt: Ints, row: int, out: SamplerOutput
@@ -122,7 +143,8 @@ class Sampler:
             last = min(first + MAX_LOGITS_ROWS, end)
             logits = self._logits(hidden[first - start - 1 : last - start - 1])
             (chosen,) = upload(self._device, prompt[first:last])
-            out.scored.append(ScoredRow(row, first, score(logits, chosen, top_count), slice(None), top_count))
+            scores = score(logits, chosen, top_count, self._as_logits)
+            out.scored.append(ScoredRow(row, first, scores, slice(None), top_count))
         if end == wanted.stop:
             del self._prompts[req_id]
 

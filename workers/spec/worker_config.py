@@ -33,6 +33,10 @@ class WorkerConfig:
     enforce_eager: bool
     speculative_config: Speculation | None = None
     seed: int | None = None
+    logprobs_mode: str = "raw_logprobs"
+    enable_lora: bool = False
+    max_loras: int = 0
+    max_lora_rank: int = 0
 
 
 @dataclass(frozen=True)

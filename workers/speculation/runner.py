@@ -105,7 +105,9 @@ class SpeculativeRunner:
         embedding = target.model.vocabulary.embedding
         self.buffers = Buffers(config, len(target.last_tokens), rows, len(drafter.tapped_layers), embedding)
         self._graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
-        self.verifier = Verifier(target.logits, config.model.vocab_size, self._attention.kernels, self.buffers)
+        self.verifier = Verifier(
+            target.logits, config.model.vocab_size, self._attention.kernels, self.buffers, config.logprobs_mode
+        )
         self._states = _drafted_states(self._attention.layers, min(decode_rows, MAX_DRAFTED_ROWS))
         self._random = np.random.default_rng(0)  # for synthetic acceptance; the same on every rank
 

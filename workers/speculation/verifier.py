@@ -17,7 +17,6 @@ from vattn.kvmem.backends.base import Mark
 from vattn.protos.worker_pb2 import StepResult
 from vattn.workers.batch import LAST_SAMPLED, RunningRequests
 from vattn.workers.kernels.dispatch import Kernels
-from vattn.workers.sampling.logprobs import score
 from vattn.workers.sampling.masks import apply_masks
 from vattn.workers.sampling.output import SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import MAX_COUNT, Penalties
@@ -103,8 +102,15 @@ class _DraftPenalties(Penalties):
 class Verifier(Sampler):
     _penalties: _DraftPenalties
 
-    def __init__(self, logits: Callable[[Tensor], Tensor], vocab_size: int, kernels: Kernels, buffers: Buffers) -> None:
-        super().__init__(logits, vocab_size, kernels, buffers.proposals[:, 0])
+    def __init__(
+        self,
+        logits: Callable[[Tensor], Tensor],
+        vocab_size: int,
+        kernels: Kernels,
+        buffers: Buffers,
+        logprobs_mode: str,
+    ) -> None:
+        super().__init__(logits, vocab_size, kernels, buffers.proposals[:, 0], logprobs_mode)
         self._penalties, self._buffers = _DraftPenalties(vocab_size, self._device), buffers
 
     def noise(self, req_ids: Ints, least_positions: Ints, count: int) -> Noise[Ints] | None:
@@ -162,7 +168,7 @@ class Verifier(Sampler):
             max_logits = kernels.max_logit(raw)[0]
         buffers.sampled[row_index], buffers.max_logits[row_index] = tokens, max_logits.float()
         if len(scored):
-            scores = score(raw[scored_index], tokens[scored_index], int(settings["logprobs"].max()))
+            scores = self._score(raw, logits, tokens, scored_index, settings[scored])
             for nth, at in enumerate(scored):
                 row = ScoredRow(owners[at], least_positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
                 out.scored_outputs.append((row, drafts_before[at]))

@@ -1,6 +1,7 @@
 """The worker of an engine with --speculative-config."""
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from vattn.kvmem.arena import Arena
 from vattn.protos.worker_pb2 import Step
-from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.kv_cache import Backends, build_attention
+from vattn.workers.execution.loader import LoadOptions
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.worker import Loader, PendingResult, Worker
 from vattn.workers.sampling.masks import read_masks
@@ -70,14 +71,14 @@ class SpeculativeWorker(Worker):
         warm_up_speculation(self._config, self._mapper, self._runner)
         return token_seconds
 
-    def _load_model(self, load: Loader[Any]) -> Any:
-        def with_drafter(config: WorkerConfig, shard: Shard, arena: Arena | None, loaded: LoadedWeights) -> Any:
+    def _load_model(self, load: Loader[Any], skipped: Collection[str] = ()) -> Any:
+        def with_drafter(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions) -> Any:
             assert self._drafter
-            target = load(config, shard, arena, loaded)
+            target = load(config, shard, arena, options)
             self._drafter.load(target, arena)
             return target
 
-        return super()._load_model(with_drafter)
+        return super()._load_model(with_drafter, skipped)
 
     def _drop_model(self) -> None:
         assert self._drafter

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from vattn.workers.spec.weights.lora import LinearShape
 from vattn.workers.spec.weights.names import HARMLESS, VISION, standard_name
 
 
@@ -11,10 +12,13 @@ from vattn.workers.spec.weights.names import HARMLESS, VISION, standard_name
 class WeightManifest:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the whole tensors, by standard name
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names for some of those, such as a tied head's
+    linears: tuple[tuple[LinearShape, ...], ...] = ()  # for each rank, the layers that can take a LoRA adapter
 
     def __or__(self, other: "WeightManifest") -> "WeightManifest":
         """The tensors of two ranks together."""
-        return WeightManifest({**self.shapes, **other.shapes}, {**self.aliases, **other.aliases})
+        return WeightManifest(
+            {**self.shapes, **other.shapes}, {**self.aliases, **other.aliases}, self.linears + other.linears
+        )
 
     def find(self, name: str) -> str | None:
         """The name under which the workers hold a tensor, or None if they have none such."""
