@@ -3,12 +3,12 @@
 At each step it prints how far vattn's log-probabilities are from the trainer's, and from those of the first weights.
 """
 
-import copy
 import sys
 import tempfile
 
 import torch
 from datasets import Dataset
+from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 from vattn import LLM, SamplingParams
@@ -75,5 +75,5 @@ with (
         disable_tqdm=True,
     )
     trainer = GRPOTrainer(MODEL, [brevity, variety], settings, Dataset.from_list(questions), rollout_func=rollouts)
-    first_weights = copy.deepcopy(trainer.model)
+    first_weights = AutoModelForCausalLM.from_pretrained(MODEL, dtype=trainer.model.dtype).to(trainer.model.device)
     trainer.train()
