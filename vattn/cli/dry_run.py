@@ -86,7 +86,7 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
 def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     model, context = worker.model, worker.max_model_len
     weights, description = _weight_bytes(worker)
-    if not model.runs_on_transformers:  # The Transformers fallback splits only attention.
+    if not model.runs_on_transformers:  # The Transformers fallback may split few of its weights, or none.
         weights //= config.tensor_parallel_size
     yield "weights", f"about {format_size(weights)}, of {description}"
     if (speculation := worker.speculative_config) and speculation.model:

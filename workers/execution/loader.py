@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import logging
 import pkgutil
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import torch
 
@@ -22,6 +23,8 @@ from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.vision.model import VisionLanguageModel
 
+log = logging.getLogger(__name__)
+
 M = TypeVar("M")
 
 
@@ -38,18 +41,34 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
+class FallbackModel(Model, Protocol):
+    """A model of the Transformers fallback, which learns about the model's code by running it."""
+
+    def finish_loading(self) -> None: ...
+
+    def capture_problem(self) -> str | None: ...
+
+
 def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Model:
-    name = (
-        "transformers_model:TransformersModel"
-        if config.model.runs_on_transformers
-        else FAMILIES[config.model.architecture].model
-    )
-    family: Callable[[LayerContext], Model] = pkgutil.resolve_name(
-        f"vattn.workers.models.{name}"
-    )  # by name, since transformers_model.py imports transformers
+    if config.model.runs_on_transformers:  # It goes by name, since it imports transformers.
+        fallback: FallbackModel = load_weights(
+            pkgutil.resolve_name("vattn.workers.fallback.model:TransformersModel"), config, shard, arena
+        )
+        fallback.finish_loading()
+        return fallback
+    name = FAMILIES[config.model.architecture].model
+    family: Callable[[LayerContext], Model] = pkgutil.resolve_name(f"vattn.workers.models.{name}")
     if config.model.vision:
         family = functools.partial(VisionLanguageModel, family)
     return load_weights(family, config, shard, arena)
+
+
+def can_capture(config: WorkerConfig, shard: Shard, model: Model | None) -> bool:
+    """Whether the model's forward pass may run in CUDA graphs. If not, it tells the user why."""
+    problem = cast(FallbackModel, model).capture_problem() if config.model.runs_on_transformers else None
+    if problem and shard.rank == 0:
+        log.warning("%s runs without CUDA graphs, since %s.", config.model.name, problem)
+    return not problem
 
 
 def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None) -> Bert:
@@ -66,8 +85,7 @@ def load_weights(
         weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
-        # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
-        if checkpoint and reads_all and shard.rank == 0 and not config.model.runs_on_transformers:
+        if checkpoint and reads_all and shard.rank == 0:  # Only rank 0 reads every tensor.
             report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through

@@ -18,7 +18,7 @@ from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step
 from vattn.workers.batch import RunningRequests
 from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
 from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
-from vattn.workers.execution.loader import load_encoder, load_model
+from vattn.workers.execution.loader import can_capture, load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
@@ -100,7 +100,8 @@ class Worker:
     def _build_decoder(self, backends: Backends) -> tuple[Runner, Sampler]:
         config, model = self._config, self._load_model(load_model)
         attention = build_attention(config, self._shard, backends, self._mapper)
-        graph_requests = config.max_num_seqs if self._arena and not config.enforce_eager else 0
+        use_graphs = self._arena and not config.enforce_eager and can_capture(config, self._shard, model)
+        graph_requests = config.max_num_seqs if use_graphs else 0
         if config.model.vision:
             runner: Runner = VisionRunner(config, model, attention, graph_requests)
         else:

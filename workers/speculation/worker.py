@@ -10,6 +10,7 @@ import numpy as np
 from vattn.kvmem.arena import Arena
 from vattn.protos.worker_pb2 import Step
 from vattn.workers.execution.kv_cache import Backends, build_attention
+from vattn.workers.execution.loader import can_capture
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.worker import PendingResult, Worker
 from vattn.workers.sampling.masks import read_masks
@@ -61,7 +62,8 @@ class SpeculativeWorker(Worker):
         attention = None
         if speculation.model:  # its layers follow the target's in each slot
             attention = build_attention(self._drafter.config, shard, backends, self._mapper, config.model.cached_layers)
-        self._runner = SpeculativeRunner(config, target, self._drafter, attention, self._use_graphs)
+        use_graphs = self._use_graphs and can_capture(config, shard, target.model)
+        self._runner = SpeculativeRunner(config, target, self._drafter, attention, use_graphs)
         return target, sampler
 
     def _warm_up(self, runner: Runner, sampler: Any) -> float:
