@@ -6,6 +6,9 @@ A model runs on the CPU in float32: three prompts together, in chunks, then deco
 cache. Its log-probabilities must be those of transformers' eager attention over each whole sequence. A model that is
 refused must be refused in bfloat16 too, where vattn's own check at the start has to allow for rounding.
 
+A model that is right on the Transformers fallback is loaded again, to see what it goes without: our layers,
+--quantization fp8, or CUDA graphs.
+
 It prints a line for each model, and then the counts. The exit status is 1 if any is wrong or has crashed.
 """
 
@@ -24,7 +27,7 @@ import warnings
 from collections import defaultdict
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 import transformers
@@ -33,18 +36,24 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.small_models import VOCAB_SIZE, save_small_model
 from vattn import LLM, ConfigError, RequestOutput, SamplingParams
+from vattn.runtime.config import EngineConfig
+from vattn.runtime.executors.settings import worker_config
+from vattn.workers.execution.loader import load_model
+from vattn.workers.fallback.model import TransformersModel
+from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import one_line
 from vattn.workers.spec.model_config import read_model_config
 
 TOLERANCE = 1e-3
 TIMEOUT_SECONDS = 120
 PROMPT_LENGTHS, OUTPUT_TOKENS = (70, 5, 41), 8
-PRELOADED = ("vattn.workers.execution.worker", "vattn.workers.models.transformers_model", "torch._dynamo")
+PRELOADED = ("vattn.workers.execution.worker", "torch._dynamo")
 
 
 class Outcome(NamedTuple):
     verdict: Literal["right, as a family", "right, on the fallback", "refused", "not tried", "wrong", "crashed"]
     detail: str
+    lacks: tuple[tuple[str, str], ...] = ()  # on the fallback: each feature that it goes without, and why
 
 
 def try_model(model_type: str, folder: Path) -> Outcome:
@@ -69,8 +78,23 @@ def try_model(model_type: str, folder: Path) -> Outcome:
     worst = torch.cat([_errors(reference, result) for result in results]).max().item()
     if not worst <= TOLERANCE:
         return Outcome("wrong", f"off by {worst:.1e}")
-    fallback = read_model_config(str(folder)).runs_on_transformers
-    return Outcome("right, on the fallback" if fallback else "right, as a family", f"within {worst:.1e}")
+    if read_model_config(str(folder)).runs_on_transformers:
+        return Outcome("right, on the fallback", f"within {worst:.1e}", _lacks(folder))
+    return Outcome("right, as a family", f"within {worst:.1e}")
+
+
+@torch.inference_mode()
+def _lacks(folder: Path) -> tuple[tuple[str, str], ...]:
+    def load(quantization: str | None) -> TransformersModel:
+        config = EngineConfig.of(str(folder), quantization=quantization)
+        return cast(TransformersModel, load_model(worker_config(config, config.read_model(), "cpu"), Shard(), None))
+
+    try:
+        model, refusal = load("fp8"), None
+    except ConfigError as error:
+        model, refusal = load(None), _cause(error, folder)
+    causes = {"our layers": model.swap_problem, "quantisation": refusal, "CUDA graphs": model.capture_problem()}
+    return tuple((feature, cause) for feature, cause in causes.items() if cause)
 
 
 def _try_default_config(model_type: str, folder: Path) -> Outcome | None:
@@ -154,12 +178,17 @@ def main() -> None:
     for module in PRELOADED:
         importlib.import_module(module)
     gc.freeze()  # or each fork would copy every page as it collects garbage
-    by_verdict = defaultdict(list)
+    by_verdict, by_lack = defaultdict(list), defaultdict(list)
     for model_type in model_types:
-        verdict, detail = try_in_subprocess(model_type)
+        verdict, detail, lacks = try_in_subprocess(model_type)
         by_verdict[verdict].append(model_type)
         print(f"{model_type:28} {verdict:24} {detail}", flush=True)
+        for feature, cause in lacks:
+            by_lack[feature].append(model_type)
+            print(f"{'':28} {f'without {feature}':24} {cause}", flush=True)
     gc.unfreeze()
+    for feature, names in sorted(by_lack.items()):
+        print(f"\n{len(names)} on the fallback without {feature}: {', '.join(names)}")
     print(f"\n{len(model_types)} model types of transformers {transformers.__version__}")
     for verdict, names in sorted(by_verdict.items()):
         print(f"{len(names):4} {verdict}: {', '.join(names)}")

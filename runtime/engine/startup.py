@@ -20,10 +20,6 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
-    if model.runs_on_transformers and (model.quantization or config.quantization):
-        raise ConfigError(
-            f"{model.architecture} runs only unquantised. Quantised weights are for {', '.join(FAMILIES)}."
-        )
     if model.encoder:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)

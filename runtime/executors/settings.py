@@ -69,8 +69,6 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "dtype": auto_dtype if config.dtype == "auto" else config.dtype,
         "max_model_len": max_model_len,
         "max_num_batched_tokens": tokens,
-        "enforce_eager": config.enforce_eager
-        or model.runs_on_transformers,  # transformers' code may synchronise with the device
         "max_num_seqs": seqs,
         "speculative_config": config.read_speculation(model),
         "kv_offloading_size": config.kv_offloading_size if model.can_skip_prefix else None,

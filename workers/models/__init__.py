@@ -1,1 +1,1 @@
-"""One file for each model family. transformers_model.py runs all other decoders, on transformers' own code."""
+"""One file for each model family. workers/fallback/ runs all other decoders, on transformers' own code."""

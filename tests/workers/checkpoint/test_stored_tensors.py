@@ -52,7 +52,7 @@ def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(tmp_path
     (result,) = results = generate(folder)
     assert token_ids(results) == untied
     assert_greedy(folder, result)
-    assert ("differs from its embedding" in warnings()) == (model_type == "llama")  # otherwise transformers says so
+    assert "differs from its embedding" in warnings()
 
 
 @pytest.mark.parametrize("names", [[EMBEDDING, HEAD], [HEAD]])

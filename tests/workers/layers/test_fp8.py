@@ -140,11 +140,6 @@ def test_broken_scales_are_refused(tmp_path, scales, cause):
         LLM(folder, device="cpu")
 
 
-def test_the_general_path_refuses_fp8_weights(tmp_path):
-    with pytest.raises(ConfigError, match=r"only unquantised\. Quantised weights are for LlamaForCausalLM"):
-        LLM(save_family(tmp_path, "olmo2"), device="cpu", quantization="fp8")
-
-
 def test_dummy_weights_in_blocks_come_back_after_sleep(tmp_path):
     folder, _ = save_fp8(save_family(tmp_path / "model", "mixtral"), "qwen")
     with LLM(folder, load_format="dummy", quantization="fp8", **SMALL) as llm:

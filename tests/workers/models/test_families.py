@@ -115,9 +115,8 @@ def test_a_decoder_that_needs_more_than_plain_attention_is_refused(tmp_path, mod
     ],
 )
 def test_a_large_model_is_refused_before_any_weights_are_made(tmp_path, model_type, cause, monkeypatch):
-    monkeypatch.setattr(
-        "vattn.workers.models.transformers_model.TransformersModel._load", lambda *_: pytest.fail("weights were made")
-    )
+    for way in "Swap", "load_whole":
+        monkeypatch.setattr(f"vattn.workers.fallback.model.{way}", lambda *_: pytest.fail("weights were made"))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(ConfigError, match=cause):
         LLM(tmp_path, device="cpu", load_format="dummy", max_model_len=64)
