@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vattn.workers.attention.sdpa import attend_one
 from vattn.workers.fallback.attention import IMPLEMENTATION, Forward
 from vattn.workers.fallback.layers import ColumnLinear
 from vattn.workers.shard import Shard
@@ -63,11 +62,17 @@ class Probe:
         return self._forward(token_ids, positions, self._forward.on_own_heads(self._attend))
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)
-        for first in range(2):
-            rows = slice(first, None, 2)
-            attend_one(q[rows].contiguous(), k[rows], v[rows], out[rows], self._config.windows[layer])
-        return out
+        """Causal attention, which rounds at the same steps as transformers' own.
+
+        In 16 bits, any other rounding can send a token to other experts, which would look like a mistake.
+        """
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        q, k, v = (x.unflatten(0, (-1, 2)).permute(1, 2, 0, 3) for x in (q, k, v))  # [2, heads, positions, head_dim]
+        length = q.shape[2]
+        visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (self._config.windows[layer] or length))
+        scores = (q @ k.mT * q.shape[3] ** -0.5).masked_fill(~visible, -torch.inf)
+        out: Tensor = scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+        return out.permute(2, 0, 1, 3).flatten(0, 1).contiguous()
 
     def _error(self, ours: Tensor, theirs: Tensor) -> float:
         """It is the mean over the ranks, so that all of them come to the same decision."""

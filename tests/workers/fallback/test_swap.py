@@ -169,3 +169,8 @@ def test_in_16_bits_a_router_stays_in_float32_where_transformers_keeps_it_so(tmp
     (model,) = load(small(tmp_path, "dots1"), dtype="bfloat16")
     assert model.module.model.layers[-1].mlp.gate.e_score_correction_bias.dtype == torch.float32
     assert our_layers(model)["Experts"] == 3
+
+
+def test_rounding_in_16_bits_does_not_get_a_mixture_of_experts_refused(tmp_path):
+    (model,) = load(small(tmp_path, "phimoe"), dtype="bfloat16")
+    assert our_layers(model)["Experts"] == 3
