@@ -47,7 +47,7 @@ def weight_bytes(worker: WorkerConfig, ranks: int) -> tuple[int, str]:
         count += parameter.numel()
         bits += parameter.numel() * ((is_matrix and quantization and quantization.bits_in_memory(name)) or unquantized)
     kind = f"{quantization.format.upper()} and {worker.dtype}" if quantization else worker.dtype
-    shares = 1 if model.runs_on_transformers else ranks  # The Transformers fallback splits only attention.
+    shares = 1 if model.runs_on_transformers else ranks  # The Transformers fallback may split few weights, or none.
     return int(bits / 8) // shares, f"{count:,} parameters in {kind}"
 
 

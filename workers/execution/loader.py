@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import logging
 import pkgutil
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar, cast
 
 import torch
 
@@ -23,6 +24,8 @@ from vattn.workers.shard import Shard
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.vision.model import VisionLanguageModel
+
+log = logging.getLogger(__name__)
 
 M = TypeVar("M")
 
@@ -49,18 +52,36 @@ class LoadOptions:
     adapt: Adapt | None = None
 
 
+class FallbackModel(Model, Protocol):
+    """A model of the Transformers fallback, which learns about the model's code by running it."""
+
+    def finish_loading(self) -> None: ...
+
+    def capture_problem(self) -> str | None: ...
+
+
 def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions | None = None) -> Model:
-    name = (
-        "transformers_model:TransformersModel"
-        if config.model.runs_on_transformers
-        else FAMILIES[config.model.architecture].model
-    )
-    family: Callable[[LayerContext], Model] = pkgutil.resolve_name(
-        f"vattn.workers.models.{name}"
-    )  # by name, since transformers_model.py imports transformers
+    if config.model.runs_on_transformers:  # It goes by name, since it imports transformers.
+        # It runs the model as it loads, so it can skip no tensor. And its code may give a linear layer other rows than
+        # the step's tokens, so it takes no adapters.
+        options = options and replace(options, skipped=(), adapt=None)
+        build = pkgutil.resolve_name("vattn.workers.fallback.model:TransformersModel")
+        fallback: FallbackModel = load_weights(build, config, shard, arena, options)
+        fallback.finish_loading()
+        return fallback
+    name = FAMILIES[config.model.architecture].model
+    family: Callable[[LayerContext], Model] = pkgutil.resolve_name(f"vattn.workers.models.{name}")
     if config.model.vision:
         family = functools.partial(VisionLanguageModel, family)
     return load_weights(family, config, shard, arena, options)
+
+
+def can_capture(config: WorkerConfig, shard: Shard, model: Model | None) -> bool:
+    """Whether the model's forward pass may run in CUDA graphs. If not, it tells the user why."""
+    problem = cast(FallbackModel, model).capture_problem() if config.model.runs_on_transformers else None
+    if problem and shard.rank == 0:
+        log.warning("%s runs without CUDA graphs, since %s.", config.model.name, problem)
+    return not problem
 
 
 def load_encoder(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions | None = None) -> Bert:
@@ -91,8 +112,7 @@ def load_weights(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
         options.loaded.record(weights, declared)
-        # Only rank 0 reads every tensor. The Transformers fallback reads its own, and reports for itself.
-        if checkpoint and reads_all and shard.rank == 0 and not config.model.runs_on_transformers:
+        if checkpoint and reads_all and shard.rank == 0:  # Only rank 0 reads every tensor.
             report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through
