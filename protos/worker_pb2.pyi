@@ -83,7 +83,7 @@ class WakeUp(_message.Message):
     def __init__(self, skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WeightUpdate(_message.Message):
-    __slots__ = ("shared_id", "pieces")
+    __slots__ = ("shared_id", "pieces", "transfer")
     class Pieces(_message.Message):
         __slots__ = ("items",)
         ITEMS_FIELD_NUMBER: _ClassVar[int]
@@ -91,9 +91,11 @@ class WeightUpdate(_message.Message):
         def __init__(self, items: _Optional[_Iterable[_Union[TensorPiece, _Mapping]]] = ...) -> None: ...
     SHARED_ID_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     shared_id: int
     pieces: WeightUpdate.Pieces
-    def __init__(self, shared_id: _Optional[int] = ..., pieces: _Optional[_Union[WeightUpdate.Pieces, _Mapping]] = ...) -> None: ...
+    transfer: str
+    def __init__(self, shared_id: _Optional[int] = ..., pieces: _Optional[_Union[WeightUpdate.Pieces, _Mapping]] = ..., transfer: _Optional[str] = ...) -> None: ...
 
 class TensorPiece(_message.Message):
     __slots__ = ("name", "dtype", "shape", "start", "data")

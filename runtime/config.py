@@ -279,11 +279,16 @@ class EngineConfig:
     max_worker_restarts: int = setting(
         5, parse.number(int, 0), "How often in a row lost workers are replaced without progress; 0 for never."
     )
+    keep_memory_on_restart: bool = setting(
+        False, parse.switch, "Hold the workers' weights and cache in the driver too, so that new workers can map them."
+    )
 
     def __post_init__(self) -> None:
         parse_settings(self)
         if self.num_workers > 1 and self.distributed_executor_backend == "uni":
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
+        if self.keep_memory_on_restart and self.distributed_executor_backend == "uni":
+            raise ConfigError("--keep-memory-on-restart needs worker processes: --distributed-executor-backend mp.")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora.")
         if self.enable_lora and self.speculative_config:
@@ -301,9 +306,16 @@ class EngineConfig:
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
+    def executor_backend(self) -> str:
+        """--distributed-executor-backend, with auto resolved."""
+        if self.distributed_executor_backend != "auto":
+            return self.distributed_executor_backend
+        return "ray" if self.num_workers > 1 else "mp" if self.keep_memory_on_restart else "uni"
+
+    @property
     def runs_in_process(self) -> bool:
         """Whether its one worker shares the driver's process."""
-        return self.num_workers == 1 and self.distributed_executor_backend in ("auto", "uni")
+        return self.executor_backend == "uni"
 
     def read_model(self) -> ModelConfig:
         pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)

@@ -65,7 +65,7 @@ class Worker:
         else:
             geometry = cache_geometry(config, specs, backends, memory)
         self._arena = Arena(memory) if on_gpu else None  # the weights' memory
-        self._weights, self._tensor_reader = LoadedWeights(), TensorReader()
+        self._weights, self._tensor_reader = LoadedWeights(), TensorReader(device, shard.rank)
         self._host_weights: HostWeights | None = None
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
@@ -207,6 +207,7 @@ class Worker:
     def close(self) -> None:
         self._parts = self._sample_with_masks = None
         self._drop_weights()
+        self._tensor_reader.close()
         self._adapters = None
         gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
@@ -280,7 +281,8 @@ class Worker:
         if self._host_weights:
             self._host_weights.is_stale = True
         try:
-            self._weights.update(self._tensor_reader.read(message))
+            for tensors in self._tensor_reader.read(message):
+                self._weights.update(tensors)
         except (RuntimeError, ValueError) as error:
             return f"The new weights could not be written on {self._device}: {error}"
         return ""

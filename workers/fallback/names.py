@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from vattn.workers.checkpoint.reader import Checkpoint, standard_name
+from vattn.workers.checkpoint.reader import Checkpoint
 from vattn.workers.fallback.errors import CannotSwapError
 from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.weights.names import standard_name
 
 PACKED_WEIGHT = re.compile(r"\.(qweight|weight_packed)$")  # a 4-bit format finds these by the name `.weight`
 # The conversions that a `Parameter` can express: a stack of the experts' matrices, and two such stacks side by side.

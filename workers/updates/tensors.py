@@ -42,14 +42,19 @@ def by_value(tensors: Mapping[str, Tensor]) -> Iterator[WeightUpdate]:
 
 
 class TensorReader:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self._device, self._rank = device, rank
         self._partial: Tensor | None = None  # the bytes of the tensor whose pieces are arriving
 
-    def read(self, message: WeightUpdate) -> Mapping[str, Tensor]:
-        """The tensors that this message completes."""
+    def read(self, message: WeightUpdate) -> Iterator[Mapping[str, Tensor]]:
+        """The tensors that this message completes, in batches. A batch is valid until the next is taken."""
         if message.HasField("shared_id"):
-            return _shared[message.shared_id]
-        return {piece.name: tensor for piece in message.pieces.items if (tensor := self._add(piece)) is not None}
+            yield _shared[message.shared_id]
+        else:
+            yield {piece.name: tensor for piece in message.pieces.items if (tensor := self._add(piece)) is not None}
+
+    def close(self) -> None:
+        self._partial = None
 
     def _add(self, piece: TensorPiece) -> Tensor | None:
         dtype, data = getattr(torch, piece.dtype), torch.frombuffer(bytearray(piece.data), dtype=torch.uint8)
