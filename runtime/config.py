@@ -244,6 +244,9 @@ class EngineConfig:
     data_parallel_size: int = setting(
         1, parse.count, "The number of engines that share the requests. Each has the whole model, on its own workers."
     )
+    enable_expert_parallel: bool = setting(
+        False, parse.switch, "Give each tensor-parallel rank whole experts, in place of a slice of every expert."
+    )
     distributed_executor_backend: str = setting(
         "auto",
         parse.choice("auto", "uni", "mp", "ray"),

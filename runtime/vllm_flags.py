@@ -180,10 +180,8 @@ TABLE = [
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-fault-tolerance
         """,
     ),
-    *_refused(
-        "vattn has no expert parallelism; --tensor-parallel-size splits each expert",
-        "enable-expert-parallel enable-eplb enable-elastic-ep",
-    ),
+    *_works("enable-expert-parallel"),
+    *_refused("experts stay on the ranks that they start on", "enable-eplb enable-elastic-ep"),
     *_refused("vattn has no context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),
     *_works("speculative-config="),

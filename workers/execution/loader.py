@@ -62,7 +62,8 @@ def load_weights(
     """If it `reads_all` of the checkpoint, any tensors that it leaves are reported."""
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
-        model = family(LayerContext(config.model, shard, weights, choose_method(config, weights, shard)))
+        quant = choose_method(config, weights, shard)
+        model = family(LayerContext(config.model, shard, weights, quant, config.enable_expert_parallel))
         weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )

@@ -14,3 +14,4 @@ class LayerContext:
     shard: Shard
     weights: Weights
     quant: QuantMethod  # the model's quantisation method, which declares a layer's parameters in `weights`
+    expert_parallel: bool = False  # Each rank holds whole experts.

@@ -30,6 +30,7 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    enable_expert_parallel: bool = False
     speculative_config: Speculation | None = None
 
 
