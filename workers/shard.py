@@ -13,14 +13,21 @@ class Shard:
     rank: int = 0
     size: int = 1
     ranks_on_device: int = 1  # of this engine; they divide the device's memory
+    reduces: bool = True  # False for a layer whose partial sums are added to another's, so that one all-reduce does
 
     def part(self, total: int) -> range:
         """This rank's share of `total` things. Where there are more ranks than things, several hold each."""
         start = self.rank * total // self.size
         return range(start, max((self.rank + 1) * total // self.size, start + 1))
 
+    def own_part(self, total: int) -> range:
+        """As `part`, but each thing has one rank. The first ranks take what is left over, and the last may get none."""
+        each, left_over = divmod(total, self.size)
+        start = self.rank * each + min(self.rank, left_over)
+        return range(start, start + each + (self.rank < left_over))
+
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
+        if self.size > 1 and self.reduces:
             dist.all_reduce(x)
         return x
 

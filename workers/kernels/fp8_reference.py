@@ -48,9 +48,9 @@ def fused_moe(
     mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
     """The activations are quantised if the average expert has more than MAX_UNQUANTIZED_ROWS tokens."""
-    w8a8, out = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * len(down.values), torch.zeros_like(x, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        tokens, rank = torch.where(topk_ids == expert)
+    w8a8 = topk_ids.numel() > MAX_UNQUANTIZED_ROWS * mlp.total_experts(len(down.values))
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert, tokens, rank in reference.pairs_by_expert(topk_ids, mlp.held):
         (gate_up_bias, down_bias), is_silu = mlp.biases_of(expert), mlp.activation == "silu"
         inner = matmul(quantize(x[tokens]) if w8a8 else x[tokens], gate_up[expert], gate_up_bias, gated=is_silu)
         inner = inner if is_silu else reference.activate(inner, mlp)

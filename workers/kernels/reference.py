@@ -1,10 +1,12 @@
 """What each kernel computes, in plain torch. A CPU runs these functions, and the tests hold the GPU's to them."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp
+from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp, HeldExperts
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX
 from vattn.workers.spec.model_shape import MoeShape
 
@@ -79,6 +81,15 @@ def select_grouped_experts(logits: Tensor, bias: Tensor, moe: MoeShape, shared: 
     return F.pad(topk_ids, (0, int(shared)), value=moe.experts), F.pad(topk_weights, (0, int(shared)), value=1)
 
 
+def pairs_by_expert(topk_ids: Tensor, held: HeldExperts | None) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each chosen expert on this rank: its index in the weights, and the rows and columns that name it."""
+    for expert in topk_ids.unique().tolist():
+        index = expert - held.first if held else expert
+        if not held or 0 <= index < held.size:
+            tokens, rank = torch.where(topk_ids == expert)
+            yield index, tokens, rank
+
+
 def fused_moe(
     x: Tensor,
     topk_ids: Tensor,
@@ -90,11 +101,11 @@ def fused_moe(
 ) -> Tensor:
     """Each token's weighted sum of its experts' MLPs, added in place to `residual` if that is given.
 
-    `gate_up` is [experts, 2 * inner, width], and `down` is [experts, width, inner].
+    `gate_up` is [experts, 2 * inner, width], and `down` is [experts, width, inner]. Experts that `mlp.held` leaves
+    to other ranks add nothing.
     """
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        tokens, rank = torch.where(topk_ids == expert)
+    for expert, tokens, rank in pairs_by_expert(topk_ids, mlp.held):
         gate_up_bias, down_bias = mlp.biases_of(expert)
         inner = activate(F.linear(x[tokens], gate_up[expert], gate_up_bias), mlp)
         out[tokens] += F.linear(inner, down[expert], down_bias) * topk_weights[tokens, rank, None]

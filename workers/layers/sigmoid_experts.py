@@ -27,4 +27,4 @@ class SigmoidMixtureOfExperts(MixtureOfExperts):
         return shared_output
 
     def _routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return self._kernels.select_grouped_experts(logits, self._bias, self._moe, self._count > self._moe.experts)
+        return self._kernels.select_grouped_experts(logits, self._bias, self._moe, self._shared_is_expert)

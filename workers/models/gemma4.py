@@ -4,7 +4,6 @@ The large models use one projection for K and V in those layers, and one of them
 ones give each layer an embedding of its own, and their last layers read the cache of earlier ones.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -62,7 +61,9 @@ class Experts(MixtureOfExperts):
         self._router_scale = _scale(context, f"{name}.router.scale", hidden, factor=hidden**-0.5)
         self._expert_scales = _scale(context, f"{name}.router.per_expert_scale", self._moe.experts)
         self._pre_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm_2")
-        self._experts = functools.partial(self._experts, mlp=ExpertMlp("gelu"))
+
+    def _declare_mlp(self, context: LayerContext, name: str) -> ExpertMlp:
+        return ExpertMlp("gelu")
 
     def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
         weight = whole(f"{name}.router.proj.weight", self._moe.experts, context.config.hidden_size)

@@ -1,6 +1,5 @@
 """gpt-oss: Llama with attention sinks, a sliding window in every other layer, and experts that have biases."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,29 +17,28 @@ from vattn.workers.models.llama import Llama
 class Experts(MixtureOfExperts):
     """Each tensor holds all experts. The gate and up channels alternate there, and stay so in memory."""
 
-    def __init__(self, context: LayerContext, name: str) -> None:
-        super().__init__(context, name)
+    def _declare_mlp(self, context: LayerContext, name: str) -> ExpertMlp:
         count, size, hidden = self._moe.experts, self._moe.intermediate_size, context.config.hidden_size
-        gate_up_bias = Source(f"{name}.experts.gate_up_proj_bias", (count, 2 * size), self._gate_up_rows(), dim=1)
-        down_bias, declare = whole(f"{name}.experts.down_proj_bias", count, hidden), context.quant.declare_tensor
-        mlp = ExpertMlp(
+        part, dim = (self._held, 0) if self._expert_parallel else (self._gate_up_rows(), 1)
+        gate_up_bias = Source(f"{name}.experts.gate_up_proj_bias", (count, 2 * size), part, dim)
+        down_bias = Source(f"{name}.experts.down_proj_bias", (count, hidden), self._held)
+        adds_down_bias = self._expert_parallel or context.shard.rank == 0  # so that the sum over the ranks has it once
+        return ExpertMlp(
             "clamped",
             float(context.config.settings["swiglu_limit"]),
-            declare(Parameter([gate_up_bias])),
-            declare(Parameter([down_bias])) if context.shard.rank == 0 else None,  # the sum over the ranks has it once
+            context.quant.declare_tensor(Parameter([gate_up_bias])),
+            context.quant.declare_tensor(Parameter([down_bias])) if adds_down_bias else None,
         )
-        self._experts = functools.partial(self._experts, mlp=mlp)
 
     def _gate_up_rows(self) -> range:
-        part = self._shard.part(self._moe.intermediate_size)
-        return range(2 * part.start, 2 * part.stop)
+        return range(2 * self._part.start, 2 * self._part.stop)
 
     def _matrices(self, context: LayerContext, name: str, expert: int, matrices: Sequence[str]) -> list[Source]:
         size, hidden = self._moe.intermediate_size, context.config.hidden_size
         place = Stacked(expert, self._moe.experts, transposed=True)  # MXFP4 has tensors of its own, which are not
         return [
             Source(f"{name}.gate_up_proj", (2 * size, hidden), self._gate_up_rows(), stacked=place),
-            Source(f"{name}.down_proj", (hidden, size), self._shard.part(size), dim=1, stacked=place),
+            Source(f"{name}.down_proj", (hidden, size), self._part, dim=1, stacked=place),
         ]
 
     def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:

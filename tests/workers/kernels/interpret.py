@@ -20,6 +20,7 @@ FILES = [
         "delta_kernels",
         "draft_kernels",
         "experts",
+        "held_experts",
         "attention_variants",
     )
 ]

@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
+from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp, HeldExperts
 from vattn.workers.kernels.packed.layout import BLOCK, PackedWeight
 from vattn.workers.kernels.packed.widen import QUARTER, first_entry, widen_tile
 from vattn.workers.kernels.triton_ops.activation import activate
+from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.matmul_config import MatmulConfig
 from vattn.workers.kernels.triton_ops.moe.grouped import group_pairs, sum_pairs
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
@@ -55,6 +56,8 @@ def _packed_matmul_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
@@ -67,6 +70,8 @@ def _packed_matmul_kernel(
         row = tl.load(block_pairs + block * BLOCK_M + m, m < rows, 0).to(tl.int64)
     elif blocks is not None:
         expert, rows, row = tl.load(blocks + block).to(tl.int64), tl.full([], 1, tl.int32), (block + m).to(tl.int64)
+        if HELD_EXPERTS:
+            expert, rows = expert - FIRST_EXPERT, is_held(expert, FIRST_EXPERT, HELD_EXPERTS).to(tl.int32)
     else:
         expert, rows, row = tl.full([], 0, tl.int64), total_rows - block * BLOCK_M, (block * BLOCK_M + m).to(tl.int64)
     if rows > 0:
@@ -129,12 +134,16 @@ def _gather_inputs_kernel(
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS_PER_INPUT: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * GATHER_BLOCK + tl.arange(0, GATHER_BLOCK)
+    if HELD_EXPERTS and not is_held(tl.load(experts + row), FIRST_EXPERT, HELD_EXPERTS):
+        return
     if experts is not None:
-        order += tl.load(experts + row) * COLUMNS
+        order += (tl.load(experts + row) - FIRST_EXPERT) * COLUMNS
     source = tl.load(order + column, column < COLUMNS, -1)
     gathered = tl.load(x + row // ROWS_PER_INPUT * K + source, source >= 0, 0.0)
     tl.store(out + row * COLUMNS + column, gathered, column < COLUMNS)
@@ -144,7 +153,9 @@ def _config(rows: float) -> MatmulConfig:
     return next((config for config in CONFIGS if rows <= config.block_m), CONFIGS[-1])
 
 
-def _in_order(x: Tensor, weight: PackedWeight, topk_ids: Tensor | None = None) -> Tensor:
+def _in_order(
+    x: Tensor, weight: PackedWeight, topk_ids: Tensor | None = None, held: HeldExperts | None = None
+) -> Tensor:
     """x with its inputs in the order of the weight's columns. Experts with an order get a row for each pair."""
     if weight.order is None:
         return x.contiguous()
@@ -157,6 +168,7 @@ def _in_order(x: Tensor, weight: PackedWeight, topk_ids: Tensor | None = None) -
         K=weight.inputs,
         COLUMNS=weight.columns,
         ROWS_PER_INPUT=len(out) // len(x),
+        **held_options(held),
         **pdl_options(x.device),
     )
     return out
@@ -188,6 +200,7 @@ def _launch(
     row_weights: Tensor | None = None,
     blocks: Tensor | None = None,
     block_pairs: Tensor | None = None,
+    held: HeldExperts | None = None,
 ) -> Tensor:
     rows, splits, outputs = out.shape
     row_tiles = triton.cdiv(rows, config.block_m) if blocks is None else len(blocks)
@@ -211,6 +224,7 @@ def _launch(
         BLOCK_N=config.block_n,
         STAGES=config.num_stages,
         num_warps=config.num_warps,
+        **held_options(held),
         **pdl_options(x.device),
     )
     return out.flatten(0, 1)
@@ -241,15 +255,17 @@ def fused_moe(
     residual: Tensor | None = None,
     mlp: ExpertMlp = PLAIN_MLP,
 ) -> Tensor:
-    pairs, experts = topk_ids.numel(), len(down.values)
+    pairs, experts, held = topk_ids.numel(), mlp.total_experts(len(down.values)), mlp.held
     config = _config(1.5 * pairs / experts)  # many experts get more than the average
     # With so few pairs, hardly any two have one expert, and grouping them would only cost a launch.
-    blocks = (topk_ids.flatten(), None) if 4 * pairs <= experts else group_pairs(topk_ids, experts, config.block_m)
+    is_sparse = 4 * pairs <= experts
+    blocks = (topk_ids.flatten(), None) if is_sparse else group_pairs(topk_ids, len(down.values), config.block_m, held)
 
     def grouped_matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, row_weights: Tensor | None) -> Tensor:
         out = x.new_empty(pairs, 1, weight.outputs)
-        return _launch(_in_order(x, weight, topk_ids), weight, out, config, bias, row_weights, *blocks)
+        return _launch(_in_order(x, weight, topk_ids, held), weight, out, config, bias, row_weights, *blocks, held)
 
-    inner = activate(grouped_matmul(x, gate_up, mlp.gate_up_bias, None), mlp)
+    inner = activate(grouped_matmul(x, gate_up, mlp.gate_up_bias, None), mlp, topk_ids)
     pair_outputs = grouped_matmul(inner, down, mlp.down_bias, topk_weights)
-    return sum_pairs(pair_outputs, x.new_empty(x.shape) if residual is None else residual, residual is not None)
+    out = x.new_empty(x.shape) if residual is None else residual
+    return sum_pairs(pair_outputs, out, residual is not None, topk_ids, held)

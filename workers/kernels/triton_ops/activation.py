@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp
+from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 BLOCK = 1024  # columns for each program
@@ -33,16 +34,21 @@ def gate_or_up_channel(n: tl.tensor, is_up: tl.tensor, N: tl.constexpr, ACTIVATI
 def _act_and_mul_kernel(
     gate_up: tl.tensor,  # [rows, 2 * WIDTH]
     out: tl.tensor,  # [rows, WIDTH]
+    topk_ids: tl.tensor,  # [rows] if HELD_EXPERTS, and otherwise None
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
     program = tl.program_id(0)
     blocks_per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (program // blocks_per_row).to(tl.int64)
+    if HELD_EXPERTS and not is_held(tl.load(topk_ids + row), FIRST_EXPERT, HELD_EXPERTS):
+        return
     columns = program % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + gate_or_up_channel(columns, 0, WIDTH, ACTIVATION), mask).to(tl.float32)
@@ -50,12 +56,21 @@ def _act_and_mul_kernel(
     tl.store(out + row * WIDTH + columns, activated(gate, up, ACTIVATION, LIMIT), mask)
 
 
-def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
+def activate(gate_up: Tensor, mlp: ExpertMlp, topk_ids: Tensor | None = None) -> Tensor:
+    """With `mlp.held`, the rows are the pairs of `topk_ids`, and those of other ranks' experts are skipped."""
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (rows * triton.cdiv(width, BLOCK),)
     _act_and_mul_kernel[grid](
-        gate_up, out, WIDTH=width, BLOCK=BLOCK, ACTIVATION=mlp.activation, LIMIT=mlp.limit, **pdl_options(out.device)
+        gate_up,
+        out,
+        topk_ids if mlp.held else None,
+        WIDTH=width,
+        BLOCK=BLOCK,
+        ACTIVATION=mlp.activation,
+        LIMIT=mlp.limit,
+        **held_options(mlp.held),
+        **pdl_options(out.device),
     )
     return out
 

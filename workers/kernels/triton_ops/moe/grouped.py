@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.capabilities import is_hopper
-from vattn.workers.kernels.expert_mlp import ExpertMlp
+from vattn.workers.kernels.expert_mlp import ExpertMlp, HeldExperts
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.activation import activated, gate_or_up_channel
-from vattn.workers.kernels.triton_ops.fp8_quantize import quantize
+from vattn.workers.kernels.triton_ops.fp8_quantize import quantize, quantize_pairs
 from vattn.workers.kernels.triton_ops.fp8_upcast import upcast
+from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.moe.operands import unpacked
 from vattn.workers.kernels.triton_ops.moe.tiles import Grouped, GroupedTile
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
@@ -32,6 +33,8 @@ def _group_pairs_kernel(
     block_pairs: tl.tensor,  # an output, [blocks, block_m]; what lies past an expert's last pair is not written
     pairs: tl.int32,
     block_m: tl.int32,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A program finds one expert's pairs. Its first block is the latest that the earlier experts' pairs could need.
@@ -43,13 +46,17 @@ def _group_pairs_kernel(
     # Each lane counts the pairs that it reads and later writes them, so the loops exchange nothing between threads.
     earlier, own = tl.zeros([SCAN_BLOCK], tl.int32), tl.zeros([SCAN_BLOCK], tl.int32)
     for start in range(0, pairs, SCAN_BLOCK):
-        ids = tl.load(topk_ids + start + lane, start + lane < pairs, expert + 1)
+        ids = tl.load(topk_ids + start + lane, start + lane < pairs, FIRST_EXPERT + expert + 1)
+        if HELD_EXPERTS:  # The pairs of other ranks' experts count as later ones, which take no place.
+            ids = tl.where(ids < FIRST_EXPERT, HELD_EXPERTS, ids - FIRST_EXPERT)
         earlier, own = earlier + (ids < expert).to(tl.int32), own + (ids == expert).to(tl.int32)
     before, count = tl.sum(earlier), tl.sum(own)
     first_block, end_block = before // block_m + expert, (before + count) // block_m + expert + 1
+    if HELD_EXPERTS:  # The last program marks the blocks that those pairs leave over as empty.
+        end_block = tl.where(expert == HELD_EXPERTS - 1, pairs // block_m + HELD_EXPERTS, end_block)
     place = first_block * block_m + tl.cumsum(own, 0) - own
     for start in range(0, pairs, SCAN_BLOCK):
-        matches = tl.load(topk_ids + start + lane, start + lane < pairs, -1) == expert
+        matches = tl.load(topk_ids + start + lane, start + lane < pairs, -1) == FIRST_EXPERT + expert
         tl.store(block_pairs + place, start + lane, matches)
         place += matches.to(tl.int32)
     for start in range(first_block, end_block, SCAN_BLOCK):
@@ -58,11 +65,13 @@ def _group_pairs_kernel(
         tl.store(blocks + 2 * block + 1, count - (block - first_block) * block_m, block < end_block)
 
 
-def group_pairs(topk_ids: Tensor, experts: int, block_m: int) -> tuple[Tensor, Tensor]:
-    """Returns the kernel's `blocks` and `block_pairs`."""
+def group_pairs(topk_ids: Tensor, experts: int, block_m: int, held: HeldExperts | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the kernel's `blocks` and `block_pairs`. They number the `experts` as the weights do."""
     pairs, pdl = topk_ids.numel(), pdl_options(topk_ids.device)
     blocks, block_pairs = (topk_ids.new_empty(pairs // block_m + experts, columns) for columns in (2, block_m))
-    _group_pairs_kernel[(experts,)](topk_ids, blocks, block_pairs, pairs, block_m, num_warps=8, **pdl)
+    _group_pairs_kernel[(experts,)](
+        topk_ids, blocks, block_pairs, pairs, block_m, num_warps=8, **held_options(held), **pdl
+    )
     return blocks, block_pairs
 
 
@@ -140,26 +149,48 @@ def _grouped_matmul_kernel(
 def _sum_pairs_kernel(
     x: tl.tensor,  # [pairs, WIDTH]
     out: tl.tensor,  # [tokens, WIDTH]
+    topk_ids: tl.tensor,  # [pairs] if HELD_EXPERTS, and otherwise None
     CHOICES: tl.constexpr,
     WIDTH: tl.constexpr,
     ADD_TO_OUT: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
     total, mask = tl.zeros([SUM_BLOCK], tl.float32), columns < WIDTH
     for rank in tl.static_range(CHOICES):
-        total += tl.load(x + (token * CHOICES + rank) * WIDTH + columns, mask).to(tl.float32)
+        pair = token * CHOICES + rank
+        if HELD_EXPERTS:
+            held = is_held(tl.load(topk_ids + pair), FIRST_EXPERT, HELD_EXPERTS)
+            total += tl.load(x + pair * WIDTH + columns, mask & held, 0.0).to(tl.float32)
+        else:
+            total += tl.load(x + pair * WIDTH + columns, mask).to(tl.float32)
     if ADD_TO_OUT:
         total += tl.load(out + token * WIDTH + columns, mask).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, mask)
 
 
-def sum_pairs(x: Tensor, out: Tensor, add: bool) -> Tensor:
-    """Each row of `out` gets the sum of as many consecutive rows of x. With `add`, that is added to it."""
+def sum_pairs(
+    x: Tensor, out: Tensor, add: bool, topk_ids: Tensor | None = None, held: HeldExperts | None = None
+) -> Tensor:
+    """Each row of `out` gets the sum of as many consecutive rows of x. With `add`, that is added to it.
+
+    With `held`, the rows of x are the pairs of `topk_ids`, and those of other ranks' experts are left out.
+    """
     (tokens, width), pdl = out.shape, pdl_options(x.device)
     grid = (tokens, triton.cdiv(width, SUM_BLOCK.value))
-    _sum_pairs_kernel[grid](x, out, CHOICES=len(x) // tokens, WIDTH=width, ADD_TO_OUT=add, **pdl)
+    _sum_pairs_kernel[grid](
+        x,
+        out,
+        topk_ids if held else None,
+        CHOICES=len(x) // tokens,
+        WIDTH=width,
+        ADD_TO_OUT=add,
+        **held_options(held),
+        **pdl,
+    )
     return out
 
 
@@ -175,14 +206,14 @@ def grouped_experts(
 ) -> Tensor:
     (tokens, choices), block_m, pdl = topk_ids.shape, tiles.block_m, pdl_options(x.device)
     experts, pairs = len(unpacked(down).values), tokens * choices
-    blocks, block_pairs = group_pairs(topk_ids, experts, block_m)
+    blocks, block_pairs = group_pairs(topk_ids, experts, block_m, mlp.held)
     max_block_n, shared_bytes = HOPPER_LIMITS if is_hopper(x.device) else OTHER_LIMITS
 
     def matmul(x: Tensor, weight: Tensor | Fp8Weight, tile: GroupedTile, gated: bool) -> Tensor:
         values, scales, group_size = unpacked(weight)
         out, x_scales = x.new_empty(pairs, values.shape[1] // (1 + gated)), None
-        if scales is not None and pairs > MAX_UNQUANTIZED_ROWS * experts:
-            quantized = quantize(x)
+        if scales is not None and pairs > MAX_UNQUANTIZED_ROWS * mlp.total_experts(experts):
+            quantized = quantize(x) if gated else quantize_pairs(x, topk_ids, mlp.held)
             x, x_scales = quantized.values, quantized.scales
         block_n, block_k = min(tile.block_n, max_block_n), min(tile.block_k, group_size or tile.block_k)
         stage_bytes = block_k * (block_m * x.element_size() + block_n * values.element_size())
@@ -216,4 +247,5 @@ def grouped_experts(
         return out
 
     pair_outputs = matmul(matmul(x, gate_up, tiles.gate_up, gated=True), down, tiles.down, gated=False)
-    return sum_pairs(pair_outputs, x.new_empty(x.shape) if residual is None else residual, residual is not None)
+    out = x.new_empty(x.shape) if residual is None else residual
+    return sum_pairs(pair_outputs, out, residual is not None, topk_ids, mlp.held)

@@ -14,6 +14,7 @@ from torch import Tensor
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Weight
 from vattn.workers.kernels.triton_ops.activation import activated, gate_or_up_channel
+from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.moe.operands import unpacked
 from vattn.workers.kernels.triton_ops.moe.tiles import Matvec, MatvecTile
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -49,6 +50,8 @@ def _expert_matvec_kernel(
     GROUP_SIZE: tl.constexpr,  # inputs that share a scale
     BLOCK_N: tl.constexpr,
     THREADS: tl.constexpr,
+    FIRST_EXPERT: tl.constexpr,
+    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (rows of `out`, tiles), so tokens that do share an expert read a tile of it at the same time."""
@@ -62,18 +65,30 @@ def _expert_matvec_kernel(
     if GATED:
         pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
+    if GATED and HELD_EXPERTS and not is_held(tl.load(topk_ids + row), FIRST_EXPERT, HELD_EXPERTS):
+        return
     # Each step of each channel is a tensor of its own. Triton would shuffle a 3-D tile through shared memory.
     weights, factors = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    held_vectors = ()  # type: tuple[tl.tensor, ...]
     for step in tl.static_range(steps):
         choice, k, exists = _place(step, K, summed, THREADS)
         pair = row if GATED else row * CHOICES + tl.minimum(choice, CHOICES - 1)
         expert = tl.load(topk_ids + pair, cache_modifier=".cg").to(tl.int64)
+        if HELD_EXPERTS:  # The vectors of another rank's expert are masked like those that do not exist.
+            exists &= is_held(expert, FIRST_EXPERT, HELD_EXPERTS)
+            expert -= FIRST_EXPERT
+            held_vectors += (exists,)
         share = 1.0 if GATED else tl.load(topk_weights + pair, cache_modifier=".cg")
         for i in tl.static_range(BLOCK_N):
             channel = gate_or_up_channel((first_n + i // 2) % N, i % 2, N, ACTIVATION) if GATED else (first_n + i) % N
             weights += (tl.load(weight + (expert * channels + channel) * K + k + within, exists, 0.0),)
             group = expert * tl.cdiv(K, GROUP_SIZE) + k // GROUP_SIZE
-            factors += (share if scales is None else share * tl.load(scales + group * channels + channel),)
+            if scales is None:
+                factors += (share,)
+            elif HELD_EXPERTS:
+                factors += (share * tl.load(scales + group * channels + channel, exists, 0.0),)
+            else:
+                factors += (share * tl.load(scales + group * channels + channel),)
     if not GATED:
         pdl_wait(USE_PDL)
 
@@ -81,7 +96,7 @@ def _expert_matvec_kernel(
     for step in tl.static_range(steps):
         choice, k, exists = _place(step, K, summed, THREADS)
         x_row = row // CHOICES if GATED else row * CHOICES + choice
-        inputs = tl.load(x + x_row * K + k + within, exists, 0.0).to(tl.float32)
+        inputs = tl.load(x + x_row * K + k + within, held_vectors[step] if HELD_EXPERTS else exists, 0.0).to(tl.float32)
         for i in tl.static_range(BLOCK_N):
             product = tl.sum(weights[step * BLOCK_N + i].to(tl.float32) * inputs, 1, keep_dims=True)
             acc = tl.where(tl.arange(0, BLOCK_N)[None, :] == i, acc + product * factors[step * BLOCK_N + i], acc)
@@ -90,7 +105,12 @@ def _expert_matvec_kernel(
         j = tl.arange(0, BLOCK_N)
         own = gate_or_up_channel((first_n + j // 2) % N, j % 2, N, ACTIVATION) if GATED else (first_n + j) % N
         for nth in tl.static_range(summed):
-            biases = tl.load(bias + tl.load(topk_ids + row * summed + nth) * channels + own).to(tl.float32)
+            chosen = tl.load(topk_ids + row * summed + nth)
+            if HELD_EXPERTS:
+                held = is_held(chosen, FIRST_EXPERT, HELD_EXPERTS)
+                biases = tl.load(bias + (chosen - FIRST_EXPERT) * channels + own, held, 0.0).to(tl.float32)
+            else:
+                biases = tl.load(bias + chosen * channels + own).to(tl.float32)
             result += biases if GATED else biases * tl.load(topk_weights + row * summed + nth)
     if GATED:
         gate, up = tl.split(tl.reshape(result, [outputs, 2]))
@@ -142,6 +162,7 @@ def matvec_experts(
             BLOCK_N=tile.block_n,
             THREADS=32 * warps,
             num_warps=warps,
+            **held_options(mlp.held),
             **pdl_options(x.device),
         )
         return out
