@@ -2,7 +2,9 @@
 
 The engine, its scheduler and the gRPC streams are the real ones, with Llama-3.1-8B's cache geometry. The workers are
 subprocesses that answer each step at once. cpu_ms is the CPU time of all the driver's threads, and wall_ms the time
-from one step to the next, which includes the workers' share unless there is a core for each.
+from one step to the next, which includes the workers' share unless there is a core for each. worker_cpu_ms is the CPU
+time of the busiest worker, which shows what relaying costs a rank. round_trip_ms is the least time from sending a step
+to having its result, with no other step in flight.
 """
 
 import argparse
@@ -17,10 +19,12 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.serial import SerialThread
-from vattn.protos.worker_pb2 import Command, Result
+from vattn.protos.worker_pb2 import Command, Result, Step
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.executors.settings import worker_config
@@ -94,7 +98,19 @@ def worker_process(rank: int) -> Iterator["subprocess.Popen[str]"]:
             process.kill()
 
 
-def measure(engine: Engine, count: int, context: int, steps: int) -> dict[str, float]:
+def round_trip_ms(executor: IdleExecutor, count: int, steps: int) -> float:
+    command, seconds = Command(step=Step(req_ids=range(count), counts=[1] * count)), []
+    for _ in range(steps):
+        start = time.perf_counter()
+        executor.send(command)
+        executor.receive()
+        seconds.append(time.perf_counter() - start)
+    return round(min(seconds) * 1e3, 3)
+
+
+def measure(
+    engine: Engine, workers: Sequence[psutil.Process], count: int, context: int, steps: int
+) -> dict[str, float]:
     def wait_until(condition: Callable[[], bool]) -> None:
         while not condition():
             engine.check_ready()
@@ -107,19 +123,21 @@ def measure(engine: Engine, count: int, context: int, steps: int) -> dict[str, f
     def fewest_tokens() -> int:
         return min(len(request.tokens) - request.prompt_length for request in requests)
 
-    def reading() -> tuple[int, float, float]:
-        return len(requests[0].tokens), time.process_time(), time.perf_counter()
+    def reading() -> tuple[float, ...]:
+        workers_cpu = [times.user + times.system for times in map(psutil.Process.cpu_times, workers)]
+        return len(requests[0].tokens), time.process_time(), time.perf_counter(), *workers_cpu
 
     wait_until(lambda: fewest_tokens() >= WARM_UP_STEPS)
     start = reading()
     wait_until(lambda: len(requests[0].tokens) >= start[0] + steps)
-    done, cpu, wall = (after - before for before, after in zip(start, reading(), strict=True))
+    done, cpu, wall, *workers_cpu = (after - before for before, after in zip(start, reading(), strict=True))
     return {
         "running": engine.stats().running,
         "context": context,
         "steps": done,
         "cpu_ms": round(cpu / done * 1e3, 3),
         "wall_ms": round(wall / done * 1e3, 3),
+        "worker_cpu_ms": round(max(workers_cpu) / done * 1e3, 3),
     }
 
 
@@ -137,8 +155,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         processes = [cleanup.enter_context(worker_process(rank)) for rank in range(max(options.workers))]
         for workers, count, context in itertools.product(options.workers, options.running, options.context):
             config = EngineConfig(MODEL.name, max_num_seqs=count, max_num_batched_tokens=PREFILL_TOKENS)
-            with contextlib.closing(Engine(config, IdleExecutor(config, processes[:workers]))) as engine:
-                print(json.dumps({"workers": workers, **measure(engine, count, context, options.steps)}), flush=True)
+            executor = IdleExecutor(config, processes[:workers])
+            round_trip = round_trip_ms(executor, count, options.steps)
+            with contextlib.closing(Engine(config, executor)) as engine:
+                watched = [psutil.Process(process.pid) for process in processes[:workers]]
+                costs = measure(engine, watched, count, context, options.steps)
+            print(json.dumps({"workers": workers, **costs, "round_trip_ms": round_trip}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""The driver's end of the step streams: one long-lived gRPC call to each rank."""
+"""The driver's end of the step streams. It calls one or two ranks itself, and leaves more for rank 0 to relay to."""
 
 import contextlib
 import queue
-import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
-
-import grpc
+from collections.abc import Sequence
 
 from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.executors.base import WorkersLostError
-from vattn.workers.transport.service import OPTIONS, SECRET_KEY
+from vattn.runtime.executors.watch import RankWatch
+from vattn.workers.transport.channels import Loss
+from vattn.workers.transport.fanout import Fanout, Peer
 
+MAX_DIRECT_RANKS = 2  # Relaying to a second rank would only move one stream's cost to rank 0, and add latency.
 # A rank's death makes its peers fail too, and their errors may come first.
 GATHER_FAILURES_SECONDS = 0.3
 WAIT_SLICES = 20
@@ -20,76 +19,38 @@ WAIT_SLICES = 20
 
 class StepStreams:
     def __init__(self, addresses: Sequence[str], secret: str) -> None:
-        self._outboxes: list[queue.SimpleQueue[bytes | None]] = [queue.SimpleQueue() for _ in addresses]
-        self._inbox: queue.SimpleQueue[tuple[int, Result | grpc.RpcError]] = queue.SimpleQueue()
-        self._results: list[deque[Result]] = [deque() for _ in addresses]
-        self._channels = [grpc.insecure_channel(address, OPTIONS) for address in addresses]
-        for rank, (channel, outbox) in enumerate(zip(self._channels, self._outboxes, strict=True)):
-            # Not the generated stub, which would serialise each command once for every rank.
-            run = channel.stream_stream("/vattn.internal.Worker/Run", response_deserializer=Result.FromString)
-            call = run(iter(outbox.get, None), metadata=[(SECRET_KEY, secret)])
-            threading.Thread(target=self._read, args=(rank, call), name=f"vattn-rank-{rank}", daemon=True).start()
+        peers = [Peer(rank, address) for rank, address in enumerate(addresses)]
+        is_relayed = len(peers) > MAX_DIRECT_RANKS
+        self._num_ranks, self._num_results = len(peers), 0
+        self._fanout = Fanout([peers] if is_relayed else [[peer] for peer in peers], secret)
+        self._watch = RankWatch(addresses, secret, self._fanout.add_loss) if is_relayed else None
 
     def send(self, command: Command) -> None:
-        message = command.SerializeToString()
-        for outbox in self._outboxes:
-            outbox.put(message)
+        self._fanout.send(command)
 
     def receive(self, timeout: float, flag: str = "--step-timeout") -> Result:
         """Wait for every rank's oldest result, and merge them. `flag` is the setting that `timeout` comes from."""
-        while not all(self._results):
-            rank, item = self._next(timeout, flag)
-            if not isinstance(item, Result):
-                raise self._failure(rank, item)
-            self._results[rank].append(item)
-        result, *others = [results.popleft() for results in self._results]
-        for other in others:
-            _merge(result, other)
-        return result
-
-    def close(self) -> None:
-        for outbox, channel in zip(self._outboxes, self._channels, strict=True):
-            outbox.put(None)
-            channel.close()
-
-    def _next(self, timeout: float, flag: str) -> tuple[int, Result | grpc.RpcError]:
         # Wait in slices, so that time which this process spends suspended does not count against the workers.
         for _ in range(WAIT_SLICES):
-            try:
-                return self._inbox.get(timeout=timeout / WAIT_SLICES)
-            except queue.Empty:
-                pass
-        silent = [str(rank) for rank, results in enumerate(self._results) if not results]
+            with contextlib.suppress(queue.Empty):
+                if isinstance(result := self._fanout.receive(timeout / WAIT_SLICES), Loss):
+                    raise self._failure(result)
+                self._num_results += 1
+                return result
+        behind = self._watch.ranks_without(self._num_results + 1) if self._watch else []
+        silent = [str(rank) for rank in behind or self._fanout.awaited_ranks()]
         raise WorkersLostError(
             f"Rank{'s' * (len(silent) > 1)} {', '.join(silent)} did not finish a step in {timeout:g} s; see {flag}."
         )
 
-    def _read(self, rank: int, call: Iterator[Result]) -> None:
-        try:
-            for result in call:
-                self._inbox.put((rank, result))
-        except grpc.RpcError as error:
-            self._inbox.put((rank, error))
+    def close(self) -> None:
+        self._fanout.close()
+        if self._watch:
+            self._watch.close()
 
-    def _failure(self, rank: int, first: grpc.RpcError) -> WorkersLostError:
-        time.sleep(GATHER_FAILURES_SECONDS if len(self._results) > 1 else 0)
-        errors = [(rank, first)]
-        with contextlib.suppress(queue.Empty):
-            while True:
-                rank, item = self._inbox.get_nowait()
-                errors += [] if isinstance(item, Result) else [(rank, item)]
-        for rank, error in errors:
-            if error.code() != grpc.StatusCode.INTERNAL:
-                return WorkersLostError(f"Rank {rank} died or stopped answering ({error.details()}).")
-        return WorkersLostError(f"Rank {errors[0][0]} failed: {first.details()}")
-
-
-def _merge(result: Result, other: Result) -> None:
-    """Keep rank 0's tokens, with the least memory, the longest stall and the first error of any rank."""
-    if result.HasField("control"):
-        result.control.error = result.control.error or other.control.error
-        return
-    step = result.step
-    step.pool_bytes = min(step.pool_bytes, other.step.pool_bytes)
-    step.stalled_seconds = max(step.stalled_seconds, other.step.stalled_seconds)
-    step.memory_low |= other.step.memory_low
+    def _failure(self, first: Loss) -> WorkersLostError:
+        time.sleep(GATHER_FAILURES_SECONDS if self._num_ranks > 1 else 0)
+        for loss in [first, *self._fanout.take_losses()]:
+            if not loss.raised:
+                return WorkersLostError(f"Rank {loss.rank} died or stopped answering ({loss.details}).")
+        return WorkersLostError(f"Rank {first.rank} failed: {first.details}")
