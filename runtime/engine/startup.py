@@ -28,9 +28,26 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)
     _check_layers(config, model, "model")
+    if config.enable_expert_parallel:
+        _check_expert_parallel(config, model)
     _warn_of_long_rope(config, model)
     if speculation := config.read_speculation(model):
         _check_speculation(config, model, speculation)
+
+
+def _check_expert_parallel(config: EngineConfig, model: ModelConfig) -> None:
+    """As in vLLM, a model without experts is refused, and with one rank the flag changes nothing."""
+    if not model.moe:
+        reason = "runs on transformers' code" if model.runs_on_transformers else "has no experts"
+        raise ConfigError(
+            f"{config.model} {reason}, so the ranks cannot hold whole experts. Leave out --enable-expert-parallel; "
+            "--tensor-parallel-size works without it."
+        )
+    if config.data_parallel_size > 1:
+        log.warning(
+            "Each replica holds all the experts: unlike in vLLM, --enable-expert-parallel spreads them over the "
+            "ranks of --tensor-parallel-size only, and not over those of --data-parallel-size."
+        )
 
 
 def _check_speculation(config: EngineConfig, model: ModelConfig, speculation: Speculation) -> None:
