@@ -1,6 +1,7 @@
 """Reads parts of tensors from a checkpoint's safetensors files."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -106,7 +107,11 @@ class Checkpoint:
 
     def excuse(self, *prefixes: str) -> None:
         """The tensors whose names begin with one of these do not count as unread."""
-        self._unread -= {entry for name, entry in self._entries.items() if name.startswith(prefixes)}
+        # The stem spares most names the comparison with the prefixes of hundreds of experts.
+        stem = os.path.commonprefix(prefixes)  # noqa: RUF071 (these are no paths)
+        self._unread -= {
+            entry for name, entry in self._entries.items() if name.startswith(stem) and name.startswith(prefixes)
+        }
 
     def unread_names(self) -> list[str]:
         """The stored names of the tensors that nothing has read so far."""
