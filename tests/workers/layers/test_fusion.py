@@ -99,7 +99,7 @@ class NoAttention:
 
 
 def load(config, dtype, quantization=None):
-    settings = {"device": "cpu", "load_format": "auto", "kv_cache_dtype": "auto"}
+    settings = {"device": "cpu", "load_format": "auto", "kv_cache_dtype": "auto", "enable_expert_parallel": False}
     return load_model(SimpleNamespace(model=config, dtype=dtype, quantization=quantization, **settings), Shard(), None)
 
 
