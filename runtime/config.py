@@ -247,6 +247,9 @@ class EngineConfig:
     enable_expert_parallel: bool = setting(
         False, parse.switch, "Give each tensor-parallel rank whole experts, in place of a slice of every expert."
     )
+    disable_custom_all_reduce: bool = setting(
+        False, parse.switch, "Leave every all-reduce to NCCL, and do not try torch's symmetric memory for small steps."
+    )
     distributed_executor_backend: str = setting(
         "auto",
         parse.choice("auto", "uni", "mp", "ray"),

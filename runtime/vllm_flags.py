@@ -119,7 +119,7 @@ TABLE = [
         max-parallel-loading-workers= sleep-mode-backend= sleep-mode-offload-cudagraph enable-cumem-allocator
         sleep-preserve-parameter-names... enable-nccl-comm-suspend
 
-        disable-custom-all-reduce distributed-timeout-seconds= cpu-distributed-timeout-seconds= numa-bind
+        distributed-timeout-seconds= cpu-distributed-timeout-seconds= numa-bind
         numa-bind-nodes... numa-bind-cpus... enable-batch-sharded-sampling enable-hc-sp enable-shm-tensor-arena
         enable-dbo ubatch-size= dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule= watchdog-config=
 
@@ -180,7 +180,7 @@ TABLE = [
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-fault-tolerance
         """,
     ),
-    *_works("enable-expert-parallel"),
+    *_works("enable-expert-parallel disable-custom-all-reduce"),
     *_refused("experts stay on the ranks that they start on", "enable-eplb enable-elastic-ep"),
     *_refused("vattn has no context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),

@@ -31,6 +31,7 @@ class WorkerConfig:
     attention_backend: str
     enforce_eager: bool
     enable_expert_parallel: bool = False
+    disable_custom_all_reduce: bool = False
     speculative_config: Speculation | None = None
 
 
