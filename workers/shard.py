@@ -1,5 +1,6 @@
 """A worker's place in its tensor-parallel group."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,8 @@ class Shard:
     size: int = 1
     ranks_on_device: int = 1  # of this engine; they divide the device's memory
     reduces: bool = True  # False for a layer whose partial sums are added to another's, so that one all-reduce does
+    # This is tried before NCCL. It sums a tensor in place, or returns False for one that it does not take.
+    small_all_reduce: Callable[[torch.Tensor], bool] | None = None
 
     def part(self, total: int) -> range:
         """This rank's share of `total` things. Where there are more ranks than things, several hold each."""
@@ -27,7 +30,7 @@ class Shard:
         return range(start, start + each + (self.rank < left_over))
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        if self.size > 1 and self.reduces:
+        if self.size > 1 and self.reduces and not (self.small_all_reduce and self.small_all_reduce(x)):
             dist.all_reduce(x)
         return x
 

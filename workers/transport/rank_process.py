@@ -23,6 +23,7 @@ from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 from vattn.workers.speculation.worker import open_worker
 from vattn.workers.transport.service import StepServer
+from vattn.workers.transport.symmetric_memory import open_symmetric_all_reduce
 
 LOOPBACK = "127.0.0.1"
 # The driver decides when a rank has been silent for too long, and another rank may take long to download.
@@ -73,7 +74,11 @@ class RankProcess:
                 torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
             if shard.size > 1:
                 _join_group(shard, placement, device, rendezvous)
-            return open_worker(config, shard)
+            if config.disable_custom_all_reduce:
+                return open_worker(config, shard)
+            gpus = [(each.host, each.gpu) for each in placements]
+            small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
+            return open_worker(config, replace(shard, small_all_reduce=small_all_reduce))
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)
