@@ -257,13 +257,14 @@ def fused_moe(
 ) -> Tensor:
     pairs, experts, held = topk_ids.numel(), mlp.total_experts(len(down.values)), mlp.held
     config = _config(1.5 * pairs / experts)  # many experts get more than the average
-    # With so few pairs, hardly any two have one expert, and grouping them would only cost a launch.
-    is_sparse = 4 * pairs <= experts
-    blocks = (topk_ids.flatten(), None) if is_sparse else group_pairs(topk_ids, len(down.values), config.block_m, held)
+    # With very few pairs, hardly any two have one expert, and grouping them would only cost a launch.
+    blocks, block_pairs = topk_ids.flatten(), None
+    if 4 * pairs > experts:
+        blocks, block_pairs = group_pairs(topk_ids, len(down.values), config.block_m, held)
 
     def grouped_matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, row_weights: Tensor | None) -> Tensor:
-        out = x.new_empty(pairs, 1, weight.outputs)
-        return _launch(_in_order(x, weight, topk_ids, held), weight, out, config, bias, row_weights, *blocks, held)
+        x, out = _in_order(x, weight, topk_ids, held), x.new_empty(pairs, 1, weight.outputs)
+        return _launch(x, weight, out, config, bias, row_weights, blocks, block_pairs, held)
 
     inner = activate(grouped_matmul(x, gate_up, mlp.gate_up_bias, None), mlp, topk_ids)
     pair_outputs = grouped_matmul(inner, down, mlp.down_bias, topk_weights)
