@@ -261,6 +261,12 @@ class EngineConfig:
     data_parallel_size: int = setting(
         1, parse.count, "The number of engines that share the requests. Each has the whole model, on its own workers."
     )
+    enable_expert_parallel: bool = setting(
+        False, parse.switch, "Give each tensor-parallel rank whole experts, in place of a slice of every expert."
+    )
+    disable_custom_all_reduce: bool = setting(
+        False, parse.switch, "Leave every all-reduce to NCCL, and do not try torch's symmetric memory for small steps."
+    )
     distributed_executor_backend: str = setting(
         "auto",
         parse.choice("auto", "uni", "mp", "ray"),

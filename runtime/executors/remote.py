@@ -1,7 +1,9 @@
 """The executor for workers in processes of their own. Once they have started, the driver reaches them by gRPC alone."""
 
 import contextlib
+import functools
 import math
+import operator
 import secrets
 import time
 from collections.abc import Callable
@@ -118,5 +120,10 @@ def _common_limits(infos: list[WorkerInfo]) -> WorkerInfo:
             )
     ceiling, mappings = min(info.ceiling for info in infos), min(info.max_mappings for info in infos)
     return replace(
-        infos[0], ceiling=ceiling, max_mappings=mappings, host_blocks=min(info.host_blocks for info in infos)
+        infos[0],
+        ceiling=ceiling,
+        max_mappings=mappings,
+        host_blocks=min(info.host_blocks for info in infos),
+        weight_bytes=max(info.weight_bytes for info in infos),
+        weights=functools.reduce(operator.or_, (info.weights for info in infos)),
     )

@@ -105,9 +105,8 @@ def load_weights(
             checkpoint.excuse(*options.skipped)
         elif config.seed:
             weights.random.manual_seed(config.seed % 2**64)
-        model = family(
-            LayerContext(config.model, shard, weights, choose_method(config, weights, shard), adapt=options.adapt)
-        )
+        quant = choose_method(config, weights, shard)
+        model = family(LayerContext(config.model, shard, weights, quant, config.enable_expert_parallel, options.adapt))
         declared = weights.load(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )

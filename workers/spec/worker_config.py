@@ -31,6 +31,8 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    enable_expert_parallel: bool = False
+    disable_custom_all_reduce: bool = False
     speculative_config: Speculation | None = None
     seed: int | None = None
     logprobs_mode: str = "raw_logprobs"
