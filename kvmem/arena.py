@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from vattn.kvmem.backends.base import Backend
+from vattn.kvmem.backends.base import Backend, Claim
 from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import round_up
 
@@ -35,6 +35,11 @@ class Arena:
         """The bytes of all its tensors."""
         return self._bytes[: self._used]
 
+    @property
+    def pages(self) -> torch.Tensor:
+        """All the bytes that have memory behind them."""
+        return self._bytes[: self.size]
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start = round_up(self._used, ALIGNMENT)
         end = start + math.prod(shape) * dtype.itemsize
@@ -44,6 +49,12 @@ class Arena:
             self._add_page()
         self._used = end
         return self._bytes[start:end].view(dtype).view(shape)
+
+    def adopt(self, claim: Claim) -> None:
+        """Maps the pages of an earlier process's arena, so the same calls to `empty` find the same values."""
+        while (handle := claim(address := self._bytes.data_ptr() + self.size, PAGE)) is not None:
+            self._backend.map(address, PAGE, handle)
+            self._handles.append(handle)
 
     def make_room(self, size: int) -> None:
         """Tries to get `size` bytes of the device free. It takes them briefly, so that other engines release pages."""

@@ -8,7 +8,7 @@ one and any recurrent state. A *snapshot* is an idle branch, which keeps a point
 """
 
 import bisect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import takewhile
 from operator import attrgetter
 
@@ -234,8 +234,13 @@ class Ledger:
         """Every rank has applied `plan`, and then held at least `held` bytes."""
         self.grant.confirm(plan, held)
 
-    def restore(self, mapped: Iterable[tuple[Map, Hashable]], held: int) -> None:
-        """Rebuilds the page table after a plan failed partway. `mapped` has each real mapping, and its page's id."""
+    def restore(
+        self, mapped: Iterable[tuple[Map, Hashable]], held: int, cached: Mapping[int, int] | None = None
+    ) -> None:
+        """Rebuilds the page table after a plan failed partway, or from the pages of an earlier process.
+
+        `mapped` has each real mapping, and its page's id. `cached` has the tokens that idle slots hold, by reqId.
+        """
         old, table = self.table, PageTable(self.geometry)
         table.start_plan(old.plan.step)
         for slot, before in zip(table.slots, old.slots, strict=True):
@@ -246,6 +251,9 @@ class Ledger:
             table.attach(table.slots[req_id], group, page)
         self.table, self.slots = table, table.slots
         self._idle = IdleSlots(table)
+        for req_id, tokens in (cached or {}).items():
+            table.slots[req_id].cached = tokens
+            self._idle.update(table.slots[req_id])
         self._trims = {} if self.deferred_reclamation else dict.fromkeys(self._idle.premapped, 0)
         self.grant = Grant(self.grant.ceiling)
         self.grant.requested_bytes = self.grant.confirmed_bytes = held

@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
 
-from vattn.kvmem.backends.base import Backend, Mark
+from vattn.kvmem.backends.base import Backend, Claim, Mark
+from vattn.kvmem.errors import MappingError
 from vattn.kvmem.geometry import SIDE_SLOT_BYTES, Geometry
 from vattn.kvmem.plan import Map, Plan, Unmap
 from vattn.kvmem.pool import Pool
@@ -124,6 +125,11 @@ class Mapper:
         self._failure = None
         return [(Map(*key, key[2] + page.size), page) for key, page in self._mapped.items()], self._pool.size
 
+    def adopt(self, pages: Iterable[Map], claim: Claim) -> None:
+        """Give up all pages, and map these in their place. An earlier process has filled them."""
+        self._last = self._thread.submit(self._adopt, pages, claim, self.backend.mark())
+        self._last.result()
+
     def close(self) -> None:
         """Give back all memory, and the addresses too once no view of them is left."""
         try:
@@ -136,13 +142,31 @@ class Mapper:
 
     def _close(self, last: Mark) -> None:
         try:
-            last.synchronize()
-            for key in list(self._mapped):
-                self._unmap(*key)
-            self._pool.resize(0)
+            self._free_all(last)
         finally:
             self._buffers, self.side_memory = [], None
             self.backend.close()
+
+    def _free_all(self, last: Mark) -> None:
+        last.synchronize()
+        for key in list(self._mapped):
+            self._unmap(*key)
+        self._pool.resize(0)
+
+    def _adopt(self, pages: Iterable[Map], claim: Claim, last: Mark) -> int:
+        self._free_all(last)
+        backings: dict[int, _Backing] = {}  # by the first handle, since slots may share a page
+        for group, req_id, start, end, _ in pages:
+            addresses = self._addresses(group, req_id, start)
+            handles = [handle for address in addresses if (handle := claim(address, end - start)) is not None]
+            if len(handles) < len(addresses):
+                raise MappingError(f"The earlier process has left no page at byte {start} of slot {req_id}.")
+            if handles[0] not in backings:
+                backings[handles[0]] = _Backing(handles, end - start)
+                self._pool.adopt(len(handles) * (end - start))
+            self._attach(addresses, backings[handles[0]])
+            self._mapped[group, req_id, start] = backings[handles[0]]
+        return self._pool.size
 
     def _run(self, calls: list[Map | Unmap], fences: list[tuple[int, Mark]], pool_bytes: int | None = None) -> int:
         if self._failure:

@@ -57,6 +57,10 @@ class Pool:
             self._exchange_for(page)
         return self._free[page].pop()
 
+    def adopt(self, page: int) -> None:
+        """Counts a page that came from elsewhere, as one that has been taken."""
+        self.size += page
+
     def give(self, handle: int, page: int) -> None:
         self._free[page].append(handle)
 

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Command(_message.Message):
-    __slots__ = ("step", "masks", "sleep", "wake_up", "update")
+    __slots__ = ("step", "masks", "sleep", "wake_up", "update", "adopt_cache")
     STEP_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     SLEEP_FIELD_NUMBER: _ClassVar[int]
     WAKE_UP_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    ADOPT_CACHE_FIELD_NUMBER: _ClassVar[int]
     step: Step
     masks: TokenMasks
     sleep: Sleep
     wake_up: WakeUp
     update: WeightUpdate
-    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[TokenMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ..., update: _Optional[_Union[WeightUpdate, _Mapping]] = ...) -> None: ...
+    adopt_cache: AdoptCache
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[TokenMasks, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., wake_up: _Optional[_Union[WakeUp, _Mapping]] = ..., update: _Optional[_Union[WeightUpdate, _Mapping]] = ..., adopt_cache: _Optional[_Union[AdoptCache, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("step", "control")
@@ -81,6 +83,12 @@ class WakeUp(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     skipped: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, skipped: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdoptCache(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: _containers.RepeatedCompositeFieldContainer[MemoryPlan.Operation]
+    def __init__(self, pages: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ...) -> None: ...
 
 class WeightUpdate(_message.Message):
     __slots__ = ("shared_id", "pieces", "transfer")

@@ -1,5 +1,6 @@
 """The virtual memory calls of a device. `cuda` and `host` implement them."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -12,6 +13,10 @@ class Mark(Protocol):
 
     def elapsed_time(self, later: "Mark", /) -> float:
         """In milliseconds."""
+
+
+# Gives the handle of a page that an earlier process had mapped at an address, if that had the given size.
+Claim = Callable[[int, int], int | None]
 
 
 class Backend(Protocol):
@@ -41,3 +46,17 @@ class Backend(Protocol):
     def mark(self) -> Mark: ...
 
     def close(self) -> None: ...
+
+
+class ExportingBackend(Backend, Protocol):
+    """Its pages can be given to another process. A page's memory lasts while any process has a handle or a file."""
+
+    @property
+    def identity(self) -> str:
+        """Of the device. It is the same in every process."""
+
+    def export_page(self, handle: int) -> int:
+        """A new file descriptor for the page."""
+
+    def import_page(self, file: int) -> int:
+        """A handle for an exported page. The descriptor stays open."""

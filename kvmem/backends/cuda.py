@@ -17,6 +17,8 @@ try:
 except ImportError as error:
     raise ImportError("Running on a GPU needs cuda-python: install vattn with its [cuda] extra.") from error
 
+FILE_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
 
 @functools.cache  # torch keeps a bare pointer to it, so it must outlive every tensor
 def _allocator() -> Any:
@@ -51,7 +53,7 @@ class CudaBackend:
     address_bytes = 32 << 40  # the CUDA driver gives a process about 100 TiB
     max_mappings = 2**62
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, exports: bool = False) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         self.device = torch.device("cuda", index)
         with torch.cuda.device(index):
@@ -60,6 +62,8 @@ class CudaBackend:
         self._thread = threading.local()
         self._properties = cu.CUmemAllocationProp()
         self._properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        if exports:
+            self._properties.requestedHandleTypes = FILE_DESCRIPTOR
         self._access = cu.CUmemAccessDesc()
         self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         for description in (self._properties, self._access):
@@ -100,6 +104,16 @@ class CudaBackend:
 
     def release(self, handle: int, size: int) -> None:
         self._call(cu.cuMemRelease, handle)
+
+    @property
+    def identity(self) -> str:
+        return str(torch.cuda.get_device_properties(self.device).uuid)
+
+    def export_page(self, handle: int) -> int:
+        return int(self._call(cu.cuMemExportToShareableHandle, handle, FILE_DESCRIPTOR, 0))
+
+    def import_page(self, file: int) -> int:
+        return int(self._call(cu.cuMemImportFromShareableHandle, file, FILE_DESCRIPTOR))
 
     def map(self, address: int, size: int, handle: int) -> None:
         self._call(cu.cuMemMap, address, size, 0, handle, 0)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from vattn.kvmem.backends.base import Backend
-from vattn.kvmem.backends.host import HostBackend
+from vattn.kvmem.backends.base import Backend, ExportingBackend
+from vattn.kvmem.backends.host import ExportingHostBackend, HostBackend
 from vattn.kvmem.geometry import MAX_ROWS, Geometry
 from vattn.kvmem.sizes import format_size
 
@@ -18,6 +18,14 @@ def open_backend(device: torch.device) -> Backend:
     if device.type == "cpu":
         return HostBackend()
     raise ValueError(f"There is no virtual memory back end for {device.type!r}; use 'cuda' or 'cpu'.")
+
+
+def open_exporting_backend(device: torch.device) -> ExportingBackend:
+    if device.type == "cuda":
+        from vattn.kvmem.backends.cuda import CudaBackend
+
+        return CudaBackend(device, exports=True)
+    return ExportingHostBackend()
 
 
 def fit_geometry(backend: Backend, geometry: Geometry, min_slots: int) -> Geometry:

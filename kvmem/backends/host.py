@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import sys
@@ -19,6 +20,7 @@ from vattn.kvmem.errors import MappingError, OutOfMemoryError
 PROT_NONE, MAP_FIXED, MAP_NORESERVE = 0, 0x10, 0x4000
 PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 UNBACKED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+BACKED, READ_WRITE = mmap.MAP_SHARED | MAP_FIXED | mmap.MAP_POPULATE, mmap.PROT_READ | mmap.PROT_WRITE
 CGROUP = Path("/sys/fs/cgroup")
 
 if sys.platform != "linux":
@@ -31,11 +33,11 @@ libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
-def _call(name: str, *arguments: int) -> int:
+def _call(name: str, *arguments: int | bytes) -> int:
     while (result := getattr(libc, name)(*arguments)) == -1:
         code = ctypes.get_errno()
         if code != errno.EINTR:
-            kind = OutOfMemoryError if code in (errno.ENOMEM, errno.ENOSPC) else MappingError
+            kind = OutOfMemoryError if code in (errno.ENOMEM, errno.ENOSPC, errno.EMFILE) else MappingError
             raise kind(f"{name} failed: {os.strerror(code)}")
     return int(result)
 
@@ -93,8 +95,7 @@ class HostBackend:
         _call("fallocate", self.fd, PUNCH_HOLE, handle, size)
 
     def map(self, address: int, size: int, handle: int) -> None:
-        flags = mmap.MAP_SHARED | MAP_FIXED | mmap.MAP_POPULATE
-        _call("mmap", address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.fd, handle)
+        _call("mmap", address, size, READ_WRITE, BACKED, self.fd, handle)
 
     def unmap(self, address: int, size: int) -> None:
         _call("mmap", address, size, PROT_NONE, UNBACKED | MAP_FIXED, -1, 0)
@@ -104,3 +105,30 @@ class HostBackend:
 
     def close(self) -> None:
         self._close()
+
+
+class ExportingHostBackend(HostBackend):
+    """Each page is a memfd of its own, whose descriptor is its handle. So it is exported alone, as on a GPU."""
+
+    identity = "cpu"
+
+    def create(self, size: int) -> int:
+        file = _call("memfd_create", b"vattn-page", os.MFD_CLOEXEC)
+        try:
+            _call("fallocate", file, 0, 0, size)
+        except MappingError:
+            os.close(file)
+            raise
+        return file
+
+    def release(self, handle: int, size: int) -> None:
+        os.close(handle)
+
+    def map(self, address: int, size: int, handle: int) -> None:
+        _call("mmap", address, size, READ_WRITE, BACKED, handle, 0)
+
+    def export_page(self, handle: int) -> int:
+        return _call("fcntl", handle, fcntl.F_DUPFD_CLOEXEC, 0)
+
+    def import_page(self, file: int) -> int:
+        return self.export_page(file)

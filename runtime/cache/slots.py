@@ -3,7 +3,7 @@
 A finished request's slot stays mapped and in the index, so the idle slots are the prefix cache.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS
@@ -164,6 +164,20 @@ class Slots:
             self.snapshots.ranks.rank(req_id)
             if request.output_is_dropped and not preempted:
                 self.snapshots.ranks.supersede(req_id)
+
+    def contents(self) -> Iterator[tuple[int, bytes]]:
+        """Each slot's reqId, and the key of the tokens that it holds once the steps in flight end."""
+        self._drop_evicted_tokens()
+        yield from ((slot.req_id, self._index.key(slot.req_id)) for slot in self._ledger.slots if slot.cached)
+        for req_id, owner in self._owners.items():
+            has_run_ahead = self._has_states and owner.num_computed_tokens > owner.num_valid_tokens
+            if self._caching and req_id not in self._stale and not has_run_ahead:
+                yield req_id, owner.cache_key(owner.num_valid_tokens)
+
+    def adopt(self, keys: Mapping[int, bytes]) -> None:
+        """Index idle slots that the ledger has restored with their tokens."""
+        for req_id, key in keys.items():
+            self._index.put(req_id, key)
 
     def reset(self) -> None:
         """Make sure that nothing that was computed so far is reused."""

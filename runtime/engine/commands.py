@@ -46,7 +46,8 @@ class WorkerCommands:
             if command.sleep.keep_weights:
                 self._stats.host_weight_bytes = self._stats.weight_bytes * self._ranks
             elif not self.has_weights:
-                self.lose_weights("A sleep at level 2 has dropped the updated weights")
+                self._weights.lose("A sleep at level 2 has dropped the updated weights")
+                self._stats.host_weight_bytes = 0
         return self._answer(error)
 
     def run_without_workers(self, start_workers: Callable[[], None]) -> bool:
@@ -62,10 +63,6 @@ class WorkerCommands:
             self._answer(str(problem) or type(problem).__name__)
             return False
         return True
-
-    def lose_weights(self, cause: str) -> None:
-        self._weights.lose(cause)
-        self._stats.host_weight_bytes = 0
 
     def _answer(self, error: str = "") -> None:
         done = self._queue.popleft()[1]

@@ -60,6 +60,7 @@ class Engine:
         self.is_refusing = False  # it is paused, and takes no requests meanwhile
         self.weights = WeightState()
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
+        self._keeps_memory = config.keep_memory_on_restart
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
         self._scheduler = Scheduler(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
         self._commands = WorkerCommands(executor, config.tensor_parallel_size, self.weights, self._scheduler.stats)
@@ -68,7 +69,13 @@ class Engine:
         self._recovery: Recovery | None = None
         if config.max_worker_restarts and isinstance(executor, RestartableExecutor):
             self._recovery = Recovery(
-                config, executor, self._scheduler, self._in_flight, self._serve_callers, losses or Losses()
+                config,
+                executor,
+                self._scheduler,
+                self._in_flight,
+                self._serve_callers,
+                self._lose_weights,
+                losses or Losses(),
             )
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._resets: list[Future[None]] = []  # answered once no idle page is left
@@ -217,10 +224,8 @@ class Engine:
                     if self.error or not self._recovery:
                         raise
                     self.recovering = True
-                    self._commands.lose_weights("The updated weights were lost with the workers")
+                    self._scheduler.stats.host_weight_bytes = 0
                     self._recovery.stop_workers(loss)
-                    if refusal := self.weights.refusal:
-                        self._refuse(list(self._scheduler.waiting), refusal)
                     self._recover(self._recovery)
                     self.recovering = False
         except BaseException as cause:
@@ -256,6 +261,11 @@ class Engine:
             if request.cached_tokens is not None and not request.finish_reason:
                 self._scheduler.waiting.put_first(request)
         return None
+
+    def _lose_weights(self) -> None:
+        self.weights.lose("The updated weights were lost with the workers")
+        if refusal := self.weights.refusal:
+            self._refuse(list(self._scheduler.waiting), refusal)
 
     def _refuse(self, requests: Sequence[Request], reason: str) -> None:
         for request in (request for request in requests if not request.finish_reason):
@@ -307,7 +317,8 @@ class Engine:
         while True:
             sleeping = self.is_sleeping  # read first, as no request comes after it is set
             self._serve_callers()
-            self.recovering = not sleeping or bool(self._scheduler.waiting)
+            holds_memory = self._keeps_memory and self.has_weights  # only new workers can give that up
+            self.recovering = not sleeping or holds_memory or bool(self._scheduler.waiting)
             if self.recovering:
                 return recovery.restart()
             if not self._commands:
@@ -321,6 +332,8 @@ class Engine:
             raise EngineError(str(self.error))
         self._read_inbox()
         self._scheduler.stats.waiting = len(self._scheduler.waiting)
+        if self._resets and self._recovery:
+            self._recovery.forget_cache()
         if not self._scheduler.isolated:  # then nothing is cached
             self._answer_resets()
 

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vattn.kvmem.ledger import Ledger
-from vattn.protos.worker_pb2 import Command
+from vattn.protos.worker_pb2 import AdoptCache, Command
+from vattn.runtime.cache.survivors import Survivors, find_survivors
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.losses import LOSSES_TO_SUSPECT, Losses
 from vattn.runtime.engine.startup import open_ledger
 from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError, RequestFailedError
-from vattn.runtime.executors.base import RestartableExecutor, WorkersLostError
+from vattn.runtime.executors.base import RestartableExecutor, WorkersDiedError, WorkersLostError
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
@@ -40,8 +41,11 @@ class Recovery:
         scheduler: Scheduler,
         in_flight: deque[ScheduledStep],
         serve_callers: Callable[[], None],
+        lose_weights: Callable[[], None],
         losses: Losses,
     ) -> None:
+        """It calls `lose_weights` once it knows that the new workers will have the checkpoint's."""
+        self._lose_weights, self._survivors = lose_weights, Survivors()
         self._config, self._executor, self._scheduler = config, executor, scheduler
         self._in_flight, self._serve_callers = in_flight, serve_callers
         self._max_model_len = min(executor.config.max_model_len, scheduler.ledger.longest_request)
@@ -82,10 +86,14 @@ class Recovery:
 
     def start_workers(self) -> None:
         """One attempt. The workers must compute a token, so that no request is blamed for workers that can run none."""
-        scheduler, began = self._scheduler, time.monotonic()
+        scheduler, began, keeps_memory = self._scheduler, time.monotonic(), self._config.keep_memory_on_restart
         try:
             self._executor.start(self._serve_callers)
             info = self._executor.info
+            if keeps_memory and not info.is_successor:
+                self._lose_weights()
+            if not info.is_successor or info.geometry != scheduler.ledger.geometry:
+                self.forget_cache()
             ledger = open_ledger(self._config, info)
             if ledger.longest_request < self._max_model_len:
                 raise EngineError(
@@ -94,14 +102,32 @@ class Recovery:
                 )
             scheduler.limits = replace(scheduler.limits, decode_tile=info.decode_tile, host_blocks=info.host_blocks)
             self._probe(ledger)
+            if keeps_memory:
+                ledger = self._adopt_cache()
         except BaseException:
+            self.forget_cache()  # these workers have taken its pages with them
             self._in_flight.clear()
             self._executor.stop()
             raise
         scheduler.start_over(ledger)
+        scheduler.slots.adopt(self._survivors.keys)
+        self.forget_cache()
         scheduler.stats.restarts += 1
         self._resumed_at, self._tokens_at_resume = time.monotonic(), scheduler.stats.generation_tokens
         log.warning("New workers are ready after %.1f s.", self._resumed_at - began)
+
+    def forget_cache(self) -> None:
+        """The next workers will map none of the lost ones' cache."""
+        self._survivors = Survivors()
+
+    def _adopt_cache(self) -> Ledger:
+        ledger, message = open_ledger(self._config, self._executor.info), AdoptCache()
+        for page, _ in self._survivors.pages:
+            message.pages.add(**page._asdict())
+        self._executor.send(Command(adopt_cache=message))
+        self._executor.receive()
+        self._survivors.restore(ledger)
+        return ledger
 
     def _record_loss(self, loss: WorkersLostError) -> None:
         # To have found a request that kills workers is progress, whichever replica found it. Otherwise a series of
@@ -109,10 +135,17 @@ class Recovery:
         if self._failed_requests_seen < self._losses.num_failed_requests:
             self._failed_requests_seen, self._restarts_without_progress = self._losses.num_failed_requests, 0
         self._losses.record(self._in_flight)
+        # After a fault the cache is suspect. So it is if the last workers, which mapped it, have made no progress.
+        keeps_memory, scheduler = self._config.keep_memory_on_restart, self._scheduler
+        if keeps_memory and isinstance(loss, WorkersDiedError) and not self._restarts_without_progress:
+            in_flight = [(each.step, each.plan) for each in self._in_flight]
+            self._survivors = find_survivors(scheduler.ledger, scheduler.slots, in_flight)
         self._in_flight.clear()
         self._scheduler.start_over(open_ledger(self._config, self._executor.info))
         self._count_restart(loss)
         self._serve_callers()  # a replica hands its requests over now, as stopping lost workers may take long
+        if not keeps_memory:
+            self._lose_weights()
         self._executor.stop()
 
     def _count_restart(self, failure: Exception) -> None:

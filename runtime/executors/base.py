@@ -34,3 +34,7 @@ class RestartableExecutor(Executor, Protocol):
 
 class WorkersLostError(EngineError):
     """A worker has died, hung or failed. New workers may succeed where it did not."""
+
+
+class WorkersDiedError(WorkersLostError):
+    """A worker is gone, and none has reported a fault. So there is no reason to distrust what they have computed."""

@@ -13,6 +13,7 @@ from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError
 from vattn.runtime.executors.base import WorkersLostError
+from vattn.runtime.executors.keepers import Keepers
 from vattn.runtime.executors.ranks import RankProcesses, Subprocesses
 from vattn.runtime.executors.settings import worker_config
 from vattn.runtime.executors.streams import StepStreams
@@ -29,19 +30,23 @@ class RemoteExecutor:
         self, config: EngineConfig, model: ModelConfig, replica: int = 0, check: Callable[[], None] = lambda: None
     ) -> None:
         self._engine_config, self._model, self._replica = config, model, replica
-        self._connection = contextlib.ExitStack()
         self._controlling = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
-        seconds = self._start(check)
+        self._keepers = Keepers() if config.keep_memory_on_restart else None
+        with contextlib.ExitStack() as on_failure:
+            if self._keepers:
+                on_failure.callback(self._keepers.close)
+            seconds = self._start(check)
+            self._connection = on_failure.pop_all()
         self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
         self._engine_config = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
-        if config.distributed_executor_backend != "mp":
+        if config.executor_backend != "mp":
             from vattn.runtime.executors import ray_cluster
 
             self._connection.enter_context(ray_cluster.connect())  # so that a local Ray outlasts `stop`
 
     def start(self, check: Callable[[], None]) -> None:
-        if self._engine_config.distributed_executor_backend != "mp":
+        if self._engine_config.executor_backend != "mp":
             import ray
 
             if not ray.is_initialized():  # connecting would start a new local Ray
@@ -89,7 +94,7 @@ class RemoteExecutor:
                 raise EngineError(f"The workers did not load in {self._load_limit:.0f} s; see --load-timeout.")
 
         with contextlib.ExitStack() as cleanup:
-            if config.distributed_executor_backend == "mp":
+            if config.executor_backend == "mp":
                 ranks: RankProcesses = Subprocesses(config, cleanup, check_time, self._replica)
             else:
                 from vattn.runtime.executors.ray_ranks import RayRanks
@@ -98,6 +103,7 @@ class RemoteExecutor:
             placed_at = time.monotonic()
             self.config = worker_config(config, self._model, ranks.device)
             placements, secret = ranks.placements, secrets.token_hex(32)
+            placements = self._keepers.assign(placements) if self._keepers else placements
             rendezvous = ranks.call("open_rendezvous", [(placements[0].host,)])[0] if len(placements) > 1 else None
             started = ranks.call(
                 "start", [(self.config, rank, placements, rendezvous, secret) for rank in range(len(placements))]
@@ -126,4 +132,5 @@ def _common_limits(infos: list[WorkerInfo]) -> WorkerInfo:
         host_blocks=min(info.host_blocks for info in infos),
         weight_bytes=max(info.weight_bytes for info in infos),
         weights=functools.reduce(operator.or_, (info.weights for info in infos)),
+        is_successor=all(info.is_successor for info in infos),
     )

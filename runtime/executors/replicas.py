@@ -21,7 +21,7 @@ def start_replicas(config: EngineConfig, model: ModelConfig) -> list[Executor]:
             raise EngineError("The start was cancelled.")
 
     with contextlib.ExitStack() as stack:
-        if config.distributed_executor_backend != "mp":
+        if config.executor_backend != "mp":
             from vattn.runtime.executors import ray_cluster  # late, since subprocesses need no Ray
 
             stack.enter_context(ray_cluster.connect())

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from vattn.protos.worker_pb2 import Command, Result
-from vattn.runtime.executors.base import WorkersLostError
+from vattn.runtime.executors.base import WorkersDiedError, WorkersLostError
 from vattn.runtime.executors.watch import RankWatch
 from vattn.workers.transport.channels import Loss
 from vattn.workers.transport.fanout import Fanout, Peer
@@ -52,5 +52,5 @@ class StepStreams:
         time.sleep(GATHER_FAILURES_SECONDS if self._num_ranks > 1 else 0)
         for loss in [first, *self._fanout.take_losses()]:
             if not loss.raised:
-                return WorkersLostError(f"Rank {loss.rank} died or stopped answering ({loss.details}).")
+                return WorkersDiedError(f"Rank {loss.rank} died or stopped answering ({loss.details}).")
         return WorkersLostError(f"Rank {first.rank} failed: {first.details}")

@@ -26,15 +26,20 @@ class Weights:
     """
 
     def __init__(self, checkpoint: Checkpoint | None, dtype: torch.dtype, arena: Arena | None) -> None:
-        """With no checkpoint, the weights are random (`--load-format dummy`). With no arena, they are on the CPU."""
+        """With no checkpoint, the weights are random (`--load-format dummy`). With no arena, torch holds them."""
         self.checkpoint, self.dtype, self._arena = checkpoint, dtype, arena
         self.size = 0  # the bytes that it has allocated
         self.device = self.empty((0,)).device
         self.random = torch.Generator(self.device).manual_seed(0)
         self.aliases: dict[str, str] = {}  # other names by which a trainer may know a declared tensor
         self.skipped: Collection[str] = ()  # the names of the tensors that `load` leaves unfilled
+        self.is_inherited = False  # then `load` fills none
         self.updates: Mapping[str, Tensor] = {}  # while it has any, only these are loaded, in place of the checkpoint's
         self._declared: list[tuple[Parameter, Load]] = []
+
+    @property
+    def has_arena(self) -> bool:
+        return self._arena is not None
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
@@ -60,7 +65,9 @@ class Weights:
 
     def is_loading(self, source: Source) -> bool:
         """A parameter's `Load` must leave the rows of its other sources as they are."""
-        return source.name in self.updates if self.updates else source.name not in self.skipped
+        if self.updates:
+            return source.name in self.updates
+        return not (self.is_inherited or source.name in self.skipped)
 
     def fill_random_bytes(self, out: Tensor) -> None:
         out.view(torch.uint8).random_(generator=self.random)

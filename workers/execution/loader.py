@@ -50,6 +50,7 @@ class LoadOptions:
     loaded: LoadedWeights = field(default_factory=LoadedWeights)  # the loader records the parameters here
     skipped: Collection[str] = ()  # tensors to leave unfilled, since an update will bring them
     adapt: Adapt | None = None
+    is_inherited: bool = False  # The arena holds all the values already.
 
 
 class FallbackModel(Model, Protocol):
@@ -100,7 +101,7 @@ def load_weights(
     options = options or LoadOptions()
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
-        weights.skipped = options.skipped
+        weights.skipped, weights.is_inherited = options.skipped, options.is_inherited
         if checkpoint:
             checkpoint.excuse(*options.skipped)
         elif config.seed:
@@ -111,7 +112,8 @@ def load_weights(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
         options.loaded.record(weights, declared)
-        if checkpoint and reads_all and shard.rank == 0:  # Only rank 0 reads every tensor.
+        # Only rank 0 reads every tensor.
+        if checkpoint and reads_all and shard.rank == 0 and not options.is_inherited:
             report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through

@@ -1,6 +1,7 @@
 """A worker: one device, its slice of the model, and the virtual tensors of its KV heads."""
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Callable, Collection
@@ -10,22 +11,24 @@ from typing import TypeVar
 import torch
 
 from vattn.kvmem.arena import Arena
-from vattn.kvmem.backends.devices import open_backend
+from vattn.kvmem.backends.devices import open_backend, open_exporting_backend
 from vattn.kvmem.errors import OutOfMemoryError
+from vattn.kvmem.kept.backend import KeptBackend
+from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.mapper import Mapper, PlanResult
+from vattn.kvmem.plan import Map
 from vattn.kvmem.pool import LowMemoryMonitor
 from vattn.kvmem.sizes import format_size
-from vattn.protos.worker_pb2 import Command, ControlResult, Result, Step, WeightUpdate
+from vattn.protos.worker_pb2 import AdoptCache, Command, ControlResult, Result, Step, WeightUpdate
 from vattn.workers.batch import RunningRequests
-from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
-from vattn.workers.execution.host_weights import HostWeights
 from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
 from vattn.workers.execution.loader import LoadOptions, can_capture, load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
+from vattn.workers.execution.weight_store import WeightStore
 from vattn.workers.lora.adapters import Adapters
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
@@ -40,8 +43,6 @@ from vattn.workers.updates.tensors import TensorReader
 
 log = logging.getLogger(__name__)
 
-ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
-
 M = TypeVar("M")
 Loader = Callable[[WorkerConfig, Shard, Arena | None, LoadOptions], M]
 PendingResult = Callable[[], Result]  # waits for a command that is queued on the device; any thread may call it
@@ -51,22 +52,23 @@ class Worker:
     """Create it, launch its commands and close it on one thread."""
 
     @torch.inference_mode()
-    def __init__(self, config: WorkerConfig, shard: Shard) -> None:
+    def __init__(self, config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> None:
+        """With a `keeper`, its pages outlive it, and it takes over those of its predecessor."""
         self._config, self._shard = config, shard
         if config.device.startswith("cuda"):
             prepare_triton()
         self._device = device = open_device(config.device)
         self._parts: tuple[Runner | EncoderRunner, Sampler | Pooler] | None = None
         self._sample_with_masks: Callable[[bytes], PendingResult] | None = None  # of the step that waits for them
-        on_gpu, specs = device.type == "cuda", cache_specs(config, shard.size)
-        backends, memory = choose_backends(config, specs, device), open_backend(device)
+        self._on_gpu, specs = device.type == "cuda", cache_specs(config, shard.size)
+        backends = choose_backends(config, specs, device)
+        self._kept = KeptBackend(open_exporting_backend(device), keeper) if keeper else None
+        memory = self._kept or open_backend(device)
         if config.model.encoder:
             geometry = geometry_without_cache(config, memory.granularity)
         else:
             geometry = cache_geometry(config, specs, backends, memory)
-        self._arena = Arena(memory) if on_gpu else None  # the weights' memory
-        self._weights, self._tensor_reader = LoadedWeights(), TensorReader(device, shard.rank)
-        self._host_weights: HostWeights | None = None
+        self._weights, self._tensor_reader = WeightStore(memory), TensorReader(device, shard.rank)
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
         self._adapters: Adapters | None = None
@@ -85,9 +87,9 @@ class Worker:
                     "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
                 ) from error
             raise
-        decode_tile, host_blocks = 1 if on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
-        manifest = replace(self._weights.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
-        weights = self._arena.size if self._arena else self._weights.size, manifest
+        decode_tile, host_blocks = 1 if self._on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
+        manifest = replace(self._weights.loaded.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
+        weights = self._weights.size, manifest, self._weights.is_inherited
         self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights)
 
     def _start_decoder(self, backends: Backends) -> int:
@@ -98,14 +100,14 @@ class Worker:
         if config.kv_offloading_size:
             self._offload = Offload(self._mapper, config.kv_offloading_size // shard.size)
         used = 0
-        if self._arena:
+        if self._on_gpu:
             torch.cuda.empty_cache()
             token_seconds = self._warm_up(*parts)
             if self._offload and self._offload.token_seconds() > token_seconds:
                 log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
                 self._close_offload()
             # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
-            used = self._arena.size + torch.cuda.memory_reserved(device) - before
+            used = self._weights.size + torch.cuda.memory_reserved(device) - before
         if config.model.pooling:  # The warm-up needs the sampler, which is of no use after it.
             self._parts = parts[0], Pooler(config.model, self._mapper.geometry.slots, device)
         return cache_ceiling(config, shard, self._mapper.backend, used)
@@ -113,7 +115,7 @@ class Worker:
     def _build_decoder(self, backends: Backends) -> tuple[Runner, Sampler]:
         config, model = self._config, self._load_model(load_model)
         attention = build_attention(config, self._shard, backends, self._mapper)
-        use_graphs = self._arena and not config.enforce_eager and can_capture(config, self._shard, model)
+        use_graphs = self._on_gpu and not config.enforce_eager and can_capture(config, self._shard, model)
         graph_requests = config.max_num_seqs if use_graphs else 0
         if config.model.vision:
             runner: Runner = VisionRunner(config, model, attention, graph_requests)
@@ -136,7 +138,7 @@ class Worker:
         model, runner = self._config.model, EncoderRunner(self._load_model(load_encoder), self._device)
         head = runner.score if model.pooling and model.pooling.is_cross_encoder else None
         self._parts = runner, Pooler(model, self._mapper.geometry.slots, self._device, head)
-        if self._arena:
+        if self._on_gpu:
             runner.warm_up(self._config)
         return 0
 
@@ -145,6 +147,7 @@ class Worker:
         """Queue a command on the device. A step that waits for masks returns None, and the masks return its result."""
         match command.WhichOneof("kind"):
             case "step":
+                self._weights.renew_checksum()
                 return self._launch_step(command.step)
             case "masks":
                 assert self._sample_with_masks, "no step waits for masks"
@@ -156,6 +159,9 @@ class Worker:
                 return self._control_result(self._wake_up(set(command.wake_up.skipped)))
             case "update":
                 return self._control_result(self._update(command.update))
+            case "adopt_cache":
+                self._adopt_cache(command.adopt_cache)
+                return self._control_result("")
         raise ValueError("The command is empty.")
 
     def _launch_step(self, step: Step) -> PendingResult | None:
@@ -202,18 +208,17 @@ class Worker:
 
     def _control_result(self, error: str) -> PendingResult:
         self._mapper.backend.mark().synchronize()
+        if self._kept:
+            self._kept.sync()
         return lambda: Result(control=ControlResult(error=error))
 
     def close(self) -> None:
-        self._parts = self._sample_with_masks = None
-        self._drop_weights()
+        self._parts = self._sample_with_masks = self._adapters = None
         self._tensor_reader.close()
-        self._adapters = None
-        gc.collect()  # the runner and its graphs refer to each other
         self._close_offload()
-        if self._arena:
-            self._arena.clear()
-            self._arena = None
+        self._weights.drop()
+        self._weights.arena = None
+        gc.collect()  # the runner and its graphs refer to each other
         self._mapper.close()
 
     def _close_offload(self) -> None:
@@ -222,39 +227,33 @@ class Worker:
             self._offload = None
 
     def _load_model(self, load: Loader[M], skipped: Collection[str] = ()) -> M:
-        options = LoadOptions(self._weights, skipped, self._adapters.adapt if self._adapters else None)
-        model = load(self._config, self._shard, self._arena, options)
-        if self._arena:
-            self._arena.make_room(ACTIVATION_ROOM)
-        return model
+        adapt = self._adapters.adapt if self._adapters else None
+        return self._weights.load(functools.partial(load, self._config, self._shard), skipped, adapt)
 
     def _drop_model(self) -> None:
         assert self._parts, "the worker is closed"
         self._parts[0].model = None
-        self._drop_weights()
-        if self._arena:
-            self._arena.clear()
-
-    def _drop_weights(self) -> None:
-        self._weights = LoadedWeights()
         if self._adapters:
             self._adapters.linears.clear()
-        if self._host_weights:
-            self._host_weights.close()
-            self._host_weights = None
+        self._weights.drop()
+
+    def _adopt_cache(self, message: AdoptCache) -> None:
+        pages = [Map(each.group, each.req_id, each.start, each.end) for each in message.pages]
+        self._mapper.adopt(pages, self._kept.claim if self._kept else lambda address, size: None)
+        if self._kept:
+            self._kept.drop_unclaimed()
 
     def _sleep(self, keep_weights: bool) -> str:
-        """Returns why it could not. On a CPU the weights that it keeps are in host memory already."""
+        """Returns why it could not."""
         assert self._parts, "the worker is closed"
         if not (keep_weights and self._parts[0].model):
             self._drop_model()
-        elif self._arena:
+        else:
             try:
-                self._host_weights = self._host_weights or HostWeights(self._arena)
+                self._weights.move_to_host()
             except (OutOfMemoryError, RuntimeError) as error:
                 return f"The weights could not be kept in host memory. {error}"
-            self._host_weights.leave_device()
-        if self._arena:
+        if self._on_gpu:
             before = torch.cuda.memory_reserved(self._device)
             self._activation_bytes = max(self._activation_bytes, before - _torch_bytes(self._device))
         return ""
@@ -264,25 +263,20 @@ class Worker:
         assert self._parts, "the worker is closed"
         runner = self._parts[0]
         try:
-            if self._arena and self._host_weights:
-                self._host_weights.return_to_device()
-                self._arena.make_room(ACTIVATION_ROOM)
-            elif not runner.model:
-                if isinstance(runner, EncoderRunner):
-                    runner.model = self._load_model(load_encoder, skipped)
-                else:
-                    runner.model = self._load_model(load_model, skipped)
+            if runner.model:
+                self._weights.return_to_device()
+            elif isinstance(runner, EncoderRunner):
+                runner.model = self._load_model(load_encoder, skipped)
+            else:
+                runner.model = self._load_model(load_model, skipped)
             torch.empty(self._activation_bytes, dtype=torch.uint8, device=self._device)  # torch keeps the block
         except (ConfigError, OutOfMemoryError, torch.OutOfMemoryError) as error:
             return f"The weights could not be loaded on {self._device}: {error}"  # the driver then sends a Sleep
         return ""
 
     def _update(self, message: WeightUpdate) -> str:
-        if self._host_weights:
-            self._host_weights.is_stale = True
         try:
-            for tensors in self._tensor_reader.read(message):
-                self._weights.update(tensors)
+            self._weights.update(self._tensor_reader.read(message))
         except (RuntimeError, ValueError) as error:
             return f"The new weights could not be written on {self._device}: {error}"
         return ""

@@ -50,3 +50,4 @@ class WorkerInfo:
     host_blocks: int = 0  # blocks of host memory that it has for offloading
     weight_bytes: int = 0
     weights: WeightManifest = field(default_factory=WeightManifest)
+    is_successor: bool = False  # It has mapped the weights of the worker before it, and can map its cache.

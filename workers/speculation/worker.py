@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vattn.kvmem.arena import Arena
+from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.protos.worker_pb2 import Step
 from vattn.workers.execution.kv_cache import Backends, build_attention
 from vattn.workers.execution.loader import LoadOptions, can_capture
@@ -35,18 +36,20 @@ DRAFTERS: dict[str, type[Drafter]] = {
 }
 
 
-def open_worker(config: WorkerConfig, shard: Shard) -> Worker:
-    return (SpeculativeWorker if config.speculative_config else Worker)(config, shard)
+def open_worker(config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> Worker:
+    return (SpeculativeWorker if config.speculative_config else Worker)(config, shard, keeper)
 
 
 class SpeculativeWorker(Worker):
     _requests: DraftedRequests
 
-    def __init__(self, config: WorkerConfig, shard: Shard) -> None:
+    def __init__(self, config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> None:
         self._use_graphs = config.device != "cpu" and not config.enforce_eager
         self._drafter: Drafter | None = None
         self._runner: SpeculativeRunner | None = None
-        super().__init__(replace(config, enforce_eager=True), shard)  # the plain runner's graphs would go unused
+        super().__init__(
+            replace(config, enforce_eager=True), shard, keeper
+        )  # the plain runner's graphs would go unused
 
     def close(self) -> None:
         self._drafter = self._runner = None

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
+from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.serial import SerialThread
 from vattn.workers.execution.worker import Worker, open_device
 from vattn.workers.shard import Shard
@@ -42,6 +43,7 @@ class Placement:
     threads: int = field(
         default_factory=lambda: int(n) if (n := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
     )
+    keeper: KeeperAddress | None = None  # what holds its pages for its successor
 
 
 class RankProcess:
@@ -75,10 +77,10 @@ class RankProcess:
             if shard.size > 1:
                 _join_group(shard, placement, device, rendezvous)
             if config.disable_custom_all_reduce:
-                return open_worker(config, shard)
+                return open_worker(config, shard, placement.keeper)
             gpus = [(each.host, each.gpu) for each in placements]
             small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
-            return open_worker(config, replace(shard, small_all_reduce=small_all_reduce))
+            return open_worker(config, replace(shard, small_all_reduce=small_all_reduce), placement.keeper)
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)

@@ -56,11 +56,15 @@ class QuantMethod:
             return matmul_with(self.declare_tensor(weight), self.declare_tensor(bias) if bias else None)
 
         def load(sources: Sequence[Source]) -> None:
-            plain = matmul.plain_weight() if self._weights.updates else self._weights.empty(weight.shape)
+            plain = in_arena
+            if plain is None:
+                plain = matmul.plain_weight() if self._weights.updates else self._weights.empty(weight.shape)
             self._fill_all(plain, sources)
             matmul.keep_reordered(plain)
 
         self._check_shapes(weight)
+        # oneDNN's copy is on torch's heap, so a successor could not map it.
+        in_arena = self._weights.empty(weight.shape) if self._weights.has_arena else None
         self._weights.declare(weight, load)
         matmul = OneDnnMatmul(torch.empty(0), self.declare_tensor(bias) if bias else None)
         return matmul

@@ -141,7 +141,8 @@ class FourBitMethod(Fp8Method):
             start = 0
             for source in sources:
                 matrix, first = divmod(start, weight.outputs)
-                self._fill_packed(matrices[matrix], slice(first, first + source.rows), source)
+                if weights.is_loading(source):
+                    self._fill_packed(matrices[matrix], slice(first, first + source.rows), source)
                 start += source.rows
 
         self._weights.declare(parameter, load if self._weights.checkpoint else lambda _: self._fill_random(weight))
