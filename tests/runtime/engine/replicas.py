@@ -1,10 +1,11 @@
-"""Ways to harm data-parallel replicas at a chosen moment. None of this imports Ray."""
+"""Ways to harm an engine, or its data-parallel replicas, at a chosen moment. None of this imports Ray."""
 
 import threading
 
 import pytest
 
 from vattn import LLM
+from vattn.runtime.engine.factory import replicas_of
 from vattn.runtime.executors.base import WorkersLostError
 from vattn.runtime.executors.local import LocalExecutor
 from vattn.runtime.executors.settings import worker_config
@@ -53,7 +54,7 @@ def breakable(model, size=2, kind=LLM, **settings):
 
 
 def replicas(llm):
-    return llm._frontend.engine.replicas
+    return replicas_of(llm._frontend.engine)
 
 
 def harm_under_load(llm, harm, tokens=8):

@@ -1,14 +1,15 @@
 """Speculation never changes the tokens or their log-probabilities."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import itertools
 from dataclasses import replace
 
 import pytest
 
+from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process
-from tests.support import greedy, random_prompts, token_ids, wait_until
+from tests.support import greedy, random_prompts, token_ids
 from tests.workers.speculation.support import (
+    CONTEXT,
     ENGINE,
     VOCAB,
     assert_changes_nothing,
@@ -19,6 +20,7 @@ from tests.workers.speculation.support import (
     with_drafter,
 )
 from vattn import LLM, SamplingParams, StructuredOutputsParams
+from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.kernels import reference
 from vattn.workers.speculation import runner, worker
@@ -49,11 +51,23 @@ def test_a_model_on_transformers_code_may_end_in_a_narrower_hidden_state(tmp_pat
         assert llm.stats().drafts
 
 
-def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path):
+def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path, monkeypatch):
+    """The adaptive policy goes by measured times, so a fixed sequence with every change of number stands in for it."""
+    numbers = itertools.cycle([0, 0, 1, 0, 2, 0, 3, 1, 1, 2, 1, 3, 2, 2, 3, 3])
+    monkeypatch.setattr(DraftPolicy, "choose", lambda _, requests: next(numbers) if requests else 0)
     model, method, _ = with_drafter(tmp_path, "draft_model")
-    stats = assert_changes_nothing(model, method | {"adaptive": True}, [1], page_size=4096, kv_cache_memory="128KiB")
+    method, memory = method | {"adaptive": True}, {"page_size": 4096, "kv_cache_memory": "128KiB"}
+    assert_changes_nothing(model, method, [1], **memory)
+
+    # The prompts are so short that they start together, and no two of the finished sequences fit the pool.
+    prompts = random_prompts([3, 4, 5], vocab_size=VOCAB)
+    params = [greedy(CONTEXT - 5, temperature=temperature, seed=1, logprobs=1) for temperature in (0, 1, 6)]
+    with LLM(model, **ENGINE) as plain, speculating(model, method, **memory) as llm:
+        assert_same(llm.generate(prompts, params), plain.generate(prompts, params))
+        stats = llm.stats()
+    assert stats.ceiling_bytes < 2 * (CONTEXT - 3) * stats.token_bytes
     assert stats.preemptions
-    assert stats.draft_tokens < 3 * stats.drafts
+    assert stats.drafts < stats.draft_tokens < 2.5 * stats.drafts  # A constant 3 comes to more than 2.8.
 
 
 class ReplayedPhases:
@@ -127,23 +141,14 @@ def test_two_ranks_draft_alike_after_sleep_and_after_one_is_killed(tmp_path):
     with speculating(model, method) as one_rank:
         expected = one_rank.generate(prompts, params)
         accepted = one_rank.stats().accepted_tokens
-    two_ranks, done = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}, threading.Event()
-    with ThreadPoolExecutor(1) as thread, speculating(model, method, **two_ranks) as llm:
+    with speculating(model, method, tensor_parallel_size=2, distributed_executor_backend="mp") as llm:
         llm.sleep()
         llm.wake_up()
         assert_same(llm.generate(prompts, params), expected)
         assert llm.stats().accepted_tokens == pytest.approx(accepted, rel=0.25)  # the steps may be cut differently
-
-        def repeat():
-            while not done.is_set():
-                assert_same(llm.generate(prompts, params), expected)
-
-        calls, before = thread.submit(repeat), llm.stats().generation_tokens
-        wait_until(lambda: llm.stats().generation_tokens > before + 20)
-        rank_process(llm, 1).kill()
-        wait_until(lambda: llm.stats().restarts)
-        done.set()
-        calls.result()
+        harm_under_load(llm, rank_process(llm, 1).kill, tokens=20)
+        assert_same(llm.generate(prompts, params), expected)
+        assert llm.stats().restarts == 1
 
 
 def test_synthetic_acceptance_has_its_mean_length_and_says_that_the_text_is_meaningless(tmp_path, caplog):
