@@ -6,8 +6,10 @@ CPU_TORCH := torch==2.13.0+cpu
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # Some GPU tests count the device's free memory, so with a GPU the tests run one at a time.
-PARALLEL := $(if $(GPU),,-n 2 --dist loadfile)
-PYTEST := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PARALLEL)
+# Without one, tests/conftest.py orders the files for the two workers.
+PARALLEL := $(if $(GPU),,-n 2 --dist loadfile --no-loadscope-reorder)
+# The tests start hundreds of processes, each of which would compile vattn again where bytecode is turned off.
+PYTEST := PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PARALLEL)
 
 .PHONY: setup run lint quick test format protos
 

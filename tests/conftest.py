@@ -1,15 +1,21 @@
 import gc
+import random
 import signal
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
+from tests.forked_ranks import FORKING_SUBPROCESS
 from tests.support import SMOLLM2, save_random_llama, wait_until
 from tests.text_models import save_text_model
 from vattn import LLM
+from vattn.runtime.executors import ranks
+from vattn.runtime.frontend import processor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("long", max_examples=3000, deadline=None, suppress_health_check=list(HealthCheck))
@@ -60,7 +66,35 @@ SLOW = (
     "workers/speculation/test_drafters",
     "workers/speculation/test_same_tokens",
 )
+# xdist's workers take the files in this order, then the other slow ones, so that neither is left with a long one while
+# the other idles. One worker compiles kernels for as long as the other needs for the executors, which share a cluster.
+LONGEST = (
+    "workers/kernels/test_architectures",
+    "runtime/executors/",
+    "deploy/serve/test_cluster",
+    "workers/kernels/test_interpreter",
+    "workers/models/test_families",
+    "deploy/batch/test_ray",
+    "deploy/serve/test_serve_run",
+)
 FROZEN_MODULES = pytest.StashKey[int]()
+_engine_seeds = random.Random(0)
+
+
+def pytest_sessionstart():
+    if settings().derandomize:
+        # Hypothesis also draws the constants of whichever of our modules are imported. Its examples would then change
+        # with the files that a worker has run before, and with any edit of the source.
+        providers._get_local_constants = lambda: providers._local_constants
+
+
+def pytest_collection_modifyitems(config, items):
+    def turn(item):
+        path = item.nodeid.removeprefix("tests/")
+        return [not path.startswith(prefixes) for prefixes in (*LONGEST, SLOW)]
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=turn)
 
 
 def pytest_unconfigure():
@@ -75,6 +109,20 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+    _engine_seeds.seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _engines_are_seeded():
+    """An engine that is given no seed draws the same in every run. Two of them in one test still differ."""
+
+    def seeded(seed):
+        return random.Random(_engine_seeds.random() if seed is None else seed)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processor, "random", SimpleNamespace(Random=seeded))
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -98,7 +146,16 @@ def _no_engine_outlives_its_module():
 
     if not none_runs():
         gc.collect()
-        wait_until(none_runs, 10)
+        wait_until(none_runs)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ranks_are_forked(request):
+    """With a GPU they are not, since a process that has touched CUDA cannot be forked."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (request.node.get_closest_marker("unforked_ranks") or torch.cuda.is_available()):
+            patch.setattr(ranks, "subprocess", FORKING_SUBPROCESS)
+        yield
 
 
 @pytest.fixture

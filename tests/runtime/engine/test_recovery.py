@@ -1,5 +1,6 @@
 """Workers are killed, frozen and poisoned, and callers see only a pause."""
 
+import math
 import random
 import shutil
 import threading
@@ -11,6 +12,7 @@ from tests.runtime.executors.faults import RAISES
 from tests.runtime.executors.support import FAULTS, is_alive, rank_process, rank_processes, split
 from tests.support import assert_greedy, greedy, random_prompts, token_ids, wait_until
 from vattn import LLM, EngineError, SamplingParams, StructuredOutputsParams
+from vattn.runtime.executors import ranks
 from vattn.runtime.outputs import RequestOutput
 
 SMALL = {"max_model_len": 512, "kv_cache_memory": "64MiB", "max_num_batched_tokens": 128}
@@ -76,13 +78,12 @@ def test_a_request_that_keeps_killing_the_workers_fails_alone(tiny):
         assert llm.stats().restarts == 3
 
 
-def test_a_sleeping_engine_starts_workers_when_woken_and_gives_up_if_they_never_load(tiny, tmp_path):
+def test_a_sleeping_engine_starts_workers_when_woken_and_gives_up_if_they_never_load(tiny, tmp_path, caplog):
     model = shutil.copytree(tiny, tmp_path / "model")
     with split(model, 1, "mp", max_worker_restarts=1) as llm:
         llm.sleep()
-        lost = rank_process(llm, 0)
-        lost.kill()
-        wait_until(lambda: not lost.is_running())  # a zombie until the driver has noticed
+        rank_process(llm, 0).kill()
+        wait_until(lambda: "will be replaced" in caplog.text)
         llm.reset_prefix_cache()
         assert not rank_processes()
         llm.wake_up()
@@ -94,12 +95,13 @@ def test_a_sleeping_engine_starts_workers_when_woken_and_gives_up_if_they_never_
         assert llm._frontend.engine.error
 
 
-def test_requests_queue_behind_a_start_that_hangs_and_close_ends_it(tiny):
-    with ThreadPoolExecutor(1) as threads, split(tiny, 1, "mp") as llm:
-        lost = rank_process(llm, 0)
-        lost.kill()
-        wait_until(lambda: set(rank_processes()) - {lost})
-        rank_processes()[0].suspend()
+def test_requests_queue_behind_a_start_that_hangs_and_close_ends_it(tiny, tmp_path, monkeypatch):
+    (script := tmp_path / "script").write_text("none freeze")
+    monkeypatch.setenv("VATTN_TEST_SCRIPT", str(script))
+    monkeypatch.setattr(ranks, "FROZEN_SECONDS", math.inf)
+    with ThreadPoolExecutor(1) as threads, split(tiny, 1, "mp", attention_backend=f"{FAULTS}:Scripted") as llm:
+        rank_process(llm, 0).kill()
+        wait_until(lambda: not script.read_text())  # The new worker has taken its word, so it never ends its loading.
         queued = threads.submit(llm.generate, [[1, 2, 3]])
         wait_until(lambda: llm.stats().waiting == 1)
         llm.reset_prefix_cache()

@@ -1,10 +1,13 @@
 """Data-parallel replicas whose workers are subprocesses. On a GPU they share the card. None of this needs Ray."""
 
 import psutil
+import pytest
 
 from tests.runtime.engine.replicas import harm_under_load, replicas
 from tests.support import greedy, random_prompts, reference_logprobs
 from vattn import LLM
+
+pytestmark = pytest.mark.unforked_ranks
 
 
 def test_two_replicas_on_one_device_share_a_call_and_one_finishes_it_when_the_other_is_killed(tiny, device, caplog):

@@ -8,6 +8,8 @@ from tests.support import assert_greedy, greedy, random_prompts
 from vattn import LLM, EngineError
 from vattn.runtime.executors import ranks
 
+pytestmark = pytest.mark.unforked_ranks
+
 
 def in_a_subprocess(model, backend, **settings):
     return LLM(model, distributed_executor_backend="mp", attention_backend=f"{faults.__name__}:{backend}", **settings)

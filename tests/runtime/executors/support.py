@@ -3,6 +3,7 @@ import contextlib
 import psutil
 import ray
 
+from tests.forked_ranks import is_forked_rank
 from tests.support import wait_until
 from vattn import LLM
 from vattn.runtime.engine.factory import replicas_of
@@ -27,7 +28,8 @@ def rank_processes():
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             title = " ".join(process.cmdline())
-            found += [process] * (title.startswith("ray::WorkerActor") or "rank_process import main" in title)
+            if title.startswith("ray::WorkerActor") or "rank_process import main" in title or is_forked_rank(process):
+                found.append(process)
     return found
 
 
