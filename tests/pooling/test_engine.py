@@ -170,7 +170,7 @@ def test_two_ranks_give_the_same_embeddings(model, pooling_type, request):
 
 
 def test_two_replicas_share_a_call(bert):
-    with LLM(bert, device="cpu", data_parallel_size=2) as llm:
+    with LLM(bert, device="cpu", data_parallel_size=2, distributed_executor_backend="mp") as llm:
         assert_close(embeddings(llm.embed(PROMPTS)), reference_embeddings(bert, PROMPTS, "MEAN"))
         assert all(replica.stats().prompt_tokens for replica in llm._frontend.engine.replicas)
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,6 @@ import pytest
 from tests.deploy.batch.support import (
     answers,
     command,
-    count_rows,
     expected_answers,
     read_rows,
     requests,
@@ -98,19 +96,38 @@ def test_an_installed_job_runs_smollm2_on_three_workers(cluster, tmp_path):
     assert "five" in count["text"]
 
 
+HELD_BACKEND = """
+import os, pathlib, time
+from vattn.workers.attention.sdpa import TorchSdpa
+
+class Held(TorchSdpa):
+    calls = 0
+
+    def attend(self, *arguments):
+        self.calls += 1
+        if self.calls == 60:
+            (hold := pathlib.Path({folder!r}, f"held-{{os.getpid()}}")).touch()
+            while hold.exists():
+                time.sleep(0.05)
+        return super().attend(*arguments)
+"""
+
+
 def test_a_job_from_a_checkout_runs_two_split_engines_and_outlives_one(cluster, tiny, tmp_path):
-    source, target = write_lines(tmp_path / "in", lines := requests(100, longest=16)), tmp_path / "out"
+    """Every rank is held in its 30th step, so both engines have answered some lines and are at work on others."""
+    source, target = write_lines(tmp_path / "in", lines := requests(60, longest=16)), tmp_path / "out"
+    checkout = copy_source(tmp_path / "checkout")
+    (checkout / "held.py").write_text(HELD_BACKEND.format(folder=str(tmp_path)))
     flags = ["--data-parallel-size", 2, "--tensor-parallel-size", 2, "--max-num-seqs", 4]
-    job = cluster.submit(command(tiny, source, target, *flags), copy_source(tmp_path / "checkout"))
-    wait_until(lambda: count_rows(target) or job.poll() is not None, 400)
+    job = cluster.submit(command(tiny, source, target, *flags, "--attention-backend", "held:Held"), checkout)
+    wait_until(lambda: len([*tmp_path.glob("held-*")]) == 4 or job.poll() is not None, 400)
     assert job.poll() is None, job.communicate()[0]
-    [driver] = (each for each in cluster.processes(sys.executable) if "batch" in each.cmdline())
-    driver.send_signal(signal.SIGSTOP)  # so that there are still lines when the engine dies
     engines = cluster.processes("ray::EngineActor")
     assert (len(engines), len(cluster.processes("ray::WorkerActor"))) == (2, 4)
     assert all("working_dir_files" in engine.cwd() for engine in engines)
     engines[0].kill()
-    driver.send_signal(signal.SIGCONT)
+    for hold in tmp_path.glob("held-*"):
+        hold.unlink()
     log = finished(job)
     assert "Its lines go to the other engines" in log
     assert "blocking ray.get" not in log

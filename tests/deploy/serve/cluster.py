@@ -41,6 +41,8 @@ class Cluster:
         self.site, self.log = Site(port), folder / "log"
         self.env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         self.env |= {"RAY_TMPDIR": str(folder), "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), self.env.get("PYTHONPATH")]))
+        self.env["VATTN_TEST_SLOW"] = str(folder / "slow")
         self.while_loading = []  # the status of /health, and whether there was any worker by then
         (folder / "serve").write_text(SERVE_SCRIPT.format(port=port))
         with self.log.open("w") as out:
@@ -58,7 +60,17 @@ class Cluster:
         wait_for_processes(ready)
 
     def by_engine(self, name):
-        return {s.labels["engine"]: s.value for s in self.site.samples() if s.name == f"vattn:{name}"}
+        name = f"vattn:{name}"
+        return {s.labels["engine"]: s.value for s in self.site.samples(name) if s.name == name}
+
+    @contextlib.contextmanager
+    def slow_steps(self):
+        """For workers with the back end `SlowOnDemand`. At full speed, endless requests take every core."""
+        (flag := Path(self.env["VATTN_TEST_SLOW"])).touch()
+        try:
+            yield
+        finally:
+            flag.unlink()
 
     def run(self, *command):
         """The output of a command that joins the cluster."""

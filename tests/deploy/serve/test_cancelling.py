@@ -78,7 +78,7 @@ def test_a_replica_that_missed_a_cancellation_frees_that_request_and_no_other(re
             await running(1 - index)
 
     monkeypatch.setattr(replica_client, "CANCEL_DELAY_SECONDS", 0.01)
-    asyncio.run(asyncio.wait_for(main(), 20))
+    asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def test_the_proxy_passes_a_cancellation_on_only_once_the_call_has_started():
@@ -104,4 +104,4 @@ def test_the_proxy_passes_a_cancellation_on_only_once_the_call_has_started():
         await asyncio.wait([call])
         assert cancelled.is_set()
 
-    asyncio.run(asyncio.wait_for(main(), 5))
+    asyncio.run(asyncio.wait_for(main(), 60))

@@ -18,6 +18,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tests.deploy.serve.cluster import SERVE, serve_run, wait_for_processes
 from tests.runtime.api.http.serving import ENDLESS, HELLO, KEY, ROOT, events, save_wordy_llama
 from tests.runtime.api.responses.support import respond
+from tests.runtime.executors.support import FAULTS
 from tests.support import SMOLLM2, greedy, random_prompts, spare_port, token_ids, wait_until
 from vattn import LLM, AuthenticationError, Client, InvalidRequestError, OverloadedError
 from vattn.protos.v1 import inference_pb2 as pb
@@ -50,6 +51,7 @@ def config(model):
         "device": "cpu",
         "max_model_len": 32768,
         "max_num_seqs": MAX_NUM_SEQS,
+        "attention_backend": f"{FAULTS}:SlowOnDemand",
     }
     config["applications"][0]["args"] |= arguments | {"min_replicas": 2, "served_model_name": "small"}
     config["applications"][0]["args"] |= {"api_key": [KEY, "second-key"], "allowed-origins": ["https://app.example"]}
@@ -77,6 +79,12 @@ def site(cluster):
 def client(cluster):
     with Client(cluster.grpc_address, api_key=KEY, application="default") as client:
         yield client
+
+
+@pytest.fixture
+def slow_steps(cluster):
+    with cluster.slow_steps():
+        yield
 
 
 def cached(site, prompt, **more):
@@ -226,7 +234,7 @@ def test_a_prefix_goes_back_to_the_replica_that_has_it(site, client):
     assert max(cached(site, prefix) for prefix in prefixes) < 10
 
 
-def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
+def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site, slow_steps):
     body = ENDLESS | {"prompt": random_prompts([70], seed=2)[0], "stream": True}
 
     def open_more(count):
@@ -245,7 +253,7 @@ def test_one_prefix_spills_over_and_full_replicas_still_report(cluster, site):
         assert queued.result()["choices"]
 
 
-def test_the_limits_hold_over_http_and_grpc(site, client):
+def test_the_limits_hold_over_http_and_grpc(site, client, slow_steps):
     site.refusal(COMPLETIONS, {"prompt": "a" * 2**20}, status=413)
     assert "--max-n" in site.refusal(COMPLETIONS, {"prompt": "Hi", "n": 5})
     for prompt, n, flag in [("a" * 2**20, 1, "--max-body-size"), ("Hi", 5, "--max-n")]:
@@ -263,7 +271,7 @@ def test_the_limits_hold_over_http_and_grpc(site, client):
     wait_until(lambda: not site.metric("num_requests_running") and site.send(COMPLETIONS, {"prompt": "Hi"})[0] == 200)
 
 
-def test_a_call_is_refused_only_when_every_replica_is_full(cluster, site, client):
+def test_a_call_is_refused_only_when_every_replica_is_full(cluster, site, client, slow_steps):
     prompt = random_prompts([70], seed=4)[0]  # which draws each call to the replica that had the first
     filling = ENDLESS | {"prompt": [prompt] * 4, "n": 4, "stream": True}
     with site.aborting(32), contextlib.ExitStack() as calls:
@@ -333,8 +341,9 @@ def test_a_replica_that_is_scaled_down_takes_nothing_new_and_stays_for_its_strea
                 connection = calls.enter_context(site.open(COMPLETIONS, ENDLESS | {"stream": True}))
                 streams.append([])
                 readers.append(pool.submit(follow, calls.enter_context(connection.getresponse()), streams[-1]))
-            cluster.run(SERVE, "run", "--non-blocking", smaller)
-            wait_for_processes(lambda: len(cluster.by_engine("num_requests_running")) == 1)
+            with cluster.slow_steps():
+                cluster.run(SERVE, "run", "--non-blocking", smaller)
+                wait_for_processes(lambda: len(cluster.by_engine("num_requests_running")) == 1)
             before, finished = [*map(len, streams)], site.metric("request_success_total", finished_reason="length")
             for _ in range(4):
                 site.ok(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1, "ignore_eos": True})

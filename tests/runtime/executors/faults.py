@@ -47,6 +47,15 @@ class Scripted(TorchSdpa):
         return super().attend(q, keys, values, spans)
 
 
+class SlowOnDemand(TorchSdpa):
+    """Each layer takes a while for as long as a file exists."""
+
+    def attend(self, q, keys, values, spans):
+        if os.path.exists(os.environ["VATTN_TEST_SLOW"]):
+            time.sleep(0.025)
+        return super().attend(q, keys, values, spans)
+
+
 class FailsToLoad(TorchSdpa):
     def __init__(self):
         if dist.get_rank() == 1:

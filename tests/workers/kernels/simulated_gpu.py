@@ -52,6 +52,7 @@ class SimulatedGpu:
         def compile_only(kernel, *args, grid, warmup, **kwargs):
             self.triton_launches.append((run(kernel, *args, grid=grid, warmup=True, **kwargs), grid, args))
 
+        monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # It is for profilers, and slows every pass.
         monkeypatch.setattr(driver, "_active", triton_driver)
         monkeypatch.setattr(JITFunction, "run", compile_only)
 

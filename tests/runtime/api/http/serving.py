@@ -93,14 +93,17 @@ class Site:
         assert error.keys() == {"message", "type", "param", "code"}
         return error["message"]
 
-    def samples(self):
+    def samples(self, prefix=""):
+        """Those whose names begin with `prefix`. Parsing all of them takes long, which matters to a test that polls."""
         status, data = self.send("/metrics")
         assert status == 200, data
-        return [sample for family in text_string_to_metric_families(data.decode()) for sample in family.samples]
+        text = "".join(line for line in data.decode().splitlines(True) if line.startswith(prefix))
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def metric(self, name, **labels):
         """Summed over the engines."""
-        found = [s.value for s in self.samples() if s.name == f"vattn:{name}" and labels.items() <= s.labels.items()]
+        samples = self.samples(name := f"vattn:{name}")
+        found = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
         assert found, name
         return sum(found)
 
