@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, A, B, assert_matches, file_of, picture, save_model, user
+from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process
 from tests.text_models import change_json
 from vattn import LLM, Chat, ConfigError, InvalidRequestError
@@ -105,15 +106,14 @@ def test_the_warm_up_encodes_as_much_as_the_largest_image(folder_of, model_type,
 
 
 def test_two_ranks_match_transformers_also_after_sleep_and_a_workers_death(folder_of):
-    folder, params = folder_of("qwen3_5"), replace(GREEDY, max_tokens=200)
+    folder, params = folder_of("qwen3_5"), replace(GREEDY, max_tokens=24)
     with LLM(folder, device="cpu", tensor_parallel_size=2, distributed_executor_backend="mp") as llm:
         assert_matches(folder, CHATS, llm.chat(CHATS, GREEDY))
         llm.sleep()
         llm.wake_up()
         expected, token_ids = llm.chat(CHATS[1], params)[0].outputs[0].token_ids, []
+        harm_under_load(llm, rank_process(llm, 1).kill)
         for piece in llm.stream(Chat(CHATS[1]), params):
-            if not token_ids:
-                rank_process(llm, 1).kill()
             token_ids += piece.outputs[0].token_ids
         assert (token_ids, llm.stats().restarts) == (expected, 1)
 

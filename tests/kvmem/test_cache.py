@@ -102,7 +102,7 @@ def test_a_step_does_not_wait_for_background_mapping(device):
         req_id, backend, stepped, waited = cache.take(), cache._mapper.backend, threading.Event(), []
         cache.step({req_id: PAGE_TOKENS - 1})
         real = backend.map
-        backend.map = lambda *arguments: (waited.append(stepped.wait(10)), real(*arguments))
+        backend.map = lambda *arguments: (waited.append(stepped.wait(60)), real(*arguments))
         cache.step({req_id: PAGE_TOKENS})
         stepped.set()
         cache.step({req_id: PAGE_TOKENS + 1})

@@ -1,30 +1,51 @@
 """`vattn profile`."""
 
 import json
-import time
+import math
 
 import pytest
 
 from tests.runtime.api.http.serving import ROOT
+from tests.support import wait_until
+from vattn.bench.profile import GrowingBatch
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.spec import CacheSpec
-from vattn.workers.attention.sdpa import TorchSdpa
+from vattn.runtime.scheduling.scheduler import Scheduler
 from vattn.workers.spec.model_config import read_model_config
 
 SMALL = ["--device", "cpu", "--page-size", "4KiB", "--context", 128, "--steps", 16]
 
 
-class Unhurried(TorchSdpa):
-    """Steps as long as a real model's, so that the engine does not run away from a reader on a busy machine."""
+@pytest.fixture
+def lockstep(monkeypatch):
+    """The engine records a step only when the profile has asked for one. A tiny model would run away from it."""
+    step, close, record = GrowingBatch.step, GrowingBatch.aclose, Scheduler.record
+    tokens_read = tokens_allowed = 0
 
-    def attend(self, *arguments):
-        time.sleep(0.01)
-        return super().attend(*arguments)
+    async def ask_for_a_step(batch):
+        nonlocal tokens_read, tokens_allowed
+        tokens_allowed = tokens_read
+        tokens_read += (count := await step(batch))
+        return count
+
+    async def let_go(batch):
+        nonlocal tokens_allowed
+        tokens_allowed = math.inf
+        await close(batch)
+
+    def record_when_asked(scheduler, scheduled, result):
+        for first in scheduled.requests[:1]:
+            wait_until(lambda first=first: len(first.tokens) - first.prompt_length <= tokens_allowed)
+        record(scheduler, scheduled, result)
+
+    monkeypatch.setattr(GrowingBatch, "step", ask_for_a_step)
+    monkeypatch.setattr(GrowingBatch, "aclose", let_go)
+    monkeypatch.setattr(Scheduler, "record", record_when_asked)
 
 
-def test_the_batch_grows_at_a_steady_context_until_memory_ends(vattn, tiny, tmp_path):
+def test_the_batch_grows_at_a_steady_context_until_memory_ends(vattn, tiny, tmp_path, lockstep):
     sizes = [word for size in (1, 4, 16, 32) for word in ("--batch", size)]
-    flags = ["--kv-cache-memory", "1MiB", "--attention-backend", f"{__name__}:Unhurried", "-o", tmp_path / "p.jsonl"]
+    flags = ["--kv-cache-memory", "1MiB", "-o", tmp_path / "p.jsonl"]
     status, out, err = vattn("profile", tiny, *SMALL, *sizes, *flags)
     fit, *lines, end = map(json.loads, out.splitlines())
     assert (status, fit["token_bytes"], fit["pool_tokens"], fit["requests"]) == (0, 512, 2048, 16)

@@ -5,6 +5,7 @@ import pytest
 from tests.families import HYBRIDS
 from tests.runtime.api.http.serving import in_thread
 from tests.runtime.cache.hybrids import check_every_kind_of_hit, checked, save_hybrid
+from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process, split
 from tests.support import assert_greedy, greedy, random_prompts
 from vattn import LLM
@@ -28,9 +29,9 @@ def test_every_kind_of_hit_on_two_ranks_and_a_stream_that_outlives_one(models):
     model = models["qwen3_next"]
     with split(model, backend="mp", **SETTINGS) as llm:
         check_every_kind_of_hit(llm, model)
-        pieces = llm.stream(*random_prompts([40]), greedy(400))
+        harm_under_load(llm, rank_process(llm, 1).kill)
+        pieces = llm.stream(*random_prompts([40]), greedy(40))
         result = next(pieces)
-        rank_process(llm, 1).kill()
         for piece in pieces:
             result.add(piece)
         assert llm.stats().restarts == 1

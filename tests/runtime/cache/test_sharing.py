@@ -2,9 +2,11 @@
 
 import itertools
 import random
+import threading
 
 import pytest
 
+from tests.runtime.engine.replicas import harm_under_load
 from tests.support import assert_greedy, greedy, random_prompts, reference_logprobs, token_ids, wait_until
 from vattn import LLM
 
@@ -43,9 +45,10 @@ def test_sharing_changes_no_output_over_a_random_tree_of_prompts(tiny, unshared,
         for _ in range(5):
             prompts = [branch() for _ in range(6)]
             params = [greedy(rng.choice([1, 10, 150])) for _ in prompts]
-            aborted = llm.stream(branch(), greedy(150))
-            next(aborted)
-            aborted.close()
+            aborted = llm._frontend.prepare(branch(), greedy(150))
+            harm_under_load(llm, aborted.abort, tokens=3)
+            llm._frontend.submit([aborted])
+            wait_until(lambda aborted=aborted: aborted.requests[0].finish_reason == "abort")
             results = llm.generate(prompts, params)
             assert token_ids(results) == token_ids(unshared.generate(prompts, params))
             history += [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
@@ -110,8 +113,20 @@ def test_nothing_is_shared_across_a_salt_or_a_reset(llm):
 @pytest.mark.parametrize("offloading", [None, "1MiB"])
 def test_a_reset_does_not_wait_for_a_queue_in_which_every_step_ends_a_request(tiny, offloading):
     with LLM(tiny, device="cpu", max_num_seqs=4, max_num_batched_tokens=70, kv_offloading_size=offloading) as llm:
-        queue = llm._frontend.prepare_all([(prompt, greedy(1)) for prompt in random_prompts([70] * 1000)])
+        queue = llm._frontend.prepare_all([(prompt, greedy(1)) for prompt in random_prompts([70] * 100)])
+        has_begun, was_reset = threading.Event(), threading.Event()
+
+        def hold_for_the_reset():
+            has_begun.set()
+            wait_until(lambda: not llm._frontend.engine._inbox.empty())
+
+        # The engine pauses twice, so that it cannot empty the queue while this thread waits for a core.
+        harm_under_load(llm, hold_for_the_reset, tokens=1)
         llm._frontend.submit(queue)
-        wait_until(lambda: llm.stats().finished["length"])
-        llm.reset_prefix_cache()
-        assert llm.stats().waiting
+        assert has_begun.wait(60)
+        harm_under_load(llm, lambda: was_reset.wait(60), tokens=50)
+        try:
+            llm.reset_prefix_cache()
+            assert llm.stats().waiting
+        finally:
+            was_reset.set()

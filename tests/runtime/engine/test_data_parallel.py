@@ -1,6 +1,7 @@
 """Routing, and moving requests between replicas. The workers are in this process, so that losing one costs little."""
 
 import asyncio
+import functools
 import random
 import threading
 from collections import Counter
@@ -15,6 +16,9 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.executors.ranks import local_placements
 from vattn.runtime.frontend.streaming import stream_outputs
 
+LONG = {"max_model_len": 30_000}
+ENDLESS_TOKENS = 29_000  # A request of this length runs until the test ends it.
+
 
 @pytest.fixture(scope="module")
 def single(wordy):
@@ -24,7 +28,7 @@ def single(wordy):
 
 @pytest.fixture
 def llm(wordy):
-    with breakable(wordy) as llm:
+    with breakable(wordy, **LONG) as llm:
         yield llm
 
 
@@ -144,7 +148,7 @@ def test_requests_that_kill_workers_fail_alone_and_stop_no_replica(wordy):
         for number in range(1, 6):
             [result] = llm.generate(random_prompts([33]), greedy(2))
             assert "while it ran alone" in result.outputs[0].stop_reason
-            wait_until(lambda: all(replica.is_ready for replica in replicas(llm)), 10)
+            wait_until(lambda: all(replica.is_ready for replica in replicas(llm)))
             assert llm.stats().restarts == 3 * number
 
 
@@ -174,13 +178,13 @@ def test_under_random_losses_and_aborts_each_request_ends_once_with_the_right_to
             if calls[-1] == "length":
                 assert token_ids([whole(llm.stream(prompts[index], greedy(24)))]) == token_ids([expected[index]])
             else:
-                stream = llm.stream(prompts[index], greedy(400))
+                stream = llm.stream(prompts[index], greedy(ENDLESS_TOKENS))
                 next(stream)
                 enough.wait(rng.random() / 30)
                 stream.close()
         return calls
 
-    with breakable(wordy, 3, max_worker_restarts=1000) as llm, ThreadPoolExecutor(6) as threads:
+    with breakable(wordy, 3, max_worker_restarts=1000, **LONG) as llm, ThreadPoolExecutor(6) as threads:
         clients, rng = [threads.submit(client, seed) for seed in range(6)], random.Random(0)
         try:
             for number in range(1, 11):
@@ -209,11 +213,18 @@ def test_an_abort_that_comes_while_a_request_has_no_replica_takes_effect(llm):
 
 
 def test_sleep_waits_for_a_request_that_has_yet_to_move(wordy):
+    def is_due(replica):
+        """Only the request's first replica gets this far, and it goes no further until `sleep` has been called."""
+        if due := replica.stats().generation_tokens > 150:
+            wait_until(lambda: llm.is_sleeping)
+        return due
+
     with breakable(wordy, max_worker_restarts=0) as llm, ThreadPoolExecutor(1) as threads:
+        for replica in replicas(llm):
+            replica._executor.lose(functools.partial(is_due, replica))
         stream = llm.stream([1, 2, 3], greedy(200))
         result = next(stream)
         [busy] = (replica for replica in replicas(llm) if replica.load)
-        busy._executor.lose(lambda: llm.is_sleeping and busy.stats().generation_tokens > 100)
         asleep = threads.submit(llm.sleep)
         for piece in stream:
             result.add(piece)
@@ -231,7 +242,7 @@ def test_reset_sleep_wake_and_close_reach_every_replica(llm, wordy):
     with pytest.raises(EngineError, match="asleep"):
         llm.generate(prompts)
     llm.wake_up()
-    streams = [llm.stream(prompt, greedy(400, n=4)) for prompt in prompts]
+    streams = [llm.stream(prompt, greedy(ENDLESS_TOKENS, n=4)) for prompt in prompts]
     for stream in streams:
         next(stream)
     wait_until(lambda: [replica.load for replica in replicas(llm)] == [4, 4])

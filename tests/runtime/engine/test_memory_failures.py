@@ -63,7 +63,7 @@ def test_no_request_is_lost_and_the_ledger_the_mappings_and_the_kernel_agree(tin
             failed.add(saboteur.failed)
             wait_until(lambda nth=nth: llm.stats().restarts == nth + 1)
             assert saboteur.handles == saboteur.mappings == {}
-            wait_until(agree, 10)
+            wait_until(agree)
     assert failed == {"create", "release", "map", "unmap"}
     assert used() == 0
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.faults import HANGS, RAISES
 from tests.runtime.executors.support import (
     FAULTS,
@@ -48,10 +49,10 @@ def test_a_lost_rank_fails_its_request_and_is_noticed_without_one(tiny, harm, bu
 
 def test_lost_actors_are_replaced_and_their_place_is_given_up(tiny):
     with split(tiny, max_num_seqs=1) as llm:
-        ranks, lost = rank_processes(), rank_process(llm, 1)
-        stream = llm.stream([1, 2, 3], greedy(100, n=4))
+        ranks = rank_processes()
+        harm_under_load(llm, rank_process(llm, 1).kill)
+        stream = llm.stream([1, 2, 3], greedy(24, n=4))
         result = next(stream)
-        lost.kill()
         for piece in stream:
             result.add(piece)
         assert_greedy(tiny, result)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.runtime.api.http.serving import gate_for
-from tests.support import greedy, wait_until
+from tests.support import greedy, spare_port, wait_until
 from vattn.runtime.api.grpc.server import start_grpc
 
 ENDLESS = greedy(30_000)  # far longer than any test
@@ -53,7 +53,7 @@ def aborts(llm, count=1):
     """The block must leave that many more requests aborted, and none running."""
     before = llm.stats().finished["abort"]
     yield
-    wait_until(lambda: llm.stats().finished["abort"] == before + count and not llm.stats().running, 30)
+    wait_until(lambda: llm.stats().finished["abort"] == before + count and not llm.stats().running)
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def refusing_port():
     """A port that is ours, and on which nothing listens."""
     with socket.socket() as held:
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that a server can have it next
-        held.bind(("127.0.0.1", 0))
+        held.bind(("127.0.0.1", spare_port()))
         yield held
 
 

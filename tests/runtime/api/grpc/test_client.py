@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.api.grpc.serving import ENDLESS, aborts, refusing_port, self_signed, serve
-from tests.support import greedy, random_prompts, token_ids, wait_until
+from tests.support import greedy, random_prompts, spare_port, token_ids, wait_until
 from vattn import (
     LLM,
     AsyncClient,
@@ -154,10 +154,12 @@ def test_a_request_over_the_limit_is_refused(call_at, llm):
         call_at(served.address, "generate", "word " * 1000)
 
 
-def test_a_deadline_frees_the_request(call, llm):
-    with pytest.raises(DeadlineExceededError):
-        call("generate", "Hello", ENDLESS, options={"timeout": 0.5})
-    wait_until(lambda: not llm.stats().running, 10)
+def test_a_deadline_frees_the_request(call_at, llm):
+    """It has its own server, so that a call which arrives after its deadline cannot run on into the next test."""
+    with serve(llm) as served:
+        with pytest.raises(DeadlineExceededError):
+            call_at(served.address, "generate", "Hello", ENDLESS, options={"timeout": 0.5})
+        wait_until(lambda: not (served.gate.calls or llm.stats().running))
 
 
 @pytest.mark.parametrize("pieces_read", [0, 1])
@@ -235,7 +237,7 @@ def test_a_call_is_tried_again_until_the_server_is_up(call_at, llm, method, argu
 
 
 def test_a_call_that_has_started_is_not_tried_again(call_at, llm):
-    with aborts(llm), serve(llm) as first, ThreadPoolExecutor() as pool:
+    with aborts(llm), serve(llm, port=spare_port()) as first, ThreadPoolExecutor() as pool:
         running = pool.submit(call_at, first.address, "generate", "Hello", ENDLESS, options={"retries": 10})
         wait_until(lambda: llm.stats().running)
         first.stop().result()

@@ -27,7 +27,7 @@ def test_metrics_count_what_was_served(site):
     buckets = {bound: site.metric("request_prompt_tokens_bucket", le=bound) for bound in ("20.0", "50.0", "+Inf")}
     for _ in range(2):
         site.ok("/v1/completions", {"prompt": [7] * 40, "max_tokens": 5, "ignore_eos": True, "cache_salt": "metrics"})
-    wait_until(lambda: {name: site.metric(name) - before[name] for name in wanted} == wanted, 10)
+    wait_until(lambda: {name: site.metric(name) - before[name] for name in wanted} == wanted)
     assert [site.metric("request_prompt_tokens_bucket", le=bound) - was for bound, was in buckets.items()] == [0, 2, 2]
     sizes = [site.metric(f"kv_cache_{name}_bytes") for name in ("live", "running", "mapped", "ceiling", "reserved")]
     assert sizes == sorted(sizes)
