@@ -107,6 +107,7 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--load-format", default="auto")
     parser.add_argument("--max-num-seqs", type=int)
+    parser.add_argument("--keep-memory-on-restart", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default=os.devnull, help="also write the lines to this file")
     return parser.parse_args()
@@ -161,6 +162,7 @@ def measure(llm: LLM, options: argparse.Namespace, report: Callable[..., None]) 
 def main() -> int:
     options, began = read_options(), time.monotonic()
     names = ("device", "dtype", "load_format", "max_num_seqs", "tensor_parallel_size", "distributed_executor_backend")
+    names += ("keep_memory_on_restart",)
 
     def report(**line: Any) -> None:
         for file in (output, sys.stdout):

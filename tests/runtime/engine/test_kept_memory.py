@@ -1,7 +1,7 @@
 """--keep-memory-on-restart, with worker processes that are really killed."""
 
+import contextlib
 import copy
-import os
 import random
 import shutil
 from pathlib import Path
@@ -39,9 +39,12 @@ def kill_after(llm, *steps, rank=0, before_the_kill=lambda: None):
 
 
 def kept_files():
-    """The pages that the driver holds."""
-    links = [Path(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    return [link for link in links if "vattn-page" in os.path.realpath(link)]
+    """The pages that the driver holds, as their sizes and paths."""
+    files = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the pool may have released it meanwhile
+            files += [(link.stat().st_size, link)] * ("vattn-page" in str(link.readlink()))
+    return files
 
 
 def spoil_values(model):
@@ -71,7 +74,7 @@ def test_a_request_goes_on_with_neither_its_prompt_computed_nor_the_weights_read
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"kv_cache_memory": "192KiB", "kv_layout": "per-layer"}),
+        ("llama", {"kv_cache_memory": "192KiB", "max_model_len": 256, "kv_layout": "per-layer"}),
         ("qwen3_5_text", {}),
         ("gemma3_text", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "adaptive": False}}),
     ],
@@ -101,7 +104,7 @@ def test_updated_weights_and_the_cache_of_an_adapter_survive(tiny, tmp_path):
 
 
 def overwrite_weights():
-    with max(kept_files(), key=lambda link: link.stat().st_size).open("r+b") as page:
+    with max(kept_files())[1].open("r+b") as page:
         page.write(bytes(512))  # the embedding of token 0, which running requests have already read
 
 
