@@ -88,10 +88,8 @@ class Recovery:
         """One attempt. The workers must compute a token, so that no request is blamed for workers that can run none."""
         scheduler, began, keeps_memory = self._scheduler, time.monotonic(), self._config.keep_memory_on_restart
         try:
-            self._executor.start(self._serve_callers)
+            self._start_executor()
             info = self._executor.info
-            if keeps_memory and not info.is_successor:
-                self._lose_weights()
             if not info.is_successor or info.geometry != scheduler.ledger.geometry:
                 self.forget_cache()
             ledger = open_ledger(self._config, info)
@@ -119,6 +117,16 @@ class Recovery:
     def forget_cache(self) -> None:
         """The next workers will map none of the lost ones' cache."""
         self._survivors = Survivors()
+
+    def _start_executor(self) -> None:
+        """Workers that fail to start may have read the checkpoint, and leave that to their own successors."""
+        has_inherited = False
+        try:
+            self._executor.start(self._serve_callers)
+            has_inherited = self._executor.info.is_successor
+        finally:
+            if self._config.keep_memory_on_restart and not has_inherited:
+                self._lose_weights()
 
     def _adopt_cache(self) -> Ledger:
         ledger, message = open_ledger(self._config, self._executor.info), AdoptCache()

@@ -88,6 +88,9 @@ class Replica(Engine):
         for request in requests:
             if reason := self._shared.endings.get(request):
                 self._scheduler.finish(request, reason)
+        if self._held.reasons == {"update"}:  # It is too late for those that have begun to end on the old weights.
+            begun = [request for request in requests if request.committed_length > request.prompt_length]
+            self._refuse(begun, "This request's workers were lost just before a weight update. Send it again.")
         self._queue(requests)
         self._num_queued += len(requests)
 

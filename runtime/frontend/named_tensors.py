@@ -24,8 +24,9 @@ def update_from_tensors(updates: WeightUpdates, given: NamedTensors, in_process:
         updates.start()
         try:
             for tensors in filter(None, batches):
-                for message in tensor_messages(tensors, in_process):
-                    updates.write(tensors, lambda _: message)  # noqa: B023 (it is called at once)
+                for nth, message in enumerate(tensor_messages(tensors, in_process)):
+                    # Only the first names them. So if the workers are lost after that, none of them counts as written.
+                    updates.write(() if nth else tensors, lambda _: message)  # noqa: B023 (it is called at once)
             updates.finish()
         finally:
             updates.abandon()

@@ -12,6 +12,7 @@ from tests.runtime.engine.replicas import breakable, replicas
 from tests.support import greedy, random_prompts, reference, token_ids, wait_until
 from tests.training.support import ENGINE, stop_after_tokens, trained
 from vattn import LLM, EngineError, InvalidRequestError
+from vattn.runtime.executors import tensor_messages
 from vattn.workers.updates import tensors
 
 PROMPT, NORM = random_prompts([40])[0], "model.norm.weight"
@@ -172,6 +173,47 @@ def test_an_update_during_which_the_workers_are_lost_raises_and_can_be_sent_agai
             llm.generate(PROMPT)
         llm.update_weights(changed.state_dict())
         assert_are_from([changed] * 2, llm.generate([PROMPT, PROMPT[::-1]], CACHED))
+
+
+def test_a_request_whose_replica_is_lost_before_an_update_does_not_end_on_other_weights(tiny):
+    with breakable(tiny) as llm, ThreadPoolExecutor(2) as threads:
+        stops = {replica: stop_after_tokens(replica, 5) for replica in replicas(llm)}
+        running = threads.submit(llm.generate, PROMPT, greedy(40))
+        wait_until(lambda: any(stopped.is_set() for stopped, _ in stops.values()))
+        busy, idle = sorted(stops, key=lambda replica: not stops[replica][0].is_set())
+        update = threads.submit(llm.update_weights, trained(tiny).state_dict())
+        wait_until(lambda: idle.is_paused)
+        busy._executor.lose()
+        stops[busy][1].set()
+        update.result()
+        with pytest.raises(EngineError, match="lost just before a weight update"):
+            running.result()
+
+
+def test_workers_that_are_lost_between_two_messages_fail_the_update(tiny, monkeypatch):
+    state = trained(tiny).state_dict()
+    monkeypatch.setattr(tensors, "PIECE_BYTES", next(iter(state.values())).nbytes)
+    with breakable(tiny) as llm:
+        lost, by_value = replicas(llm)[1], tensors.by_value
+
+        def interrupted(*arguments):
+            messages = by_value(*arguments)
+            yield next(messages)
+            lost._executor.lose()
+            wait_until(lambda: lost.stats().restarts)
+            yield from messages
+
+        monkeypatch.setattr(tensor_messages, "by_value", interrupted)
+        with pytest.raises(EngineError, match="Workers were lost during the weight update"):
+            llm.update_weights(state)
+        assert lost.refusal
+
+
+def test_the_fallback_takes_updates_of_its_own_modules_tensors_too(tmp_path):
+    model = save_family(tmp_path, "apertus", pad_token_id=0, bos_token_id=1, eos_token_id=2)  # It has scalar weights.
+    with LLM(model, **ENGINE) as llm:
+        llm.update_weights((changed := trained(model)).state_dict())
+        assert_is(llm, changed)
 
 
 def test_dummy_weights_come_from_the_seed(tiny):

@@ -32,6 +32,8 @@ class WeightStore:
             assert self.arena
             self.arena.adopt(self._kept.claim)
             self.is_inherited = self._checksum() == self._kept.inherited_label
+        if self._kept and not self.is_inherited:  # The old pages are of no use, and new weights may need their memory.
+            self._kept.drop_unclaimed()
 
     @property
     def size(self) -> int:

@@ -41,7 +41,11 @@ def _declare_scalar(context: LayerContext, name: str, like: Tensor) -> Tensor:
     tensor = weights.empty((), like.dtype)
 
     def load(sources: Sequence[Source]) -> None:
-        if weights.checkpoint:
+        if not weights.is_loading(sources[0]):
+            return
+        if weights.updates:
+            tensor.copy_(weights.updates[name])
+        elif weights.checkpoint:
             tensor.copy_(weights.checkpoint.read_checked(name, FLOAT_DTYPES, ()))
         else:
             weights.fill_dummy(tensor, sources[0])

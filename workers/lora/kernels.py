@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 from vattn.workers.lora.operands import TILE_TOKENS, LoraOperands, max_tiles
 
@@ -27,7 +28,7 @@ def lora_tile(tiles: tl.tensor, places: tl.tensor, TILE: tl.constexpr) -> tuple[
 def lora_shrink_kernel(
     x: tl.tensor,
     shrunk: tl.tensor,
-    memory: tl.tensor,
+    memory_address: tl.int64,
     places: tl.tensor,
     tiles: tl.tensor,
     x_stride: int,
@@ -45,6 +46,7 @@ def lora_shrink_kernel(
     pdl_launch_and_wait(USE_PDL)
     tokens, slot, start, rank = lora_tile(tiles, places, TILE)
     module, split, is_token = tl.program_id(1), tl.program_id(2), tokens[:, None] >= 0
+    memory = cache_pointer(memory_address, x, 8, False)
     a = memory + slot * slot_stride + tl.multiple_of(start, 16) + module * rank * inputs
     out = shrunk + split * split_stride + (tokens[:, None] * modules + module) * max_rank
     for first_rank in range(0, rank, BLOCK_RANK):
@@ -64,7 +66,7 @@ def lora_shrink_kernel(
 def lora_expand_kernel(
     out: tl.tensor,
     shrunk: tl.tensor,
-    memory: tl.tensor,
+    memory_address: tl.int64,
     places: tl.tensor,
     tiles: tl.tensor,
     module_of_column: tl.tensor,
@@ -87,6 +89,7 @@ def lora_expand_kernel(
         columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
         is_token, is_column = tokens[:, None] >= 0, columns < outputs
         owners = tl.load(module_of_column + tl.minimum(columns, outputs - 1))
+        memory = cache_pointer(memory_address, out, 8, False)
         b = memory + slot * slot_stride + tl.multiple_of(start, 16) + modules * rank * inputs + columns[None, :]
         total = tl.zeros((TILE, BLOCK_OUTPUTS), tl.float32)
         for module in range(tl.min(owners), tl.max(owners) + 1):  # nearly always one
@@ -107,7 +110,7 @@ def add_lora(out: Tensor, x: Tensor, lora: LoraOperands) -> None:
     (tokens, inputs), outputs = x.shape, out.shape[1]
     tiles, splits = max_tiles(tokens, len(lora.memory)), SPLITS if tokens <= MAX_SPLIT_TOKENS else 1
     shrunk = x.new_empty(splits, tokens, lora.modules, lora.max_rank, dtype=torch.float32)
-    adapters, strides = (lora.memory, lora.places, lora.tiles), (shrunk.stride(0), lora.memory.stride(0))
+    adapters, strides = (lora.memory.data_ptr(), lora.places, lora.tiles), (shrunk.stride(0), lora.memory.stride(0))
     sizes, options = (lora.modules, lora.max_rank, TILE_TOKENS, splits, BLOCK_RANK), pdl_options(x.device)
     lora_shrink_kernel[tiles, lora.modules, splits](
         x, shrunk, *adapters, x.stride(0), *strides, inputs, *sizes, BLOCK_INPUTS, **options

@@ -119,6 +119,25 @@ def test_weights_that_something_has_overwritten_are_read_again_and_an_update_is_
             llm.generate(PROMPT, greedy())
 
 
+def test_workers_that_die_as_they_start_do_not_pass_the_checkpoint_off_as_the_update(tiny):
+    with keeping(tiny) as llm:
+        executor = llm._frontend.engine._executor
+
+        def start_and_die(check):
+            del executor.start
+            executor.start(check)
+            executor.stop()
+            raise EngineError("Its process died.")
+
+        llm.update_weights(trained(tiny).state_dict())
+        executor.start = start_and_die
+        kill_after(llm, 5, before_the_kill=overwrite_weights)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="The updated weights were lost with the workers"):
+                llm.generate(PROMPT, greedy())
+            wait_until(lambda: llm.stats().restarts)
+
+
 def test_after_a_fault_the_weights_are_kept_and_the_cache_is_not(tiny, tmp_path, monkeypatch):
     model = shutil.copytree(tiny, tmp_path / "model")
     (script := tmp_path / "script").write_text("error")
