@@ -61,13 +61,14 @@ def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path, mon
 
     # The prompts are so short that they start together, and no two of the finished sequences fit the pool.
     prompts = random_prompts([3, 4, 5], vocab_size=VOCAB)
-    params = [greedy(CONTEXT - 5, temperature=temperature, seed=1, logprobs=1) for temperature in (0, 1, 6)]
+    sampling = {"seed": 1, "logprobs": 1, "frequency_penalty": 0.4, "repetition_penalty": 1.3}
+    params = [greedy(CONTEXT - 5, temperature=temperature, **sampling) for temperature in (0, 1, 6)]
     with LLM(model, **ENGINE) as plain, speculating(model, method, **memory) as llm:
         assert_same(llm.generate(prompts, params), plain.generate(prompts, params))
         stats = llm.stats()
     assert stats.ceiling_bytes < 2 * (CONTEXT - 3) * stats.token_bytes
     assert stats.preemptions
-    assert stats.drafts < stats.draft_tokens < 2.5 * stats.drafts  # A constant 3 comes to more than 2.8.
+    assert stats.drafts < stats.draft_tokens < 2.5 * stats.drafts  # A constant 3 comes to about 2.9.
 
 
 class ReplayedPhases:
