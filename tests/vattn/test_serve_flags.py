@@ -12,7 +12,7 @@ import pytest
 
 from tests.families import QWEN3_5_27B
 from tests.runtime.api.http.serving import ROOT, Site, vattn_serve
-from tests.support import greedy, wait_until
+from tests.support import greedy, spare_port, wait_until
 from vattn import AuthenticationError, Client, ConfigError, SamplingParams
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
@@ -114,7 +114,7 @@ def test_the_models_defaults_fill_in_only_what_a_request_leaves_out(server):
 
 
 def test_a_second_server_takes_a_free_grpc_port_unless_one_was_given(monkeypatch, caplog):
-    with socket.create_server(("127.0.0.1", 0)) as first:
+    with socket.create_server(("127.0.0.1", spare_port())) as first:
         monkeypatch.setattr(listening, "DEFAULT_GRPC_PORT", taken := first.getsockname()[1])
         with contextlib.closing(listening.hold_grpc_port("127.0.0.1", None)) as second:
             assert f"Port {taken} is taken, so gRPC uses {second.getsockname()[1]}." in caplog.text

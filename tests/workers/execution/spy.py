@@ -5,9 +5,9 @@ def spy_on_graphs(monkeypatch):
     """A list that gets each later graph run's shape, and its attention inputs for each cache spec."""
     steps, run = [], Graphs.run
 
-    def spy(graphs, shape, inputs, forward):
+    def spy(graphs, shape, inputs, *more):
         steps.append((shape, inputs.attention.groups))
-        return run(graphs, shape, inputs, forward)
+        return run(graphs, shape, inputs, *more)
 
     monkeypatch.setattr(Graphs, "run", spy)
     return steps

@@ -22,6 +22,7 @@ FILES = [
         "experts",
         "held_experts",
         "attention_variants",
+        "lora_kernels",
     )
 ]
 LAUNCHED = "Launched kernels:"

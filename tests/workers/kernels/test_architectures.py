@@ -20,6 +20,8 @@ from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.kernels.triton_ops.activation import activate
+from vattn.workers.lora.kernels import add_lora
+from vattn.workers.lora.operands import LoraOperands
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.inputs import RecurrentInputs
 from vattn.workers.recurrent.layer import Projections
@@ -142,6 +144,8 @@ def launch_16_and_32_bit_kernels(gpu):
     launch_decode_with_drafts(gpu, HEADS, cache(gpu, BF16)[0])
     launch_attention_variant(gpu, 64, 8, 64, window=128, scores=Scores(sinks=gpu.empty(64, dtype=F32)))  # gpt-oss
     launch_gated_delta(gpu)
+    tables = gpu.empty(32, 2, dtype=I32), gpu.empty(6144, dtype=I32), gpu.empty(99, 17, dtype=I32)
+    add_lora(gpu.empty(8, 6144), x, LoraOperands(gpu.empty(32, 1 << 30), *tables, modules=3, max_rank=64))
 
 
 def launch_fp8_kernels(gpu):
