@@ -93,14 +93,14 @@ def lora_expand_kernel(
         b = memory + slot * slot_stride + tl.multiple_of(start, 16) + modules * rank * inputs + columns[None, :]
         total = tl.zeros((TILE, BLOCK_OUTPUTS), tl.float32)
         for module in range(tl.min(owners), tl.max(owners) + 1):  # nearly always one
+            is_own = is_column & (owners == module)
             for first_rank in range(0, rank, BLOCK_RANK):
                 ranks = first_rank + tl.arange(0, BLOCK_RANK)
                 partial = shrunk + (tokens[:, None] * modules + module) * max_rank + ranks[None, :]
                 values = tl.zeros((TILE, BLOCK_RANK), tl.float32)
                 for split in tl.static_range(SPLITS):
                     values += tl.load(partial + split * split_stride, is_token & (ranks[None, :] < rank), 0)
-                weights = tl.load(b + ranks[:, None] * outputs, (ranks[:, None] < rank) & is_column[None, :], 0)
-                weights = tl.where(owners[None, :] == module, weights, tl.zeros_like(weights))
+                weights = tl.load(b + ranks[:, None] * outputs, (ranks[:, None] < rank) & is_own[None, :], 0)
                 total = tl.dot(values.to(weights.dtype), weights, total, input_precision="ieee")
         target, mask = out + tokens[:, None] * out_stride + columns[None, :], is_token & is_column[None, :]
         tl.store(target, tl.load(target, mask) + total, mask)
