@@ -302,6 +302,11 @@ class EngineConfig:
             )
 
     @property
+    def adapter_paths(self) -> dict[str, str]:
+        """--lora-modules, by name."""
+        return dict(each.split("=", 1) for each in self.lora_modules or ())
+
+    @property
     def num_workers(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
 

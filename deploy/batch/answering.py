@@ -65,7 +65,7 @@ class Answerer:
             # The engine's own series of seeds would start over at each resume, and be the same in every engine.
             body["seed"] = int.from_bytes(hashlib.sha256(f"{seed} {entry.line}".encode()).digest()[:8])
         model, checked = CALL_ROUTES[entry.url].read(body, self._directory)
-        request, writer = checked.adapt(CallContext(model.frontend, model.name))
+        request, writer = checked.adapt(CallContext(model.frontend, model.name, lora_request=model.adapter))
         if request.stream:
             raise InvalidRequestError("A batch job does not stream. Leave stream out.")
         response = Response(Call(self._frontend, request), writer)

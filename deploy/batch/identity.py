@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
+from vattn.runtime.lora.peft_files import CONFIG, TENSORS
 from vattn.workers.spec.files import locate, read_text
 
 FORMAT, VERSION = "vattn-batch", 1
@@ -19,7 +20,7 @@ SETTINGS = (  # the engine settings that change the answers
     *("dtype", "quantization", "kv_cache_dtype", "seed"),
     *("default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
     *("hf_overrides", "generation_config", "override_generation_config"),
-    *("runner", "convert", "pooler_config", "mm_processor_kwargs"),
+    *("runner", "convert", "pooler_config", "mm_processor_kwargs", "logprobs_mode"),
 )
 IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release, does not list the setting
     "quantization": None,
@@ -34,6 +35,8 @@ IMPLIED_SETTINGS = {  # what a job ran with if its file, from an earlier release
     "convert": "auto",
     "pooler_config": None,
     "mm_processor_kwargs": None,
+    "logprobs_mode": "raw_logprobs",
+    "lora_modules": None,
 }
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
@@ -61,7 +64,19 @@ def identify(path: Path, sha256: str, config: EngineConfig) -> Identity:
     settings = {name: getattr(config, name) for name in SETTINGS}
     if config.chat_template and os.path.isfile(template := os.path.expanduser(config.chat_template)):
         settings["chat_template"] = read_text(Path(template))
+    settings["lora_modules"] = {name: _adapter_sha256(folder) for name, folder in config.adapter_paths.items()} or None
     return Identity(os.path.abspath(path), sha256, config.model, _fingerprint(config), settings)
+
+
+def _adapter_sha256(path: str) -> str:
+    folder, digests = locate(path, None, [CONFIG, TENSORS]), []
+    for name in CONFIG, TENSORS:
+        try:
+            with (folder / name).open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise ConfigError(f"Cannot read {folder / name}, of --lora-modules: {error.strerror}.") from error
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def _fingerprint(config: EngineConfig) -> str:

@@ -21,11 +21,13 @@ from vattn.deploy.batch.stopping import exiting_on_sigterm, explaining_stops
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, InvalidRequestError
 from vattn.runtime.executors.settings import with_worker_process
+from vattn.runtime.multimodel.settings import ModelSpec, check_adapter_names
 
 log = logging.getLogger(__name__)
 
 
 def run_job(config: EngineConfig, input_path: Path, output_path: Path, model_names: Sequence[str]) -> None:
+    check_adapter_names([ModelSpec(config, list(model_names))])
     check_output_path(output_path, input_path)
     with contextlib.ExitStack() as stack:
         lines = stack.enter_context(open_input(input_path))

@@ -94,4 +94,7 @@ def with_absolute_paths(config: EngineConfig) -> EngineConfig:
     for name in names:
         if (path := getattr(config, name)) and os.path.exists(path):
             config = replace(config, **{name: os.path.abspath(path)})
-    return config
+    paths = {
+        name: os.path.abspath(path) if os.path.exists(path) else path for name, path in config.adapter_paths.items()
+    }
+    return replace(config, lora_modules=[f"{name}={path}" for name, path in paths.items()] or None)

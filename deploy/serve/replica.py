@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -11,7 +12,7 @@ from ray import serve
 from vattn.deploy.serve.replica_client import ReplicaFullError, ReplicaLacksModelError
 from vattn.deploy.serve.settings import SeveralModels
 from vattn.deploy.serve.stream_buffer import StreamBuffer
-from vattn.runtime.api.common.directory import ModelDirectory, ModelNames
+from vattn.runtime.api.common.directory import ModelDirectory, ModelNames, ServedModel
 from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.service import InferenceService
@@ -20,10 +21,11 @@ from vattn.runtime.config import EngineConfig, ServerLimits
 from vattn.runtime.errors import OverloadedError, VattnError
 from vattn.runtime.frontend.async_llm import AsyncLLM
 from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.lora.names import adapter_name
 from vattn.runtime.multimodel.model_set import ModelFailedError, ModelSet, OneModel
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params
+from vattn.runtime.prompts import Adapters, Params
 from vattn.runtime.sampling_params import SamplingParams
 
 # Ray needs far more time for a message than the engine needs for a token. So a replica limits the messages of all its
@@ -35,8 +37,18 @@ MAX_MESSAGE_INTERVAL_SECONDS = 0.5
 class _LoadedLLM(AsyncLLM):
     """`AsyncLLM`'s methods, for a model that is already loaded."""
 
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, model: ServedModel) -> None:
+        self._frontend, self._model = model.frontend, model
+
+    def _params(self, params: Params, lora_request: Adapters) -> Any:
+        """As over gRPC, a caller's adapter counts only by its name, so no caller can make a replica read a path."""
+
+        def with_named_adapter(each: SamplingParams) -> SamplingParams:
+            adapter = self._model.adapter_for(adapter_name(each))
+            return replace(each, lora_request=adapter) if adapter else each
+
+        given = super()._params(params, lora_request)
+        return with_named_adapter(given) if isinstance(given, SamplingParams) else [*map(with_named_adapter, given)]
 
 
 class Replica:
@@ -141,7 +153,7 @@ class Replica:
     async def _awake(self, name: str | None) -> AsyncIterator[_LoadedLLM]:
         model = self._directory.resolve(name)
         async with self._models.hold(model.number):
-            yield _LoadedLLM(model.frontend)
+            yield _LoadedLLM(model)
 
     def _method(self, name: str) -> Any:
         service, method = name.split(".")

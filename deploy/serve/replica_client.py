@@ -17,7 +17,7 @@ from vattn.runtime.engine.routing import SaltedPrompt, prefix_hashes
 from vattn.runtime.errors import EngineError, OverloadedError, UnavailableError, VattnError
 from vattn.runtime.thread_offload import run_in_thread
 
-# Returns what a call is routed by: the name of its model, if it gives one, and its first prompt.
+# Returns what a call is routed by: the name of its model or adapter, if it gives one, and its first prompt.
 PromptReader = Callable[[], tuple[str | None, SaltedPrompt]]
 
 CANCEL_DELAY_SECONDS = 1  # cancelled calls are gathered for this long, so that one message to a replica names them all
@@ -133,10 +133,10 @@ class ReplicaClient:
 
     def _hashes_of(self, model: str | None, salted: SaltedPrompt) -> list[int]:
         """With several models, the model counts as a first block. So a call goes where its model is likely awake."""
-        if not self.has_several_models:
-            return prefix_hashes(*salted)
-        (prompt, salt), name = salted, model or self._settings.model_names[0]
-        return [zlib.crc32(name.encode()), *prefix_hashes(prompt, f"{name}\0{salt or ''}")]
+        names = self._settings.model_names
+        name = (model if model and model not in names else names[0]).encode()
+        hashes = prefix_hashes(*salted, weights=name)
+        return [zlib.crc32(name), *hashes] if self.has_several_models else hashes
 
 
 def _raise_if_error(result: Any) -> Any:

@@ -146,4 +146,4 @@ class RemoteGrpc:
 def _first_prompt(request: pb.GenerateRequest) -> tuple[str, SaltedPrompt]:
     first = request.prompts[0]
     params = (first if first.HasField("sampling_params") else request).sampling_params
-    return request.model, (read_prompt(first), params.cache_salt)
+    return params.lora_name or request.model, (read_prompt(first), params.cache_salt)

@@ -23,15 +23,18 @@ REMEMBERED_BLOCKS = 32_768  # for each replica: two million tokens, which is mor
 SLACK_REQUESTS, SLACK_SHARE = 8, 0.25
 
 
-def prefix_hashes(prompt: Prompt, cache_salt: str | None) -> list[int]:
-    """Return one hash for each whole block of the prompt. It covers the salt and the prompt up to that block's end."""
+def prefix_hashes(prompt: Prompt, cache_salt: str | None, weights: bytes = b"") -> list[int]:
+    """Return one hash for each whole block of the prompt. It covers the salt and the prompt up to that block's end.
+
+    It also covers `weights`, which stands for the model or the LoRA adapter, since those share no cache.
+    """
     if isinstance(prompt, Chat):
         prompt = "".join(f"{message['role']}\0{message['content']}\0" for message in prompt.checked_messages())
     elif isinstance(prompt, ImagePrompt):
         prompt = prompt.prompt
     limit = MAX_PROMPT_BLOCKS * BLOCK_BYTES
     data = prompt[:limit].encode() if isinstance(prompt, str) else array("i", prompt[:limit]).tobytes()
-    hashes = [zlib.crc32((cache_salt or "").encode())]
+    hashes = [zlib.crc32((cache_salt or "").encode(), zlib.crc32(weights))]
     for end in range(BLOCK_BYTES, min(len(data), limit) + 1, BLOCK_BYTES):
         hashes.append(zlib.crc32(data[end - BLOCK_BYTES : end], hashes[-1]))
     return hashes[1:]

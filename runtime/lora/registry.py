@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from safetensors.torch import save
@@ -24,6 +25,13 @@ MAX_ADAPTER_BYTES = SIDE_SLOT_BYTES * 3 // 4  # It must also fit a step's messag
 _Key = tuple[str, int, str]
 
 
+@dataclass(frozen=True)
+class _NamedRequest(LoRARequest):
+    """It holds its adapter, so a call that has found the name is not affected by an unload, and reads no file."""
+
+    adapter: Adapter = field(kw_only=True, compare=False, repr=False)
+
+
 class AdapterRegistry:
     """Any thread may call it. A request keeps its adapter alive, so nothing here can change a running request."""
 
@@ -32,37 +40,35 @@ class AdapterRegistry:
         self._adaptable = {module for linears in manifest.linears for each in linears for module in each.modules}
         if not self._adaptable:
             raise ConfigError(f"vattn cannot apply LoRA adapters to {config.model}. Leave out --enable-lora.")
-        self._named: dict[str, tuple[LoRARequest, Adapter]] = {}
+        self._named: dict[str, _NamedRequest] = {}
         self._latest: OrderedDict[_Key, Adapter] = OrderedDict()
         self._lock = threading.Lock()
-        for module in config.lora_modules or ():
+        for name, path in config.adapter_paths.items():
             try:
-                name, path = module.split("=", 1)
                 self.add(name, path, replace=False)
             except InvalidRequestError as error:
                 raise ConfigError(str(error)) from error
 
     @property
     def named(self) -> dict[str, LoRARequest]:
-        return {name: request for name, (request, _) in list(self._named.items())}
+        return dict(self._named)
 
     def add(self, name: str, path: str, replace: bool) -> None:
         """Give an adapter a name. If it cannot be read, one that has the name already stays."""
-        request = LoRARequest(name, 0, path)
-        adapter = self._read(request)
+        request = _NamedRequest(name, 0, path, adapter=self._read(LoRARequest(name, 0, path)))
         with self._lock:
             if name in self._named and not replace:
                 raise InvalidRequestError(f"There is an adapter {name!r} already. To replace it, set load_inplace.")
-            self._named[name] = request, adapter
+            self._named[name] = request
 
     def remove(self, name: str) -> None:
         if not self._named.pop(name, None):
             raise UnknownModelError(f"There is no adapter {name[:200]!r}.")
 
     def get(self, request: LoRARequest) -> Adapter:
-        named, key = self._named.get(request.lora_name), (request.lora_name, request.lora_int_id, request.lora_path)
-        if named and named[0] == request:
-            return named[1]
+        if isinstance(request, _NamedRequest):
+            return request.adapter
+        key = request.lora_name, request.lora_int_id, request.lora_path
         with self._lock:
             if request.load_inplace or key not in self._latest:
                 self._latest[key] = self._read(request)

@@ -84,7 +84,20 @@ def read_specs(entries: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) 
     for name, count in Counter(name for spec in specs for name in set(spec.names)).items():
         if count > 1:
             raise ConfigError(f"{count} models are named {name}. Give each its own --served-model-name.")
+    check_adapter_names(specs)
     return specs if len(specs) == 1 else [_on_this_machine(spec) for spec in specs]
+
+
+def check_adapter_names(specs: Sequence[ModelSpec]) -> None:
+    """A request's `model` names a model or an adapter, so no two of them may share a name."""
+    for name, count in Counter(name for spec in specs for name in spec.config.adapter_paths).items():
+        if any(name in spec.names for spec in specs):
+            raise ConfigError(f"A model and an adapter are both named {name}. Rename the adapter in --lora-modules.")
+        if count > 1:
+            raise ConfigError(
+                f"{count} models have an adapter named {name}. Give lora-modules in each model's entry of a --config "
+                "file, with names that differ."
+            )
 
 
 def _read_spec(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> ModelSpec:

@@ -134,6 +134,8 @@ def _memory(now: Status, width: int) -> Iterator[Text]:
         yield _row("states", *running, *cached, f", of {_size(state_bytes)} each")
     elif now.get("snapshots"):
         yield _row("snapshots", f"{now['snapshots']} of sliding windows")
+    if now.get("adapters"):
+        yield _row("adapters", f"{now['adapters']} on the device, in {_size(now['adapter_bytes'])} of the memory held")
 
 
 def _bar(pages: Mapping[str, int], full: float, width: int) -> Text:

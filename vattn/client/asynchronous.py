@@ -16,9 +16,10 @@ from vattn.runtime.api.grpc.pooling import read_results, write_task
 from vattn.runtime.api.grpc.requests import write_ids
 from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
+from vattn.runtime.prompts import Adapters, Params, normalize_prompt, normalize_prompts, with_adapters
 from vattn.runtime.sampling_params import SamplingParams
 
 
@@ -27,8 +28,10 @@ class AsyncClient(BaseClient, AsyncChatMixin, AsyncPoolingMixin):
 
     _loop: asyncio.AbstractEventLoop | None = None  # the one that the channel belongs to
 
-    async def generate(self, prompts: Any, sampling_params: Params = None) -> list[RequestOutput]:
-        if not (pairs := normalize_prompts(prompts, sampling_params)):
+    async def generate(
+        self, prompts: Any, sampling_params: Params = None, *, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
+        if not (pairs := normalize_prompts(prompts, with_adapters(sampling_params, lora_request))):
             return []
         generate_call = GenerateCall(pairs, streaming=False)
         async for _ in self._stream_pieces(generate_call):
@@ -36,9 +39,10 @@ class AsyncClient(BaseClient, AsyncChatMixin, AsyncPoolingMixin):
         return generate_call.results
 
     async def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
+        self, prompt: Any, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        generate_call = GenerateCall([normalize_prompt(prompt, sampling_params)], streaming=True)
+        pair = normalize_prompt(prompt, with_adapters(sampling_params, lora_request))
+        generate_call = GenerateCall([pair], streaming=True)
         async with contextlib.aclosing(self._stream_pieces(generate_call)) as pieces:
             async for piece in pieces:
                 yield piece

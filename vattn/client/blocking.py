@@ -18,9 +18,10 @@ from vattn.runtime.api.grpc.pooling import read_results, write_task
 from vattn.runtime.api.grpc.requests import write_ids
 from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.frontend.pooling_methods import PoolingMixin
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
-from vattn.runtime.prompts import Params, normalize_prompt, normalize_prompts
+from vattn.runtime.prompts import Adapters, Params, normalize_prompt, normalize_prompts, with_adapters
 from vattn.runtime.sampling_params import SamplingParams
 
 _connecting = threading.Lock()
@@ -31,9 +32,11 @@ class Client(BaseClient, ChatMixin, PoolingMixin):
 
     _channel: Any = None
 
-    def generate(self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none runs."""
-        if not (pairs := normalize_prompts(prompts, sampling_params)):
+        if not (pairs := normalize_prompts(prompts, with_adapters(sampling_params, lora_request))):
             return []
         generate_call = GenerateCall(pairs, streaming=False)
         bar = tqdm(total=len(pairs), unit="prompt", disable=None if use_tqdm else True)
@@ -43,10 +46,11 @@ class Client(BaseClient, ChatMixin, PoolingMixin):
         return generate_call.results
 
     def stream(
-        self, prompt: Any, sampling_params: SamplingParams | None = None
+        self, prompt: Any, sampling_params: SamplingParams | None = None, *, lora_request: LoRARequest | None = None
     ) -> Generator[RequestOutput, None, None]:
         """The output of one prompt or conversation, piece by piece. Closing or dropping the stream aborts it."""
-        return self._start(GenerateCall([normalize_prompt(prompt, sampling_params)], streaming=True))
+        pair = normalize_prompt(prompt, with_adapters(sampling_params, lora_request))
+        return self._start(GenerateCall([pair], streaming=True))
 
     def tokenize(self, prompt: Any, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text or a conversation."""

@@ -40,7 +40,7 @@ class BaseClient:
     ) -> None:
         """It connects at the first call.
 
-        `model` picks one of the server's models, by default its first.
+        `model` picks one of the server's models or LoRA adapters, by default its first model.
         `tls` is True to trust the usual authorities, or the PEM file of those to trust. `application` picks one of
         several under Ray Serve. `timeout` is in seconds, for a whole call with its retries.
         """

@@ -54,7 +54,7 @@ class MessagesBody(CallBody, PromptFields):
             given["structured_outputs"] = {"json": output_format["schema"]}
         if context.limits:
             check_list_lengths(context.limits, given.get)
-        params = SamplingParams(**context.frontend.sampling_defaults.fields | given)
+        params = SamplingParams(**context.frontend.sampling_defaults.fields | given, lora_request=context.lora_request)
         if context.limits:
             check_params(context.limits, params)
         return params

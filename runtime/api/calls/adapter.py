@@ -15,6 +15,7 @@ from vattn.runtime.api.common.directory import ModelDirectory, ServedModel
 from vattn.runtime.api.common.error_reports import ErrorReport
 from vattn.runtime.config import ServerLimits
 from vattn.runtime.frontend.processor import Frontend
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.prompts import Prompt
 
 
@@ -25,6 +26,7 @@ class CallContext(NamedTuple):
     model_name: str  # For the response.
     request_id: str | None = None  # From the X-Request-Id header.
     limits: ServerLimits | None = None  # A batch job has none.
+    lora_request: LoRARequest | None = None  # The LoRA adapter that the body's `model` names.
 
 
 class ResponseWriter(ABC):

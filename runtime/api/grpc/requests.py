@@ -14,6 +14,7 @@ from google.protobuf.message import Message
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.errors import InvalidRequestError
 from vattn.runtime.json_text import read_json_text
+from vattn.runtime.lora.names import adapter_name
 from vattn.runtime.prompts import Chat, ImagePrompt, ImageSource, Prompt, content_parts
 from vattn.runtime.sampling_params import DEFAULTABLE_FIELDS, SamplingParams, brief, checked_text
 
@@ -131,11 +132,14 @@ def _write_params(params: SamplingParams) -> pb.SamplingParams:
         values["seed"] = checked.seed % 2**64  # The engine does the same with a negative seed.
     if checked.structured_outputs:
         values["structured_outputs"] = vars(checked.structured_outputs)
-    return pb.SamplingParams(**values)
+    values.pop("lora_request", None)
+    return pb.SamplingParams(**values, lora_name=adapter_name(checked))
 
 
 def read_params(message: pb.SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    """The caller looks up the message's `lora_name`, and gives that adapter in `defaults`."""
     values: dict[str, Any] = {"max_tokens": UNSET.max_tokens, **defaults, **_set_fields(message)}
+    values.pop("lora_name", None)
     return SamplingParams(**values)
 
 

@@ -26,7 +26,6 @@ from vattn.runtime.api.grpc.whole_response import SerializedMessage, WholeRespon
 from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.pooling import pooling_results
-from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.frontend.streaming import collect_outputs, count_items, run_output_work
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.prompts import Chat, Prompt, for_each_prompt
@@ -127,30 +126,31 @@ class InferenceService:
             raise UnavailableError(str(error)) from None
         return model
 
-    def _read_request(self, frontend: Frontend, request: pb.GenerateRequest, stream: bool) -> CallRequest:
+    def _read_request(self, model: ServedModel, request: pb.GenerateRequest, stream: bool) -> CallRequest:
         if not request.prompts:
             raise InvalidRequestError("The request has no prompts.")
         check_prompt_count(self._gate.limits, len(request.prompts))  # Before any time is spent on them.
-        shared = functools.cache(lambda: self._read_params(frontend, request.sampling_params))
+        shared = functools.cache(lambda: self._read_params(model, request.sampling_params))
         prompts = for_each_prompt(
-            functools.partial(self._read_prompt, frontend), [(prompt, shared) for prompt in request.prompts]
+            functools.partial(self._read_prompt, model), [(prompt, shared) for prompt in request.prompts]
         )
         request_ids = [prompt.request_id for prompt in request.prompts]
         return CallRequest(prompts, stream, whole_choices=request.whole_outputs, request_ids=request_ids)
 
     def _read_prompt(
-        self, frontend: Frontend, message: pb.Prompt, shared: Callable[[], SamplingParams]
+        self, model: ServedModel, message: pb.Prompt, shared: Callable[[], SamplingParams]
     ) -> tuple[Prompt, SamplingParams]:
         has_own = message.HasField("sampling_params")
-        params = self._read_params(frontend, message.sampling_params) if has_own else shared()
+        params = self._read_params(model, message.sampling_params) if has_own else shared()
         check_label("request_id", message.request_id)
         if isinstance(prompt := read_prompt(message), Chat):
             check_chat_nesting(self._gate.limits, prompt)
         return prompt, params
 
-    def _read_params(self, frontend: Frontend, message: pb.SamplingParams) -> SamplingParams:
+    def _read_params(self, model: ServedModel, message: pb.SamplingParams) -> SamplingParams:
         check_list_lengths(self._gate.limits, functools.partial(getattr, message))
-        params = read_params(message, frontend.sampling_defaults.fields)
+        adapter = model.adapter_for(message.lora_name if message.HasField("lora_name") else None)
+        params = read_params(message, model.frontend.sampling_defaults.fields | {"lora_request": adapter})
         check_params(self._gate.limits, params)
         return params
 
@@ -159,7 +159,7 @@ class InferenceService:
         """Within the block the prompts have their places in the queue, and `abort` can find them."""
         model, size = self._ready_model(request.model), request.ByteSize()
         with self._gate.enter() as count_in_server:
-            read = functools.partial(self._read_request, model.frontend, request, stream)
+            read = functools.partial(self._read_request, model, request, stream)
             wanted = await run_in_thread_if_large("parse", size, read)
             async with self._gate.use_model(model.number, count_in_server) as count_requests:
                 call = await Call.prepare(model.frontend, wanted, self._gate.limits, size)
@@ -180,6 +180,7 @@ def _model_info(model: ServedModel) -> pb.ModelInfo:
         has_tokenizer=tokenizer is not None,
         has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
         version=__version__,
+        parent=model.parent,
     )
 
 

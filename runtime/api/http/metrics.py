@@ -44,6 +44,8 @@ OWN_GAUGES: Numbers = {
     "recurrent_state_bytes": (lambda s: s.running * s.state_bytes, "Of that, running requests' recurrent states."),
     "snapshots": (lambda s: s.snapshots, "Cached points that a recurrent state or a sliding window can resume from."),
     "snapshot_state_bytes": (lambda s: s.snapshots * s.state_bytes, "The recurrent states of those snapshots."),
+    "lora_adapters": (lambda s: s.adapters, "LoRA adapters on the device."),
+    "lora_adapter_bytes": (lambda s: s.adapter_bytes, "What those adapters take of one worker's pool."),
 }
 COUNTERS: Numbers = {
     "prompt_tokens": (lambda s: s.prompt_tokens, "Prompt tokens of admitted requests."),

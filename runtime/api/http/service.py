@@ -133,7 +133,8 @@ class LocalService:
     ) -> tuple[ServedModel, CallRequest, ResponseWriter]:
         def read() -> tuple[ServedModel, CallRequest, ResponseWriter]:
             model, checked = CALL_ROUTES[path].read(self._parse(body), self._directory)
-            return model, *checked.adapt(CallContext(model.frontend, model.name, request_id, self._gate.limits))
+            context = CallContext(model.frontend, model.name, request_id, self._gate.limits, model.adapter)
+            return model, *checked.adapt(context)
 
         return await run_in_thread_if_large("parse", len(body), read)
 

@@ -6,7 +6,7 @@ from typing import Any
 from vattn.runtime.engine.core import Engine
 
 STATS = (
-    *("running", "waiting", "ceiling_bytes", "pool_bytes", "snapshots", "state_bytes"),
+    *("running", "waiting", "ceiling_bytes", "pool_bytes", "snapshots", "state_bytes", "adapters", "adapter_bytes"),
     *("steps", "prompt_tokens", "cached_tokens", "generation_tokens", "preemptions"),
     *("drafts", "draft_tokens", "accepted_tokens"),
 )

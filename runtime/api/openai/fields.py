@@ -50,6 +50,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
+    "lora_request": (),
     "max_completion_tokens": (),
     "messages": (),
     "modalities": (["text"],),
@@ -71,7 +72,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
 }
 # The fields of SamplingParams that a body gives under the same name and with the same meaning.
-SAMPLING_FIELDS = {each.name for each in dataclasses.fields(SamplingParams)} - {"max_tokens", "logprobs", "detokenize"}
+SAMPLING_FIELDS = {each.name for each in dataclasses.fields(SamplingParams)}
+SAMPLING_FIELDS -= {"max_tokens", "logprobs", "detokenize", "lora_request"}
 
 
 class StreamOptions(RequestModel):
@@ -168,7 +170,9 @@ class GenerationBody(CallBody):
             given["structured_outputs"] = constraint
         if context.limits:
             check_list_lengths(context.limits, given.get)
-        params = SamplingParams(**context.frontend.sampling_defaults.fields | route_fields | given)
+        params = SamplingParams(
+            **context.frontend.sampling_defaults.fields | route_fields | given, lora_request=context.lora_request
+        )
         if context.limits:
             check_params(context.limits, params)
         return params

@@ -11,7 +11,8 @@ def describe_models(path: str, directory: ModelDirectory, created: int) -> Json:
 
     def card(name: str, model: ServedModel) -> Json:
         fields = {"id": name, "object": "model", "created": created, "owned_by": "vattn"}
-        return fields | {"root": model.frontend.config.model, "max_model_len": model.frontend.engine.max_model_len}
+        root = model.adapter.lora_path if model.adapter else model.frontend.config.model
+        return fields | {"root": root, "parent": model.parent, "max_model_len": model.frontend.engine.max_model_len}
 
     if name := path.removeprefix(MODELS_PATH).removeprefix("/"):
         return card(name, directory.resolve(name))

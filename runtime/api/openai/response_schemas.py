@@ -74,6 +74,7 @@ class DetokenizeResponse(BaseModel):
 
 class ModelCard(BaseModel):
     id: str
+    parent: str | None
     max_model_len: NonNegativeInt
 
 

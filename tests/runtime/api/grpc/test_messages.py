@@ -66,7 +66,8 @@ def sent(message):
 
 
 def test_the_message_has_every_sampling_parameter():
-    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == {each.name for each in fields(SamplingParams)}
+    names = {each.name for each in fields(SamplingParams)} - {"lora_request"} | {"lora_name"}  # A path is never sent.
+    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == names
 
 
 @given(texts | ids | chats, sampling)
