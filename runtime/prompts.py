@@ -196,17 +196,19 @@ def with_adapters(params: Params, lora_request: Any) -> Params:
     """vLLM's `lora_request` is one adapter for all prompts, or one for each. Here it travels in their parameters."""
     if lora_request is None:
         return params
+
+    def with_adapter(one: Any, adapter: Any) -> Any:
+        one = SamplingParams() if one is None else one
+        return replace(one, lora_request=adapter) if isinstance(one, SamplingParams) else one
+
     each, adapters = as_list(params), as_list(lora_request)
     if not isinstance(each, list) and not isinstance(adapters, list):
-        return replace(each, lora_request=adapters) if isinstance(each, SamplingParams) else each
+        return with_adapter(each, adapters)
     each = each if isinstance(each, list) else [each] * len(adapters)
     adapters = adapters if isinstance(adapters, list) else [adapters] * len(each)
     if len(each) != len(adapters):
         raise InvalidRequestError(f"There are {len(each)} SamplingParams but {len(adapters)} LoRARequests.")
-    return [
-        replace(one, lora_request=adapter) if isinstance(one, SamplingParams) else one
-        for one, adapter in zip(each, adapters, strict=True)
-    ]
+    return [*map(with_adapter, each, adapters)]
 
 
 def for_each_prompt(function: Callable[[Any, Any], T], pairs: Sequence[tuple[Any, Any]]) -> list[T]:
