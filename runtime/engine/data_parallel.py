@@ -182,7 +182,8 @@ class DataParallelEngine:
         for choices in prompts.values():
             first = choices[0]
             tokens = array("i", first.prompt_key) if first.prompt_key else first.tokens
-            prefix = prefix_hashes(tokens, first.params.cache_salt) if self._by_prefix else []
+            adapter = first.adapter.digest if first.adapter else b""
+            prefix = prefix_hashes(tokens, first.params.cache_salt, adapter) if self._by_prefix else []
             can_run = {key: load for key, load in loads.items() if load < key[0].limits.max_num_seqs}
             chosen = self._table.rank(prefix, can_run or loads)[0]
             self._table.record(chosen, prefix)
