@@ -38,13 +38,13 @@ def _checked(updates: WeightUpdates, pairs: Iterable[object]) -> dict[str, Tenso
             raise InvalidRequestError(f"update_weights takes pairs of a name and a tensor, not {brief(pair)}.")
         if pair[1].is_meta or hasattr(pair[1], "full_tensor"):
             raise InvalidRequestError(f"{brief(pair[0])} is sharded or has no values. Gather the whole tensor first.")
-        for name, tensor in _by_expert(updates.manifest, pair[0], pair[1].detach()):
+        for name, tensor in by_expert(updates.manifest, pair[0], pair[1].detach()):
             if found := updates.checked_name(name, tensor.shape, str(tensor.dtype).removeprefix("torch.")):
                 tensors[found] = tensor
     return tensors
 
 
-def _by_expert(manifest: WeightManifest, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def by_expert(manifest: WeightManifest, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """transformers stacks a layer's experts in memory, although most checkpoints have tensors for each."""
     experts, _, matrix = str(name).rpartition(".")
     parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(matrix)
