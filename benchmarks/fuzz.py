@@ -163,8 +163,8 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
                 STREAM_CHECKS[case.path](response.text)
             if case.path == "/v1/responses" and (found := re.search(rb'"id":"(resp_\w+)"', response.content)):
                 stored_id = found[1]
-            if case.path == "/sleep":
-                session.post(f"{url}/wake_up", timeout=HANG_SECONDS).raise_for_status()
+            if undo := {"/sleep": "/wake_up", "/pause": "/resume"}.get(case.path):
+                session.post(url + undo, timeout=HANG_SECONDS).raise_for_status()
             tally[str(response.status_code)] += 1
             tally["generated"] += response.status_code == 200 and case.path in CALL_ROUTES
             tally["from the schema alone"] += bool(case.meta)

@@ -105,7 +105,7 @@ def test_writing_stops_when_the_client_disconnects(llm, monkeypatch):
 
 def test_waiting_sleep_calls_hold_one_thread(site, llm, monkeypatch):
     release, sleepers = threading.Event(), []
-    monkeypatch.setattr(llm._frontend.engine, "sleep", lambda: sleepers.append(1) or release.wait(60))
+    monkeypatch.setattr(llm._frontend.engine, "sleep", lambda level: sleepers.append(1) or release.wait(60))
     with contextlib.ExitStack() as stack:
         stack.callback(release.set)
         calls = [stack.enter_context(site.open("/sleep", b"")) for _ in range(40)]  # More than asyncio has threads.
