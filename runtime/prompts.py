@@ -192,7 +192,7 @@ def normalize_prompts(prompts: Any, params: Params) -> list[tuple[Prompt, Sampli
     return for_each_prompt(normalize_prompt, list(zip(prompts, each, strict=True)))
 
 
-def with_adapters(params: Params, lora_request: Any) -> Params:
+def with_adapters(params: Params, lora_request: Any) -> Any:
     """vLLM's `lora_request` is one adapter for all prompts, or one for each. Here it travels in their parameters."""
     if lora_request is None:
         return params
