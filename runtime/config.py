@@ -104,6 +104,24 @@ class HttpSettings:
 
 
 @dataclass(frozen=True)
+class UpdateSettings:
+    """What the clients of `vattn serve` may change in its models. Each route exists only if its setting is on."""
+
+    allow_runtime_lora_updating: bool = setting(
+        False, parse.switch, "Let clients load and unload LoRA adapters, from any folder that the server can read."
+    )
+    weight_transfer_config: dict[str, str] | None = setting(  # noqa: RUF009
+        None, parse.weight_transfer, 'Let a trainer send new weights: {"backend": "nccl"} or {"backend": "ipc"}.'
+    )
+    weight_transfer_timeout: float = setting(
+        300, parse.seconds, "Seconds without a word from the trainer, after which its update is given up."
+    )
+
+    def __post_init__(self) -> None:
+        parse_settings(self)
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     """Creating one checks each value, and converts it if it was given as text."""
 

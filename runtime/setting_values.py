@@ -137,6 +137,16 @@ def lora_modules(value: Any) -> tuple[str, ...]:
     raise ValueError('adapters with different names, each as NAME=PATH or as {"name": ..., "path": ...}')
 
 
+def weight_transfer(value: Any) -> dict[str, str] | None:
+    """As in vLLM, an empty object asks for NCCL, and the text None for no transfer."""
+    if str(value).lower() in ("none", "null"):
+        return None
+    with contextlib.suppress(ValueError):
+        if (given := {"backend": "nccl"} | json_object(value)) in ({"backend": "nccl"}, {"backend": "ipc"}):
+            return given
+    raise ValueError('{"backend": "nccl"} or {"backend": "ipc"}, which are the backends that vattn has')
+
+
 def url_path(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"(/[^\s?#]*)?", value):
         raise ValueError("a path that begins with a slash, such as /llm")

@@ -73,7 +73,7 @@ TABLE = [
         uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= data-parallel-size=
         runner= convert= pooler-config= language-model-only limit-mm-per-prompt= mm-processor-kwargs=
         allowed-local-media-path= allowed-media-domains... logprobs-mode= enable-lora lora-modules... max-loras=
-        max-lora-rank= max-cpu-loras=
+        max-lora-rank= max-cpu-loras= weight-transfer-config=
     """),
     # vLLM has removed these.
     *_works("device= rope-scaling= rope-theta="),
@@ -203,7 +203,7 @@ TABLE = [
         "vattn does not send its cache or its weights to other processes",
         """
         kv-transfer-config= kv-events-config= kv-offloading-backend=native ec-transfer-config= ec-events-config=
-        ec-manager-config= weight-transfer-config= checkpoint-prepare-on-startup
+        ec-manager-config= checkpoint-prepare-on-startup
         """,
     ),
     *_refused("vattn keeps all weights on the device", "cpu-offload-gb= offload-group-size="),

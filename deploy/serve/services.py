@@ -1,7 +1,7 @@
 """The gateway's HTTP and gRPC services, which pass each call on to the replicas."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from vattn.deploy.serve.replica_client import ReplicaClient
@@ -12,6 +12,7 @@ from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.grpc.pooling import PoolingMessage
 from vattn.runtime.api.grpc.requests import read_prompt
 from vattn.runtime.api.routes import CALL_ROUTES
+from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.engine.routing import SaltedPrompt
 from vattn.runtime.errors import UnavailableError
 from vattn.runtime.multimodel.reports import SharingReport
@@ -88,14 +89,27 @@ class RemoteHttp:
     async def reset_prefix_cache(self, model: str | None) -> None:
         await self._replicas.broadcast_or_raise("http.reset_prefix_cache", model)
 
-    async def sleep(self, model: str | None) -> None:
-        await self._replicas.broadcast_or_raise("http.sleep", model)
+    async def sleep(self, model: str | None, level: int | None, mode: PauseMode) -> None:
+        await self._replicas.broadcast_or_raise("http.sleep", model, level, mode)
 
-    async def wake_up(self, model: str | None) -> None:
-        await self._replicas.broadcast_or_raise("http.wake_up", model)
+    async def wake_up(self, model: str | None, tags: Sequence[str] | None) -> None:
+        await self._replicas.broadcast_or_raise("http.wake_up", model, tags)
 
     async def is_sleeping(self, model: str | None) -> bool:
         return any(await self._replicas.broadcast_or_raise("http.is_sleeping", model))
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        await self._replicas.broadcast_or_raise("http.pause", mode, clear_cache)
+
+    async def resume(self) -> None:
+        await self._replicas.broadcast_or_raise("http.resume")
+
+    async def is_paused(self) -> bool:
+        return any(await self._replicas.broadcast_or_raise("http.is_paused"))
+
+    async def world_size(self, model: str | None, include_dp: bool) -> int:
+        sizes = await self._replicas.broadcast_or_raise("http.world_size", model, include_dp)
+        return int(sum(sizes) if include_dp else max(sizes, default=0))
 
 
 class RemoteGrpc:

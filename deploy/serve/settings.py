@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vattn.runtime.api.common.auth import ApiKeys
 from vattn.runtime.api.common.listening import find_api_keys
-from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
+from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits, UpdateSettings
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.multimodel.settings import ModelSpec, SharingSettings, check_entries, entries_of, gpus_of, read_specs
 from vattn.runtime.vllm_settings import from_json_or_text, translate
@@ -70,6 +70,11 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     remaining = {name.replace("-", "_"): value for name, value in arguments.items()}
     if not remaining.get("model") and "models" not in remaining:
         raise ConfigError("The argument model is required: serve run vattn.deploy.serve:build model=MODEL")
+    for name in remaining.keys() & {each.name for each in fields(UpdateSettings)}:
+        raise ConfigError(
+            f"Cannot use {name}: a replica that Serve starts later would lack the new adapters or weights. "
+            "Use `vattn serve`, with --data-parallel-size for replicas."
+        )
     remaining = translate(remaining, [*SERVER_ARGUMENTS, *ENGINE_ARGUMENTS])
     api_keys = find_api_keys(_as_texts(remaining.pop("api_key") or "") if "api_key" in remaining else None)
     for name in remaining.keys() & ACCESS_LOG_ARGUMENTS:

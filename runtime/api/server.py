@@ -20,14 +20,15 @@ import uvicorn
 import uvloop
 
 from vattn.runtime.api.common.auth import ApiKeys
-from vattn.runtime.api.common.directory import ModelNames, names_by_model
+from vattn.runtime.api.common.directory import ModelDirectory, ModelNames, names_by_model
 from vattn.runtime.api.common.garbage_collection import shorten_collections
 from vattn.runtime.api.common.gate import Gate
 from vattn.runtime.api.common.listening import drop_stalled_readers, hold_grpc_port, hold_port, read_tls
 from vattn.runtime.api.grpc.server import start_grpc
 from vattn.runtime.api.http.app import build_app
 from vattn.runtime.api.http.service import LocalService
-from vattn.runtime.config import HttpSettings, ServerLimits
+from vattn.runtime.api.updates.routes import update_routes
+from vattn.runtime.config import HttpSettings, ServerLimits, UpdateSettings
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.multimodel.model_set import ModelSet
 
@@ -59,9 +60,10 @@ class Server:
         keyfile: Path | None,
         certfile: Path | None,
         http: HttpSettings,
+        updates: UpdateSettings | None = None,
     ) -> None:
         self._host, self._api_keys, self._keyfile, self._certfile = host, api_keys, keyfile, certfile
-        self._http_settings = http
+        self._http_settings, self._updates = http, updates or UpdateSettings()
         self._tls = read_tls(keyfile, certfile)
         self._http_socket = hold_port(host, port, "--port")
         self._grpc_socket = hold_grpc_port(host, grpc_port)
@@ -135,8 +137,11 @@ class Server:
 
     def _http_config(self, model_names: ModelNames, gate: Gate) -> uvicorn.Config:
         service, first_name = LocalService(model_names, gate), names_by_model(model_names)[0][0]
+        updates = update_routes(self._updates, ModelDirectory(model_names, lambda: gate.models.frontends))
+        if updates and not self._api_keys:
+            log.warning("Anyone who can connect can change this server's adapters or weights. See --api-key.")
         return uvicorn.Config(
-            build_app(service, first_name, self._api_keys, gate.limits, self._http_settings),
+            build_app(service, first_name, self._api_keys, gate.limits, self._http_settings, update_routes=updates),
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
+from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.errors import EngineError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
@@ -54,11 +55,14 @@ class ModelSet(ABC):
         """
 
     @abstractmethod
-    async def sleep(self, index: int | None) -> None:
-        """Let the running calls finish, free the memory, and refuse calls until `wake_up`."""
+    async def sleep(self, index: int | None, level: int | None = None, mode: PauseMode = "wait") -> None:
+        """By default, let the running calls finish, free the memory, and refuse calls until `wake_up`."""
 
     @abstractmethod
-    async def wake_up(self, index: int | None) -> None: ...
+    async def wake_up(self, index: int | None, tags: Sequence[str] | None = None) -> None: ...
+
+    @abstractmethod
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None: ...
 
     @abstractmethod
     def is_sleeping(self, index: int | None) -> bool:
@@ -74,7 +78,7 @@ class OneModel(ModelSet):
 
     def __init__(self, frontend: Frontend) -> None:
         super().__init__([frontend])
-        self._engine = frontend.engine
+        self._engine, self._controls = frontend.engine, frontend.controls
 
     def check_ready(self, index: int) -> None:
         self._engine.check_ready()
@@ -82,14 +86,17 @@ class OneModel(ModelSet):
     def hold(self, index: int) -> AbstractAsyncContextManager[TrackRequests]:
         return contextlib.nullcontext(lambda _: None)
 
-    async def sleep(self, index: int | None) -> None:
-        await asyncio.to_thread(self._engine.sleep)
+    async def sleep(self, index: int | None, level: int | None = None, mode: PauseMode = "wait") -> None:
+        await asyncio.to_thread(self._controls.sleep, level, mode)
 
-    async def wake_up(self, index: int | None) -> None:
-        await asyncio.to_thread(self._engine.wake_up)
+    async def wake_up(self, index: int | None, tags: Sequence[str] | None = None) -> None:
+        await asyncio.to_thread(self._controls.wake_up, tags)
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        await asyncio.to_thread(self._controls.pause, mode, clear_cache)
 
     def is_sleeping(self, index: int | None) -> bool:
-        return self._engine.is_sleeping
+        return self._controls.is_sleeping
 
     def report(self) -> None:
         return None

@@ -12,7 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from vattn.runtime.engine.factory import AnyEngine
-from vattn.runtime.errors import EngineError, UnavailableError
+from vattn.runtime.engine.held_requests import PauseMode
+from vattn.runtime.errors import EngineError, InvalidRequestError, UnavailableError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.multimodel.model_set import ModelFailedError, ModelSet, TrackRequests
@@ -95,7 +96,12 @@ class Switcher(ModelSet):
             self._release(entry, call)
             self._step()
 
-    async def sleep(self, index: int | None) -> None:
+    async def sleep(self, index: int | None, level: int | None = None, mode: PauseMode = "wait") -> None:
+        if level not in (None, 1) or mode != "wait":
+            raise InvalidRequestError(
+                "With several models, running requests always finish, and --max-host-weights decides where the weights "
+                "go. Leave out level and mode, or give this model a server of its own."
+            )
         entries = self._chosen(index)
         for entry in entries:
             entry.model.suspended = True
@@ -103,14 +109,21 @@ class Switcher(ModelSet):
         while any(each.model.suspended and each.model.state not in (State.ASLEEP, State.FAILED) for each in entries):
             await asyncio.sleep(POLL_SECONDS)
 
-    async def wake_up(self, index: int | None) -> None:
+    async def wake_up(self, index: int | None, tags: Sequence[str] | None = None) -> None:
         """A model that is named wakes as it would for a call. Of all models, those wake that have room."""
+        if tags is not None:
+            raise InvalidRequestError("With several models, a model wakes whole. Leave out tags.")
         for entry in self._chosen(index):
             entry.model.suspended, entry.refuses_until = False, -math.inf
         for each, entry in enumerate(self._entries):
             if each == index or (index is None and not entry.engine.error and self._policy.has_room(entry.model)):
                 async with self.hold(each):
                     pass
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        raise InvalidRequestError(
+            "A server with several models cannot pause. Use /sleep?model=NAME, or give the model a server of its own."
+        )
 
     def is_sleeping(self, index: int | None) -> bool:
         return all(entry.model.suspended for entry in self._chosen(index))

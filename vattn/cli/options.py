@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from vattn.runtime import setting_values as parse
-from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits
+from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits, UpdateSettings
 from vattn.runtime.multimodel.settings import SharingSettings, size_or_zero
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.vllm_flags import FLAGS, RENAMED, SHORT_SPELLINGS, Arity
@@ -55,6 +55,7 @@ TEXT_METAVARS = {
     parse.context_length: "TOKENS",
     parse.json_object: "JSON",
     parse.media_limits: "JSON",
+    parse.weight_transfer: "JSON",
     parse.text_list: "LIST",
 }
 
@@ -120,4 +121,5 @@ with_engine_flags = _with_flags("settings", _flags_of(EngineConfig), _checked, "
 with_limit_flags = _with_flags("limits", _flags_of(ServerLimits), ServerLimits, "Limits")
 with_http_flags = _with_flags("http", _flags_of(HttpSettings), HttpSettings, "Browsers, proxies and logs")
 with_sharing_flags = _with_flags("sharing", _flags_of(SharingSettings), SharingSettings, "Several models")
+with_update_flags = _with_flags("updates", _flags_of(UpdateSettings), UpdateSettings, "New adapters and weights")
 with_sampling_flags = _with_flags("sampling", SAMPLING, _given_sampling, "Sampling")

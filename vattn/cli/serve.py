@@ -7,9 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from vattn.cli.options import Model, with_engine_flags, with_http_flags, with_limit_flags, with_sharing_flags
+from vattn.cli.options import (
+    Model,
+    with_engine_flags,
+    with_http_flags,
+    with_limit_flags,
+    with_sharing_flags,
+    with_update_flags,
+)
 from vattn.runtime.api.common.listening import DEFAULT_GRPC_PORT, find_api_keys, read_tls
-from vattn.runtime.config import HttpSettings, ServerLimits
+from vattn.runtime.api.updates.settings import checked_updates
+from vattn.runtime.config import HttpSettings, ServerLimits, UpdateSettings
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.multimodel.settings import SharingSettings, entries_of, read_specs
 
@@ -18,6 +26,7 @@ from vattn.runtime.multimodel.settings import SharingSettings, entries_of, read_
 @with_limit_flags
 @with_http_flags
 @with_sharing_flags
+@with_update_flags
 def serve(
     model: Model,
     more_models: Annotated[
@@ -49,6 +58,7 @@ def serve(
         bool, typer.Option("--dry-run", help="Print the settings, the memory plan and the detected formats, and exit.")
     ] = False,
     *,
+    updates: UpdateSettings,
     sharing: SharingSettings,
     http: HttpSettings,
     limits: ServerLimits,
@@ -62,6 +72,7 @@ def serve(
     entries = json.loads(models) if models else entries_of([model, *(more_models or ())], served_model_name)
     specs, api_keys = read_specs(entries, settings), find_api_keys(api_key)
     config, names = specs[0]
+    updates = checked_updates(updates, [each.config for each in specs])
 
     if dry_run:
         from vattn.cli.dry_run import report, report_of_several  # It loads torch and transformers.
@@ -71,7 +82,7 @@ def serve(
         shown |= {"served_model_name": names} if len(specs) == 1 else {}
         shown |= {"api_key": f"{len(api_keys)}, not shown" if api_keys else None}
         shown |= {"ssl_keyfile": ssl_keyfile, "ssl_certfile": ssl_certfile}
-        shown |= vars(http) | vars(limits)
+        shown |= vars(http) | vars(limits) | vars(updates)
         print(report(config, shown) if len(specs) == 1 else report_of_several(specs, sharing, shown))
         return
 
@@ -84,7 +95,7 @@ def serve(
     from vattn.runtime.frontend.processor import Frontend
     from vattn.runtime.multimodel.model_set import ModelSet
 
-    server = Server(host, port, grpc_port, api_keys, ssl_keyfile, ssl_certfile, http)
+    server = Server(host, port, grpc_port, api_keys, ssl_keyfile, ssl_certfile, http, updates)
     if len(specs) == 1:
         return server.run(lambda: Frontend(with_worker_process(config)), names, limits)
 

@@ -1,6 +1,7 @@
 """Tensors in a WeightUpdate message: by reference within a process, and as pieces of bytes between processes."""
 
 import contextlib
+import json
 import math
 from collections.abc import Iterator, Mapping
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vattn.protos.worker_pb2 import TensorPiece, WeightUpdate
+from vattn.workers.updates.transfers import TransferReader
 
 PIECE_BYTES = 64 << 20  # A message holds at most 2 GiB, and each rank's stream makes copies of it.
 
@@ -43,18 +45,21 @@ def by_value(tensors: Mapping[str, Tensor]) -> Iterator[WeightUpdate]:
 
 class TensorReader:
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._device, self._rank = device, rank
+        self._transfers = TransferReader(device, rank)
         self._partial: Tensor | None = None  # the bytes of the tensor whose pieces are arriving
 
     def read(self, message: WeightUpdate) -> Iterator[Mapping[str, Tensor]]:
         """The tensors that this message completes, in batches. A batch is valid until the next is taken."""
         if message.HasField("shared_id"):
             yield _shared[message.shared_id]
+        elif message.HasField("transfer"):
+            yield from self._transfers.read(json.loads(message.transfer))
         else:
             yield {piece.name: tensor for piece in message.pieces.items if (tensor := self._add(piece)) is not None}
 
     def close(self) -> None:
         self._partial = None
+        self._transfers.close()
 
     def _add(self, piece: TensorPiece) -> Tensor | None:
         dtype, data = getattr(torch, piece.dtype), torch.frombuffer(bytearray(piece.data), dtype=torch.uint8)

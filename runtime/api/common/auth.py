@@ -1,5 +1,6 @@
 """The API keys, which guard HTTP and gRPC alike."""
 
+import base64
 import hmac
 
 ApiKeys = tuple[str, ...]  # A call needs one of them. A server with none authorizes every call.
@@ -13,3 +14,12 @@ def authorized(header: str | None, api_keys: ApiKeys) -> bool:
     given = token.strip(" ").encode(errors="surrogatepass")
     matches = [hmac.compare_digest(given, key.encode()) for key in api_keys]
     return any(matches) and scheme.lower() == "bearer"
+
+
+def bearer_for_basic(header: str) -> str | None:
+    """The header that has, as its token, the password of one for HTTP's basic authentication."""
+    scheme, _, token = header.partition(" ")
+    try:
+        return f"Bearer {base64.b64decode(token).decode().partition(':')[2]}" if scheme.lower() == "basic" else None
+    except ValueError:
+        return None

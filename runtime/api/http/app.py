@@ -1,32 +1,33 @@
 """The HTTP routes. docs/http.md describes each."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from vattn.runtime.api.common.auth import ApiKeys, authorized
+from vattn.runtime.api.common.auth import ApiKeys, authorized, bearer_for_basic
 from vattn.runtime.api.common.error_reports import ErrorReport, report_of
 from vattn.runtime.api.common.limits import check_body_size
 from vattn.runtime.api.http import metrics
 from vattn.runtime.api.http.access import AccessMiddleware, Outcome
+from vattn.runtime.api.http.controls import add_control_routes
 from vattn.runtime.api.http.large_bodies import LargeBodiesTakeTurns
 from vattn.runtime.api.http.openapi import describe
+from vattn.runtime.api.http.query import Query
 from vattn.runtime.api.http.sending import PiecewiseResponse
 from vattn.runtime.api.http.service import HttpService
 from vattn.runtime.api.openai.models import MODELS_PATH
 from vattn.runtime.api.responses.body import PATH as RESPONSES_PATH
 from vattn.runtime.api.responses.conversations import Answer, Conversations
 from vattn.runtime.api.routes import ROUTES, error_format
+from vattn.runtime.api.updates.route import UpdateHandler, UpdateRoute
 from vattn.runtime.config import HttpSettings, ServerLimits
-from vattn.runtime.errors import AuthenticationError, InvalidRequestError, VattnError
-from vattn.runtime.sampling_params import brief
+from vattn.runtime.errors import AuthenticationError, VattnError
 from vattn.runtime.version import __version__
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -44,6 +45,7 @@ def build_app(
     limits: ServerLimits,
     settings: HttpSettings,
     server_name: str = "0",
+    update_routes: Sequence[UpdateRoute] = (),
 ) -> FastAPI:
     """`model_name` is the first model's. `server_name` tells the request counts of servers at one address apart."""
 
@@ -54,6 +56,11 @@ def build_app(
             raise AuthenticationError(
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
             )
+
+    async def check_key_or_password(request: Request) -> None:
+        # vLLM's trainer-side client cannot set a header, but it sends the password that its URL has.
+        if not authorized(bearer_for_basic(request.headers.get("authorization", "")), api_keys):
+            await check_key(request)
 
     app = FastAPI(title="vattn", version=__version__, openapi_url=None)
     app.root_path = settings.root_path or ""
@@ -89,7 +96,7 @@ def build_app(
 
     @guarded.get("/openapi.json")
     async def schema(request: Request) -> Response:
-        routes = [*app.routes, *guarded.routes]
+        routes = [*app.routes, *guarded.routes, *for_updates.routes]
         return JSONResponse(describe(routes, bool(api_keys), request.scope.get("root_path", "")))
 
     @(app if settings.public_metrics else guarded).get("/metrics")
@@ -105,10 +112,6 @@ def build_app(
         of_several = {} if sharing is None else {"sharing": [asdict(each) for each in sharing]}
         return JSONResponse({"model": model_name, "engines": engines, **of_several})
 
-    @guarded.get("/is_sleeping")
-    async def is_sleeping(request: Request) -> Response:
-        return JSONResponse({"is_sleeping": await service.is_sleeping(request.query_params.get("model"))})
-
     @guarded.get(MODELS_PATH + "/{model:path}")  # A model's name may have slashes.
     async def model_card(model: str) -> Response:
         return PiecewiseResponse(service.answer(f"{MODELS_PATH}/{model}", b"", None), error_format(MODELS_PATH))
@@ -119,14 +122,11 @@ def build_app(
     for path in ROUTES:
         answer = conversations.answer if path == RESPONSES_PATH else service.answer
         guarded.add_api_route(path, _answer_endpoint(answer, path, limits), methods=["POST"])
-    resetting, changing_sleep = asyncio.Lock(), asyncio.Lock()
-    commands = (
-        (service.reset_prefix_cache, resetting),
-        (service.sleep, changing_sleep),
-        (service.wake_up, changing_sleep),
-    )
-    for command, lock in commands:
-        guarded.add_api_route(f"/{command.__name__}", _command_endpoint(command, lock), methods=["POST"])
+    add_control_routes(guarded, service)
+    for_updates = APIRouter(dependencies=[Depends(check_key_or_password)])
+    for method, path, handler in update_routes:
+        for_updates.add_api_route(path, _update_endpoint(handler, limits), methods=[method])
+    app.include_router(for_updates)
     app.include_router(guarded)
     return app
 
@@ -149,19 +149,12 @@ async def _read_body(request: Request, limits: ServerLimits) -> bytes:
     return bytes(body)
 
 
-def _command_endpoint(command: Callable[[str | None], Awaitable[None]], lock: asyncio.Lock) -> Endpoint:
-    """A command holds a thread while it waits for the engine, as /sleep can for minutes. So they run one at a time."""
+def _update_endpoint(handler: UpdateHandler, limits: ServerLimits) -> Endpoint:
+    async def respond(request: Request) -> Response:
+        answer = await handler(await _read_body(request, limits), Query(request, "model").model)
+        return PlainTextResponse(answer) if isinstance(answer, str) else JSONResponse(answer)
 
-    async def run(request: Request) -> Response:
-        model = request.query_params.get("model") or None  # An empty name must not stand for every model.
-        for option in request.query_params.multi_items():
-            if option not in (("level", "1"), ("model", model)):  # Level 1 is vLLM's name for the only kind of sleep.
-                raise InvalidRequestError(f"The option {brief('='.join(option))} is not supported.")
-        async with lock:
-            await command(model)
-        return Response()
-
-    return run
+    return respond
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -20,8 +20,16 @@ class SleepState(BaseModel):
     is_sleeping: bool
 
 
+class PauseState(BaseModel):
+    is_paused: bool
+
+
+class WorldSize(BaseModel):
+    world_size: int
+
+
 RESPONSES: dict[str, type[BaseModel]] = {"/v1/models": ModelList, "/version": Version, "/is_sleeping": SleepState}
-RESPONSES["/v1/models/{model}"] = ModelCard
+RESPONSES |= {"/v1/models/{model}": ModelCard, "/is_paused": PauseState, "/get_world_size": WorldSize}
 RESPONSES |= {path: route.response_schema for path, route in ROUTES.items()}
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
 
 from vattn.runtime.api.calls.adapter import CallContext, ResponseWriter
@@ -20,6 +20,7 @@ from vattn.runtime.api.openai.models import MODELS_PATH, describe_models
 from vattn.runtime.api.routes import CALL_ROUTES, QUERY_ROUTES
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.factory import replicas_of
+from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.multimodel.reports import SharingReport
 from vattn.runtime.scheduling.stats import Stats
 from vattn.runtime.thread_offload import Kind, run_in_thread, run_in_thread_if_large
@@ -53,11 +54,20 @@ class HttpService(Protocol):
 
     async def reset_prefix_cache(self, model: str | None) -> None: ...
 
-    async def sleep(self, model: str | None) -> None: ...
+    async def sleep(self, model: str | None, level: int | None, mode: PauseMode) -> None: ...
 
-    async def wake_up(self, model: str | None) -> None: ...
+    async def wake_up(self, model: str | None, tags: Sequence[str] | None) -> None: ...
 
     async def is_sleeping(self, model: str | None) -> bool: ...
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None: ...
+
+    async def resume(self) -> None: ...
+
+    async def is_paused(self) -> bool: ...
+
+    async def world_size(self, model: str | None, include_dp: bool) -> int:
+        """The number of the model's workers, or without `include_dp`, that of one data-parallel replica's."""
 
 
 class LocalService:
@@ -112,14 +122,27 @@ class LocalService:
     async def reset_prefix_cache(self, model: str | None) -> None:
         await self._gate.models.reset_prefix_cache(self._directory.number_of(model))
 
-    async def sleep(self, model: str | None) -> None:
-        await self._gate.models.sleep(self._directory.number_of(model))
+    async def sleep(self, model: str | None, level: int | None, mode: PauseMode) -> None:
+        await self._gate.models.sleep(self._directory.number_of(model), level, mode)
 
-    async def wake_up(self, model: str | None) -> None:
-        await self._gate.models.wake_up(self._directory.number_of(model))
+    async def wake_up(self, model: str | None, tags: Sequence[str] | None) -> None:
+        await self._gate.models.wake_up(self._directory.number_of(model), tags)
 
     async def is_sleeping(self, model: str | None) -> bool:
         return self._gate.models.is_sleeping(self._directory.number_of(model))
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        await self._gate.models.pause(mode, clear_cache)
+
+    async def resume(self) -> None:
+        self._gate.frontend.controls.resume()
+
+    async def is_paused(self) -> bool:
+        return self._gate.frontend.controls.is_paused
+
+    async def world_size(self, model: str | None, include_dp: bool) -> int:
+        config = self._directory.resolve(model).frontend.config
+        return config.num_workers if include_dp else config.tensor_parallel_size
 
     def _engines(self) -> dict[str, Engine]:
         """By their labels, which are numbers from 0. Under Ray Serve they begin with the Serve replica's name."""

@@ -30,7 +30,7 @@ def test_calls_wait_in_the_replicas_unless_the_number_of_those_may_grow(scaling,
 
 
 def test_vllms_arguments_are_taken(caplog):
-    arguments = {"kv-cache-memory-bytes": "1G", "no-enable-prefix-caching": "true", "max_loras": "4"}
+    arguments = {"kv-cache-memory-bytes": "1G", "no-enable-prefix-caching": "true", "block_size": "16"}
     arguments |= {"pipeline_parallel_size": "1", "api_key": ["a", "b"], "allowed-origins": '["https://a.example"]'}
     settings = read_settings({"model": "m"} | arguments)
     assert (settings.engine["kv_cache_memory"], settings.engine["enable_prefix_caching"]) == (2**30, False)
@@ -50,7 +50,10 @@ def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
         ({"model": None}, "model is required"),
         ({"tensor_paralel_size": 2}, "Did you mean tensor_parallel_size"),
         ({"num_replica": 2}, "Did you mean num_replicas"),
-        ({"enable-lora": "true"}, "Cannot use enable_lora"),
+        ({"lora-modules": "a=b"}, "needs --enable-lora"),
+        ({"enable-lora": "true", "lora-modules": "m=b"}, "both named m"),
+        ({"weight-transfer-config": '{"backend": "nccl"}'}, "Use `vattn serve`"),
+        ({"allow_runtime_lora_updating": "true"}, "Use `vattn serve`"),
         ({"root_path": "/a"}, "route_prefix"),
         ({"uvicorn_log_level": "error"}, "logging_config"),
         ({"api_key": []}, "not empty"),

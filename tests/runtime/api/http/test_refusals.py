@@ -166,7 +166,7 @@ def test_hanging_up_inside_the_body_logs_no_error(site, caplog):
 def test_a_sleeping_engine_refuses_until_it_is_woken(site):
     body = GOOD[COMPLETIONS] | {"temperature": 0}
     before = site.ok(COMPLETIONS, body)["choices"]
-    assert "level=2" in site.refusal("/sleep?level=2", b"")
+    assert "level must be" in site.refusal("/sleep?level=3", b"")
     site.ok("/sleep?level=1", b"")
     try:
         assert site.ok("/is_sleeping") == {"is_sleeping": True}
