@@ -16,7 +16,7 @@ from vattn.cli.options import (
     with_update_flags,
 )
 from vattn.runtime.api.common.listening import DEFAULT_GRPC_PORT, find_api_keys, read_tls
-from vattn.runtime.api.updates.settings import checked_updates
+from vattn.runtime.api.updates.settings import check_machine, checked_updates
 from vattn.runtime.config import HttpSettings, ServerLimits, UpdateSettings
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.multimodel.settings import SharingSettings, entries_of, read_specs
@@ -88,6 +88,8 @@ def serve(
 
     # Ray forks its processes while gRPC is already serving. They exec at once, but gRPC would log each fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+    check_machine(updates, config)
 
     # These load torch, FastAPI and gRPC.
     from vattn.runtime.api.server import Server

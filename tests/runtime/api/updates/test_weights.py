@@ -354,6 +354,14 @@ def test_an_update_that_is_never_finished_is_given_up_and_requests_go_on(llm, ol
         assert "given up" in caplog.text
 
 
+def test_a_trainer_that_never_shares_its_id_is_reported_and_holds_no_request(llm, old):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    info = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2}
+    with serving(llm._frontend, weight_transfer_config={}, weight_transfer_timeout=0.05) as site:
+        assert "gave no NCCL id" in site.refusal(INIT, {"init_info": info}, status=503)
+        assert_serves(site, old)
+
+
 def test_the_routes_need_their_flag_and_the_key_which_may_be_a_urls_password(ipc_site):
     stranger = replace(ipc_site, key=None)
 
