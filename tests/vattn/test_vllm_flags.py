@@ -76,7 +76,7 @@ def test_the_flags_for_images_take_vllms_syntax():
 
 
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
-    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
+    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-prompt-embeds --no-enable-prompt-embeds
         --speculative-config None --hf-token
         --disable-log-requests --tokenizer-mode auto --disable-expert-parallel"""
     assert parsed(line) == {"model": "m", "speculative_config": "None"}  # which that setting takes as off
@@ -203,7 +203,7 @@ enforce-eager: false
 trust-remote-code: yes
 max-model-len: 32k
 tokenizer:
-enable-lora: false
+enable-prompt-embeds: false
 compilation-config:
   pass_config: {fuse: true}
 """
