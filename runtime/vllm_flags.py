@@ -120,7 +120,7 @@ TABLE = [
         max-parallel-loading-workers= sleep-mode-backend= sleep-mode-offload-cudagraph enable-cumem-allocator
         sleep-preserve-parameter-names... enable-nccl-comm-suspend
 
-        disable-custom-all-reduce distributed-timeout-seconds= cpu-distributed-timeout-seconds= numa-bind
+        distributed-timeout-seconds= cpu-distributed-timeout-seconds= numa-bind
         numa-bind-nodes... numa-bind-cpus... enable-batch-sharded-sampling enable-hc-sp enable-shm-tensor-arena
         enable-dbo ubatch-size= dbo-decode-token-threshold= dbo-prefill-token-threshold= dbo-schedule= watchdog-config=
 
@@ -177,10 +177,8 @@ TABLE = [
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-fault-tolerance
         """,
     ),
-    *_refused(
-        "vattn has no expert parallelism; --tensor-parallel-size splits each expert",
-        "enable-expert-parallel enable-eplb enable-elastic-ep",
-    ),
+    *_works("enable-expert-parallel disable-custom-all-reduce"),
+    *_refused("experts stay on the ranks that they start on", "enable-eplb enable-elastic-ep"),
     *_refused("vattn has no context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),
     *_works("speculative-config="),

@@ -19,6 +19,7 @@ class LayerContext:
     shard: Shard
     weights: Weights
     quant: QuantMethod  # the model's quantisation method, which declares a layer's parameters in `weights`
+    expert_parallel: bool = False  # Each rank holds whole experts.
     adapt: Adapt | None = None
 
     def declare_linear(self, weight: Parameter, bias: Parameter | None = None, may_quantize: bool = True) -> Matmul:

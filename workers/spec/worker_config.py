@@ -31,6 +31,8 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    enable_expert_parallel: bool = False
+    disable_custom_all_reduce: bool = False
     speculative_config: Speculation | None = None
     seed: int | None = None
     logprobs_mode: str = "raw_logprobs"
@@ -48,3 +50,4 @@ class WorkerInfo:
     host_blocks: int = 0  # blocks of host memory that it has for offloading
     weight_bytes: int = 0
     weights: WeightManifest = field(default_factory=WeightManifest)
+    is_successor: bool = False  # It has mapped the weights of the worker before it, and can map its cache.

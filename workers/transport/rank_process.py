@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
+from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.serial import SerialThread
 from vattn.workers.execution.worker import Worker, open_device
 from vattn.workers.shard import Shard
@@ -23,6 +24,7 @@ from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 from vattn.workers.speculation.worker import open_worker
 from vattn.workers.transport.service import StepServer
+from vattn.workers.transport.symmetric_memory import open_symmetric_all_reduce
 
 LOOPBACK = "127.0.0.1"
 # The driver decides when a rank has been silent for too long, and another rank may take long to download.
@@ -41,6 +43,7 @@ class Placement:
     threads: int = field(
         default_factory=lambda: int(n) if (n := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else 0
     )
+    keeper: KeeperAddress | None = None  # what holds its pages for its successor
 
 
 class RankProcess:
@@ -73,7 +76,11 @@ class RankProcess:
                 torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
             if shard.size > 1:
                 _join_group(shard, placement, device, rendezvous)
-            return open_worker(config, shard)
+            if config.disable_custom_all_reduce:
+                return open_worker(config, shard, placement.keeper)
+            gpus = [(each.host, each.gpu) for each in placements]
+            small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
+            return open_worker(config, replace(shard, small_all_reduce=small_all_reduce), placement.keeper)
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)
