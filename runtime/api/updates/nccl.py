@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Annotated, ClassVar, Self
 
-import torch.distributed as dist
 from pydantic import model_validator
+from torch._C._distributed_c10d import TCPStore
 
 from vattn.runtime.api.calls.json_parts import Json
 from vattn.runtime.api.calls.validation import RequestModel, Switch, Text, validate, within
@@ -147,7 +147,7 @@ class NcclTransport(Transport):
         assert info.master_port
         try:
             stores = [
-                dist.TCPStore(info.master_address, info.master_port, info.world_size, False, timeout, use_libuv=False)
+                TCPStore(info.master_address, info.master_port, info.world_size, False, timeout, use_libuv=False)
                 for _ in range(self._frontend.config.num_workers)
             ]
             data = stores[0].get(UNIQUE_ID_KEY)
