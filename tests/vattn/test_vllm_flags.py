@@ -78,7 +78,7 @@ def test_the_flags_for_images_take_vllms_syntax():
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
     line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-prompt-embeds --no-enable-prompt-embeds
         --speculative-config None --hf-token
-        --disable-log-requests --tokenizer-mode auto --disable-expert-parallel"""
+        --disable-log-requests --tokenizer-mode auto --disable-mm-embeds"""
     assert parsed(line) == {"model": "m", "speculative_config": "None"}  # which that setting takes as off
     assert len(caplog.messages) == 1
     assert "--disable-log-requests" in caplog.text
