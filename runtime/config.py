@@ -258,6 +258,9 @@ class EngineConfig:
     tensor_parallel_size: int = setting(
         1, parse.count, "The number of workers that the model and its cache are split over."
     )
+    pipeline_parallel_size: int = setting(
+        1, parse.count, "The number of stages that the layers are split over. Each has its own tensor-parallel workers."
+    )
     data_parallel_size: int = setting(
         1, parse.count, "The number of engines that share the requests. Each has the whole model, on its own workers."
     )
@@ -300,16 +303,20 @@ class EngineConfig:
         if self.enable_lora and self.speculative_config:
             raise ConfigError("--enable-lora does not work with --speculative-config. Leave out one of them.")
         # Ray gives each replica whole GPUs, so only subprocesses can share one between replicas.
-        sharing = self.num_workers if self.distributed_executor_backend == "mp" else self.tensor_parallel_size
+        sharing = self.num_workers if self.distributed_executor_backend == "mp" else self.workers_per_engine
         if sharing % self.ranks_per_gpu:
             raise ConfigError(
-                "--ranks-per-gpu must divide --tensor-parallel-size, or with --distributed-executor-backend mp, that "
-                "times --data-parallel-size."
+                "--ranks-per-gpu must divide --tensor-parallel-size times --pipeline-parallel-size, or with "
+                "--distributed-executor-backend mp, that times --data-parallel-size."
             )
 
     @property
+    def workers_per_engine(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def num_workers(self) -> int:
-        return self.tensor_parallel_size * self.data_parallel_size
+        return self.workers_per_engine * self.data_parallel_size
 
     @property
     def executor_backend(self) -> str:

@@ -169,7 +169,6 @@ TABLE = [
         per-request-spec-decode-metrics= cohere-is-reasoning-model cohere-format=
         """,
     ),
-    *_refused("vattn has no pipeline parallelism; see --tensor-parallel-size", "pipeline-parallel-size=1"),
     *_refused(
         "one command starts, balances and recovers all replicas of --data-parallel-size, on other nodes through Ray",
         """
@@ -177,7 +176,7 @@ TABLE = [
         data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb enable-fault-tolerance
         """,
     ),
-    *_works("enable-expert-parallel disable-custom-all-reduce"),
+    *_works("pipeline-parallel-size= enable-expert-parallel disable-custom-all-reduce"),
     *_refused("experts stay on the ranks that they start on", "enable-eplb enable-elastic-ep"),
     *_refused("vattn has no context parallelism", "decode-context-parallel-size=1 prefill-context-parallel-size=1"),
     *_refused("vattn reaches other nodes only through Ray", "nnodes=1 node-rank= headless"),

@@ -48,7 +48,7 @@ class Footprint(NamedTuple):
 def footprint_of(name: str, config: EngineConfig, worker: WorkerConfig) -> Footprint:
     """It is an estimate, made from the model's config."""
     devices = ["cpu"] if worker.device == "cpu" else [f"cuda:{number}" for number in gpus_of(config)]
-    weights, _ = weight_bytes(worker, config.tensor_parallel_size)
+    weights, _ = weight_bytes(worker, config.workers_per_engine)
     longest = cache_sizes(worker, config.tensor_parallel_size).longest_request
     longest = min(longest, worker.kv_cache_memory or longest)
     return Footprint(name, frozenset(devices), config.num_workers, weights, longest, config.gpu_memory_utilization)

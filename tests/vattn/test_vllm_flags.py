@@ -76,7 +76,7 @@ def test_the_flags_for_images_take_vllms_syntax():
 
 
 def test_values_that_ask_for_nothing_are_not_refused(caplog):
-    line = """m -pp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
+    line = """m -dcp 1 -dpl=1 --cpu-offload-gb 0 --task generate --enable-lora --no-enable-lora
         --speculative-config None --hf-token
         --disable-log-requests --tokenizer-mode auto --disable-expert-parallel"""
     assert parsed(line) == {"model": "m", "speculative_config": "None"}  # which that setting takes as off
@@ -85,9 +85,9 @@ def test_values_that_ask_for_nothing_are_not_refused(caplog):
 
 
 def test_all_refusals_come_at_once_before_the_model_is_looked_at_and_show_no_secret(vattn):
-    status, _, err = vattn("serve", "/no/such/model", "-pp", 2, "--hf-token", "hf_secret", "--spec-method=mtp")
+    status, _, err = vattn("serve", "/no/such/model", "-dcp", 2, "--hf-token", "hf_secret", "--spec-method=mtp")
     assert (status, err.count("Cannot use"), "hf_secret" in err, "no/such" in err) == (2, 3, False, False)
-    assert all(name in err for name in ("--pipeline-parallel-size 2", "--hf-token", "--spec-method"))
+    assert all(name in err for name in ("--decode-context-parallel-size 2", "--hf-token", "--spec-method"))
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ compilation-config:
         ("- port", "a flag's name and its value"),
         ("api-key:", "api-key in .* is empty"),
         ("enforce-eager: maybe", "must be true or false"),
-        ("pipeline-parallel-size: 2", "Cannot use --pipeline-parallel-size 2"),
+        ("nnodes: 2", "Cannot use --nnodes 2"),
     ],
 )
 def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
@@ -235,7 +235,7 @@ def test_a_bad_config_file_is_refused_with_its_cause(tmp_path, text, cause):
 
 
 def test_keywords_go_by_the_same_table(caplog):
-    keywords = {"swap_space": 4, "disable_log_stats": True, "pipeline_parallel_size": 1, "served_model_name": "x"}
+    keywords = {"swap_space": 4, "disable_log_stats": True, "nnodes": 1, "served_model_name": "x"}
     keywords |= {"attention_backend": "FLASHINFER"}
     config = EngineConfig.of("m", kv_cache_memory_bytes="2g", max_model_len=-1, speculative_config=None, **keywords)
     assert config == EngineConfig("m", kv_cache_memory=2 * 10**9)

@@ -31,7 +31,7 @@ def test_calls_wait_in_the_replicas_unless_the_number_of_those_may_grow(scaling,
 
 def test_vllms_arguments_are_taken(caplog):
     arguments = {"kv-cache-memory-bytes": "1G", "no-enable-prefix-caching": "true", "max_loras": "4"}
-    arguments |= {"pipeline_parallel_size": "1", "api_key": ["a", "b"], "allowed-origins": '["https://a.example"]'}
+    arguments |= {"nnodes": "1", "api_key": ["a", "b"], "allowed-origins": '["https://a.example"]'}
     settings = read_settings({"model": "m"} | arguments)
     assert (settings.engine["kv_cache_memory"], settings.engine["enable_prefix_caching"]) == (2**30, False)
     assert (settings.api_keys, settings.http.allowed_origins) == (("a", "b"), ("https://a.example",))

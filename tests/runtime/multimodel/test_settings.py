@@ -81,7 +81,7 @@ models:
         ("", "models: [a, {model: b, port: 1}]", "port is a setting of the whole server"),
         ("", "models: [a, {model: b, sead: 1}]", "entry for b .* Did you mean seed"),
         ("", "models: [a, {model: b, seed: x}]", "For the model b: seed .* must be"),
-        ("", "models: [a, {model: b, pipeline-parallel-size: 2}]", "For the model b: Cannot use"),
+        ("", "models: [a, {model: b, nnodes: 2}]", "For the model b: Cannot use"),
         ("", "models: [a, {model: b, served-model-name: [c, a]}]", "2 models are named a"),
         ("", "models: [a, {model: b, served-model-name: {c: d}}]", "a name or a list of names"),
     ],
