@@ -31,7 +31,7 @@ class Result(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load", "last_token_ids")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class Step(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     MIN_STARTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOAD_FIELD_NUMBER: _ClassVar[int]
+    LAST_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -56,7 +57,8 @@ class Step(_message.Message):
     drafts: _containers.RepeatedScalarFieldContainer[int]
     min_starts: _containers.RepeatedScalarFieldContainer[int]
     adapter_load: AdapterLoad
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ...) -> None: ...
+    last_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ..., last_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AdapterLoad(_message.Message):
     __slots__ = ("slot", "tensors")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class Shard:
-    """Collectives use the process's default group, and do nothing in a group of one."""
+    """Collectives use the process's default group, which is its stage's ranks. They do nothing in a group of one."""
 
     rank: int = 0
     size: int = 1
@@ -17,6 +17,7 @@ class Shard:
     reduces: bool = True  # False for a layer whose partial sums are added to another's, so that one all-reduce does
     # This is tried before NCCL. It sums a tensor in place, or returns False for one that it does not take.
     small_all_reduce: Callable[[torch.Tensor], bool] | None = None
+    layers: range | None = None  # those of its pipeline stage; None for all
 
     def part(self, total: int) -> range:
         """This rank's share of `total` things. Where there are more ranks than things, several hold each."""

@@ -23,13 +23,13 @@ from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.engine.weight_state import WeightState
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
+from vattn.runtime.scheduling.pipeline import PipelineScheduler
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
 from vattn.runtime.scheduling.stats import Stats
 
 log = logging.getLogger(__name__)
 
-STEPS_IN_FLIGHT = 2
 POLL_SECONDS = 0.05  # with nothing to run: how often to ask for memory again, and to see if the device is low on it
 HEARTBEAT_SECONDS = 1.0  # with no pages mapped either: how often to check that the workers are alive
 
@@ -53,6 +53,7 @@ class Engine:
             info.host_blocks,
             speculation=worker_config.speculative_config,
             chunked_prefill=not worker_config.model.encoder,
+            stages=config.pipeline_parallel_size,
         )
         self.error: EngineError | None = None  # why it has stopped
         self.recovering = False  # its workers are being replaced; requests wait meanwhile
@@ -62,8 +63,9 @@ class Engine:
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
         self._keeps_memory = config.keep_memory_on_restart
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
-        self._scheduler = Scheduler(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
-        self._commands = WorkerCommands(executor, config.tensor_parallel_size, self.weights, self._scheduler.stats)
+        scheduler_type = PipelineScheduler if self.limits.stages > 1 else Scheduler
+        self._scheduler = scheduler_type(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
+        self._commands = WorkerCommands(executor, config.workers_per_engine, self.weights, self._scheduler.stats)
         self._held = HeldRequests()
         self._in_flight: deque[ScheduledStep] = deque()
         self._recovery: Recovery | None = None
@@ -274,7 +276,7 @@ class Engine:
 
     def _loop(self) -> None:
         scheduler, executor, masks = self._scheduler, self._executor, MaskBuilder(self._scheduler)
-        in_flight = self._in_flight
+        in_flight, stages = self._in_flight, self.limits.stages
         busy_at, memory_low, poll = time.monotonic(), False, False
         while not self.error:
             self._read_inbox()
@@ -287,13 +289,15 @@ class Engine:
                 busy_at = time.monotonic()
             idle = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
             shrink = memory_low or idle or bool(self._resets)
-            while len(in_flight) < STEPS_IN_FLIGHT:
-                if in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
+            while len(in_flight) <= stages:  # a step for each stage to run, and one that is queued
+                if stages == 1 and in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
                     executor.send(masks.masks_for(in_flight[0]))
                 if self._held.wants_all or not (scheduled := scheduler.schedule(shrink=shrink, force=poll)):
                     break
                 executor.send(Command(step=scheduled.step))
                 in_flight.append(scheduled)
+                if stages > 1 and scheduled.step.masked:  # Its requests have no token in flight to wait for.
+                    executor.send(masks.masks_for(scheduled))
                 poll = False
             if in_flight:
                 result = executor.receive().step

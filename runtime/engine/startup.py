@@ -5,6 +5,7 @@ import logging
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.sizes import format_size
 from vattn.runtime.config import EngineConfig
+from vattn.runtime.engine.stage_checks import check_stages
 from vattn.runtime.errors import ConfigError
 from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.model_config import ModelConfig
@@ -20,6 +21,8 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(
             f"--max-model-len is {config.max_model_len}, but {config.model} has {model.max_positions} positions."
         )
+    if config.pipeline_parallel_size > 1:
+        check_stages(config, model)
     if model.encoder:
         _check_settings_for_encoder(config, model)
     _check_quantization(config, model)

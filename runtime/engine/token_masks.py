@@ -36,7 +36,7 @@ class MaskBuilder:
         self._base_masks: weakref.WeakKeyDictionary[Request, np.ndarray] = weakref.WeakKeyDictionary()
 
     def masks_for(self, scheduled: ScheduledStep) -> Command:
-        """The command that completes a step. Every step before it must have been recorded."""
+        """The command that completes a step. The earlier tokens of its requests must have been recorded."""
         for known in self._matchers, self._base_masks:
             for request in [each for each in known if each.finish_reason]:
                 del known[request]

@@ -56,7 +56,7 @@ class FreezeWatch:
 
 def local_placements(config: EngineConfig, device: str, replica: int) -> list[Placement]:
     """Where one replica's ranks run on this machine. The replicas take consecutive GPUs."""
-    count, each = config.tensor_parallel_size, config.ranks_per_gpu
+    count, each = config.workers_per_engine, config.ranks_per_gpu
     if device == "cpu":
         return [Placement(LOOPBACK, ranks_on_device=config.num_workers)] * count
     first, needed, present = torch.device(device).index or 0, config.num_workers // each, torch.cuda.device_count()

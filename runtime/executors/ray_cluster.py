@@ -125,9 +125,9 @@ def _reported_limit() -> float | None:
 
 @contextlib.contextmanager
 def reserve(
-    count: int, on_gpu: bool, timeout: float | None, check: Callable[[], None] = lambda: None
+    count: int, on_gpu: bool, timeout: float | None, check: Callable[[], None] = lambda: None, bundle_size: int = 1
 ) -> Iterator[PlacementGroup]:
-    """Reserve `count` bundles, on one node if they fit. Each has a GPU, or on CPUs a core if so many are free."""
+    """Reserve `count` GPUs, or else cores if so many are free, on one node if they fit. A bundle never spans nodes."""
     resource = "GPU" if on_gpu else "CPU"
     present = ray.cluster_resources().get(resource, 0)
     if on_gpu and timeout is None and max_gpus() < count:
@@ -135,20 +135,27 @@ def reserve(
             f"The workers need {count} GPUs, but the Ray cluster has {present:g}. Lower --tensor-parallel-size, use "
             "--device cpu, or set --placement-timeout to wait for nodes to join."
         )
+    largest = max((node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]), default=0)
+    if on_gpu and timeout is None and largest < bundle_size and max_gpus() <= present:
+        raise ConfigError(
+            f"A pipeline stage needs {bundle_size} GPUs on one node, but the largest node has {largest:g}. Lower "
+            "--tensor-parallel-size and raise --pipeline-parallel-size."
+        )
     if timeout is None:
         timeout = AUTOSCALING_WAIT_SECONDS if on_gpu and max_gpus() > present else FIXED_WAIT_SECONDS
     attempts: list[tuple[dict[str, Any], str, float]] = []
     free = ray.available_resources().get(resource, 0) >= count
-    if free and any(node["Alive"] and node["Resources"].get(resource, 0) >= count for node in ray.nodes()):
-        attempts.append(({resource: 1}, "STRICT_PACK", ATTEMPT_SECONDS))
-    if free or on_gpu:
-        attempts.append(({resource: 1}, "PACK", timeout if on_gpu else ATTEMPT_SECONDS))
+    if free and largest >= count:
+        attempts.append(({resource: bundle_size}, "STRICT_PACK", ATTEMPT_SECONDS))
+    if (free and largest >= bundle_size) or on_gpu:
+        attempts.append(({resource: bundle_size}, "PACK", timeout if on_gpu else ATTEMPT_SECONDS))
     if not on_gpu:
         attempts.append(({"memory": 1}, "PACK", timeout))  # a bundle must ask for something
     if on_gpu and not free:
         log.warning("Waiting up to %g s for %d free GPUs; --placement-timeout changes that.", timeout, count)
     for bundle, strategy, seconds in attempts:
-        made = _thread.submit(placement_group, [bundle] * count, strategy)  # there, Ctrl-C cannot lose its handle
+        bundles = [bundle] * (count // bundle_size)
+        made = _thread.submit(placement_group, bundles, strategy)  # there, Ctrl-C cannot lose its handle
         try:
             group = made.result()
             ready, deadline = group.ready(), time.monotonic() + seconds
@@ -160,7 +167,8 @@ def reserve(
         finally:
             if ray.is_initialized():  # at the program's end Ray may have gone first, and a call would start another
                 remove_placement_group(made.result())
+    together = f" in groups of {bundle_size} on one node" if bundle_size > 1 else ""
     raise ConfigError(
-        f"The workers need {count} {resource}s, but after {timeout:g} s the Ray cluster has "
+        f"The workers need {count} {resource}s{together}, but after {timeout:g} s the Ray cluster has "
         f"{ray.available_resources().get(resource, 0):g} free. --placement-timeout sets the wait."
     )

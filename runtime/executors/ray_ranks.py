@@ -1,6 +1,7 @@
 """The ranks as Ray actors, one for each GPU of a placement group."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,14 +30,18 @@ class RayRanks:
             raise ConfigError("Ray chooses the GPUs, so use --device cuda; CUDA_VISIBLE_DEVICES limits its choice.")
         cleanup.enter_context(ray_cluster.connect())
         self.device = config.device if config.device != "auto" else ray_cluster.default_device()
-        count, on_gpu = config.tensor_parallel_size, self.device != "cpu"
+        count, on_gpu = config.workers_per_engine, self.device != "cpu"
         each = config.ranks_per_gpu if on_gpu else 1
-        group = cleanup.enter_context(ray_cluster.reserve(count // each, on_gpu, config.placement_timeout, check))
+        # A bundle lies on one node, so with pipeline stages each holds whole stages.
+        bundle_ranks = math.lcm(each, config.tensor_parallel_size) if config.pipeline_parallel_size > 1 else each
+        group = cleanup.enter_context(
+            ray_cluster.reserve(count // each, on_gpu, config.placement_timeout, check, bundle_ranks // each)
+        )
         self._actors: list[Any] = []
         self._local_ranks = FreezeWatch({})  # the actors on this node
         cleanup.callback(self._kill)
         for rank in range(count):
-            strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // each)
+            strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank // bundle_ranks)
             gpus = int(10_000 / each) / 10_000 if on_gpu else 0  # Ray counts in ten-thousandths
             actor = ray.remote(WorkerActor).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
             self._actors.append(actor.remote())

@@ -45,11 +45,12 @@ def with_worker_process(config: EngineConfig) -> EngineConfig:
 def advice_for_gpus(config: EngineConfig, gpus: int) -> str:
     """What to change, if there are only so many GPUs."""
     sizes = range(1, config.data_parallel_size)
-    workers = {size: size * config.tensor_parallel_size for size in sizes}
+    workers = {size: size * config.workers_per_engine for size in sizes}
     each = config.ranks_per_gpu
     if fitting := [size for size, count in workers.items() if count <= gpus * each and count % each == 0]:
         return f"Lower --data-parallel-size to {fitting[-1]}"
-    return "Lower --tensor-parallel-size" + (" and --data-parallel-size" if sizes else "")
+    stages = " or --pipeline-parallel-size" if config.pipeline_parallel_size > 1 else ""
+    return f"Lower --tensor-parallel-size{stages}" + (" and --data-parallel-size" if sizes else "")
 
 
 def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> WorkerConfig:

@@ -19,8 +19,16 @@ HOLD_POLLS, RELEASE_POLLS = 20, 3
 
 class MemoryDemand:
     def __init__(
-        self, ledger: Ledger, running: Collection[Request], waiting: WaitingQueue, max_num_seqs: int, max_budget: int
+        self,
+        ledger: Ledger,
+        running: Collection[Request],
+        waiting: WaitingQueue,
+        max_num_seqs: int,
+        max_budget: int,
+        stages: int,
     ) -> None:
+        self._steps_ahead = LOOKAHEAD_STEPS + stages - 1  # Each further pipeline stage delays a confirmation by a step.
+        self.lookahead_tokens = self._steps_ahead * max_budget  # the most that are computed in those steps
         self._ledger, self._running, self._waiting = ledger, running, waiting
         self._max_num_seqs, self._max_budget = max_num_seqs, max_budget
         self._starved_polls = 0
@@ -40,7 +48,7 @@ class MemoryDemand:
     def bytes_evicted_soon(self, shrink: bool) -> int:
         """How much of the prefix cache may be evicted within the next few steps."""
         ledger = self._ledger
-        growth = LOOKAHEAD_STEPS * (self._max_budget * ledger.geometry.token_bytes + 2 * ledger.geometry.state_bytes)
+        growth = self._steps_ahead * (self._max_budget * ledger.geometry.token_bytes + 2 * ledger.geometry.state_bytes)
         return max(ledger.table.mapped_bytes + growth - ledger.grant.reachable_bytes, SHRINK_BYTES if shrink else 0)
 
     def _should_release_memory(self, polled: bool) -> bool:
@@ -51,7 +59,7 @@ class MemoryDemand:
 
     def _expected_bytes(self, shrink: bool) -> int:
         """Memory to hold beyond what is mapped, so that no request waits for the pool to grow."""
-        geometry, max_tokens = self._ledger.geometry, LOOKAHEAD_STEPS * self._max_budget
+        geometry, max_tokens = self._ledger.geometry, self.lookahead_tokens
         size, tokens = 0, 0
         for request in islice(self._waiting, min(self._max_num_seqs - len(self._running) + 1, MAX_LOOKAHEAD_REQUESTS)):
             count = min(request.committed_length, max_tokens - tokens)

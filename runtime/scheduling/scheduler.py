@@ -42,6 +42,7 @@ class SchedulerLimits:
     host_block_tokens: int = HOST_BLOCK_TOKENS
     speculation: Speculation | None = None
     chunked_prefill: bool = True  # An encoder needs all of a prompt in one step.
+    stages: int = 1  # of the pipeline
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Scheduler:
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
         stats.ceiling_bytes, stats.pool_bytes = ledger.grant.ceiling, 0
         self._demand = MemoryDemand(
-            ledger, self.running, self.waiting, limits.max_num_seqs, limits.max_num_batched_tokens
+            ledger, self.running, self.waiting, limits.max_num_seqs, limits.max_num_batched_tokens, limits.stages
         )
         self._max_running = min(limits.max_num_seqs, geometry.slots - 1)
         self._has_windows = any(group.window for group in geometry.groups)
@@ -226,10 +227,14 @@ class Scheduler:
         self._max_new_tokens: list[int] = []
         self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
 
+    def _running_for_step(self) -> list[Request]:
+        """The running requests that may take part in the coming step, in order."""
+        return list(self.running)
+
     def _schedule_running(self) -> bool:
         """Schedule the running requests in order, and preempt the last ones. False if one of them lacked memory."""
         ledger, snapshots, had_memory = self.ledger, self.slots.snapshots, True
-        for nth, request in enumerate(list(self.running), 1):
+        for nth, request in enumerate(self._running_for_step(), 1):
             if request.req_id < 0 or not self._budget_left:  # it was just preempted, and so were all after it
                 break
             length, computed = request.scheduled_length, request.num_computed_tokens
@@ -388,7 +393,7 @@ class Scheduler:
         if not samples:
             next_count = min(length - computed, self._budget)
             ledger.prefetch(req_id, self._tokens_to_map(computed + next_count, next_count), length)
-            soon = min(length - computed, LOOKAHEAD_STEPS * self.limits.max_num_batched_tokens)
+            soon = min(length - computed, self._demand.lookahead_tokens)
             self._demand.growth += ledger.geometry.bytes_for(soon + ledger.geometry.tile)  # its state is for a snapshot
             return
         request.scheduled_length += 1 + drafts

@@ -1,6 +1,7 @@
 """Sets up a worker's KV cache from its layers' cache specs: the layout, the attention over it, and its ceiling."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -67,13 +68,18 @@ def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends:
 
 
 def build_attention(
-    config: WorkerConfig, shard: Shard, backends: Backends, mapper: Mapper, first_layer: int = 0
+    config: WorkerConfig,
+    shard: Shard,
+    backends: Backends,
+    mapper: Mapper,
+    first_layer: int = 0,
+    places: Sequence[int] = (),
 ) -> Attention:
-    """For the layers of `config.model`, which are the cache's from `first_layer` on."""
+    """For the layers of `config.model`, which are the cache's from `first_layer` on, or else those at `places`."""
     geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
     tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
     adjusts_scores = config.model.adjusts_scores
-    own = range(first_layer, first_layer + config.model.cached_layers)
+    own = places or range(first_layer, first_layer + config.model.cached_layers)
     kv_groups, groups = [group for group in geometry.kv_groups if any(n in own for n in group.layers)], []
     for group in kv_groups:
         if rope_dim := _rope_dim(group.spec):
@@ -92,10 +98,10 @@ def build_attention(
     group_of = {layer: index for index, group in enumerate(kv_groups) for layer in group.layers}
     ropes = rope_tables(config.model, config.max_model_len, device)
     layers = [
-        AttentionLayer(first, second, ropes[n - first_layer], group_of[n])
+        AttentionLayer(tensors[n][0], tensors[n][1], ropes[layer], group_of[n])
         if n in group_of
-        else recurrent_layer(first.view(dtype), second)
-        for n, (first, second) in zip(own, tensors[first_layer:], strict=False)
+        else recurrent_layer(tensors[n][0].view(dtype), tensors[n][1])
+        for layer, n in enumerate(own)
     ]
     for layer in range(config.model.cached_layers, config.model.layers):
         owner = layers[config.model.cache_owner(layer)]

@@ -112,6 +112,8 @@ def load_weights(
             cache_scale_factors(checkpoint, config.model) if checkpoint and config.kv_cache_dtype == "fp8" else {}
         )
         options.loaded.record(weights, declared)
+        if checkpoint and shard.layers:
+            checkpoint.excuse(*(f"model.layers.{n}." for n in range(config.model.layers) if n not in shard.layers))
         # Only rank 0 reads every tensor.
         if checkpoint and reads_all and shard.rank == 0 and not options.is_inherited:
             report_unused(config.model, checkpoint.unread_names())

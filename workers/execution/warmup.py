@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
+from torch import Tensor
 
 from vattn.kvmem.geometry import round_up
 from vattn.kvmem.ledger import Ledger
@@ -54,15 +55,18 @@ def one_slot(mapper: Mapper, length: int) -> Iterator[int]:
     apply_plan()
 
 
-def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler) -> float:
-    """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache."""
+def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler | None) -> float:
+    """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache.
+
+    A pipeline stage without the model's head has no `sampler`.
+    """
     length = min(PROMPT_TOKENS, config.max_model_len)
     with one_slot(mapper, length) as req_id:
         return _run_steps(config, mapper, runner, sampler, req_id, length)
 
 
 def _run_steps(
-    config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler, req_id: int, length: int
+    config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler | None, req_id: int, length: int
 ) -> float:
     def batch(prefills: list[int], decodes: int, shared: bool = False) -> Batch:
         counts = np.array(prefills + [1] * decodes)
@@ -75,18 +79,7 @@ def _run_steps(
     # The largest first, so that later steps fit the blocks that torch keeps from it.
     largest = batch([length] * max(config.max_num_batched_tokens // length, 1), 2, shared=True)
     hidden = runner.run(largest, every_token=True)
-    rows = np.zeros(min(MAX_LOGITS_ROWS, config.max_num_seqs), int)
-    for temperature, repetition_penalty in product((1, 0), (1.0, 1.5)):
-        costly = Sampling(
-            temperature=temperature, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, repetition_penalty=repetition_penalty
-        )
-        sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
-        sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, SamplerOutput(rows))
-        sampler.update(Step(released=[req_id]))
-    for few in (1, 9):  # the head has kernels of its own for these
-        runner.logits(hidden[:few])
-    with MatmulRecorder() as matmuls:
-        runner.logits(hidden[: len(rows)])
+    matmuls = _run_head(config, runner, sampler, hidden, req_id) if sampler else MatmulRecorder()
     del hidden, image_features
     for prefills in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
         runner.run(batch(prefills, 1))  # a back end may have other kernels for these
@@ -101,3 +94,19 @@ def _run_steps(
     end = mapper.backend.mark()
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / len(largest.token_ids)
+
+
+def _run_head(config: WorkerConfig, runner: Runner, sampler: Sampler, hidden: Tensor, req_id: int) -> MatmulRecorder:
+    rows = np.zeros(min(MAX_LOGITS_ROWS, config.max_num_seqs), int)
+    for temperature, repetition_penalty in product((1, 0), (1.0, 1.5)):
+        costly = Sampling(
+            temperature=temperature, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, repetition_penalty=repetition_penalty
+        )
+        sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
+        sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, SamplerOutput(rows))
+        sampler.update(Step(released=[req_id]))
+    for few in (1, 9):  # the head has kernels of its own for these
+        runner.logits(hidden[:few])
+    with MatmulRecorder() as matmuls:
+        runner.logits(hidden[: len(rows)])
+    return matmuls

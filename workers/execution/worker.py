@@ -122,11 +122,13 @@ class Worker:
         else:
             runner = Runner(model, attention, graph_requests, config.max_num_batched_tokens)
         runner.adapters = self._adapters
-        return runner, Sampler(
-            runner.logits, config.model.vocab_size, attention.kernels, runner.last_tokens, config.logprobs_mode
-        )
+        return runner, self._build_sampler(runner)
 
-    def _warm_up(self, runner: Runner, sampler: Sampler) -> float:
+    def _build_sampler(self, runner: Runner) -> Sampler:
+        config, kernels = self._config, runner.attention.kernels
+        return Sampler(runner.logits, config.model.vocab_size, kernels, runner.last_tokens, config.logprobs_mode)
+
+    def _warm_up(self, runner: Runner, sampler: Sampler | None) -> float:
         if self._adapters:  # Steps with adapters have other kernels, and graphs of their own.
             self._adapters.start_warm_up()
             warm_up(self._config, self._mapper, runner, sampler)

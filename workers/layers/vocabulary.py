@@ -26,7 +26,16 @@ class Vocabulary:
             source = Source(name, (config.vocab_size, config.hidden_size), part)
             return Parameter([source], padding=self._rows - len(part))
 
-        if tied := _tied_tensor(context, embedding, head):
+        tied, self._embeds = _tied_tensor(context, embedding, head), context.is_first_stage
+        if not (self._embeds and context.is_last_stage):
+            context.leave_to_other_stages(embedding, head)
+            context.weights.aliases |= {embedding: tied, head: tied} if tied else {}
+            self.embedding = context.weights.empty((0, config.hidden_size))  # The runner reads its dtype and width.
+            if self._embeds:
+                self.embedding = context.quant.declare_tensor(parameter(tied or embedding))
+            elif context.is_last_stage:
+                self._head = context.quant.declare_unquantized_matmul(parameter(tied or head))
+        elif tied:
             self.embedding = context.quant.declare_tensor(parameter(tied))
             self._head = matmul_with(self.embedding)
             context.weights.aliases |= {embedding: tied, head: tied}
@@ -35,6 +44,9 @@ class Vocabulary:
             self._head = context.quant.declare_unquantized_matmul(parameter(head))
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        """A pipeline stage after the first is given the residual stream in place of token ids, and starts from that."""
+        if not self._embeds:
+            return token_ids
         if self._shard.size == 1:
             return F.embedding(token_ids, self.embedding)
         local = token_ids - self._first_token
@@ -62,7 +74,7 @@ def _tied_tensor(context: LayerContext, embedding: str, head: str) -> str | None
         return embedding
     if embedding not in checkpoint or checkpoint.are_copies(embedding, head):
         return head
-    if context.shard.rank == 0:
+    if context.shard.rank == 0 and context.is_first_stage:
         log.warning(
             "The config of %s has tie_word_embeddings, but its %s differs from its embedding. Both are used as stored.",
             context.config.name,

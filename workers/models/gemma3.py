@@ -8,6 +8,7 @@ from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Residual
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.model_output import final_norm
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
@@ -34,14 +35,19 @@ def rounded_sqrt(size: int, dtype: torch.dtype) -> float:
     return torch.tensor(size**0.5, dtype=dtype).item()
 
 
+def embedding_scale(context: LayerContext) -> float:
+    return rounded_sqrt(context.config.hidden_size, context.weights.dtype) if context.is_first_stage else 1
+
+
 class Gemma3:
     qk_norm = True
 
     def __init__(self, context: LayerContext) -> None:
         self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
-        self.blocks = [Block(context, f"model.layers.{layer}", self.qk_norm) for layer in range(context.config.layers)]
-        self.norm = RmsNorm(context, "model.norm", offset=1)
-        self.embedding_scale = rounded_sqrt(context.config.hidden_size, context.weights.dtype)
+        self.blocks = [Block(context, f"model.layers.{layer}", self.qk_norm) for layer in context.layers]
+        self.first_layer = context.layers.start
+        self.norm = final_norm(context, "model.norm", offset=1)
+        self.embedding_scale = embedding_scale(context)
 
     def attend(self, attention: StepAttention, layer: int, qkv: Tensor) -> Tensor:
         return attention(layer, qkv)
@@ -50,7 +56,7 @@ class Gemma3:
         x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
         if images:
             images.replace_embeddings(x.tensor)
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.blocks, self.first_layer):
             attended = self.attend(attention, layer, block.qkv_proj(block.pre_attention_norm(x)))
             x.tensor = attention.output_rows(layer, x.tensor)
             x += block.post_attention_norm(block.o_proj(attended))

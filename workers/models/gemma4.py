@@ -20,10 +20,11 @@ from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.linear import Split, replicated_linear
 from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.model_output import final_norm
 from vattn.workers.layers.norm import Normed, RmsNorm
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, split_by_head
 from vattn.workers.layers.vocabulary import Vocabulary
-from vattn.workers.models.gemma3 import rounded_sqrt
+from vattn.workers.models.gemma3 import embedding_scale, rounded_sqrt
 
 
 def _scale(context: LayerContext, name: str, size: int, factor: float = 1) -> Tensor:
@@ -140,10 +141,11 @@ class Gemma4:
         input_size = context.config.settings["hidden_size_per_layer_input"]
         self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
         self.layer_embeddings = LayerEmbeddings(context, input_size) if input_size else None
-        self.blocks = [Block(context, layer) for layer in range(context.config.layers)]
-        self.norm = RmsNorm(context, "model.norm")
+        self.blocks = [Block(context, layer) for layer in context.layers]
+        self.first_layer = context.layers.start
+        self.norm = final_norm(context, "model.norm")
         self.padding_id = context.config.settings["pad_token_id"] or 0
-        self.embedding_scale = rounded_sqrt(context.config.hidden_size, context.weights.dtype)
+        self.embedding_scale = embedding_scale(context)
 
     def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         """Every addition is a norm's result, which leaves no partial sums. So `x.tensor` is always the whole sum."""
@@ -152,7 +154,7 @@ class Gemma4:
             images.replace_embeddings(x.tensor)
             token_ids = token_ids.index_fill(0, images.rows.long(), self.padding_id)  # for the layers' own embeddings
         embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.blocks, self.first_layer):
             attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))
             embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
             x.tensor = attention.output_rows(layer, x.tensor)

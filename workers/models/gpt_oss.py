@@ -50,10 +50,10 @@ class Experts(MixtureOfExperts):
 class GptOss(Llama):
     def __init__(self, context: LayerContext) -> None:
         super().__init__(context)
-        heads, self._scores = context.config.heads, []
-        for layer in range(context.config.layers):
+        heads, self._scores = context.config.heads, {}
+        for layer in context.layers:
             sinks = Source(f"model.layers.{layer}.self_attn.sinks", (heads,), context.shard.part(heads))
-            self._scores.append(Scores(sinks=context.quant.declare_tensor(Parameter([sinks], torch.float32))))
+            self._scores[layer] = Scores(sinks=context.quant.declare_tensor(Parameter([sinks], torch.float32)))
 
     def build_mlp(self, context: LayerContext, layer: int) -> Experts:
         return Experts(context, f"model.layers.{layer}.mlp")

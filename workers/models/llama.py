@@ -11,6 +11,7 @@ from vattn.workers.layers.deferred import Activations, Deferred, Residual
 from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.model_output import final_norm
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
@@ -39,9 +40,10 @@ class Llama:
                 RmsNorm(context, f"model.layers.{layer}.post_attention_layernorm"),
                 self.build_mlp(context, layer),
             )
-            for layer in range(context.config.layers)
+            for layer in context.layers
         ]
-        self.norm = RmsNorm(context, "model.norm")
+        self.first_layer = context.layers.start
+        self.norm = final_norm(context, "model.norm")
 
     def build_projections(self, context: LayerContext, name: str) -> Projections:
         bias = context.config.attention_bias
@@ -59,7 +61,7 @@ class Llama:
         x, attend = Residual(self.vocabulary.embed(token_ids)), self.attend_with(attention)
         if images:
             images.replace_embeddings(x.tensor)
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.blocks, self.first_layer):
             attended = attend(layer, block.qkv_proj(block.attention_norm(x)))
             x.tensor = attention.output_rows(layer, x.tensor)
             x += block.o_proj(attended)

@@ -13,6 +13,7 @@ from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.gated_delta import GatedDeltaNet
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
+from vattn.workers.layers.model_output import final_norm
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import GatedQkvProjection, OutputProjection
 from vattn.workers.layers.vocabulary import Vocabulary
@@ -56,14 +57,15 @@ class Qwen3_5:
 
     def __init__(self, context: LayerContext) -> None:
         self.vocabulary = Vocabulary(context, "model.embed_tokens.weight", "lm_head.weight")
-        self.blocks = [Block(context, layer, self.interleaved) for layer in range(context.config.layers)]
-        self.norm = RmsNorm(context, "model.norm", offset=1)
+        self.blocks = [Block(context, layer, self.interleaved) for layer in context.layers]
+        self.first_layer = context.layers.start
+        self.norm = final_norm(context, "model.norm", offset=1)
 
     def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
         x = Residual(self.vocabulary.embed(token_ids))
         if images:
             images.replace_embeddings(x.tensor)
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.blocks, self.first_layer):
             attended = block.attention(block.attention_norm(x), attention, layer)
             x.tensor = attention.output_rows(layer, x.tensor)
             x += attended

@@ -3,12 +3,19 @@
 from dataclasses import replace
 
 from vattn.kvmem.spec import CacheSpec, LatentSpec, LayerSpec, StateSpec
+from vattn.workers.spec.pipeline.stages import common_layout
 from vattn.workers.spec.worker_config import WorkerConfig
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
+    """What a worker's cache is laid out for: its layers, or with pipeline stages, the places that all stages have."""
+    specs, stages = layer_specs(config, ranks), config.pipeline_parallel_size
+    return specs if stages == 1 else common_layout(specs, stages).specs
+
+
+def layer_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
     """One spec for each layer that has a cache: the model's, then any drafter's.
 
     A window that no request can fill counts as none, unless the layers that have one treat images differently.
@@ -30,5 +37,5 @@ def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
         for layer in delta.layers:
             specs[layer] = StateSpec((last_inputs, matrices), (ELEMENT_BYTES[config.dtype], ELEMENT_BYTES["float32"]))
     if config.speculative_config and (drafter := config.speculative_config.model):
-        specs += cache_specs(replace(config, model=drafter, speculative_config=None), ranks)
+        specs += layer_specs(replace(config, model=drafter, speculative_config=None), ranks)
     return tuple(specs)

@@ -31,6 +31,7 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
     disable_custom_all_reduce: bool = False
     speculative_config: Speculation | None = None

@@ -96,11 +96,15 @@ class Fanout:
 
 
 def merge(result: Result, later: Result) -> None:
-    """Keep the first rank's result, with the least memory, the longest stall and the first error of any rank."""
+    """Keep the first tokens of any rank, with the least memory, the longest stall and the first error."""
     if result.HasField("control"):
         result.control.error = result.control.error or later.control.error
         return
     step = result.step
+    if later.step.counts and not step.counts:  # Only the last pipeline stage has tokens.
+        merge(later, result)
+        result.CopyFrom(later)
+        return
     step.pool_bytes = min(step.pool_bytes, later.step.pool_bytes)
     step.stalled_seconds = max(step.stalled_seconds, later.step.stalled_seconds)
     step.memory_low |= later.step.memory_low

@@ -1,4 +1,4 @@
-"""A process that is one tensor-parallel rank. Ray runs it as an actor, and `main` as a plain subprocess."""
+"""A process that is one rank of an engine. Ray runs it as an actor, and `main` as a plain subprocess."""
 
 import datetime
 import os
@@ -19,6 +19,8 @@ from torch._C._distributed_c10d import TCPStore
 from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.serial import SerialThread
 from vattn.workers.execution.worker import Worker, open_device
+from vattn.workers.pipeline.links import open_links
+from vattn.workers.pipeline.worker import StageWorker
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
@@ -68,19 +70,28 @@ class RankProcess:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
         if placement.gpu is not None:
             config = replace(config, device=f"cuda:{placement.gpu}")
-        shard, thread = Shard(rank, len(placements), placement.ranks_on_device), SerialThread("vattn-worker")
+        stages = config.pipeline_parallel_size
+        size = len(placements) // stages  # A stage's ranks are consecutive.
+        stage, thread = rank // size, SerialThread("vattn-worker")
 
         def load() -> Worker:
             device = open_device(config.device)
             if device.type == "cpu":
                 torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
-            if shard.size > 1:
-                _join_group(shard, placement, device, rendezvous)
-            if config.disable_custom_all_reduce:
+            shard = Shard(rank % size, size, placement.ranks_on_device)
+            if len(placements) > 1:
+                _choose_network(rank, placement, device)
+                store = _open_store(*rendezvous)
+            if size > 1:
+                _join_group(shard, device, dist.PrefixStore(f"stage-{stage}", store) if stages > 1 else store)
+            if not config.disable_custom_all_reduce:
+                gpus = [(each.host, each.gpu) for each in placements[stage * size :][:size]]
+                small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
+                shard = replace(shard, small_all_reduce=small_all_reduce)
+            if stages == 1:
                 return open_worker(config, shard, placement.keeper)
-            gpus = [(each.host, each.gpu) for each in placements]
-            small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
-            return open_worker(config, replace(shard, small_all_reduce=small_all_reduce), placement.keeper)
+            links = open_links(store, stage, stages, shard.rank, device, COLLECTIVE_TIMEOUT)
+            return StageWorker(config, shard, stage, links)
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)
@@ -103,18 +114,21 @@ def _open_store(host: str, port: int, **options: Any) -> TCPStore:
             stderr.writelines(line for line in written if b"hostname of the client socket" not in line)
 
 
-def _join_group(shard: Shard, placement: Placement, device: torch.device, rendezvous: tuple[str, int]) -> None:
+def _choose_network(rank: int, placement: Placement, device: torch.device) -> None:
     interfaces = [name for name, all in psutil.net_if_addrs().items() if any(a.address == placement.host for a in all)]
     if interfaces:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interfaces[0])
     if placement.host == LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    if device.type == "cuda" and shard.ranks_on_device > 1:
+    if device.type == "cuda" and placement.ranks_on_device > 1:
         # NCCL refuses two ranks on one GPU of one host, so each claims to be on a host of its own.
-        os.environ.update(NCCL_HOSTID=f"vattn-rank-{shard.rank}", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_HOSTID=f"vattn-rank-{rank}", NCCL_IB_DISABLE="1")
+
+
+def _join_group(shard: Shard, device: torch.device, store: dist.Store) -> None:
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=_open_store(*rendezvous),
+        store=store,
         rank=shard.rank,
         world_size=shard.size,
         timeout=COLLECTIVE_TIMEOUT,

@@ -1,0 +1,1 @@
+"""What the driver and the workers both know of pipeline stages."""
