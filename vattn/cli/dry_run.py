@@ -18,6 +18,7 @@ from vattn.runtime.multimodel.settings import ModelSpec, SharingSettings, naming
 from vattn.runtime.text.tokenizer import load_tokenizer
 from vattn.runtime.vllm_settings import flag_spelling
 from vattn.workers.spec.model_config import ModelConfig
+from vattn.workers.spec.pipeline.stages import split_layers
 from vattn.workers.spec.worker_config import WorkerConfig
 
 Rows = Iterator[tuple[str, str]]
@@ -122,7 +123,11 @@ def _model_rows(config: EngineConfig, model: ModelConfig) -> Rows:
 
 def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     model, context = worker.model, worker.max_model_len
-    weights, description = weight_bytes(worker, config.tensor_parallel_size)
+    weights, description = weight_bytes(worker, config.workers_per_engine)
+    if config.pipeline_parallel_size > 1:
+        stages = split_layers(model.layers, config.pipeline_parallel_size)
+        yield "layers of the stages", ", ".join(str(len(layers)) for layers in stages)
+        description += "; this is the mean over the stages"
     yield "weights", f"about {format_size(weights)}, of {description}"
     if (speculation := worker.speculative_config) and speculation.model:
         yield "drafter", "counted in the cache below, but not in the weights"
