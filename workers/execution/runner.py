@@ -32,8 +32,7 @@ class Runner:
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
         """The hidden state of each request's last token, or of every token. Rows of padding may follow."""
         exact = self.attention.shape_of(batch)
-        if self.graphs and not graph and not (exact.prefills and every_token):
-            graph = self.graphs.shapes.smallest_for(exact)
+        graph = graph or self._graph_for(exact, every_token)
         token_ids = padded(batch.token_ids, (graph or exact).tokens)
         inputs = StepInputs(token_ids, self.attention.plan(batch, graph, every_token))
         if self.graphs and graph:
@@ -43,6 +42,9 @@ class Runner:
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.model
         return self.model.vocabulary.logits(hidden)
+
+    def _graph_for(self, exact: BatchShape, every_token: bool) -> BatchShape | None:
+        return self.graphs.shapes.smallest_for(exact) if self.graphs and not (exact.prefills and every_token) else None
 
     def _forward(self, batch: Batch, graph: BatchShape | None, inputs: StepInputs[Tensor]) -> Tensor:
         assert self.model

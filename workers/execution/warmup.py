@@ -107,6 +107,7 @@ def _run_head(config: WorkerConfig, runner: Runner, sampler: Sampler, hidden: Te
         sampler.update(Step(released=[req_id]))
     for few in (1, 9):  # the head has kernels of its own for these
         runner.logits(hidden[:few])
-    with MatmulRecorder() as matmuls:
+    matmuls = MatmulRecorder()
+    with matmuls:
         runner.logits(hidden[: len(rows)])
     return matmuls

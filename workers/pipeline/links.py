@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.distributed_c10d import GroupName
 
 SENDER, RECEIVER = 0, 1  # the ranks of a link
@@ -38,12 +39,12 @@ class Links:
 
 
 def open_links(
-    store: dist.Store, stage: int, stages: int, rank: int, device: torch.device, timeout: datetime.timedelta
+    store: Store, stage: int, stages: int, rank: int, device: torch.device, timeout: datetime.timedelta
 ) -> Links:
     """Every rank of every stage calls this. `rank` counts within the stage."""
 
     def link(sending_stage: int, role: int) -> Any:
-        own_store = dist.PrefixStore(name := f"link-{sending_stage}-{rank}", store)
+        own_store = PrefixStore(name := f"link-{sending_stage}-{rank}", store)
         if device.type == "cpu":
             return dist.ProcessGroupGloo(own_store, role, 2, timeout)
         options = dist.ProcessGroupNCCL.Options()

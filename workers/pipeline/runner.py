@@ -20,7 +20,7 @@ class StageRunner(Runner):
     ) -> None:
         super().__init__(model, attention, graph_requests, graph_tokens)
         self.links = Links()  # Until the worker sets them, it runs alone and on zeros, which is how it warms up.
-        self.is_first, self.is_last = layers.start == 0, layers.stop == len(attention.layers)
+        self._is_first, self._is_last = layers.start == 0, layers.stop == len(attention.layers)
         embedding = model.vocabulary.embedding
         rows = max(shape.tokens for shape in self.graphs.shapes.all) if self.graphs else 0
         # [tokens, hidden_size]. Every graph reads its input here, and leaves its output here for the next stage.
@@ -29,20 +29,16 @@ class StageRunner(Runner):
 
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
         """Before the last stage, the result is the residual stream of every token."""
-        graph, tokens = graph or self._graph_for(batch, every_token), len(batch.token_ids)
-        if not self.is_first:
+        graph, tokens = graph or self._graph_for(self.attention.shape_of(batch), every_token), len(batch.token_ids)
+        if not self._is_first:
             self._received = self._receive(tokens, graph)
-        if self.is_last:
+        if self._is_last:
             hidden = super().run(batch, every_token, graph)
         else:
             hidden = self._run_every_token(batch, graph)
             self.links.send(hidden[:tokens])
         self._received = None
         return hidden
-
-    def _graph_for(self, batch: Batch, every_token: bool) -> BatchShape | None:
-        exact = self.attention.shape_of(batch)
-        return self.graphs.shapes.smallest_for(exact) if self.graphs and not (exact.prefills and every_token) else None
 
     def _receive(self, tokens: int, graph: BatchShape | None) -> Tensor:
         """Padding rows are zeros. Layers add to them in place, so over many steps they would overflow otherwise."""

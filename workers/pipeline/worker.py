@@ -47,7 +47,8 @@ class StageWorker(Worker):
     @property
     def _runner(self) -> StageRunner:
         assert self._parts, "the worker is closed"
-        assert isinstance(runner := self._parts[0], StageRunner)
+        runner = self._parts[0]
+        assert isinstance(runner, StageRunner)
         return runner
 
     def _build_decoder(self, backends: Backends) -> tuple[Runner, Sampler]:

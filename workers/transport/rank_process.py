@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.serial import SerialThread
@@ -83,7 +83,7 @@ class RankProcess:
                 _choose_network(rank, placement, device)
                 store = _open_store(*rendezvous)
             if size > 1:
-                _join_group(shard, device, dist.PrefixStore(f"stage-{stage}", store) if stages > 1 else store)
+                _join_group(shard, device, PrefixStore(f"stage-{stage}", store) if stages > 1 else store)
             if not config.disable_custom_all_reduce:
                 gpus = [(each.host, each.gpu) for each in placements[stage * size :][:size]]
                 small_all_reduce = open_symmetric_all_reduce(gpus, getattr(torch, config.dtype), device)
@@ -125,7 +125,7 @@ def _choose_network(rank: int, placement: Placement, device: torch.device) -> No
         os.environ.update(NCCL_HOSTID=f"vattn-rank-{rank}", NCCL_IB_DISABLE="1")
 
 
-def _join_group(shard: Shard, device: torch.device, store: dist.Store) -> None:
+def _join_group(shard: Shard, device: torch.device, store: Store) -> None:
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=store,
