@@ -52,8 +52,10 @@ def test_preempted_and_offloaded_requests_keep_their_tokens(tiny):
     with staged(tiny, kv_cache_memory="80KiB", page_size=4096, kv_offloading_size="1MiB") as llm:
         results = llm.generate(prompts, greedy(60))
         assert llm.stats().preemptions
+        for crowding in random_prompts([150] * 4, seed=1):  # twice what the pool holds
+            llm.generate(crowding, greedy(1))
         again = llm.generate(prompts, greedy(4))
-    assert any(result.num_cached_tokens for result in again)
+    assert any(result.num_cached_tokens >= 64 for result in again)
     for result in results + again:
         assert_greedy(tiny, result)
 
