@@ -18,6 +18,12 @@ class Shard:
     # This is tried before NCCL. It sums a tensor in place, or returns False for one that it does not take.
     small_all_reduce: Callable[[torch.Tensor], bool] | None = None
     layers: range | None = None  # those of its pipeline stage; None for all
+    stage: int = 0
+
+    @property
+    def rank_in_engine(self) -> int:
+        """Counted over all pipeline stages."""
+        return self.stage * self.size + self.rank
 
     def part(self, total: int) -> range:
         """This rank's share of `total` things. Where there are more ranks than things, several hold each."""

@@ -167,6 +167,8 @@ class Request:
             sampling.stop_token_ids.extend(token for token in self.stop_ids if token < vocab_size)
         if params.logprobs is not None:
             sampling.logprobs = params.logprobs
+            if params.top_k == 1:  # It is sampled greedily, but processed log-probabilities must show the cut.
+                sampling.top_k = 1
         if params.prompt_logprobs is not None:
             sampling.prompt_logprobs = params.prompt_logprobs
             sampling.prompt_logprobs_from = len(self.prompt_logprobs) + 1

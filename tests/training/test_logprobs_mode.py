@@ -23,6 +23,7 @@ CASES = [
         {"temperature": 2, "top_k": 9, "top_p": 0.6},
         [TemperatureLogitsWarper(2.0), TopKLogitsWarper(9), TopPLogitsWarper(0.6)],
     ),
+    ({"top_k": 1}, [TopKLogitsWarper(1)]),
     ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
 ]
 

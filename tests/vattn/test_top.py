@@ -70,9 +70,7 @@ def test_it_shows_a_servers_pages_and_nothing_that_a_client_wrote(vattn, tiny_si
 def test_the_pages_can_be_read_while_requests_come_and_go(tiny_site):
     llm, _ = tiny_site
     engine, seen = llm._frontend.engine, []
-    harm_under_load(
-        llm, lambda: seen.extend(engine.occupancy().slots), tokens=100
-    )  # one reading is sure to be under load
+    harm_under_load(llm, lambda: seen.extend(engine.occupancy().slots), tokens=100)  # so one reading is under load
     with ThreadPoolExecutor(1) as pool:
         work = pool.submit(llm.generate, [[5] * length for length in range(150, 400, 25)], greedy(40), use_tqdm=False)
         while not work.done():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TypeVar
@@ -68,13 +69,14 @@ class Worker:
             geometry = geometry_without_cache(config, memory.granularity)
         else:
             geometry = cache_geometry(config, specs, backends, memory)
-        self._weights, self._tensor_reader = WeightStore(memory), TensorReader(device, shard.rank)
+        self._weights, self._tensor_reader = WeightStore(memory), TensorReader(device, shard.rank_in_engine)
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
         self._adapters: Adapters | None = None
         if self._mapper.side_memory is not None:
             self._adapters = Adapters(config, self._mapper.side_memory, geometry.slots)
         self._activation_bytes = 0  # what torch's allocator gave up for sleep, and takes again on waking
+        self._max_activation_bytes = sys.maxsize  # A trainer in this process shares the allocator, and may free more.
         self._memory_monitor = LowMemoryMonitor(memory)
         self._requests = RunningRequests(geometry.slots)
         try:
@@ -107,7 +109,8 @@ class Worker:
                 log.warning("Nothing will be offloaded: this model computes a token faster than it can be fetched.")
                 self._close_offload()
             # Torch keeps the blocks of the warm-up's peak, and they are the lasting reserve for activations.
-            used = self._weights.size + torch.cuda.memory_reserved(device) - before
+            self._max_activation_bytes = torch.cuda.memory_reserved(device) - before
+            used = self._weights.size + self._max_activation_bytes
         if config.model.pooling:  # The warm-up needs the sampler, which is of no use after it.
             self._parts = parts[0], Pooler(config.model, self._mapper.geometry.slots, device)
         return cache_ceiling(config, shard, self._mapper.backend, used)
@@ -257,13 +260,15 @@ class Worker:
                 return f"The weights could not be kept in host memory. {error}"
         if self._on_gpu:
             before = torch.cuda.memory_reserved(self._device)
-            self._activation_bytes = max(self._activation_bytes, before - _torch_bytes(self._device))
+            freed = before - _torch_bytes(self._device)
+            self._activation_bytes = min(max(self._activation_bytes, freed), self._max_activation_bytes)
         return ""
 
     def _wake_up(self, skipped: Collection[str]) -> str:
         """Returns why it could not. The weights come back at their old addresses, so the graphs stay valid."""
         assert self._parts, "the worker is closed"
         runner = self._parts[0]
+        _torch_bytes(self._device)  # Pages cannot come from the blocks that a trainer has left in torch's cache.
         try:
             if runner.model:
                 self._weights.return_to_device()

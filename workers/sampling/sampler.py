@@ -124,11 +124,11 @@ class Sampler:
     def _score(self, raw: Tensor, penalized: Tensor, tokens: Tensor, rows: Tensor, settings: np.ndarray) -> Scores:
         """The scores of some rows' new tokens. `settings` are those rows'."""
         logits, tokens = (penalized if self._scores_processed else raw)[rows], tokens[rows]
-        if self._scores_processed and settings["temperature"].any():
+        if self._scores_processed and (settings["temperature"].any() or settings["top_k"].any()):
             names = "temperature", "top_k", "top_p", "min_p"
             temperature, top_k, top_p, min_p = upload(self._device, *(settings[name] for name in names))
             has_nucleus = (settings["temperature"] > 0) & (settings["top_p"] < 1)
-            min_logit = least_logits(logits, settings, temperature, top_k, min_p).where(temperature > 0, -torch.inf)
+            min_logit = least_logits(logits, settings, temperature, top_k, min_p)
             nucleus = top_p.where(temperature > 0, 1) if has_nucleus.any() else None
             logits = as_sampled(logits, tokens, min_logit, temperature, nucleus)
         return score(logits, tokens, int(settings["logprobs"].max()), self._as_logits)
@@ -157,5 +157,5 @@ def least_logits(logits: Tensor, settings: np.ndarray, temperature: Tensor, top_
     if max_k := int(settings["top_k"].max()):
         top_k = top_k.long()
         kth = logits.topk(max_k).values.gather(1, (top_k[:, None] - 1).clamp(min=0))[:, 0]
-        least = torch.where(top_k > 0, torch.maximum(least, kth), least)
+        least = torch.where(top_k > 0, torch.fmax(least, kth), least)  # a greedy row has NaN so far
     return least

@@ -78,7 +78,7 @@ class RankProcess:
             device = open_device(config.device)
             if device.type == "cpu":
                 torch.set_num_threads(placement.threads or max(_cores() // placement.ranks_on_device, 1))
-            shard = Shard(rank % size, size, placement.ranks_on_device)
+            shard = Shard(rank % size, size, placement.ranks_on_device, stage=stage)
             if len(placements) > 1:
                 _choose_network(rank, placement, device)
                 store = _open_store(*rendezvous)

@@ -142,7 +142,7 @@ class LocalService:
 
     async def world_size(self, model: str | None, include_dp: bool) -> int:
         config = self._directory.resolve(model).frontend.config
-        return config.num_workers if include_dp else config.tensor_parallel_size
+        return config.num_workers if include_dp else config.workers_per_engine
 
     def _engines(self) -> dict[str, Engine]:
         """By their labels, which are numbers from 0. Under Ray Serve they begin with the Serve replica's name."""

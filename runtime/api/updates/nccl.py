@@ -80,7 +80,7 @@ class NcclTransport(Transport):
             raise EngineError("A replica has stopped for good, so the NCCL group cannot form. Restart the server.")
         if not self._is_awake:  # Once the trainer has the id, it would wait for the workers for ever.
             raise EngineError("The engine is asleep; wake it up first, if only with the tag weights.")
-        info, ranks = self._info, self._frontend.config.tensor_parallel_size
+        info, ranks = self._info, self._frontend.config.workers_per_engine
         unique_id = (self._given_id or self._fetch_unique_id()).hex()
         join = Join(action="join", unique_id=unique_id, first_rank=0, world_size=info.world_size, timeout=self._timeout)
         self._between_steps(lambda replica: join | {"first_rank": info.rank_offset + replica * ranks})
