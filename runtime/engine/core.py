@@ -254,7 +254,7 @@ class Engine:
 
     def _queue(self, requests: Sequence[Request]) -> None:
         """Take the requests of one call. Those that have run before, here or on a lost replica, go first."""
-        if self._held.reasons:
+        if self._held.reasons or not self.has_weights:
             return self._held.calls.append(requests)
         if refusal := self.weights.refusal:
             self._refuse(requests, refusal)

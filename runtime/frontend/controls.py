@@ -34,6 +34,10 @@ class Controls:
             self._engine.reset_prefix_cache()
 
     def resume(self) -> None:
+        if self._engine.is_sleeping:  # The requests that the pause has kept must now wait for the weights.
+            for replica in replicas_of(self._engine):
+                replica.hold("sleep", "wait")
+            self._release_if_awake()  # another thread may have woken it meanwhile
         release_requests(self._engine, "pause")
         for replica in replicas_of(self._engine):
             replica.is_refusing = False

@@ -83,6 +83,17 @@ def test_requests_can_be_kept_through_a_sleep(llm, threads, tiny, level):
     assert_are_from([reference(tiny)], running.result())
 
 
+def test_kept_requests_wait_for_the_weights_if_the_pause_ends_during_a_sleep(llm, threads, tiny):
+    running = interrupt(llm, threads, lambda: llm.pause_generation(mode="keep"))
+    llm.sleep()
+    llm.resume_generation()
+    llm.wake_up(tags=["weights"])
+    llm.update_weights({})
+    assert llm.stats().waiting == 1
+    llm.wake_up()
+    assert_are_from([reference(tiny)], running.result())
+
+
 def test_closing_a_paused_engine_fails_the_requests_that_it_holds(llm, threads):
     running = interrupt(llm, threads, lambda: llm.pause_generation(mode="keep"))
     llm.close()

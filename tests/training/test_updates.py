@@ -13,6 +13,7 @@ from tests.support import greedy, random_prompts, reference, token_ids, wait_unt
 from tests.training.support import ENGINE, stop_after_tokens, trained
 from vattn import LLM, EngineError, InvalidRequestError
 from vattn.runtime.executors import tensor_messages
+from vattn.workers.fallback import probe
 from vattn.workers.updates import tensors
 
 PROMPT, NORM = random_prompts([40])[0], "model.norm.weight"
@@ -214,6 +215,17 @@ def test_the_fallback_takes_updates_of_its_own_modules_tensors_too(tmp_path):
     with LLM(model, **ENGINE) as llm:
         llm.update_weights((changed := trained(model)).state_dict())
         assert_is(llm, changed)
+
+
+def test_the_fallback_takes_the_names_of_its_modules_and_wakes_without_running(tmp_path, monkeypatch):
+    model = save_family(tmp_path, "granitemoe", num_local_experts=4)  # Its router is stored under another name.
+    with LLM(model, **ENGINE) as llm:
+        monkeypatch.delattr(probe.Probe, "_hidden")  # It has collectives, in which a rank would wait for a failed one.
+        for seed in 1, 2:
+            llm.sleep(2)
+            llm.wake_up()
+            llm.update_weights((changed := trained(model, seed)).named_parameters())
+            assert_is(llm, changed)
 
 
 def test_dummy_weights_come_from_the_seed(tiny):

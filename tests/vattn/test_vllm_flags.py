@@ -179,6 +179,7 @@ def test_the_other_commands_take_the_syntax_and_keep_their_own_flags():
         ("m -cc 3 -cc.mode=1", "to be a JSON object"),
         ("m other --served-model-name x", "needs 2 names"),
         ("--port 1", "Missing argument"),
+        ("m --api-key=k l", "takes one key, and another word follows it"),
         ("--served-model-name x m --api-key k l", "Give it first, or with --model"),
         ("m --quantization gguf", "(--quantization) must be one of fp8"),
         ("m --config /no/such.yaml", "Cannot read /no/such.yaml"),

@@ -63,6 +63,8 @@ def rewrite(arguments: Sequence[str], options: Mapping[str, TyperOption], positi
         values = {name: value for name, value in from_file.items() if name not in values} | values
     if not positionals and line.last_values:
         positionals.append(line.take_trailing_model())
+    if len(positionals) > 1 and line.may_have_stray_key:  # It would be logged, and sent to the Hub as a model's name.
+        raise ConfigError("--api-key=KEY takes one key, and another word follows it. For several, leave out the =.")
     if line.unknown:  # Typer reports it, with the nearest flag.
         return [*line.unknown, "--", *positionals]
     settings = translate(values, options, as_flags=True)
@@ -76,6 +78,7 @@ class _CommandLine:
         self.values: dict[str, Any] = {}  # by the flag's name
         self.positionals: list[str] = []
         self.unknown: list[str] = []
+        self.may_have_stray_key = False
         # For each flag that had several values after it: its name, its list of values, and the last one's index.
         self.last_values: list[tuple[str, list[str], int]] = []
 
@@ -108,6 +111,7 @@ class _CommandLine:
         name, arity, _ = spelling
         arity = Arity.ONE if dotted_key else arity
         words = [attached_value] if equals else self._take_values(spelled, name, arity, rest)
+        self.may_have_stray_key |= bool(name == "api_key" and equals and rest and not rest[0].startswith("-"))
         if dotted_key:
             self._set_dotted(self.values, name, dotted_key, words[0])
         elif arity is Arity.SWITCH:

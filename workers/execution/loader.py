@@ -43,6 +43,13 @@ class Model(Protocol):
     def forward(self, token_ids: torch.Tensor, attention: StepAttention) -> torch.Tensor: ...
 
 
+@dataclass
+class Findings:
+    """What the first load has found by running the model. Waking runs nothing, as a peer may have failed to load."""
+
+    gathers: list[bool] | None = None  # on the Transformers fallback: see `finish_loading`
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     """For the model that a worker serves, as opposed to a drafter."""
@@ -51,24 +58,24 @@ class LoadOptions:
     skipped: Collection[str] = ()  # tensors to leave unfilled, since an update will bring them
     adapt: Adapt | None = None
     is_inherited: bool = False  # The arena holds all the values already.
+    findings: Findings = field(default_factory=Findings)
 
 
 class FallbackModel(Model, Protocol):
     """A model of the Transformers fallback, which learns about the model's code by running it."""
 
-    def finish_loading(self) -> None: ...
+    def finish_loading(self, gathers: list[bool] | None) -> list[bool]: ...
 
     def capture_problem(self) -> str | None: ...
 
 
 def load_model(config: WorkerConfig, shard: Shard, arena: Arena | None, options: LoadOptions | None = None) -> Model:
     if config.model.runs_on_transformers:  # It goes by name, since it imports transformers.
-        # It runs the model as it loads, so it can skip no tensor. And its code may give a linear layer other rows than
-        # the step's tokens, so it takes no adapters.
-        options = options and replace(options, skipped=(), adapt=None)
+        # Its code may give a linear layer other rows than the step's tokens, so it takes no adapters.
+        options = replace(options or LoadOptions(), adapt=None)
         build = pkgutil.resolve_name("vattn.workers.fallback.model:TransformersModel")
         fallback: FallbackModel = load_weights(build, config, shard, arena, options)
-        fallback.finish_loading()
+        options.findings.gathers = fallback.finish_loading(options.findings.gathers)
         return fallback
     name = FAMILIES[config.model.architecture].model
     family: Callable[[LayerContext], Model] = pkgutil.resolve_name(f"vattn.workers.models.{name}")
@@ -102,9 +109,7 @@ def load_weights(
     with contextlib.nullcontext() if config.load_format == "dummy" else open_checkpoint(config.model) as checkpoint:
         weights = Weights(checkpoint, getattr(torch, config.dtype), arena)
         weights.skipped, weights.is_inherited = options.skipped, options.is_inherited
-        if checkpoint:
-            checkpoint.excuse(*options.skipped)
-        elif config.seed:
+        if not checkpoint and config.seed:
             weights.random.manual_seed(config.seed % 2**64)
         quant = choose_method(config, weights, shard)
         model = family(LayerContext(config.model, shard, weights, quant, config.enable_expert_parallel, options.adapt))
@@ -114,8 +119,8 @@ def load_weights(
         options.loaded.record(weights, declared)
         if checkpoint and shard.layers:
             checkpoint.excuse(*(f"model.layers.{n}." for n in range(config.model.layers) if n not in shard.layers))
-        # Only rank 0 reads every tensor.
-        if checkpoint and reads_all and shard.rank == 0 and not options.is_inherited:
+        # Only rank 0 reads every tensor, and only if it fills them all.
+        if checkpoint and reads_all and shard.rank == 0 and not (options.skipped or options.is_inherited):
             report_unused(config.model, checkpoint.unread_names())
     if config.quantization or config.model.quantization:
         torch.cuda.empty_cache()  # torch still holds the float32 copies that the matrices passed through

@@ -11,7 +11,7 @@ from vattn.kvmem.backends.base import Backend
 from vattn.kvmem.kept.backend import KeptBackend
 from vattn.workers.checkpoint.loaded import LoadedWeights
 from vattn.workers.execution.host_weights import HostWeights
-from vattn.workers.execution.loader import LoadOptions
+from vattn.workers.execution.loader import Findings, LoadOptions
 from vattn.workers.layers.context import Adapt
 
 ACTIVATION_ROOM = 3 << 30  # bytes to leave free after loading, if need be by making other engines give up pages
@@ -25,7 +25,7 @@ class WeightStore:
     def __init__(self, memory: Backend) -> None:
         self._on_gpu, self._kept = memory.device.type == "cuda", memory if isinstance(memory, KeptBackend) else None
         self.arena = Arena(memory) if self._on_gpu or self._kept else None
-        self.loaded = LoadedWeights()
+        self.loaded, self._findings = LoadedWeights(), Findings()
         self._host: HostWeights | None = None
         self._needs_checksum = self.is_inherited = False
         if self._kept and self._kept.inherited_label:
@@ -40,7 +40,7 @@ class WeightStore:
         return self.arena.size if self.arena else self.loaded.size
 
     def load(self, load: Callable[[Arena | None, LoadOptions], M], skipped: Collection[str], adapt: Adapt | None) -> M:
-        model = load(self.arena, LoadOptions(self.loaded, skipped, adapt, self.is_inherited))
+        model = load(self.arena, LoadOptions(self.loaded, skipped, adapt, self.is_inherited, self._findings))
         if not self.is_inherited:  # Otherwise the memory is still held, for the cache that may be inherited too.
             self._make_room()
         self._needs_checksum = True

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vattn.workers.attention.step import StepAttention
-from vattn.workers.fallback.attention import Forward, skip_attention
+from vattn.workers.fallback.attention import IMPLEMENTATION, Forward, skip_attention
 from vattn.workers.fallback.building import build_on_meta
 from vattn.workers.fallback.capture import capture_problem
 from vattn.workers.fallback.errors import CannotSwapError, as_config_error, only_unquantized
@@ -19,7 +19,7 @@ from vattn.workers.fallback.trial import replaceable_modules
 from vattn.workers.fallback.whole import load_whole
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.quant.unquantized import QuantMethod
-from vattn.workers.spec.errors import ConfigError
+from vattn.workers.spec.errors import ConfigError, one_line
 from vattn.workers.spec.families import unsupported_model
 from vattn.workers.spec.files import in_plain_utf8
 from vattn.workers.spec.remote_code import locate_code
@@ -45,9 +45,8 @@ class TransformersModel:
         config = self._config = context.config
         self._shard = context.shard
         self._local_columns: list[list[ColumnLinear]] = []
-        self.swap_problem: str | None = (
-            None  # why transformers has loaded the model, and none of its weights is declared
-        )
+        # Why transformers has loaded the model, and none of its weights is declared.
+        self.swap_problem: str | None = None
         with (
             as_config_error(lambda cause: ConfigError(f"transformers could not load {config.name}: {cause}")),
             in_plain_utf8(locate_code(config.name, config.revision, config.remote_code), config.config_json) as folder,
@@ -57,12 +56,22 @@ class TransformersModel:
             self.vocabulary = GeneralVocabulary(self.module)
         self._forward = Forward(self.module.base_model, config, context.shard)
 
-    def finish_loading(self) -> None:
-        """Refuse the model if its logits are not transformers', and drop the gathers that its code does not need."""
+    def finish_loading(self, gathers: list[bool] | None = None) -> list[bool]:
+        """Refuse the model if its logits are not transformers', and drop the gathers that its code does not need.
+
+        It returns whether each column layer gathers. Given that from an earlier load, it checks nothing.
+        """
+        layers = [layer for group in self._local_columns for layer in group]
+        if gathers is not None:
+            self.module.set_attn_implementation(IMPLEMENTATION)
+            for layer, does_gather in zip(layers, gathers, strict=True):
+                layer.gathers = does_gather
+            return gathers
         probe = Probe(self._forward, self._config, self._shard, self.vocabulary.embedding.device)
         with as_config_error(self._fails):
             probe.check_logits(self.module, self.vocabulary.logits)
             probe.keep_outputs_local(self._local_columns)
+        return [layer.gathers for layer in layers]
 
     def forward(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
         every_token = attention.for_every_token()
@@ -80,9 +89,14 @@ class TransformersModel:
         def run(token_ids: Tensor, positions: Tensor) -> None:
             results.append(self._forward(token_ids, positions, skip_attention))
 
-        with as_config_error(self._fails):
-            if problem := capture_problem(self.module, run, embedding.device):
-                return f"its code {problem}"
+        try:
+            problem = capture_problem(self.module, run, embedding.device)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # It has run without the check, so it can still run without graphs.
+            problem = f"fails under the check for them ({one_line(error)})"
+        if problem:
+            return f"its code {problem}"
         # The runner makes the buffer for a graph's result like the embedding.
         fits = (results[0].shape[1], results[0].dtype) == (embedding.shape[1], embedding.dtype)
         return None if fits else "its hidden states differ from its embedding in width or dtype"

@@ -18,6 +18,7 @@ from vattn.workers.fallback.tensors import declare_remaining
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.linear import Split
 from vattn.workers.layers.vocabulary import Vocabulary
+from vattn.workers.spec.weights.names import standard_name
 
 ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)(\.|$)")  # as in the families, these are never quantised
 # The styles in a `base_model_tp_plan`. After one of the first kind, the model's code can work on a rank's part alone.
@@ -75,6 +76,9 @@ class Swap:
             for name, module in places:
                 if module in ends:
                     model.set_submodule(name, (Embedding if module is ends[0] else Head)(vocabulary))
+        aliases = self._context.weights.aliases  # A trainer has the names of the model's own modules.
+        for name, stored in self._names.single.items():
+            aliases.setdefault(standard_name(name), aliases.get(stored, stored))
 
     def _our_layer(self, name: str, module: nn.Module) -> OurLayer | None:
         if self._fuses(name):

@@ -9,6 +9,7 @@ RELAY_KEY = "vattn-relay-to"  # has an entry "RANK ADDRESS" for each rank that t
 LOST_RANK_KEY = "vattn-lost-rank"  # in the trailing metadata of a rank that reports the loss of another
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),
+    ("grpc.max_metadata_size", 1 << 20),  # It lists the ranks to relay to, of which the default has room for about 100.
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
     # A frozen process or a cut cable answers no pings, so the caller notices within about 10 s.

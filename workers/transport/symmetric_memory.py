@@ -55,6 +55,8 @@ def open_symmetric_all_reduce(
     if not may_suit(gpus, dtype):
         return None
     peers = [index for _, index in gpus if index is not None and index != device.index]
+    if dist.get_rank() == 0:
+        log.info("Setting up symmetric memory. If the start hangs here, use --disable-custom-all-reduce.")
     opened: list[SymmetricAllReduce] = []
 
     def passes(stage: Callable[[], object]) -> bool:

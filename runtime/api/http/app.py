@@ -25,7 +25,7 @@ from vattn.runtime.api.openai.models import MODELS_PATH
 from vattn.runtime.api.responses.body import PATH as RESPONSES_PATH
 from vattn.runtime.api.responses.conversations import Answer, Conversations
 from vattn.runtime.api.routes import ROUTES, error_format
-from vattn.runtime.api.updates.route import UpdateHandler, UpdateRoute
+from vattn.runtime.api.updates.route import UpdateRoute
 from vattn.runtime.config import HttpSettings, ServerLimits
 from vattn.runtime.errors import AuthenticationError, VattnError
 from vattn.runtime.version import __version__
@@ -124,8 +124,8 @@ def build_app(
         guarded.add_api_route(path, _answer_endpoint(answer, path, limits), methods=["POST"])
     add_control_routes(guarded, service)
     for_updates = APIRouter(dependencies=[Depends(check_key_or_password)])
-    for method, path, handler in update_routes:
-        for_updates.add_api_route(path, _update_endpoint(handler, limits), methods=[method])
+    for route in update_routes:
+        for_updates.add_api_route(route.path, _update_endpoint(route, limits), methods=[route.method])
     app.include_router(for_updates)
     app.include_router(guarded)
     return app
@@ -149,9 +149,14 @@ async def _read_body(request: Request, limits: ServerLimits) -> bytes:
     return bytes(body)
 
 
-def _update_endpoint(handler: UpdateHandler, limits: ServerLimits) -> Endpoint:
+def _update_endpoint(route: UpdateRoute, limits: ServerLimits) -> Endpoint:
     async def respond(request: Request) -> Response:
-        answer = await handler(await _read_body(request, limits), Query(request, "model").model)
+        try:
+            answer = await route.handler(await _read_body(request, limits), Query(request, "model").model)
+        except Exception as error:
+            if route.on_refusal:
+                await route.on_refusal(str(error) or type(error).__name__)
+            raise
         return PlainTextResponse(answer) if isinstance(answer, str) else JSONResponse(answer)
 
     return respond

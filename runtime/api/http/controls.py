@@ -1,6 +1,7 @@
 """The routes that reset, pause and put to sleep, with vLLM's options and responses."""
 
 import asyncio
+import weakref
 from typing import get_args
 
 from fastapi import APIRouter, Request, Response
@@ -16,11 +17,12 @@ MODE, LEVEL = parse.choice(*get_args(PauseMode)), parse.number(int, 0, 2)
 
 def add_control_routes(router: APIRouter, service: HttpService) -> None:
     # A command holds a thread while it waits for the engine, as /sleep can for minutes. So each kind takes turns.
-    resetting, changing_sleep, changing_pause = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+    resetting, changing_pause = asyncio.Lock(), asyncio.Lock()
+    changing_sleep = weakref.WeakValueDictionary[str | None, asyncio.Lock]()  # by model
 
     @router.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
-        model = Query(request, "model").model
+        model = _model_in(Query(request, "model", "level"))
         async with resetting:
             await service.reset_prefix_cache(model)
         return Response()
@@ -29,14 +31,14 @@ def add_control_routes(router: APIRouter, service: HttpService) -> None:
     async def sleep(request: Request) -> Response:
         query = Query(request, "model", "level", "mode", "reset_connector")  # vattn has no KV connector to reset.
         level, mode = query.value("level", LEVEL, None), query.value("mode", MODE, "wait")
-        async with changing_sleep:
+        async with changing_sleep.setdefault(query.model, asyncio.Lock()):
             await service.sleep(query.model, level, mode)
         return JSONResponse({"status": "sleeping", "level": level})
 
     @router.post("/wake_up")
     async def wake_up(request: Request) -> Response:
-        model, tags = Query(request, "model", "tags").model, request.query_params.getlist("tags") or None
-        async with changing_sleep:
+        model, tags = _model_in(Query(request, "model", "tags", "level")), request.query_params.getlist("tags") or None
+        async with changing_sleep.setdefault(model, asyncio.Lock()):
             await service.wake_up(model, tags)
             is_sleeping = tags is not None and await service.is_sleeping(model)
         return JSONResponse({"status": "sleeping" if is_sleeping else "awake", "tags": tags})
@@ -68,3 +70,9 @@ def add_control_routes(router: APIRouter, service: HttpService) -> None:
         query = Query(request, "model", "include_dp")
         include_dp = query.value("include_dp", parse.switch, True)
         return JSONResponse({"world_size": await service.world_size(query.model, include_dp)})
+
+
+def _model_in(query: Query) -> str | None:
+    """For a route that has no use for a level. Some clients send the level of their sleep to it too."""
+    query.value("level", LEVEL, None)
+    return query.model

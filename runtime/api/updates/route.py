@@ -13,3 +13,4 @@ class UpdateRoute(NamedTuple):
     method: str
     path: str
     handler: UpdateHandler
+    on_refusal: Callable[[str], Awaitable[None]] | None = None  # It gets the cause of any failure of a request.

@@ -34,6 +34,10 @@ def _weight_routes(backend: str, timeout: float, directory: ModelDirectory) -> l
 
         return UpdateRoute("POST", path, handle)
 
+    async def give_up(cause: str) -> None:
+        async with turn:
+            await asyncio.to_thread(session.give_up, cause)
+
     async def weight_info(body: bytes, model: str | None) -> Json:
         directory.resolve(model)
         return {"weight_version": session.version}
@@ -42,7 +46,7 @@ def _weight_routes(backend: str, timeout: float, directory: ModelDirectory) -> l
         post("/init_weight_transfer_engine", session.connect),
         post("/shutdown_weight_transfer_engine", session.disconnect),
         post("/start_weight_update", session.start),
-        post("/update_weights", session.update),
+        post("/update_weights", session.update)._replace(on_refusal=give_up),
         post("/finish_weight_update", session.finish),
         post("/update_weight_version", session.set_version),
         UpdateRoute("GET", "/weight_info", weight_info),

@@ -102,6 +102,11 @@ class TrainerSession:
             self.version = self.version if version is None else version
         return {"message": "Weight update finished"}
 
+    def give_up(self, cause: str) -> None:
+        """For a part of an update that was refused before it got here."""
+        with self._lock:
+            self._give_up(cause)
+
     def set_version(self, body: bytes) -> Json:
         self.version = _read(VersionBody, body).new_version
         return {"success": True, "new_version": self.version}

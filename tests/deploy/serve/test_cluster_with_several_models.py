@@ -15,8 +15,8 @@ HANDLE_SCRIPT = """
 import ray.serve, vattn
 llm, params = ray.serve.get_app_handle("default"), vattn.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 pieces = llm.options(stream=True).stream.remote([5, 6], params, model="b")
-print([token for piece in pieces for token in piece.outputs[0].token_ids])
-print(llm.generate.remote([5, 6], params, model="a").result()[0].outputs[0].token_ids)
+print("tokens", [token for piece in pieces for token in piece.outputs[0].token_ids])
+print("tokens", llm.generate.remote([5, 6], params, model="a").result()[0].outputs[0].token_ids)
 """
 
 
@@ -50,7 +50,7 @@ def test_http_grpc_and_the_handle_reach_each_model(wordy, tmp_path):
         with Client(address, model="c", api_key=KEY) as client, pytest.raises(InvalidRequestError, match="Served: a"):
             client.generate([5, 6])
         lines = cluster.run(sys.executable, "-c", HANDLE_SCRIPT).splitlines()
-        assert [line for line in lines if line[1:2].isdigit()] == [str(wanted["b"]), str(wanted["a"])]
+        assert [line for line in lines if line.startswith("tokens")] == [f"tokens {wanted[name]}" for name in "ba"]
 
         site.ok("/sleep?model=b", b"")
         assert "put to sleep" in site.refusal("/v1/completions", body | {"model": "b"}, status=503)

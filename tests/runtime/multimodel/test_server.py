@@ -7,11 +7,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import uvicorn
 
 from tests.runtime.api.http.serving import HELLO, KEY, Site, events
+from tests.runtime.executors.support import rank_processes
 from tests.support import greedy, wait_until
 from vattn import LLM, AsyncClient, Client, ConfigError, UnavailableError
 from vattn.cli.top_view import Reading, view
@@ -239,10 +239,9 @@ def test_the_metrics_and_top_show_who_holds_what(server, alone):
 
 
 def test_a_model_whose_worker_dies_for_good_leaves_the_others_serving(wordy, alone):
-    earlier = psutil.Process().children()
     models = entries(wordy, "ab", a={"distributed_executor_backend": "mp", "max_worker_restarts": 0})
     with serving(models, max_awake_weights=alone[1], model_turn_seconds=0.05) as server, ThreadPoolExecutor(2) as pool:
-        (worker,) = set(psutil.Process().children()) - set(earlier)
+        (worker,) = rank_processes()
         with server.busy("a") as stream:
             other = pool.submit(server.tokens, "b")
             wait_until(lambda: server.of_each("state")["a"] == "draining")

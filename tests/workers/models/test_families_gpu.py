@@ -114,8 +114,10 @@ def test_float32_is_exact_where_global_layers_share_a_prefix_and_windows_slide(t
         assert_greedy(folder, result)
 
 
-def test_another_decoder_runs_on_transformers_code(tmp_path):
+def test_another_decoder_runs_on_transformers_code_in_graphs(tmp_path, monkeypatch):
+    graph_runs = spy_on_graphs(monkeypatch)
     assert_within_bfloat16_error(save_family(tmp_path, "starcoder2", **CALM, sliding_window=30))
+    assert graph_runs
 
 
 def test_a_wide_model_whose_matmuls_run_in_parts(tmp_path):

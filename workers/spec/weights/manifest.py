@@ -23,7 +23,7 @@ class WeightManifest:
     def find(self, name: str) -> str | None:
         """The name under which the workers hold a tensor, or None if they have none such."""
         name = standard_name(name)
-        return name if name in self.shapes else self.aliases.get(name)
+        return next((each for each in (name, self.aliases.get(name)) if each in self.shapes), None)
 
     def may_ignore(self, name: str) -> bool:
         """Whether a tensor that the workers do not hold has no bearing on their output."""

@@ -354,6 +354,15 @@ def test_an_update_that_is_never_finished_is_given_up_and_requests_go_on(llm, ol
         assert "given up" in caplog.text
 
 
+def test_a_part_that_is_refused_before_it_is_read_ends_the_update_too(ipc_site, old):
+    ipc_site.ok(INIT, {"init_info": {}})
+    ipc_site.ok(START, b"")
+    assert "is not supported" in ipc_site.refusal(f"{UPDATE}?misspelt=1", {})
+    assert "was given up. The option" in ipc_site.refusal(FINISH, b"")
+    assert_serves(ipc_site, old)
+    ipc_site.ok(SHUTDOWN, b"")
+
+
 def test_a_trainer_that_never_shares_its_id_is_reported_and_holds_no_request(llm, old):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
     info = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2}
