@@ -256,7 +256,7 @@ def test_reset_sleep_wake_and_close_reach_every_replica(llm, wordy):
 def test_a_replica_that_cannot_wake_leaves_the_others_serving_and_is_tried_again(llm, wordy, monkeypatch):
     llm.sleep()
     with monkeypatch.context() as patch:
-        patch.setattr(replicas(llm)[1], "_control", lambda command: "There is no room.")
+        patch.setattr(replicas(llm)[1]._executor._worker, "_wake_up", lambda skipped: "There is no room.")
         with pytest.raises(EngineError, match="On replica 1: There is no room"):
             llm.wake_up()
     llm.generate(random_prompts([3, 4]), greedy(2))
