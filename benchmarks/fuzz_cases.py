@@ -256,7 +256,7 @@ def any_message(kind: Descriptor) -> Strategy:
             field.CPPTYPE_UINT64: st.integers(0, 2**64 - 1),
             field.CPPTYPE_DOUBLE: st.floats(),
             field.CPPTYPE_BOOL: st.booleans(),
-            field.CPPTYPE_STRING: text | any_json.map(json.dumps),
+            field.CPPTYPE_STRING: st.binary() if field.type == field.TYPE_BYTES else text | any_json.map(json.dumps),
         }[field.cpp_type]
 
     def values(field: FieldDescriptor) -> Strategy:
