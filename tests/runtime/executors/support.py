@@ -39,6 +39,16 @@ def listeners(process):
     return {port: ip.removeprefix("::ffff:") for ip, port in sockets}
 
 
+def kill_whole_node(cluster, node):
+    """Ray kills only its own processes. The node's ranks would go on for a moment, long enough to finish a request."""
+    workers = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+    wait_until(lambda: not any(map(is_alive, workers)))
+
+
 def placement_groups():
     return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.runtime.engine.replicas import SMALL, harm_under_load, replicas
-from tests.runtime.executors.support import placement_groups, split
+from tests.runtime.executors.support import kill_whole_node, placement_groups, split
 from tests.support import greedy, random_prompts, token_ids, wait_until
 from vattn import LLM, ConfigError, EngineError, SamplingParams
 from vattn.runtime.config import EngineConfig
@@ -20,7 +20,7 @@ def test_split_replicas_give_one_workers_tokens_when_a_node_is_killed_under_load
         expected = single.generate(prompts, params)
     with contextlib.ExitStack() as kill_node:
         node = on_ray.add_node(num_cpus=2)  # only it and the head have room for a replica
-        kill_node.callback(on_ray.remove_node, node, allow_graceful=False)
+        kill_node.callback(kill_whole_node, on_ray, node)
         with split(tiny, 2, "auto", data_parallel_size=2, max_worker_restarts=0, **SMALL) as llm:
             nodes = [set(group["bundles_to_node_id"].values()) for group in placement_groups()]
             assert (len(nodes), nodes.count({node.node_id})) == (2, 1)

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from tests.runtime.engine.replicas import harm_under_load
-from tests.runtime.executors.support import placement_groups, split
+from tests.runtime.executors.support import kill_whole_node, placement_groups, split
 from tests.support import greedy, random_prompts, token_ids, wait_until
 from vattn import LLM, ConfigError, SamplingParams
 
@@ -20,7 +20,7 @@ def test_split_stages_on_two_nodes_give_one_workers_tokens_when_a_node_is_killed
         expected = single.generate(prompts, params)
     with contextlib.ExitStack() as kill_node:
         node = on_ray.add_node(num_cpus=2)  # Only it and the head have room for a stage.
-        kill_node.callback(on_ray.remove_node, node, allow_graceful=False)
+        kill_node.callback(kill_whole_node, on_ray, node)
         wait_until(lambda: ray.available_resources().get("CPU") == 5)
 
         def harm():
