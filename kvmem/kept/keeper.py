@@ -36,7 +36,7 @@ class Keeper:
         self._thread = threading.Thread(target=self._main, name="vattn-keeper", daemon=True)
         self._thread.start()
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """Free all pages that no process maps. A process that it still serves is cut off."""
         if client := self._client:
             with contextlib.suppress(OSError):
@@ -47,10 +47,10 @@ class Keeper:
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
-        self.clear()
+        self._clear()
         self._thread.join()
         self._listener.close()
-        self.clear()
+        self._clear()
 
     def _main(self) -> None:
         with contextlib.suppress(OSError):  # which `close` causes

@@ -128,6 +128,12 @@ def in_thread(llm, names=("first", "second"), **limits):
     """A server in the test's own process, so that a test can reach its engine."""
     gate = gate_for(llm, **limits)
     app = build_app(LocalService(names, gate), names[0], (KEY,), gate.limits, HttpSettings())
+    with app_in_thread(app, gate) as site:
+        yield site
+
+
+@contextlib.contextmanager
+def app_in_thread(app, gate):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

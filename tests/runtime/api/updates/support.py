@@ -6,15 +6,13 @@ import ctypes
 import pickle
 import socket
 import sys
-import threading
 import types
 from datetime import timedelta
 from unittest import mock
 
 import torch
-import uvicorn
 
-from tests.runtime.api.http.serving import KEY, Site
+from tests.runtime.api.http.serving import KEY, app_in_thread
 from tests.support import random_prompts
 from vattn.runtime.api.common.directory import ModelDirectory
 from vattn.runtime.api.common.gate import Gate
@@ -34,15 +32,8 @@ def serving(loaded, names=("base",), **updates):
     gate = Gate(ServerLimits()).open(loaded)
     routes = update_routes(UpdateSettings(**updates), ModelDirectory(names, lambda: gate.models.frontends))
     app = build_app(LocalService(names, gate), "base", (KEY,), gate.limits, HttpSettings(), update_routes=routes)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield Site(listener.getsockname()[1], gate=gate)
-        finally:
-            server.should_exit = True
-            thread.join()
+    with app_in_thread(app, gate) as site:
+        yield site
 
 
 @torch.inference_mode()
