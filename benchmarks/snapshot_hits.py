@@ -27,13 +27,14 @@ from benchmarks.prefix_hits import LIMITS, OUTPUT_TOKEN, prompt_of
 from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
-from vattn.kvmem.spec import CacheSpec, StateSpec
+from vattn.kvmem.spec import CacheSpec
 from vattn.protos.worker_pb2 import StepResult
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler
 from vattn.runtime.text.chat.prompt_end import last_shared_position
+from vattn.workers.spec.cache_spec import state_spec
 
-KV, STATE = CacheSpec(4, 256, 2), StateSpec(((3, 10240), (48, 128, 128)), (2, 4))
+KV, STATE = CacheSpec(4, 256, 2), state_spec(4, 10240, 48, 128, 128, "bfloat16", on_gpu=True)
 HYBRID = Geometry((STATE, STATE, STATE, KV) * 16, slots=2048, max_tokens=262_144, page_bytes=2 << 20, tile=128)
 POOL_GIB = 20  # about what an H100 has left beside the weights
 RUNNING = 16

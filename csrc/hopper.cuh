@@ -103,6 +103,16 @@ INLINE void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barr
   asm volatile(TMA_2D ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::TMA_OPERANDS : "memory");
 }
 
+// The same for a map from `groups_map`, whose box begins at that panel and that group.
+INLINE void tma_load_groups(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%6, %6, %2, %6, %3}], [%4], %5;"
+      :
+      : TMA_OPERANDS, "r"(0)
+      : "memory");
+}
+
 // Copies the box to the same address in both blocks of a cluster of two.
 INLINE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
   asm volatile(TMA_2D ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %6, %5;"
@@ -117,10 +127,10 @@ INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barri
 INLINE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
 INLINE void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
-// wgmma's descriptor of an operand in shared memory: swizzled rows of 128 bytes, with 1,024 bytes from one group of
+// wgmma's descriptor of an operand in shared memory: swizzled rows of 128 bytes, with `group_bytes` from one group of
 // eight rows to the next. A transposed operand has its next 64 columns `panel_bytes` further on.
-INLINE u64 smem_descriptor(u32 address, u32 panel_bytes = 16) {
-  return (address & 0x3ffff) >> 4 | u64(panel_bytes >> 4) << 16 | 64ull << 32 | 1ull << 62;
+INLINE u64 smem_descriptor(u32 address, u32 panel_bytes = 16, u32 group_bytes = 1024) {
+  return (address & 0x3ffff) >> 4 | u64(panel_bytes >> 4) << 16 | u64(group_bytes >> 4) << 32 | 1ull << 62;
 }
 
 // Keeps the compiler from moving any use of these registers across this point.

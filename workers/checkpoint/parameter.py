@@ -28,6 +28,7 @@ class Source:
     factor: float = 1
     copies: int = 1
     dummy_value: float | None = None  # stands for (stored + offset) when there is no checkpoint; None is random
+    dummy_scale: float = 1  # multiplies the random values
     stacked: Stacked | None = None  # if set, the stored tensor has the experts as one more dimension before `shape`
 
     @property

@@ -74,6 +74,6 @@ class Weights:
 
     def fill_dummy(self, out: Tensor, source: Source) -> None:
         if source.dummy_value is None:
-            out.normal_(source.offset, DUMMY_STD, generator=self.random)
+            out.normal_(source.offset, DUMMY_STD * source.dummy_scale, generator=self.random)
         else:
             out.fill_(source.dummy_value)

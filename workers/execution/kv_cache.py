@@ -100,7 +100,7 @@ def build_attention(
     layers = [
         AttentionLayer(tensors[n][0], tensors[n][1], ropes[layer], group_of[n])
         if n in group_of
-        else recurrent_layer(tensors[n][0].view(dtype), tensors[n][1])
+        else recurrent_layer(tensors[n][0].view(dtype), *tensors[n][1:])
         for layer, n in enumerate(own)
     ]
     for layer in range(config.model.cached_layers, config.model.layers):
@@ -110,11 +110,11 @@ def build_attention(
     return Attention(layers, groups, kernels_for(device))
 
 
-def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor) -> RecurrentLayer:
+def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor, *updates: torch.Tensor) -> RecurrentLayer:
     if states.is_cuda:
         from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer  # late, since it loads Triton
 
-        return GpuRecurrentLayer(conv_states, states)
+        return GpuRecurrentLayer(conv_states, states, *updates)
     return RecurrentLayer(conv_states, states)
 
 

@@ -19,7 +19,7 @@ from vattn.workers.layers.deferred import Activations, Deferred, computed
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.quant.matmul import ExpertsMatmul
 
-ROUTER_ALIGNMENT = 8  # cuBLAS has only slow kernels for a number of outputs that is no multiple of this
+ROUTER_ALIGNMENT = 16  # the fast matmul kernels need a number of outputs that is a multiple of this
 
 
 class MixtureOfExperts:

@@ -11,6 +11,10 @@ from vattn.workers.layers.quant.unquantized import matmul_with
 
 log = logging.getLogger(__name__)
 
+# Random layers soon make all of a prompt's tokens alike, and those would choose the same few experts. With an embedding
+# that outweighs the layers' outputs, tokens spread over the experts as they do in a trained model.
+DUMMY_MOE_EMBEDDING_SCALE = 1000
+
 
 class Vocabulary:
     def __init__(self, context: LayerContext, embedding: str, head: str) -> None:
@@ -23,7 +27,8 @@ class Vocabulary:
         part = range(config.vocab_size)[self._first_token : self._first_token + self._rows]
 
         def parameter(name: str) -> Parameter:
-            source = Source(name, (config.vocab_size, config.hidden_size), part)
+            dummy_scale = DUMMY_MOE_EMBEDDING_SCALE if config.moe and name == embedding else 1
+            source = Source(name, (config.vocab_size, config.hidden_size), part, dummy_scale=dummy_scale)
             return Parameter([source], padding=self._rows - len(part))
 
         tied, self._embeds = _tied_tensor(context, embedding, head), context.is_first_stage

@@ -1,6 +1,6 @@
 """A Gated DeltaNet layer for requests that compute one token each, in one kernel.
 
-Its time goes to reading and writing the states. A program holds one value head's whole state in registers, so it can
+Its time goes to reading the states, and to writing them. A program holds one value head's whole state in registers, so it can
 apply the gated norm too. Only earlier steps have written the states, so it loads them while the projection still runs.
 """
 
@@ -9,6 +9,13 @@ import triton.language as tl
 
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_wait
+from vattn.workers.recurrent.deferred_updates import (
+    DEFERRED_TOKENS,
+    clear_updates,
+    defer_update,
+    head_pointers,
+    read_state,
+)
 from vattn.workers.recurrent.triton_math import L2_EPS, log_decay, sigmoid, silu
 
 
@@ -55,6 +62,7 @@ def delta_decode_kernel(
     eps: float,
     conv_state_address: tl.int64,
     state_address: tl.int64,
+    updates_address: tl.int64,
     req_ids: tl.tensor,
     positions: tl.tensor,
     sizes: tl.tensor,  # see `RecurrentInputs`
@@ -85,19 +93,19 @@ def delta_decode_kernel(
     q_start, k_start, v_start = k_head * K_DIM, (K_HEADS + k_head) * K_DIM, 2 * K_HEADS * K_DIM + head * V_DIM
     dk, dv = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
     k_mask, v_mask = dk < K_DIM, dv < V_DIM
-    state_mask = k_mask[:, None] & v_mask[None, :]
     first_row, end_row = tl.load(sizes + 1), tl.load(sizes + 2)
     for index in range(tl.program_id(1), end_row - first_row, tl.num_programs(1)):
         row = tl.cast(first_row + index, tl.int64)
-        req_id, resumes = tl.load(req_ids + row).to(tl.int64), tl.load(positions + row) > 0
+        req_id, position = tl.load(req_ids + row).to(tl.int64), tl.load(positions + row)
+        resumes = position > 0
         result = out + (row * V_HEADS + head) * V_DIM + dv
         if req_id < 0:
             pdl_wait(USE_PDL)
             tl.store(result, 0.0, v_mask)
         else:
             conv_state = cache_pointer(conv_state_address, qkv, CHANNELS, False) + req_id * CONV_SLOT_STRIDE
-            states = cache_pointer(state_address, a_log, V_DIM, False) + req_id * SLOT_STRIDE + head * K_DIM * V_DIM
-            states += dk[:, None] * V_DIM + dv[None, :]
+            slot_offset = req_id * SLOT_STRIDE
+            states, updates = head_pointers(state_address, updates_address, a_log, slot_offset, head, K_DIM, V_DIM)
             q, q_tap, q_kept = _read_conv_state(
                 conv_state + q_start, conv + q_start * WIDTH, resumes, CHANNELS, K_DIM, WIDTH, BLOCK_WIDTH, BLOCK_K
             )
@@ -107,7 +115,7 @@ def delta_decode_kernel(
             v, v_tap, v_kept = _read_conv_state(
                 conv_state + v_start, conv + v_start * WIDTH, resumes, CHANNELS, V_DIM, WIDTH, BLOCK_WIDTH, BLOCK_V
             )
-            state = tl.load(states, resumes & state_mask, 0.0)
+            state = read_state(states, updates, resumes, dk, dv, K_DIM, V_DIM)
             scale = tl.load(norm + dv, v_mask, 0.0).to(tl.float32)
             head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
             # GROUP programs read a key head's convolution state. The last of them to have read it will write it.
@@ -126,10 +134,15 @@ def delta_decode_kernel(
             q *= tl.rsqrt((tl.sum(q * q, 0) + L2_EPS) * K_DIM)
             k *= tl.rsqrt(tl.sum(k * k, 0) + L2_EPS)
 
-            state *= tl.exp(log_decay(token_a, head_a_log, head_dt_bias))
+            token_log_decay = log_decay(token_a, head_a_log, head_dt_bias)
+            state *= tl.exp(token_log_decay)
             update = sigmoid(token_b.to(tl.float32)) * (v - tl.sum(state * k[:, None], 0))
             state += k[:, None] * update[None, :]
-            tl.store(states, state, state_mask)
+            if resumes & (position % (DEFERRED_TOKENS + 1) < DEFERRED_TOKENS):
+                defer_update(updates, position % (DEFERRED_TOKENS + 1), k, update, token_log_decay, K_DIM, V_DIM)
+            else:
+                tl.store(states + dk[:, None] * V_DIM + dv[None, :], state, k_mask[:, None] & v_mask[None, :])
+                clear_updates(updates, K_DIM, V_DIM)
             y = tl.sum(state * q[:, None], 0)
             tl.store(result, y * tl.rsqrt(tl.sum(y * y, 0) / V_DIM + eps) * scale * silu(gate), v_mask)
 

@@ -25,8 +25,11 @@ SCAN_PROGRAMS, MIXED_DECODE_PROGRAMS = 384, 1536
 
 
 class GpuRecurrentLayer(RecurrentLayer):
-    def __init__(self, conv_states: Tensor, states: Tensor) -> None:
+    def __init__(self, conv_states: Tensor, states: Tensor, updates: Tensor) -> None:
+        """`updates` are the heads' deferred ones. Its slots are as far apart as those of `states`."""
         super().__init__(conv_states, states)
+        assert updates.stride(0) == states.stride(0)
+        self.updates = updates
         slots, v_heads, k_dim, v_dim = states.shape
         _, past_tokens, channels = conv_states.shape
         k_heads = (channels - v_heads * v_dim) // (2 * k_dim)
@@ -62,6 +65,7 @@ class GpuRecurrentLayer(RecurrentLayer):
             *weights,
             self.conv_states.data_ptr(),
             self.states.data_ptr(),
+            self.updates.data_ptr(),
             req_ids,
             positions,
             inputs.sizes,
@@ -108,12 +112,16 @@ class GpuRecurrentLayer(RecurrentLayer):
             x.a,
             weights.a_log,
             weights.dt_bias,
+            self.states.data_ptr(),
+            self.updates.data_ptr(),
             blocks,
             matrices,
             decays,
             B_STRIDE=x.b.stride(0),
             A_STRIDE=x.a.stride(0),
+            SLOT_STRIDE=self.states.stride(0),
             BLOCK_K=self._block_k,
+            BLOCK_V=self._block_v,
             maxnreg=168 if is_hopper(out.device) else None,  # so that three programs fit an SM
             **common,
         )

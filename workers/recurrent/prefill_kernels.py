@@ -14,6 +14,7 @@ import triton.language as tl
 
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait
+from vattn.workers.recurrent.deferred_updates import flush_updates, head_pointers
 from vattn.workers.recurrent.triton_math import L2_EPS, log_decay, sigmoid, silu
 
 
@@ -106,6 +107,8 @@ def delta_solve_kernel(
     a: tl.tensor,
     a_log: tl.tensor,
     dt_bias: tl.tensor,
+    state_address: tl.int64,
+    updates_address: tl.int64,
     blocks: tl.tensor,
     # The outputs. [tokens, V_HEADS, 2, BLOCK_T]: each token's row of two matrices over its block. The first is the
     # inverse of the reference's `system`, with its columns scaled by beta. The second is Q @ K.T with the decays.
@@ -113,12 +116,14 @@ def delta_solve_kernel(
     decays: tl.tensor,  # [blocks, V_HEADS, 2, BLOCK_T]: from the block's start to each token, and from there to its end
     B_STRIDE: tl.constexpr,
     A_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     K_HEADS: tl.constexpr,
     V_HEADS: tl.constexpr,
     K_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (value heads, blocks)."""
@@ -128,6 +133,10 @@ def delta_solve_kernel(
     count = tl.load(blocks + block * 5 + 1) - row
     pdl_launch_and_wait(USE_PDL)
     if count > 0:
+        if row == tl.load(blocks + block * 5):  # a prefill's first block readies the state for the scan
+            slot_offset = tl.load(blocks + block * 5 + 2).to(tl.int64) * SLOT_STRIDE
+            states, updates = head_pointers(state_address, updates_address, decays, slot_offset, head, K_DIM, V_DIM)
+            flush_updates(states, updates, tl.load(blocks + block * 5 + 3) > 0, K_DIM, V_DIM, BLOCK_V)
         first, t, d = row.to(tl.int64), tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_K)[None, :]
         i, j = t[:, None], t[None, :]
         queries = convolved + first * CHANNELS + head // (V_HEADS // K_HEADS) * K_DIM + (i * CHANNELS + d)

@@ -7,6 +7,16 @@ from vattn.workers.spec.pipeline.stages import common_layout
 from vattn.workers.spec.worker_config import WorkerConfig
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+DEFERRED_TOKENS, DEFERRED_SCALARS = 3, 4  # see workers/recurrent/deferred_updates.py
+
+
+def state_spec(
+    conv_width: int, channels: int, heads: int, k_dim: int, v_dim: int, dtype: str, on_gpu: bool
+) -> StateSpec:
+    """A Gated DeltaNet layer's: its convolution's last inputs, each head's matrix, and on a GPU its deferred updates."""
+    shapes: list[tuple[int, ...]] = [(conv_width - 1, channels), (heads, k_dim, v_dim)]
+    shapes += [(heads, DEFERRED_TOKENS, k_dim + v_dim + DEFERRED_SCALARS)] * on_gpu
+    return StateSpec(tuple(shapes), (ELEMENT_BYTES[dtype], *[ELEMENT_BYTES["float32"]] * (len(shapes) - 1)))
 
 
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
@@ -32,10 +42,15 @@ def layer_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
         else:  # with more ranks than KV heads, several ranks hold each
             specs.append(CacheSpec(max(shape.kv_heads // ranks, 1), shape.head_dim, element_bytes, window))
     if delta := model.delta:
-        last_inputs = (delta.conv_width - 1, delta.conv_channels // ranks)  # of the convolution
-        matrices = (delta.value_heads // ranks, delta.key_dim, delta.value_dim)
+        sizes = (
+            delta.conv_width,
+            delta.conv_channels // ranks,
+            delta.value_heads // ranks,
+            delta.key_dim,
+            delta.value_dim,
+        )
         for layer in delta.layers:
-            specs[layer] = StateSpec((last_inputs, matrices), (ELEMENT_BYTES[config.dtype], ELEMENT_BYTES["float32"]))
+            specs[layer] = state_spec(*sizes, config.dtype, on_gpu=config.device != "cpu")
     if config.speculative_config and (drafter := config.speculative_config.model):
         specs += layer_specs(replace(config, model=drafter, speculative_config=None), ranks)
     return tuple(specs)

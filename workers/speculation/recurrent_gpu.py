@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
-from vattn.workers.recurrent.layer import Projections
+from vattn.workers.recurrent.deferred_updates import clear_updates, head_pointers, read_state
+from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
+from vattn.workers.recurrent.layer import Projections, RecurrentLayer
 from vattn.workers.recurrent.triton_math import L2_EPS, log_decay, sigmoid, silu
 from vattn.workers.recurrent.weights import GatedDeltaWeights
 from vattn.workers.speculation.recurrent import DraftedStates
@@ -47,6 +49,7 @@ def delta_drafts_kernel(
     eps: float,
     conv_state_address: tl.int64,
     state_address: tl.int64,
+    updates_address: tl.int64,
     runs: tl.tensor,
     saved: tl.tensor,
     out: tl.tensor,
@@ -77,9 +80,8 @@ def delta_drafts_kernel(
         q_at = head // (V_HEADS // K_HEADS) * K_DIM + dk
         k_at, v_at = q_at + K_HEADS * K_DIM, 2 * K_HEADS * K_DIM + head * V_DIM + dv
         conv_state = cache_pointer(conv_state_address, qkv, CHANNELS, False) + req_id * CONV_SLOT_STRIDE
-        states = cache_pointer(state_address, a_log, V_DIM, False) + req_id * SLOT_STRIDE + head * K_DIM * V_DIM
-        states += dk[:, None] * V_DIM + dv[None, :]
-        state = tl.load(states, k_mask[:, None] & v_mask[None, :], 0.0)
+        states, updates = head_pointers(state_address, updates_address, a_log, req_id * SLOT_STRIDE, head, K_DIM, V_DIM)
+        state = read_state(states, updates, count > 0, dk, dv, K_DIM, V_DIM)
         head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
         for t in range(count):
             row = first_row + t
@@ -106,7 +108,9 @@ def delta_drafts_kernel(
                 tl.store(copy + CHANNELS + head, token_b)
                 tl.store(copy + CHANNELS + V_HEADS + head, token_a)
         if COMMIT:
-            tl.store(states, state, k_mask[:, None] & v_mask[None, :])
+            tl.debug_barrier()
+            tl.store(states + dk[:, None] * V_DIM + dv[None, :], state, k_mask[:, None] & v_mask[None, :])
+            clear_updates(updates, K_DIM, V_DIM)
 
 
 @triton.jit
@@ -137,6 +141,11 @@ def delta_commit_conv_kernel(
 
 
 class GpuDraftedStates(DraftedStates):
+    def __init__(self, layer: RecurrentLayer, max_rows: int) -> None:
+        super().__init__(layer, max_rows)
+        assert isinstance(layer, GpuRecurrentLayer)
+        self._updates = layer.updates
+
     def verify(self, x: Projections, weights: GatedDeltaWeights, runs: Tensor, out: Tensor) -> None:
         self._weights = weights
         self._launch(x, runs, out, commit=False)
@@ -164,6 +173,7 @@ class GpuDraftedStates(DraftedStates):
             *self._weights,
             self._conv_states.data_ptr(),
             self._states.data_ptr(),
+            self._updates.data_ptr(),
             runs,
             self._saved,
             out,

@@ -10,6 +10,7 @@ import torch
 
 from tests.workers.kernels.simulated_gpu import SMS, SimulatedGpu
 from tests.workers.kernels.triton_kernels import triton_kernel_names
+from tests.workers.recurrent.support import Sizes, gpu_states
 from vattn.workers.attention.backend import Scores, Spans
 from vattn.workers.attention.decode import SplitKvDecode
 from vattn.workers.attention.triton_prefill import TritonPrefill
@@ -112,7 +113,7 @@ def test_gpt_oss_experts_compile(monkeypatch):
 
 def launch_gated_delta(gpu):
     """With the shapes of Qwen3.5 27B."""
-    layer = GpuRecurrentLayer(gpu.empty(256, 3, 10240), gpu.empty(256, 48, 128, 128, dtype=F32))
+    layer = GpuRecurrentLayer(*gpu_states(256, Sizes(16, 48, 128, 128), BF16, gpu.empty))
     x, ids = Projections(*gpu.empty(64, 16480).split([10240, 6144, 48, 48], 1)), gpu.empty(64, dtype=I32)
     per_head, table = gpu.empty(48, dtype=F32), gpu.empty(32, 5, dtype=I32)
     weights = GatedDeltaWeights(gpu.empty(10240, 4), per_head, per_head, gpu.empty(128), 1e-6)

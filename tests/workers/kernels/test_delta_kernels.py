@@ -21,7 +21,7 @@ QWEN_27B = Sizes(k_heads=16, v_heads=48, k_dim=128, v_dim=128)
 
 def run_steps(sizes, dtype, steps):
     """A step is its graph's shape or None, and its requests' tokens. On a GPU, steps of one shape share a graph."""
-    with closing(Requests(1 + max(max(counts) for _, counts in steps), sizes, dtype, DEVICE)) as requests:
+    with closing(Requests(1 + max(max(counts) for _, counts in steps), sizes, dtype, DEVICE, True)) as requests:
         layer, graphs = gpu_layer.GpuRecurrentLayer(*requests.tensors), {}
         for graph, counts in steps:
             batch = requests.next_batch(counts)
@@ -72,7 +72,8 @@ def test_small_heads_in_every_kind_of_step(sizes, dtype, monkeypatch):
         (mixed, {2: 2, 1: 65 if dtype == torch.float16 else 17, 0: 1, 3: 1}),
         (mixed, {0: 3}),
         (decoding, {3: 1, 4: 1, 1: 1}),
-        (decoding, {1: 1, 0: 1}),
+        *[(decoding, {1: 1, 0: 1})] * 4,  # each writes its state once, at another step
+        (mixed, {0: 2, 1: 2}),  # and begins a prefill with updates deferred
     ]
     run_steps(sizes, dtype, steps)
 
@@ -88,6 +89,7 @@ def test_the_heads_of_qwen_27b_in_every_kind_of_step():
         (mixed, {0: 200, 1: 2, 2: 2, 3: 3, 4: 4, 5: 65, 6: 128, 7: 5, 8: 2} | decodes(40)),
         (mixed, {8: 300}),
         (decoding, dict.fromkeys(range(5), 1) | decodes(40)),
-        (decoding, decodes(2)),
+        *[(decoding, decodes(2) | {0: 1, 2: 1})] * 4,
+        (mixed, {0: 70, 2: 3, 10: 2}),
     ]
     run_steps(QWEN_27B, torch.bfloat16, steps)

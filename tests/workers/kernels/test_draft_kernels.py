@@ -18,8 +18,9 @@ from tests.workers.kernels.support import (
     randn,
     spans_of,
 )
-from tests.workers.recurrent.support import Sizes, random_projections, random_weights
+from tests.workers.recurrent.support import Sizes, gpu_states, random_projections, random_weights, with_updates
 from vattn.workers.kernels.fp8 import FP8
+from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.layer import RecurrentLayer
 from vattn.workers.speculation.attention import lengthened
 from vattn.workers.speculation.attention_gpu import DraftsDecode
@@ -39,20 +40,23 @@ pytestmark = [] if INTERPRETED else pytest.mark.gpu
 )
 def test_verifying_leaves_the_states_and_committing_takes_only_the_accepted_tokens(sizes, dtype):
     torch.manual_seed(0)
-    conv_states = torch.randn(4, sizes.width - 1, sizes.channels, device=DEVICE).to(dtype)
-    states = torch.randn(4, sizes.v_heads, sizes.k_dim, sizes.v_dim, device=DEVICE)
+    conv_states, states, updates = gpu_states(4, sizes, dtype, randn)
+    updates /= 8
+    before = conv_states.clone(), with_updates(states, updates)
     x, weights = random_projections(14, sizes, dtype, DEVICE), random_weights(sizes, dtype, DEVICE)
     runs = torch.tensor([[0, 0, 1, 0], [1, 5, 2, 0], [6, 2, 0, 5], [8, 4, 3, 7], [0, 0, 0, 0]], device=DEVICE).int()
     accepted, results = runs.clone(), []
     accepted[:, 1] = torch.tensor([0, 4, 1, 2, 0])
-    for kind in DraftedStates, GpuDraftedStates:
-        layer, out = RecurrentLayer(conv_states.clone(), states.clone()), x.z.new_zeros(x.z.shape)
-        drafted = kind(layer, 11)
+    for kind, layer, tensors in [
+        (DraftedStates, RecurrentLayer, [each.clone() for each in before]),
+        (GpuDraftedStates, GpuRecurrentLayer, [conv_states, states, updates]),
+    ]:
+        drafted, out = kind(layer(*tensors), 11), x.z.new_zeros(x.z.shape)
         drafted.verify(x, weights, runs, out)
-        assert torch.equal(layer.states, states)
-        assert torch.equal(layer.conv_states, conv_states)
+        assert torch.equal(tensors[0], before[0])
+        assert torch.equal(with_updates(*tensors[1:]), before[1])
         drafted.commit(accepted)
-        results.append({"out": out, "conv_states": layer.conv_states, "states": layer.states})
+        results.append({"out": out, "conv_states": tensors[0], "states": with_updates(*tensors[1:])})
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=tolerance)
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from tests.workers.kernels.support import HALF, INTERPRETED, assert_near, randn, random_weight
+from tests.workers.kernels.support import DEVICE, HALF, INTERPRETED, assert_near, randn, random_weight
 from vattn.workers.kernels import fp8_reference, reference
+from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, Fp8Weight
-from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, Matvec
+from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, TILES_HOPPER, Matvec
 from vattn.workers.spec.model_shape import MoeShape
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -51,7 +52,7 @@ def assert_experts(got, x, topk_ids, topk_weights, weights, residual):
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < limit
 
 
-def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, add_to_residual):
+def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, add_to_residual, tiles=None):
     """The last of the experts is shared."""
     x = exact_in_fp8(x) if isinstance(weights[0], Fp8Weight) else x
     logits = randn(len(x) + 1, experts, dtype=F32)
@@ -60,7 +61,7 @@ def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, a
     padded, topk_weights[-1] = torch.cat([x, x[:1] * torch.nan]), torch.nan
     residual = randn(*padded.shape, dtype=x.dtype) / 8 if add_to_residual else None
     before = residual[:-1].to(F32, copy=True) if add_to_residual else None
-    got = gpu.fused_moe(padded, topk_ids.int(), topk_weights, *weights, residual)
+    got = gpu.fused_moe(padded, topk_ids.int(), topk_weights, *weights, residual, tiles=tiles)
     assert (got is residual) == add_to_residual
     assert_experts(got[:-1], x, topk_ids[:-1], topk_weights[:-1], weights, before)
 
@@ -115,8 +116,40 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
         experts, top_k, width, inner = 73, 8, 2048, 512
     tokens = int(min(limit, 70 if INTERPRETED else 300) * experts / (top_k + 1))
     weights = random_experts(experts, width, inner, group_size=128 if fp8 else None)
-    assert choose_tiles(tokens, top_k + 1, weights[1]) is tiles
+    if fp8 or not is_hopper(torch.device(DEVICE)):
+        assert choose_tiles(tokens, top_k + 1, weights[1]) is tiles
+    x = randn(tokens - 1, width, dtype=HALF)
+    check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, True, tiles)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "inner"), [(2048, 512), (320, 192)])
+@pytest.mark.parametrize("limit", TILES_HOPPER)
+def test_each_row_of_hoppers_table(gpu, limit, width, inner):
+    from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
+
+    if not is_hopper(torch.device(DEVICE)):
+        pytest.skip("needs a Hopper GPU")
+    experts, top_k = 129, 8
+    tokens, weights = max(int(min(limit, 300) * experts / (top_k + 1)), 2), random_experts(experts, width, inner)
+    assert choose_tiles(tokens, top_k + 1, weights[1]) is TILES_HOPPER[limit]
     check_with_uneven_loads_and_a_padding_row(gpu, randn(tokens - 1, width, dtype=HALF), experts, top_k, weights, True)
+
+
+@pytest.mark.parametrize("tokens", [3, 700])
+def test_sorted_pairs_come_back_to_their_tokens(gpu, tokens):
+    from vattn.workers.kernels.triton_ops.moe.sorted_pairs import sort_pairs, sum_sorted
+
+    topk_ids, topk_weights = reference.select_experts(randn(tokens, 6, dtype=F32), 3, True)
+    ranges, tokens_at, places = sort_pairs(topk_ids.int(), 7)  # the last expert has no pair
+    counts = topk_ids.flatten().bincount(minlength=7)
+    assert ranges.tolist() == torch.stack([counts.cumsum(0) - counts, counts], 1).tolist()
+    assert places.sort().values.tolist() == list(range(3 * tokens))
+    assert torch.equal(torch.arange(7, device=DEVICE).repeat_interleave(counts)[places], topk_ids.flatten())
+    x, residual = randn(tokens, 40, dtype=F32), randn(tokens, 40, dtype=F32)
+    want = residual + x  # the weights add up to 1
+    assert_near(sum_sorted(x[tokens_at], places, topk_weights, None), x)
+    assert_near(sum_sorted(x[tokens_at], places, topk_weights, residual), want)
 
 
 @pytest.mark.parametrize(

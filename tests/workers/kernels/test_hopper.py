@@ -15,7 +15,15 @@ from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.fp8 import FP8
-from vattn.workers.kernels.hopper import compiler, decode, prefill, skinny_matmul, tiled_matmul
+from vattn.workers.kernels.hopper import (
+    compiler,
+    decode,
+    expert_matmul,
+    narrow_matmul,
+    prefill,
+    skinny_matmul,
+    tiled_matmul,
+)
 from vattn.workers.layers.norm import Normed
 from vattn.workers.layers.quant.unquantized import matmul_with
 from vattn.workers.shard import Shard
@@ -63,10 +71,13 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
         kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256))
+        kernels += narrow_matmul._kernels.__wrapped__(F16).values()
+        for dtype, gated in (BF16, True), (F16, False):
+            kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), gated))
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
-    assert [code[:4] for code in first] == [b"\x7fELF"] * 9
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 14
     monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 
@@ -99,6 +110,18 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("rows", [17, 32, 41, 64, 100, 128])
+def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(randn, dtype, rows):
+    for outputs, inputs in (16, 64), (272, 2048), (1200, 448), (5120, 6144), (16480, 5120), (70000, 704):
+        x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype) / inputs**0.5
+        matmul, plain = narrow_matmul.NarrowMatmul(weight), x.float() @ weight.float().T
+        assert_near(matmul(x), plain)
+        assert_near(matmul(x, gated=True), reference.silu_mul(plain))
+        assert_near(matmul.partial_sums(x).float().sum(0), plain)
+
+
+@pytest.mark.gpu
 @TYPES
 @pytest.mark.parametrize("tile_n", tiled_matmul.TILE_N_CHOICES)
 def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(randn, dtype, stored, tile_n):
@@ -116,7 +139,7 @@ def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(ra
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "split"), [(3, False), (100, False), (128, True), (200, True), (600, False)])
+@pytest.mark.parametrize(("rows", "split"), [(3, False), (100, True), (128, True), (200, True), (600, False)])
 def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, rows, split):
     weight, scales = randn(4096, 14336, dtype=BF16) / 120, randn(4096, dtype=BF16)
     x, residual = randn(rows, 14336, dtype=BF16), randn(rows, 4096, dtype=BF16)

@@ -67,6 +67,19 @@ def launches(monkeypatch):
             result = launches.run("tiled+silu" if gated else "split_k", self.multiply, x, gated)
             return result if gated else torch.stack([result / 2] * 2)
 
+    class Narrow(Skinny):
+        max_rows = 128
+
+        def __init__(self, weight):
+            super().__init__(weight.dtype, weight)
+
+        def __call__(self, x, gated=False):
+            return launches.run("narrow" + "+silu" * gated, self.multiply, x, gated)
+
+        def partial_sums(self, x):
+            return torch.stack([launches.run("narrow_split_k", self.multiply, x, False) / 2] * 2)
+
+    monkeypatch.setattr(unquantized, "NarrowMatmul", Narrow)
     for module in (unquantized, fp8):
         monkeypatch.setattr(module, "SkinnyMatmul", Skinny)
         monkeypatch.setattr(module, "TiledMatmul", Tiled)
@@ -109,7 +122,8 @@ def load(config, dtype, quantization=None):
         ("bfloat16", None, 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("bfloat16", "fp8", 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("float16", None, 1, "rms_norm skinny skinny+add rms_norm skinny+silu skinny+add"),
-        ("bfloat16", None, 17, "rms_norm linear addmm_ rms_norm linear silu_mul addmm_"),
+        ("bfloat16", None, 17, "rms_norm narrow narrow_split_k rms_norm narrow+silu narrow_split_k"),
+        ("bfloat16", None, 129, "rms_norm linear addmm_ rms_norm linear silu_mul addmm_"),
         ("bfloat16", None, 256, "rms_norm linear addmm_ rms_norm tiled+silu split_k"),
         (
             "bfloat16",

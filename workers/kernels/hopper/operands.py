@@ -23,6 +23,18 @@ def tensor_map(matrix: Tensor, box_rows: int, box_bytes: int = SWIZZLE_BYTES) ->
     return _tensor_map(matrix.data_ptr(), (columns * size, rows), (stride * size,), (box_bytes, box_rows))
 
 
+def groups_map(weight: Tensor, groups: int, panels: int, half_distance: int, row_step: int = 1) -> bytes:
+    """A tensor map over a contiguous matrix, whose box is [groups, 2 halves, panels, 8 rows, SWIZZLE_BYTES].
+
+    A *group* is the 16 rows that one warp multiplies. The 8 rows of a half are `row_step` apart, and the second half's
+    come `half_distance` rows after the first's. A *panel* is SWIZZLE_BYTES of each row.
+    """
+    row_bytes, group_rows = weight.shape[1] * weight.element_size(), 8 * row_step
+    sizes = (SWIZZLE_BYTES, 8, row_step * row_bytes // SWIZZLE_BYTES, 2, len(weight) // group_rows)
+    strides = (row_step * row_bytes, SWIZZLE_BYTES, half_distance * row_bytes, group_rows * row_bytes)
+    return _tensor_map(weight.data_ptr(), sizes, strides, (SWIZZLE_BYTES, 8, panels, 2, groups))
+
+
 def token_map(cache: Tensor, token_bytes: int) -> bytes:
     """A tensor map over a layer's K or V, [slots, tokens, ...]. Its box is `token_bytes` from a token's start on."""
     box, strides = (

@@ -2,22 +2,31 @@
 
 from torch import Tensor
 
+from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Weight
+from vattn.workers.kernels.hopper import expert_matmul
 from vattn.workers.kernels.triton_ops.moe import matvec
 from vattn.workers.kernels.triton_ops.moe.grouped import grouped_experts
 from vattn.workers.kernels.triton_ops.moe.operands import unpacked
-from vattn.workers.kernels.triton_ops.moe.tiles import TILES, Grouped, Matvec
+from vattn.workers.kernels.triton_ops.moe.sorted_pairs import sorted_experts
+from vattn.workers.kernels.triton_ops.moe.tiles import TILES, TILES_HOPPER, Matvec, Sorted, Tiles
 
 
-def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> Matvec | Grouped:
+def tile_table(pairs: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> dict[float, Tiles]:
     values = unpacked(down).values
-    experts, width, inner = values.shape
+    is_plain = mlp.activation == "silu" and mlp.gate_up_bias is mlp.down_bias is mlp.held is None
+    suits_hopper = is_plain and is_hopper(values.device) and expert_matmul.supports(values, pairs)
+    return TILES_HOPPER if suits_hopper else TILES[values.element_size()]
+
+
+def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> Tiles:
+    experts, width, inner = unpacked(down).values.shape
     return next(
         tiles
-        for limit, tiles in TILES[values.element_size()].items()
+        for limit, tiles in tile_table(tokens * choices, down, mlp).items()
         if tokens * choices <= limit * mlp.total_experts(experts)
-        and (isinstance(tiles, Grouped) or matvec.supports(width, inner, choices))
+        and (not isinstance(tiles, Matvec) or matvec.supports(width, inner, choices))
     )
 
 
@@ -29,10 +38,14 @@ def fused_moe(
     down: Tensor | Fp8Weight,
     residual: Tensor | None = None,
     mlp: ExpertMlp = PLAIN_MLP,
-    tiles: Matvec | Grouped | None = None,
+    tiles: Tiles | None = None,
 ) -> Tensor:
     """`tiles` replaces the table's choice, for benchmarks and tests."""
     tiles = tiles or choose_tiles(len(x), topk_ids.shape[1], down, mlp)
     if isinstance(tiles, Matvec):
         return matvec.matvec_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)
+    if isinstance(tiles, Sorted):
+        return sorted_experts(
+            x, topk_ids, topk_weights, unpacked(gate_up).values, unpacked(down).values, residual, tiles
+        )
     return grouped_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from vattn.workers.kernels.hopper.expert_matmul import ExpertTile
+
 
 class MatvecTile(NamedTuple):
     """A program of matvec.py holds these channels whole, in registers. The warps are for rows of up to 16 KiB."""
@@ -34,22 +36,34 @@ class Grouped(NamedTuple):
     down: GroupedTile
 
 
+class Sorted(NamedTuple):
+    gate_up: ExpertTile
+    down: ExpertTile
+
+
+Tiles = Matvec | Grouped | Sorted
+
 # A row applies up to this many pairs for the average expert. With few, all the time goes to reading the weights.
-TILES_16_BIT: dict[float, Matvec | Grouped] = {
+TILES_HOPPER: dict[float, Tiles] = {  # for plain experts in 16 bits
+    0.15: Matvec(MatvecTile(4, 4), MatvecTile(2, 4)),
+    32: Sorted(ExpertTile(64, 1, 2), ExpertTile(64, 1, 2)),
+    math.inf: Sorted(ExpertTile(160, 2), ExpertTile(160, 2)),
+}
+TILES_16_BIT: dict[float, Tiles] = {
     0.25: Matvec(MatvecTile(4, 4), MatvecTile(2, 4)),
     8: Grouped(16, GroupedTile(64, 128, 4, 4, False), GroupedTile(64, 128, 4, 3, False)),
     16: Grouped(32, GroupedTile(128, 64, 4, 4, True), GroupedTile(128, 64, 4, 3, True)),
     40: Grouped(64, GroupedTile(128, 64, 4, 4, False), GroupedTile(128, 64, 4, 3, False)),
     math.inf: Grouped(128, GroupedTile(256, 64, 8, 4, False), GroupedTile(128, 64, 8, 3, False)),
 }
-TILES_FP8: dict[float, Matvec | Grouped] = {
+TILES_FP8: dict[float, Tiles] = {
     0.25: Matvec(MatvecTile(8, 4), MatvecTile(4, 4)),
     16: Grouped(16, GroupedTile(64, 128, 4, 5, False), GroupedTile(64, 128, 4, 4, False)),
     # From here on the activations are in FP8 too.
     64: Grouped(64, GroupedTile(128, 128, 4, 4, True), GroupedTile(128, 128, 4, 3, True)),
     math.inf: Grouped(128, GroupedTile(128, 128, 8, 4, True), GroupedTile(64, 128, 4, 3, True)),
 }
-TILES_FLOAT32: dict[float, Matvec | Grouped] = {
+TILES_FLOAT32: dict[float, Tiles] = {
     math.inf: Grouped(16, GroupedTile(64, 64, 4, 4, False), GroupedTile(64, 64, 4, 4, False))
 }
 TILES = {1: TILES_FP8, 2: TILES_16_BIT, 4: TILES_FLOAT32}  # by the bytes of a weight

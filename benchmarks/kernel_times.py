@@ -1,0 +1,99 @@
+"""Where a workload's time goes on a GPU: `python -m benchmarks.kernel_times MODEL [WORKLOAD]... [--set KEY=JSON]...`.
+
+The model gets dummy weights. Each workload gives a line with its time, its floor, and each kernel's share of the time.
+A kernel may start while the one before it still runs, so it is charged only from that one's end.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.floors import Floor
+from vattn import AsyncLLM
+from vattn.bench import workloads
+from vattn.bench.offline import Timer
+from vattn.runtime.config import EngineConfig
+from vattn.workers.batch import Batch, RunningRequests
+
+SHORT_SET = workloads.NAMES[:5]
+IDLE = "idle"
+
+
+def charged(kernels: Iterable[tuple[str, int, int]]) -> Counter[str]:
+    """The time of each name, from each kernel's name, start and end. The gaps between kernels go to IDLE."""
+    times, now = Counter[str](), None
+    for name, start, end in sorted(kernels, key=lambda kernel: kernel[2]):
+        now = start if now is None else now
+        times[IDLE] += max(start - now, 0)
+        times[name] += end - max(start, now)
+        now = end
+    return times
+
+
+def short_name(kernel: str) -> str:
+    if re.search("nvjet|gemm|splitK|cutlass", kernel):
+        return "cublas"
+    return "torch" if "at::" in kernel else kernel.split(" ")[0].strip("_").removesuffix("_kernel")
+
+
+@contextlib.contextmanager
+def recorded_batches() -> Iterator[list[Batch]]:
+    batches, advance = list[Batch](), RunningRequests.advance
+
+    def recording(*arguments: Any) -> Any:
+        result = advance(*arguments)
+        batches.extend(result[:1] * bool(len(result[1])))
+        return result
+
+    with mock.patch.object(RunningRequests, "advance", recording):
+        yield batches
+
+
+async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: bool) -> dict[str, object]:
+    model = config.read_model()
+    inputs = workloads.built_in(name, model.vocab_size), workloads.tool_results(name, model.vocab_size)
+    profiler = profile(activities=[ProfilerActivity.CUDA])
+    with recorded_batches() as batches, profiler if with_kernels else contextlib.nullcontext():
+        figures = await timer.measure(*inputs)
+    line = {"workload": name} | {key: figures[key] for key in ("seconds", "steps", "cached_tokens", "preemptions")}
+    line["floor"] = round(sum(map(Floor(model).seconds, batches)), 2)
+    if with_kernels:
+        events = profiler.profiler.kineto_results.events()
+        on_device = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
+        times = charged((each.name(), each.start_ns(), each.end_ns()) for each in on_device)
+        by_kind = Counter[str]()
+        for kernel, nanoseconds in times.items():
+            by_kind[short_name(kernel)] += nanoseconds
+        line["ms"] = {kind: round(each / 1e6) for kind, each in by_kind.most_common() if each > times.total() / 500}
+    return line
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("workloads", nargs="*", default=SHORT_SET)
+    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--set", action="append", default=[], help="a keyword of the engine")
+    parser.add_argument("--kernels", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_intermixed_args()
+    settings = {key: json.loads(value) for key, _, value in (each.partition("=") for each in args.set)}
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True} | settings
+    config = EngineConfig.of(args.model, **settings)
+    async with AsyncLLM(args.model, **settings) as llm:
+        timer = Timer(llm, args.temperature)
+        await timer.warm_up(config.read_model().vocab_size)
+        for name in args.workloads:
+            print(json.dumps(await measure(timer, config, name, args.kernels)), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

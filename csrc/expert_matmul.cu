@@ -1,0 +1,206 @@
+// One of the experts' two matmuls on Hopper. workers/kernels/hopper/expert_matmul.py launches it.
+//
+// A *pair* is a token with one of its experts. The pairs are sorted by expert, and the output has a row for each. An
+// expert's pairs are cut into equal *blocks* of up to MAX_ROWS, and a tile is one block times 128 * MMAS rows of the
+// expert's weights.
+//
+// The weights are wgmma's A operand and the pairs are B, which may have any multiple of 16 rows. So a block pays for
+// little padding, however few pairs it has. The kernel is persistent and warp-specialised: one thread loads the weights
+// with TMA, two warps gather the rows of x, and two warpgroups multiply.
+//
+// The launcher defines GATED, MAX_ROWS, MMAS, PANELS, STAGES, MAX_EXPERTS, and WGMMA(a, b, accumulate), which is a wgmma
+// into `acc` for the template argument ROWS.
+
+#include "hopper.cuh"
+
+constexpr int PANEL_BYTES = 128;  // a panel is this much of each row, along K
+// A stage holds the weights as [MMAS, 8 warps, 2 halves, PANELS, 8 rows], and then x as [PANELS, MAX_ROWS].
+constexpr int EIGHT_ROWS = 8 * PANELS * PANEL_BYTES, MMA_BYTES = 16 * EIGHT_ROWS, X_OFFSET = MMAS * MMA_BYTES;
+constexpr int STAGE_BYTES = X_OFFSET + PANELS * MAX_ROWS * PANEL_BYTES;
+// TMA orders the weights' rows so that a thread's results for a pair are this many adjacent outputs.
+constexpr int RUN = GATED ? MMAS : 2 * MMAS, TILE_OUTPUTS = 64 * RUN;
+constexpr int GATHER_THREADS = 64;
+
+// The compiler then knows that the whole warp has this value. It keeps wgmma's descriptors in uniform registers only if
+// it knows that of every branch on the way.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+struct WorkTile {
+  int expert, first_pair, rows, first_output;
+  bool is_only_block;
+};
+
+struct TileScheduler {
+  const int2* ranges;  // for each expert: its first pair, and how many it has
+  int* block_ends;     // in shared memory; for each expert: the blocks of all experts up to it
+  int experts, width, tiles_n;
+
+  INLINE void count_blocks() const {
+    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x)
+      block_ends[expert] = (__ldcg(ranges + expert).y + MAX_ROWS - 1) / MAX_ROWS;
+    __syncthreads();
+    for (int first = 0, before = 0; uniform(threadIdx.x) == 0 && first < experts; first += 32) {
+      const int expert = first + threadIdx.x;
+      int sum = expert < experts ? block_ends[expert] : 0;
+      for (int offset = 1; offset < 32; offset *= 2) {
+        const int earlier = __shfl_up_sync(~0u, sum, offset);
+        if (threadIdx.x >= offset) sum += earlier;
+      }
+      block_ends[expert] = before + sum;
+      before += __shfl_sync(~0u, sum, 31);
+    }
+    __syncthreads();
+  }
+
+  // Calls `work` for each tile of this thread block. All threads of a warp must call it together.
+  template <typename Work>
+  INLINE void for_each(Work work) const {
+    // Only as many thread blocks work as need no more waves. Each then gets more of the memory's bandwidth.
+    const int tiles = uniform(block_ends[experts - 1]) * tiles_n, waves = (tiles + gridDim.x - 1) / gridDim.x;
+    const int workers = uniform((tiles + waves - 1) / waves);
+    for (int index = blockIdx.x < workers ? blockIdx.x : tiles; index < tiles; index += workers) {
+      const int block = index / tiles_n;
+      int expert = 0;
+      for (int each = 0; each < experts; each += 32) expert += block_ends[each + threadIdx.x % 32] <= block;
+      expert = __reduce_add_sync(~0u, expert);
+      const int2 range = __ldcg(ranges + expert);
+      const int blocks = (range.y + MAX_ROWS - 1) / MAX_ROWS, size = (range.y + 16 * blocks - 1) / (16 * blocks) * 16;
+      const int first = (block - block_ends[expert] + blocks) * size;
+      // A tile that would reach past the last output is moved back to overlap its neighbour.
+      work(WorkTile{expert, range.x + first, uniform(min(size, range.y - first)),
+                    min(index % tiles_n * TILE_OUTPUTS, width - TILE_OUTPUTS), blocks == 1});
+    }
+  }
+};
+
+INLINE void load_weights(const TensorMap& weights, const TileScheduler& scheduler, int k_steps, u32 smem,
+                         Pipeline<STAGES> pipeline) {
+  u32 n = 0;
+  scheduler.for_each([&](WorkTile tile) {
+    const int first_warp = (tile.expert * (GATED ? 2 : 1) * scheduler.width + tile.first_output) / (8 * RUN);
+    const u64 policy = tile.is_only_block ? evict_first() : evict_normal();
+    for (int step = 0; step < k_steps && threadIdx.x % 32 == 0; ++step, ++n) {
+      pipeline.producer_acquire(n);
+      pipeline.producer_expect(n, X_OFFSET);
+      for (int mma = 0; mma < MMAS; ++mma)  // a later row of the weights is reached as panels beyond the first's end
+        tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES, weights,
+                        (mma * RUN / MMAS * k_steps + step) * PANELS, first_warp, pipeline.full_barrier(n), policy);
+    }
+    __syncwarp();
+  });
+}
+
+// Eight threads copy a row's panel, and swizzle it as TMA would.
+INLINE void gather(const char* x, const int* x_rows, const TileScheduler& scheduler, int k_steps, u32 smem,
+                   Pipeline<STAGES> pipeline) {
+  const int row = threadIdx.x % GATHER_THREADS / 8, chunk = threadIdx.x % 8, row_bytes = k_steps * PANELS * PANEL_BYTES;
+  pdl_wait();
+  u32 n = 0;
+  scheduler.for_each([&](WorkTile tile) {
+    u32 offsets[MAX_ROWS / 8];
+#pragma unroll
+    for (int i = 0; i < MAX_ROWS / 8; ++i) {
+      const int pair = tile.first_pair + min(8 * i + row, tile.rows - 1);
+      offsets[i] = u32(GATED ? __ldcg(x_rows + pair) : pair) * row_bytes;
+    }
+    const int rows_left = tile.rows - row;
+    for (int step = 0; step < k_steps; ++step, ++n) {
+      u32 to = smem + n % STAGES * STAGE_BYTES + X_OFFSET + row * PANEL_BYTES + (chunk ^ row) * 16;
+      const char* from = x + step * PANELS * PANEL_BYTES + chunk * 16;
+      asm volatile("" : "+l"(from), "+r"(to));  // or the compiler works out both addresses afresh for each row
+      pipeline.producer_acquire(n);
+#pragma unroll
+      for (int i = 0; i < MAX_ROWS / 8; ++i)
+#pragma unroll
+        for (int panel = 0; panel < PANELS; ++panel)
+          if (8 * i < rows_left)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                         :
+                         : "r"(to + (panel * MAX_ROWS + 8 * i) * PANEL_BYTES),
+                           "l"(from + offsets[i] + panel * PANEL_BYTES)
+                         : "memory");
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(pipeline.full_barrier(n)) : "memory");
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <int ROWS>
+INLINE void wgmma(float (&acc)[ROWS / 2], u64 a, u64 b, int accumulate) {
+  WGMMA(a, b, accumulate);
+}
+
+// A predicate, and not a branch, which would keep the compiler from knowing that the warp stays together.
+INLINE void store_run(unsigned short* to, uint2 run, bool in_bounds) {
+#define STORE(text, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p " text "; }" ::"r"(int(in_bounds)), "l"(to), __VA_ARGS__)
+  if (RUN == 1) STORE("st.global.b16 [%1], %2", "h"((unsigned short)run.x));
+  else if (RUN == 2) STORE("st.global.b32 [%1], %2", "r"(run.x));
+  else STORE("st.global.v2.b32 [%1], {%2, %3}", "r"(run.x), "r"(run.y));
+}
+
+// Runs the tile with the fewest ROWS that hold it. What lies in a stage beyond its rows is multiplied, but not stored.
+template <int ROWS = 16>
+INLINE void multiply(WorkTile tile, int k_steps, int width, unsigned short* out, u32 smem, Pipeline<STAGES> pipeline,
+                     u32& n) {
+  if constexpr (ROWS < MAX_ROWS)
+    if (tile.rows > ROWS) return multiply<ROWS + 16>(tile, k_steps, width, out, smem, pipeline, n);
+  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+  float acc[MMAS][ROWS / 2] = {};  // without a value, the registers of every ROWS would count as live at once
+  for (int step = 0; step < k_steps; ++step, ++n) {
+    const u32 stage = smem + n % STAGES * STAGE_BYTES;
+    const u64 a = smem_descriptor(stage + warp / 4 * 8 * EIGHT_ROWS, 16, EIGHT_ROWS);
+    const u64 b = smem_descriptor(stage + X_OFFSET);
+    pipeline.consumer_wait(n);
+    if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // cp.async does not write through wgmma's proxy
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4 * PANELS; ++i)
+#pragma unroll
+      for (int mma = 0; mma < MMAS; ++mma)
+        wgmma<ROWS>(acc[mma], a + (mma * MMA_BYTES + i / 4 * 8 * PANEL_BYTES) / 16 + i % 4 * 2,
+                    b + i / 4 * MAX_ROWS * PANEL_BYTES / 16 + i % 4 * 2, i > 0 || step > 0);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > 0 && lane == 0) pipeline.consumer_release(n - 1);
+  }
+  wgmma_wait<0>(acc[0]), fence_operand(acc[MMAS - 1]);
+  if (lane == 0) pipeline.consumer_release(n - 1);
+
+  out += (long long)(tile.first_pair + lane % 4 * 2) * width + tile.first_output + (warp * 8 + lane / 4) * RUN;
+#pragma unroll
+  for (int i = 0; i < ROWS / 4; ++i) {  // a thread has two pairs in every eight
+    const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    const float *first = acc[0] + at, *last = acc[MMAS - 1] + at;
+    const uint2 run = GATED ? uint2{pack(silu_mul(first[0], first[2]), silu_mul(last[0], last[2]))}
+                            : uint2{pack(first[0], first[2]), pack(last[0], last[2])};
+    store_run(out + row * width, run, row < ROWS - 16 || row + lane % 4 * 2 < tile.rows);
+  }
+}
+
+// With GATED, x has a row for each token, and `x_rows` has each pair's. Otherwise x is the first matmul's output.
+extern "C" __global__ void __launch_bounds__(384, 1)
+    expert_matmul(const __grid_constant__ TensorMap weights, const char* x, const int* x_rows, const int2* ranges,
+                  unsigned short* out, int experts, int width, int k_steps) {
+  __shared__ int block_ends[MAX_EXPERTS];
+  const u32 smem = shared_memory();
+  const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
+  const TileScheduler scheduler{ranges, block_ends, experts, width, (width + TILE_OUTPUTS - 1) / TILE_OUTPUTS};
+  if (threadIdx.x == 0) pipeline.init(8, 1 + GATHER_THREADS), prefetch_map(weights);
+  // The second matmul starts only after the first has waited for the sorting. So it may read `ranges`, and begin to
+  // load its weights, without waiting itself.
+  if (GATED) pdl_wait();
+  pdl_launch_dependents();
+  scheduler.count_blocks();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= 8) {
+    warpgroup_reg_dealloc();
+    if (warp < 8 + GATHER_THREADS / 32) gather(x, x_rows, scheduler, k_steps, smem, pipeline);
+    else if (warp == 11) load_weights(weights, scheduler, k_steps, smem, pipeline);
+  } else {
+    warpgroup_reg_alloc();
+    pdl_wait();
+    u32 n = 0;
+    scheduler.for_each([&](WorkTile tile) { multiply(tile, k_steps, width, out, smem, pipeline, n); });
+  }
+}

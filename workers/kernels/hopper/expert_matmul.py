@@ -1,0 +1,59 @@
+"""Launches csrc/expert_matmul.cu: the experts' matmuls in 16 bits, for pairs that are sorted by expert."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vattn.workers.kernels.hopper.compiler import MAX_SHARED_BYTES, PTX_TYPES, Kernel, dtype_macros, num_sms
+from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, wgmma_macro
+
+MAX_EXPERTS = 768
+MAX_X_BYTES = 1 << 32  # the kernel finds x's rows by 32-bit offsets
+
+
+class ExpertTile(NamedTuple):
+    max_rows: int  # pairs; a multiple of 16
+    mmas: int  # 1 or 2; the tile has 128 rows of the weights for each
+    panels: int = 1  # of SWIZZLE_BYTES along K, in a pipeline stage
+    fence: int = 1
+    shared_bytes: int = MAX_SHARED_BYTES - 4 * MAX_EXPERTS
+
+
+def supports(down: Tensor, pairs: int) -> bool:
+    """`down` is [experts, width, inner]."""
+    experts, width, inner = down.shape
+    whole_panels = width % 64 == inner % 64 == 0 and down.element_size() == 2 and down.dtype in PTX_TYPES
+    fits = experts <= MAX_EXPERTS and 2 * pairs * max(width, inner) <= MAX_X_BYTES
+    return whole_panels and fits and width >= 256 and inner >= 128
+
+
+@functools.cache
+def kernel_for(dtype: torch.dtype, tile: ExpertTile, gated: bool) -> Kernel:
+    name = "WGMMA(a, b, accumulate)"
+    cases = (
+        f"if constexpr (ROWS == {rows}) {wgmma_macro('WGMMA', dtype, 'acc', rows)[name]};"
+        for rows in range(16, tile.max_rows + 1, 16)
+    )
+    macros = dtype_macros(dtype, dtype) | {name: " ".join(cases), "GATED": int(gated), "MAX_EXPERTS": MAX_EXPERTS}
+    macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas, "PANELS": tile.panels, "FENCE": tile.fence}
+    stage_bytes = (128 * tile.mmas + tile.max_rows) * tile.panels * SWIZZLE_BYTES
+    return Kernel("expert_matmul", 384, stage_bytes, macros, tile.shared_bytes)
+
+
+def expert_matmul(x: Tensor, weight: Tensor, ranges: Tensor, tokens: Tensor, tile: ExpertTile, gated: bool) -> Tensor:
+    """A row for each pair. `ranges` has each expert's first pair and their number, and `tokens` has each pair's token.
+
+    If `gated`, x has a row for each token, and the result has gone through `silu_mul`. The second matmul must be
+    launched straight after that one, with its result as x.
+    """
+    experts, channels, inputs = weight.shape
+    width, run = (channels // 2, tile.mmas) if gated else (channels, 2 * tile.mmas)
+    k_panels = inputs * weight.element_size() // SWIZZLE_BYTES
+    tile = tile._replace(panels=1) if k_panels % tile.panels else tile
+    out = x.new_empty(len(tokens), width)
+    weight_map = groups_map(weight.flatten(0, 1), 8, tile.panels, width if gated else 1, run)
+    kernel = kernel_for(x.dtype, tile, gated)
+    kernel(num_sms(x.device), weight_map, x.contiguous(), tokens, ranges, out, experts, width, k_panels // tile.panels)
+    return out

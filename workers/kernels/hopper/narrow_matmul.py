@@ -1,0 +1,89 @@
+"""Launches csrc/narrow_matmul.cu: matmuls of up to 128 rows, which still take as long as reading their weights.
+
+The kernel treats the weight as two halves of `width` rows each, which in a gated matmul are gate and up.
+"""
+
+import functools
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
+from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, tensor_map, wgmma_macro
+
+STAGE_BYTES = {32: 48 << 10, 64: 48 << 10, 128: 48 << 10}  # by the most rows of x; a kernel is compiled for each
+STAGES = 4
+MAX_NARROW_ROWS = max(STAGE_BYTES)
+MAX_GROUPS = 16  # in a tile; a group is 8 rows of each half of the weight
+MAX_SPLIT_K = 8
+# An SM can fetch from L2 this many times its share of the memory's bandwidth. Its tile's x takes some of that.
+L2_SPEED = 1.4
+
+
+class Tiling(NamedTuple):
+    groups: int
+    split_k: int
+    panels: int  # of SWIZZLE_BYTES along K, in a pipeline stage
+    blocks: int
+
+
+@functools.cache
+def _kernels(dtype: torch.dtype) -> dict[int, Kernel]:
+    def kernel(rows: int, stage_bytes: int) -> Kernel:
+        macros = dtype_macros(dtype, dtype) | {"MAX_ROWS": rows, "STAGE_BYTES": stage_bytes}
+        macros |= wgmma_macro("WGMMA", dtype, "acc", rows)
+        return Kernel("narrow_matmul", 32 * MAX_GROUPS + 32, stage_bytes, macros, STAGES * stage_bytes)
+
+    return {rows: kernel(rows, stage_bytes) for rows, stage_bytes in STAGE_BYTES.items()}
+
+
+def make_tiling(max_rows: int, width: int, k_panels: int, sms: int, groups: int, split_k: int) -> Tiling:
+    # A warpgroup reads four groups, even if the tile's last has fewer.
+    panel_bytes = max(16 * groups + max_rows, 64 * -(-groups // 4)) * SWIZZLE_BYTES
+    most_panels = min(STAGE_BYTES[max_rows] // panel_bytes, k_panels // split_k)
+    panels = next(each for each in range(most_panels, 0, -1) if k_panels % each == 0)
+    tiles = -(-width // (8 * groups)) * split_k
+    waves = -(-tiles // sms)
+    return Tiling(groups, split_k, panels, -(-tiles // waves))
+
+
+@functools.cache
+def best_tiling(max_rows: int, width: int, k_panels: int, sms: int, may_split: bool) -> Tiling:
+    def bytes_moved(tiling: Tiling) -> float:
+        """What the memory could read in the time that the tiling takes."""
+        groups, split_k, panels, blocks = tiling
+        tiles, slice_bytes = -(-width // (8 * groups)) * split_k, -(-k_panels // panels // split_k) * panels * 128
+        from_l2 = -(-tiles // blocks) * (16 * groups + max_rows) * slice_bytes * sms / L2_SPEED
+        partial_sums = 2 * split_k * max_rows * 4 * width  # written here, and read by the next norm
+        return max(tiles // split_k * 16 * groups * k_panels * SWIZZLE_BYTES, from_l2) + 0.02 * from_l2 + partial_sums
+
+    splits = range(1, min(MAX_SPLIT_K if may_split else 1, k_panels) + 1)
+    choices = product(range(1, min(MAX_GROUPS, width // 8) + 1), splits)
+    return min((make_tiling(max_rows, width, k_panels, sms, *choice) for choice in choices), key=bytes_moved)
+
+
+class NarrowMatmul:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self._width, self._kernels = weight, len(weight) // 2, _kernels(weight.dtype)
+        self._k_panels, rest = divmod(weight.shape[1] * weight.element_size(), SWIZZLE_BYTES)
+        self.max_rows = 0 if rest or len(weight) % 16 else MAX_NARROW_ROWS  # of the x that it takes
+
+    def __call__(self, x: Tensor, gated: bool = False) -> Tensor:
+        """x @ weight.T, put through `silu_mul` if `gated`."""
+        return self._launch(x, gated, may_split=False)[0]
+
+    def partial_sums(self, x: Tensor) -> Tensor:
+        """[any number, rows, outputs], which add up to x @ weight.T."""
+        return self._launch(x, gated=False, may_split=True)
+
+    def _launch(self, x: Tensor, gated: bool, may_split: bool) -> Tensor:
+        x, rows, width = x.contiguous(), len(x), self._width
+        max_rows = next(each for each in STAGE_BYTES if rows <= each)
+        groups, split_k, panels, blocks = best_tiling(max_rows, width, self._k_panels, num_sms(x.device), may_split)
+        out = x.new_empty(split_k, rows, width if gated else 2 * width)
+        maps = tensor_map(x, rows), groups_map(self._weight, groups, panels, width)
+        problem = (rows, width, groups, panels, self._k_panels // panels, split_k, gated)
+        self._kernels[max_rows](blocks, *maps, out, *problem)
+        return out
