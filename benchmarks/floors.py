@@ -1,4 +1,4 @@
-"""The least time in which an H100 could run a step: that of reading its bytes, or of its arithmetic if that is longer."""
+"""The least time that a step takes on an H100: that of reading its bytes, or of its arithmetic if that is longer."""
 
 import numpy as np
 

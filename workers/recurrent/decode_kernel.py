@@ -1,7 +1,7 @@
 """A Gated DeltaNet layer for requests that compute one token each, in one kernel.
 
-Its time goes to reading the states, and to writing them. A program holds one value head's whole state in registers, so it can
-apply the gated norm too. Only earlier steps have written the states, so it loads them while the projection still runs.
+Its time goes to reading the states. A program holds one value head's whole state in registers, so it can apply the
+gated norm too. Only earlier steps have written the states, so it loads them while the projection still runs.
 """
 
 import triton

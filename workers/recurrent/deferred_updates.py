@@ -12,9 +12,7 @@ from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.spec import cache_spec
 
 DEFERRED_TOKENS = tl.constexpr(cache_spec.DEFERRED_TOKENS)
-SCALARS = tl.constexpr(
-    cache_spec.DEFERRED_SCALARS
-)  # a row is k, the update, and these, of which log_decay is the first
+SCALARS = tl.constexpr(cache_spec.DEFERRED_SCALARS)  # a row is k, the update, and these, log_decay first
 FLUSH_ROWS = tl.constexpr(16)  # of the state, at a time
 
 

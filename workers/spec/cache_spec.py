@@ -13,7 +13,7 @@ DEFERRED_TOKENS, DEFERRED_SCALARS = 3, 4  # see workers/recurrent/deferred_updat
 def state_spec(
     conv_width: int, channels: int, heads: int, k_dim: int, v_dim: int, dtype: str, on_gpu: bool
 ) -> StateSpec:
-    """A Gated DeltaNet layer's: its convolution's last inputs, each head's matrix, and on a GPU its deferred updates."""
+    """Gated DeltaNet's: the convolution's last inputs, each head's matrix, and on a GPU its deferred updates."""
     shapes: list[tuple[int, ...]] = [(conv_width - 1, channels), (heads, k_dim, v_dim)]
     shapes += [(heads, DEFERRED_TOKENS, k_dim + v_dim + DEFERRED_SCALARS)] * on_gpu
     return StateSpec(tuple(shapes), (ELEMENT_BYTES[dtype], *[ELEMENT_BYTES["float32"]] * (len(shapes) - 1)))

@@ -21,6 +21,7 @@ from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.kernels.triton_ops.activation import activate
+from vattn.workers.kernels.triton_ops.moe import sorted_pairs
 from vattn.workers.lora.kernels import add_lora
 from vattn.workers.lora.operands import LoraOperands
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
@@ -134,10 +135,13 @@ def launch_16_and_32_bit_kernels(gpu):
     launch_rope(gpu, BF16)
     launch_rope(gpu, BF16, rotary_dim=32)
     setting = gpu.empty(8, dtype=F32)
+    kernels.max_logit(gpu.empty(8, VOCAB))
     kernels.sample(gpu.empty(8, VOCAB), setting, setting, setting, gpu.empty(8, 2, dtype=I32))
     gate_up, down = gpu.empty(EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
     for tokens in 1, 8, 8192:  # the kernels for a few tokens, and the smallest and the largest grouped tiles
         launch_moe(gpu, kernels, tokens, gate_up, down)
+    places = sorted_pairs.sort_pairs(gpu.empty(8, TOP_K, dtype=I32), EXPERTS)[2]  # only Hopper uses these two
+    sorted_pairs.sum_sorted(gpu.empty(8 * TOP_K, HIDDEN), places, gpu.empty(8, TOP_K, dtype=F32), x)
     deepseek = MoeShape(256, 8, True, 2048, frozenset(), 2048, groups=8, top_groups=4, scale=2.5)
     kernels.select_grouped_experts(gpu.empty(8, 256, dtype=F32), gpu.empty(256, dtype=F32), deepseek, True)
     launch_decode(gpu, BF16, BF16, [(1, False), (256, False), (64, True)])

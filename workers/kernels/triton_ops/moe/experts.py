@@ -15,7 +15,7 @@ from vattn.workers.kernels.triton_ops.moe.tiles import TILES, TILES_HOPPER, Matv
 
 def tile_table(pairs: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> dict[float, Tiles]:
     values = unpacked(down).values
-    is_plain = mlp.activation == "silu" and mlp.gate_up_bias is mlp.down_bias is mlp.held is None
+    is_plain = mlp.activation == "silu" and mlp.gate_up_bias is mlp.down_bias is None and not mlp.held
     suits_hopper = is_plain and is_hopper(values.device) and expert_matmul.supports(values, pairs)
     return TILES_HOPPER if suits_hopper else TILES[values.element_size()]
 
