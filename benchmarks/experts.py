@@ -23,9 +23,9 @@ from torch import Tensor
 
 from tests.workers.kernels.simulated_gpu import SimulatedGpu
 from vattn.workers.kernels.fp8 import FP8, MAX_UNQUANTIZED_ROWS, Fp8Weight
-from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles, fused_moe
+from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles, fused_moe, tile_table
 from vattn.workers.kernels.triton_ops.moe.routing import select_experts
-from vattn.workers.kernels.triton_ops.moe.tiles import TILES, Grouped, GroupedTile, Matvec, MatvecTile
+from vattn.workers.kernels.triton_ops.moe.tiles import GroupedTile, Matvec, MatvecTile, Sorted, Tiles
 
 BYTES_PER_SECOND, FLOPS = 3.35e12, 989e12  # an H100 SXM's data sheet; in FP8 it has twice the FLOPs
 WEIGHT_COPIES = 3
@@ -61,7 +61,7 @@ class Job(NamedTuple):
 
 
 def our_kernels(
-    tiles: Matvec | Grouped | None, layer: Layer, x: Tensor, logits: Tensor, weights: Weights, residual: Tensor
+    tiles: Tiles | None, layer: Layer, x: Tensor, logits: Tensor, weights: Weights, residual: Tensor
 ) -> None:
     topk_ids, topk_weights = select_experts(logits, layer.top_k, True, layer.shared)
     fused_moe(x, topk_ids, topk_weights, weights[0], weights[1], residual, tiles=tiles)
@@ -91,11 +91,15 @@ def _changes(tile: MatvecTile | GroupedTile) -> Iterator[tuple[str, int]]:
         yield from (("num_stages", tile.num_stages + 1), ("num_stages", tile.num_stages - 1))
 
 
-def neighbours(tiles: Matvec | Grouped, table: Sequence[Matvec | Grouped]) -> dict[str, Matvec | Grouped]:
+def neighbours(tiles: Tiles, table: Sequence[Tiles]) -> dict[str, Tiles]:
     """The rows beside `tiles` in its table, and `tiles` with one setting changed. The keys say what differs."""
     index = table.index(tiles)
     rows = {"the row before": index - 1, "the row after": index + 1}
     found = {label: table[row] for label, row in rows.items() if 0 <= row < len(table)}
+    if isinstance(tiles, Sorted):
+        for rows in tiles.down.max_rows - 16, tiles.down.max_rows + 16:
+            found[f"max_rows={rows}"] = Sorted(*(each._replace(max_rows=rows) for each in tiles))
+        return found
     for changes in zip(_changes(tiles.gate_up), _changes(tiles.down), strict=True):
         for matmul, (setting, value) in zip(("gate_up", "down"), changes, strict=True):
             tile = getattr(tiles, matmul)._replace(**{setting: value})
@@ -105,7 +109,7 @@ def neighbours(tiles: Matvec | Grouped, table: Sequence[Matvec | Grouped]) -> di
 
 
 def plan(
-    layers: Sequence[str], tokens: Sequence[int], swept: Sequence[str], others: Mapping[str, Kernels]
+    layers: Sequence[str], tokens: Sequence[int], swept: Sequence[str], others: Mapping[str, Kernels], arch: int = 90
 ) -> list[Job]:
     """The table's tiles come first. The sweep takes the cases in turn, so that it covers all if its time runs out."""
     cases = list(itertools.product(layers, tokens))
@@ -113,11 +117,12 @@ def plan(
     sweeps = []
     for name, count in cases:
         layer = LAYERS[name]
-        down = make_weights(layer, functools.partial(torch.empty, device="meta"))[1]
-        table = list(TILES[1 if layer.fp8 else 2].values())
-        choices = neighbours(choose_tiles(count, layer.top_k + layer.shared, down), table) if name in swept else {}
+        with pytest.MonkeyPatch.context() as patch:
+            down, per_token = make_weights(layer, SimulatedGpu(arch, patch).empty)[1], layer.top_k + layer.shared
+            tiles, table = choose_tiles(count, per_token, down), list(tile_table(count * per_token, down).values())
+        choices = neighbours(tiles, table) if name in swept else {}
         # The kernels for a few tokens read an expert again for each of its tokens, so they suit no large batch.
-        choices = {label: tiles for label, tiles in choices.items() if count <= 32 or isinstance(tiles, Grouped)}
+        choices = {label: tiles for label, tiles in choices.items() if count <= 32 or not isinstance(tiles, Matvec)}
         sweeps.append(
             [Job(name, count, label, functools.partial(our_kernels, each)) for label, each in choices.items()]
         )
@@ -184,13 +189,14 @@ def main(argv: Sequence[str] | None = None, others: Mapping[str, Kernels] | None
     parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
-    jobs = plan(args.layers, args.tokens, [] if args.sweep is None else args.sweep or args.layers, others or {})
     weights = functools.cache(lambda name: [make_weights(LAYERS[name], _random) for _ in range(WEIGHT_COPIES)])
     case_of = functools.cache(lambda name, tokens: Case(LAYERS[name], tokens, weights(name)))
     times: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
 
     with multiprocessing.get_context("fork").Pool() as pool:  # the forks must come before CUDA starts
         major, minor = torch.cuda.get_device_capability()
+        swept = [] if args.sweep is None else args.sweep or args.layers
+        jobs = plan(args.layers, args.tokens, swept, others or {}, 10 * major + minor)
         errors = pool.imap(functools.partial(compile_job, 10 * major + minor), jobs)
         print(torch.cuda.get_device_name(), flush=True)
         for done, job in enumerate(jobs):

@@ -21,7 +21,7 @@ class Floor:
         self._dense += (model.layers - self._moe_layers) * 3 * hidden * model.intermediate_size
         self._expert, self._head, self._state_bytes = 0, hidden * model.vocab_size, 0
         if moe:
-            self._dense += self._moe_layers * hidden * (moe.experts + 3 * moe.shared_size)
+            self._dense += self._moe_layers * hidden * (moe.experts + 3 * (moe.shared_size or 0))
             self._expert = self._moe_layers * 3 * hidden * moe.intermediate_size
         if delta:
             values = delta.value_heads * delta.value_dim

@@ -48,7 +48,7 @@ def step(v_heads: int, counts: list[int], num_layers: int, graph: BatchShape | N
     shape, columns = graph or BatchShape(sum(counts), requests, requests - decodes), [channels, v_heads * DIM]
     x = Projections(*randn(shape.tokens, sum(columns) + 2 * v_heads).split([*columns, v_heads, v_heads], 1))
     a_log, dt_bias = (randn(v_heads, dtype=torch.float32) for _ in range(2))
-    weights = GatedDeltaWeights(randn(channels, WIDTH), a_log - 2, dt_bias, randn(DIM), 1e-6)
+    weights = GatedDeltaWeights(randn(channels, WIDTH), a_log - 2, dt_bias, randn(DIM, dtype=torch.float32), 1e-6)
     batch = Batch(
         np.arange(requests), np.full(requests, POSITION), np.array(counts), np.zeros(sum(counts), int), decodes
     )

@@ -8,15 +8,14 @@
 // little padding, however few pairs it has. The kernel is persistent and warp-specialised: one thread loads the weights
 // with TMA, two warps gather the rows of x, and two warpgroups multiply.
 //
-// The launcher defines GATED, MAX_ROWS, MMAS, PANELS, STAGES, MAX_EXPERTS, and WGMMA(a, b, accumulate), which is a wgmma
-// into `acc` for the template argument ROWS.
+// The launcher defines GATED, MAX_ROWS, MMAS, STAGES, MAX_EXPERTS, and WGMMA(a, b, accumulate), which is a wgmma into
+// `acc` for the template argument ROWS.
 
 #include "hopper.cuh"
 
-constexpr int PANEL_BYTES = 128;  // a panel is this much of each row, along K
-// A stage holds the weights as [MMAS, 8 warps, 2 halves, PANELS, 8 rows], and then x as [PANELS, MAX_ROWS].
-constexpr int EIGHT_ROWS = 8 * PANELS * PANEL_BYTES, MMA_BYTES = 16 * EIGHT_ROWS, X_OFFSET = MMAS * MMA_BYTES;
-constexpr int STAGE_BYTES = X_OFFSET + PANELS * MAX_ROWS * PANEL_BYTES;
+constexpr int K_BYTES = 128;  // of each row, in a stage
+// A stage holds the weights as [MMAS, 8 warps, 2 halves, 8 rows], and then MAX_ROWS rows of x.
+constexpr int MMA_BYTES = 128 * K_BYTES, X_OFFSET = MMAS * MMA_BYTES, STAGE_BYTES = X_OFFSET + MAX_ROWS * K_BYTES;
 // TMA orders the weights' rows so that a thread's results for a pair are this many adjacent outputs.
 constexpr int RUN = GATED ? MMAS : 2 * MMAS, TILE_OUTPUTS = 64 * RUN;
 constexpr int GATHER_THREADS = 64;
@@ -84,16 +83,16 @@ INLINE void load_weights(const TensorMap& weights, const TileScheduler& schedule
       pipeline.producer_expect(n, X_OFFSET);
       for (int mma = 0; mma < MMAS; ++mma)  // a later row of the weights is reached as panels beyond the first's end
         tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES, weights,
-                        (mma * RUN / MMAS * k_steps + step) * PANELS, first_warp, pipeline.full_barrier(n), policy);
+                        mma * RUN / MMAS * k_steps + step, first_warp, pipeline.full_barrier(n), policy);
     }
     __syncwarp();
   });
 }
 
-// Eight threads copy a row's panel, and swizzle it as TMA would.
+// Eight threads copy a row's part of a stage, and swizzle it as TMA would.
 INLINE void gather(const char* x, const int* x_rows, const TileScheduler& scheduler, int k_steps, u32 smem,
                    Pipeline<STAGES> pipeline) {
-  const int row = threadIdx.x % GATHER_THREADS / 8, chunk = threadIdx.x % 8, row_bytes = k_steps * PANELS * PANEL_BYTES;
+  const int row = threadIdx.x % GATHER_THREADS / 8, chunk = threadIdx.x % 8, row_bytes = k_steps * K_BYTES;
   pdl_wait();
   u32 n = 0;
   scheduler.for_each([&](WorkTile tile) {
@@ -105,20 +104,15 @@ INLINE void gather(const char* x, const int* x_rows, const TileScheduler& schedu
     }
     const int rows_left = tile.rows - row;
     for (int step = 0; step < k_steps; ++step, ++n) {
-      u32 to = smem + n % STAGES * STAGE_BYTES + X_OFFSET + row * PANEL_BYTES + (chunk ^ row) * 16;
-      const char* from = x + step * PANELS * PANEL_BYTES + chunk * 16;
+      u32 to = smem + n % STAGES * STAGE_BYTES + X_OFFSET + row * K_BYTES + (chunk ^ row) * 16;
+      const char* from = x + step * K_BYTES + chunk * 16;
       asm volatile("" : "+l"(from), "+r"(to));  // or the compiler works out both addresses afresh for each row
       pipeline.producer_acquire(n);
 #pragma unroll
       for (int i = 0; i < MAX_ROWS / 8; ++i)
-#pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel)
-          if (8 * i < rows_left)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                         :
-                         : "r"(to + (panel * MAX_ROWS + 8 * i) * PANEL_BYTES),
-                           "l"(from + offsets[i] + panel * PANEL_BYTES)
-                         : "memory");
+        if (8 * i < rows_left)
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + 8 * i * K_BYTES), "l"(from + offsets[i])
+                       : "memory");
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(pipeline.full_barrier(n)) : "memory");
     }
   });
@@ -149,17 +143,15 @@ INLINE void multiply(WorkTile tile, int k_steps, int width, unsigned short* out,
   float acc[MMAS][ROWS / 2] = {};  // without a value, the registers of every ROWS would count as live at once
   for (int step = 0; step < k_steps; ++step, ++n) {
     const u32 stage = smem + n % STAGES * STAGE_BYTES;
-    const u64 a = smem_descriptor(stage + warp / 4 * 8 * EIGHT_ROWS, 16, EIGHT_ROWS);
-    const u64 b = smem_descriptor(stage + X_OFFSET);
+    const u64 a = smem_descriptor(stage + warp / 4 * 64 * K_BYTES), b = smem_descriptor(stage + X_OFFSET);
     pipeline.consumer_wait(n);
-    if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // cp.async does not write through wgmma's proxy
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // cp.async does not write through wgmma's proxy
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4 * PANELS; ++i)
+    for (int i = 0; i < K_BYTES / 32; ++i)
 #pragma unroll
       for (int mma = 0; mma < MMAS; ++mma)
-        wgmma<ROWS>(acc[mma], a + (mma * MMA_BYTES + i / 4 * 8 * PANEL_BYTES) / 16 + i % 4 * 2,
-                    b + i / 4 * MAX_ROWS * PANEL_BYTES / 16 + i % 4 * 2, i > 0 || step > 0);
+        wgmma<ROWS>(acc[mma], a + mma * MMA_BYTES / 16 + 2 * i, b + 2 * i, i > 0 || step > 0);
     wgmma_commit();
     wgmma_wait<1>();
     if (step > 0 && lane == 0) pipeline.consumer_release(n - 1);

@@ -7,7 +7,7 @@
 // As in tiled_matmul.cu, the product is written as silu(first half) * second half, or as a partial sum for each slice
 // of K, and a tile that would reach past the edge is moved back to overlap its neighbour.
 //
-// The launcher defines MAX_ROWS, STAGES, STAGE_BYTES, and WGMMA(a, b, accumulate), a wgmma into `acc`.
+// The launcher defines MAX_ROWS, MAX_PANELS, STAGES, STAGE_BYTES, and WGMMA(a, b, accumulate), a wgmma into `acc`.
 
 #include "hopper.cuh"
 
@@ -69,27 +69,30 @@ INLINE u32 transposed(u32 pair) {
 }
 
 // What lies in a stage beyond the tile's groups, or beyond x's rows, is multiplied too. Those results are not stored.
+template <int PANELS = 1>
 INLINE void consumer(const Problem& problem, int warp, bool gated, unsigned short* out, u32 smem,
                      Pipeline<STAGES> pipeline) {
-  const int lane = threadIdx.x % 32, eight_rows = 8 * problem.panels * PANEL_BYTES;
+  if constexpr (PANELS < MAX_PANELS)  // with a constant, a stage's MMAs are all issued before any is waited for
+    if (problem.panels > PANELS) return consumer<2 * PANELS>(problem, warp, gated, out, smem, pipeline);
+  const int lane = threadIdx.x % 32, eight_rows = 8 * PANELS * PANEL_BYTES;
   pdl_wait();
   u32 n = 0;
   for (int index = blockIdx.x; index < problem.size(); index += gridDim.x) {
     const WorkTile tile = problem[index];
-    float acc[MAX_ROWS / 2];
+    float acc[MAX_ROWS / 2] = {};
     for (int step = tile.first_step; step < tile.end_step; ++step, ++n) {
       const u32 stage = smem + n % STAGES * STAGE_BYTES;
       pipeline.consumer_wait(n);
-      for (int panel = 0; panel < problem.panels; ++panel) {
+      wgmma_fence();
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
         const u64 a = smem_descriptor(stage + warp / 4 * 8 * eight_rows + panel * 8 * PANEL_BYTES, 16, eight_rows);
         const u64 b = smem_descriptor(problem.x_panel(stage, panel));
-        wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < PANEL_BYTES / 32; ++i)
-          WGMMA(a + 2 * i, b + 2 * i, int(i > 0 || panel > 0 || step > tile.first_step));
-        wgmma_commit();
-        wgmma_wait<0>(acc);
+        for (int i = 0; i < PANEL_BYTES / 32; ++i) WGMMA(a + 2 * i, b + 2 * i, 1);
       }
+      wgmma_commit();
+      wgmma_wait<0>(acc);
       if (lane == 0) pipeline.consumer_release(n);
     }
     if (warp >= problem.groups) continue;

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from vattn.workers.attention.backend import Scores
-from vattn.workers.attention.decode_plan import DecodeGrid, outlasts_prefill, plan_decode
+from vattn.workers.attention.decode_plan import DecodeGrid, DecodePlans, outlasts_prefill, plan_decode
 from vattn.workers.attention.inputs import DecodeInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.capabilities import is_hopper
@@ -74,6 +74,7 @@ class SplitKvDecode:
         if is_hopper(keys.device) and not (adjusts_scores or rope_dim) and hopper_decode.supports(heads, dtype, keys):
             self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale)
             self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
+        self._plans = DecodePlans(self._grid)
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
     def plan(
@@ -92,6 +93,8 @@ class SplitKvDecode:
         kernels can then overlap, the result has `reserve_sms`. Prefill must be given that, and be launched just before.
         """
         shared = not window and any(length >= self._triton_grid.tile for length, _ in prefixes)
+        if not (shared or window or first_row or prefills):
+            return self._plans(req_ids, lengths, padded_requests)
         grid = self._triton_grid if shared else self._grid
         inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
         if not (prefills and self._hopper) or shared:

@@ -83,6 +83,29 @@ def plan_decode(
     )
 
 
+class DecodePlans:
+    """`plan_decode` for steps that only decode, with no window and no shared prefix.
+
+    Until a request reaches a new tile, a step's plan is the last one with later ends. That costs the host much less.
+    """
+
+    def __init__(self, grid: DecodeGrid) -> None:
+        self._grid = grid
+        self._key: object = None
+        self._inputs: DecodeInputs[Ints]
+        self._last_segments: Ints  # for each request, the index of its last segment
+
+    def __call__(self, req_ids: Ints, lengths: Ints, padded_requests: int) -> DecodeInputs[Ints]:
+        key = req_ids.tolist(), ((lengths - 1) // self._grid.tile).tolist(), padded_requests
+        if key != self._key:
+            self._key, self._inputs = key, plan_decode(self._grid, req_ids, lengths, (), padded_requests)
+            rows = self._inputs.segments[: self._inputs.partition_starts[-1], 0]
+            self._last_segments = rows.searchsorted(np.arange(len(lengths)), "right") - 1
+        segments = self._inputs.segments.copy()
+        segments[self._last_segments, 3] = lengths
+        return self._inputs._replace(segments=segments)
+
+
 def outlasts_prefill(lengths: Ints, queries: Ints, prefill_lengths: Ints, window: int | None, gqa_ratio: int) -> bool:
     """Whether decodes of these `lengths` take longer than the prefills, even if those run on fewer SMs.
 

@@ -44,6 +44,10 @@ class Graphs:
         self.replay((shape, variant), inputs, lambda tensors: out.copy_(forward(tensors)))
         return out
 
+    def buffer_of(self, hidden: Tensor) -> Tensor | None:
+        """If this is a result of `run`, the buffer that holds every such result, which other graphs may read."""
+        return self._out if hidden.data_ptr() == self._out.data_ptr() else None
+
     def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None:
         """Run `work` on the device's copy of `inputs`. All else that its kernels depend on must be part of `name`."""
         key, arrays, device = (name, structure_of(inputs)), arrays_of(inputs), self._out.device

@@ -129,7 +129,9 @@ class Worker:
 
     def _build_sampler(self, runner: Runner) -> Sampler:
         config, kernels = self._config, runner.attention.kernels
-        return Sampler(runner.logits, config.model.vocab_size, kernels, runner.last_tokens, config.logprobs_mode)
+        sampler = Sampler(runner.logits, config.model.vocab_size, kernels, runner.last_tokens, config.logprobs_mode)
+        sampler.graphs = runner.graphs
+        return sampler
 
     def _warm_up(self, runner: Runner, sampler: Sampler | None) -> float:
         if self._adapters:  # Steps with adapters have other kernels, and graphs of their own.

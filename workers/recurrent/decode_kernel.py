@@ -12,6 +12,7 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_wait
 from vattn.workers.recurrent.deferred_updates import (
     DEFERRED_TOKENS,
     clear_updates,
+    count_updates,
     defer_update,
     head_pointers,
     read_state,
@@ -96,8 +97,7 @@ def delta_decode_kernel(
     first_row, end_row = tl.load(sizes + 1), tl.load(sizes + 2)
     for index in range(tl.program_id(1), end_row - first_row, tl.num_programs(1)):
         row = tl.cast(first_row + index, tl.int64)
-        req_id, position = tl.load(req_ids + row).to(tl.int64), tl.load(positions + row)
-        resumes = position > 0
+        req_id, resumes = tl.load(req_ids + row).to(tl.int64), tl.load(positions + row) > 0
         result = out + (row * V_HEADS + head) * V_DIM + dv
         if req_id < 0:
             pdl_wait(USE_PDL)
@@ -116,6 +116,7 @@ def delta_decode_kernel(
                 conv_state + v_start, conv + v_start * WIDTH, resumes, CHANNELS, V_DIM, WIDTH, BLOCK_WIDTH, BLOCK_V
             )
             state = read_state(states, updates, resumes, dk, dv, K_DIM, V_DIM)
+            deferred = count_updates(updates, resumes, K_DIM, V_DIM)
             scale = tl.load(norm + dv, v_mask, 0.0).to(tl.float32)
             head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
             # GROUP programs read a key head's convolution state. The last of them to have read it will write it.
@@ -138,8 +139,8 @@ def delta_decode_kernel(
             state *= tl.exp(token_log_decay)
             update = sigmoid(token_b.to(tl.float32)) * (v - tl.sum(state * k[:, None], 0))
             state += k[:, None] * update[None, :]
-            if resumes & (position % (DEFERRED_TOKENS + 1) < DEFERRED_TOKENS):
-                defer_update(updates, position % (DEFERRED_TOKENS + 1), k, update, token_log_decay, K_DIM, V_DIM)
+            if resumes & (deferred < DEFERRED_TOKENS):
+                defer_update(updates, deferred, k, update, token_log_decay, K_DIM, V_DIM)
             else:
                 tl.store(states + dk[:, None] * V_DIM + dv[None, :], state, k_mask[:, None] & v_mask[None, :])
                 clear_updates(updates, K_DIM, V_DIM)

@@ -1,8 +1,8 @@
 """Decoding writes a head's state only at every fourth token, which saves over a third of its memory traffic.
 
 A token changes the state to `exp(log_decay) * state + outer(k, update)`. In between, those three are saved beside the
-state, in the row `position % (DEFERRED_TOKENS + 1)` of the head's *deferred updates*. Every kernel that reads a state
-applies them first. A row of zeros changes nothing, so a kernel that writes the state clears the rows.
+state, in the first unused row of the head's *deferred updates*. Every kernel that reads a state applies them first. An
+unused row has only zeros, which change nothing, so a kernel that writes the state clears the rows.
 """
 
 import triton
@@ -12,7 +12,8 @@ from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.spec import cache_spec
 
 DEFERRED_TOKENS = tl.constexpr(cache_spec.DEFERRED_TOKENS)
-SCALARS = tl.constexpr(cache_spec.DEFERRED_SCALARS)  # a row is k, the update, and these, log_decay first
+# A row has k, the update, and then these numbers: log_decay, 1 if the row is used, and padding.
+SCALARS = tl.constexpr(cache_spec.DEFERRED_SCALARS)
 FLUSH_ROWS = tl.constexpr(16)  # of the state, at a time
 
 
@@ -53,6 +54,14 @@ def read_state(
 
 
 @triton.jit
+def count_updates(updates: tl.tensor, resumes: tl.tensor, K_DIM: tl.constexpr, V_DIM: tl.constexpr) -> tl.tensor:
+    count = 0
+    for n in tl.static_range(DEFERRED_TOKENS):
+        count += (tl.load(updates + n * (K_DIM + V_DIM + SCALARS) + K_DIM + V_DIM + 1, resumes, 0.0) != 0).to(tl.int32)
+    return count
+
+
+@triton.jit
 def defer_update(
     updates: tl.tensor,
     n: tl.tensor,
@@ -67,14 +76,16 @@ def defer_update(
     tl.store(row + dk, k, dk < K_DIM)
     tl.store(row + K_DIM + dv, update, dv < V_DIM)
     tl.store(row + K_DIM + V_DIM, log_decay)
+    tl.store(row + K_DIM + V_DIM + 1, 1.0)
 
 
 @triton.jit
-def clear_updates(updates: tl.tensor, K_DIM: tl.constexpr, V_DIM: tl.constexpr) -> None:
+def clear_updates(updates: tl.tensor, K_DIM: tl.constexpr, V_DIM: tl.constexpr, kept: tl.tensor = 0) -> None:
+    """All but the first `kept` rows."""
     size: tl.constexpr = DEFERRED_TOKENS * (K_DIM + V_DIM + SCALARS)
     for start in tl.static_range(0, size, 512):
         offsets = start + tl.arange(0, 512)
-        tl.store(updates + offsets, 0.0, offsets < size)
+        tl.store(updates + offsets, 0.0, (offsets >= kept * (K_DIM + V_DIM + SCALARS)) & (offsets < size))
 
 
 @triton.jit
@@ -87,11 +98,8 @@ def flush_updates(
     BLOCK_V: tl.constexpr,
 ) -> None:
     """Writes a head's deferred updates into its state, if it has any. It needs few registers."""
-    dv, has_any = tl.arange(0, BLOCK_V), tl.zeros([BLOCK_V], tl.int1)
-    for n in tl.static_range(DEFERRED_TOKENS):
-        row = updates + n * (K_DIM + V_DIM + SCALARS) + K_DIM
-        has_any |= (tl.load(row + dv, resumes & (dv < V_DIM), 0.0) != 0) | (tl.load(row + V_DIM, resumes, 0.0) != 0)
-    if tl.max(has_any.to(tl.int32)) > 0:
+    dv = tl.arange(0, BLOCK_V)
+    if count_updates(updates, resumes, K_DIM, V_DIM) > 0:
         for start in range(0, K_DIM, FLUSH_ROWS):
             dk = start + tl.arange(0, FLUSH_ROWS)
             state = read_state(states, updates, resumes, dk, dv, K_DIM, V_DIM)

@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.hopper import delta_decode
 from vattn.workers.kernels.triton_ops.pdl import pdl_options
 from vattn.workers.recurrent.decode_kernel import delta_decode_kernel
 from vattn.workers.recurrent.inputs import RecurrentInputs
@@ -15,6 +16,7 @@ from vattn.workers.recurrent.prefill_kernels import (
     delta_scan_kernel,
     delta_solve_kernel,
 )
+from vattn.workers.recurrent.reference import L2_EPS
 from vattn.workers.recurrent.weights import GatedDeltaWeights
 
 MIN_DOT_SIZE = 16  # of each dimension of a matmul in Triton
@@ -28,7 +30,7 @@ class GpuRecurrentLayer(RecurrentLayer):
     def __init__(self, conv_states: Tensor, states: Tensor, updates: Tensor) -> None:
         """`updates` are the heads' deferred ones. Its slots are as far apart as those of `states`."""
         super().__init__(conv_states, states)
-        assert updates.stride(0) == states.stride(0)
+        assert updates.stride(0) == states.stride(0) or len(states) == 1
         self.updates = updates
         slots, v_heads, k_dim, v_dim = states.shape
         _, past_tokens, channels = conv_states.shape
@@ -40,6 +42,9 @@ class GpuRecurrentLayer(RecurrentLayer):
             "BLOCK_WIDTH": triton.next_power_of_2(past_tokens + 1),
         }
         self._block_k, self._block_v = (max(triton.next_power_of_2(dim), MIN_DOT_SIZE) for dim in (k_dim, v_dim))
+        self._hopper = None
+        if delta_decode.supports(conv_states, states):
+            self._hopper = delta_decode.DeltaDecode(conv_states, states, updates, L2_EPS, drafts=False)
         # It is this layer's own, since the decode kernel counts in it before it waits for the kernels of other layers.
         self._readers = states.new_zeros(slots, k_heads, dtype=torch.int32)
         if conv_states.dtype == torch.float32:  # it does not use tensor cores, and large tiles would not fit
@@ -60,6 +65,9 @@ class GpuRecurrentLayer(RecurrentLayer):
         if inputs.prefills is not None:
             self._prefill(x, weights, inputs, out)
             decode_rows = min(decode_rows, triton.cdiv(MIXED_DECODE_PROGRAMS, v_heads))
+        if self._hopper:
+            self._hopper(x, weights, (inputs.sizes, req_ids, positions), out, decode_rows)
+            return out
         delta_decode_kernel[(v_heads, decode_rows)](
             *x,
             *weights,

@@ -11,5 +11,5 @@ class GatedDeltaWeights(NamedTuple):
     conv: Tensor  # [channels, width]; the last column multiplies the newest token
     a_log: Tensor  # [v_heads], in float32
     dt_bias: Tensor  # [v_heads], in float32
-    norm: Tensor  # [v_dim]
+    norm: Tensor  # [v_dim], in float32
     eps: float  # of the gated RMS norm

@@ -61,6 +61,9 @@ class Penalties:
             if len(self._free_rows) == len(self._history):
                 self._history, self._free_rows = self._history.new_zeros(0, self._history.shape[1]), []
 
+    def apply_to_any(self, req_ids: Ints) -> bool:
+        return bool(self._rows(req_ids))
+
     def apply(self, logits: Tensor, req_ids: Ints, positions: Ints, drafts: Tensor | None = None) -> Tensor:
         """`logits` itself is left as it is. `drafts` has tokens that count as each row's output too, padded with -1."""
         rows = self._rows(req_ids)

@@ -1,6 +1,7 @@
 """Samples a token for each request of a batch that has reached the end of its sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,12 +14,22 @@ from vattn.workers.sampling.logprobs import Scores, as_sampled, score
 from vattn.workers.sampling.masks import Masks, apply_masks
 from vattn.workers.sampling.output import SampledRows, SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import Penalties
-from vattn.workers.transfer import Ints, download, upload
+from vattn.workers.transfer import Ints, Nested, download, upload
 
 MAX_LOGITS_ROWS = 256  # logits are computed for this many rows at a time, which bounds their memory
 SETTINGS = np.dtype(
     [("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("seed", "u8"), ("logprobs", "i4")]
 )
+RANDOM_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+MAX_GRAPH_ROWS = 16  # a step of more rows takes long enough to hide the launches
+
+
+class Replays(Protocol):
+    """What the sampler needs of the runner's `Graphs`."""
+
+    def buffer_of(self, hidden: Tensor) -> Tensor | None: ...
+
+    def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None: ...
 
 
 def noise_keys(seeds: np.ndarray, positions: Ints) -> Ints:
@@ -50,6 +61,9 @@ class Sampler:
         )
         self._settings = np.zeros(len(last_tokens), SETTINGS)  # by reqId
         self._penalties = Penalties(vocab_size, self._device)
+        self.graphs: Replays | None = None  # with these, sampling a few rows costs the host one launch
+        # What a graph samples, and its rows' greatest logits. They share a tensor so that they cost one copy.
+        self._results = torch.empty(2, MAX_GRAPH_ROWS, dtype=torch.float64, device=self._device)
         self.masks: Masks = {}  # for the step that is about to be sampled
         # By reqId: the prompt's positions that are yet to be scored, and how many of the most likely tokens to give.
         self._prompts: dict[int, tuple[range, int]] = {}
@@ -94,24 +108,41 @@ class Sampler:
         """Sample the tokens at `positions` from hidden[hidden_rows], for these `rows` of the batch."""
         settings = self._settings[req_ids]
         random, scored = settings["temperature"].any(), np.flatnonzero(settings["logprobs"] >= 0)
-        arrays: list[np.ndarray] = [hidden_rows, req_ids, scored]
+        arrays: tuple[np.ndarray, ...] = hidden_rows, req_ids
         if random:
-            arrays += [settings[name] for name in ("temperature", "top_k", "top_p", "min_p")]
-            arrays.append(noise_keys(settings["seed"], positions))
-        hidden_index, req_index, scored_index, *random_inputs = upload(self._device, *arrays)
-        raw = self._logits(hidden.index_select(0, hidden_index))
-        logits = self._penalties.apply(raw, req_ids, positions)
-        if self.masks:
-            logits = apply_masks(logits, req_ids, self.masks)
-        if random:
-            temperature, top_k, top_p, min_p, keys = random_inputs
-            min_logit = least_logits(logits, settings, temperature, top_k, min_p)
-            tokens = self._kernels.sample(logits, min_logit, temperature, top_p, keys)
-        else:
-            max_logits, tokens = self._kernels.max_logit(logits)
-        if random or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
-            max_logits = self._kernels.max_logit(raw)[0]
-        self._last_tokens[req_index] = tokens
+            arrays += (*(settings[name] for name in RANDOM_SETTINGS), noise_keys(settings["seed"], positions))
+
+        def choose(hidden: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+            """The tokens, each row's greatest logit, and the logits before and after penalties and masks."""
+            hidden_index, req_index, *random_inputs = inputs
+            raw = self._logits(hidden.index_select(0, hidden_index))
+            logits = self._penalties.apply(raw, req_ids, positions)
+            if self.masks:
+                logits = apply_masks(logits, req_ids, self.masks)
+            if random:
+                temperature, top_k, top_p, min_p, keys = random_inputs
+                min_logit = least_logits(logits, settings, temperature, top_k, min_p)
+                tokens = self._kernels.sample(logits, min_logit, temperature, top_p, keys)
+            else:
+                max_logits, tokens = self._kernels.max_logit(logits)
+            if random or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
+                max_logits = self._kernels.max_logit(raw)[0]
+            self._last_tokens[req_index] = tokens
+            return tokens, max_logits, raw, logits
+
+        is_plain = not (len(scored) or self.masks or self._penalties.apply_to_any(req_ids))
+        graphs = self.graphs if is_plain and len(rows) <= MAX_GRAPH_ROWS else None
+        if graphs and (buffer := graphs.buffer_of(hidden)) is not None:
+
+            def choose_into_results(inputs: Sequence[Tensor]) -> None:
+                self._results[0, : len(rows)], self._results[1, : len(rows)] = choose(buffer, inputs)[:2]
+
+            variant = (_top_k_limit(settings), settings["min_p"].any()) if random else None
+            graphs.replay(("sample", variant), arrays, choose_into_results)
+            out.sampled.append(SampledRows(rows, *download(self._results)[:, : len(rows)]))
+            return
+        scored_index, *inputs = upload(self._device, scored, *arrays)
+        tokens, max_logits, raw, logits = choose(hidden, inputs)
         self._penalties.record(req_ids, tokens)
         out.sampled.append(SampledRows(rows, download(tokens), download(max_logits)))
         if len(scored):
@@ -125,8 +156,7 @@ class Sampler:
         """The scores of some rows' new tokens. `settings` are those rows'."""
         logits, tokens = (penalized if self._scores_processed else raw)[rows], tokens[rows]
         if self._scores_processed and (settings["temperature"].any() or settings["top_k"].any()):
-            names = "temperature", "top_k", "top_p", "min_p"
-            temperature, top_k, top_p, min_p = upload(self._device, *(settings[name] for name in names))
+            temperature, top_k, top_p, min_p = upload(self._device, *(settings[name] for name in RANDOM_SETTINGS))
             has_nucleus = (settings["temperature"] > 0) & (settings["top_p"] < 1)
             min_logit = least_logits(logits, settings, temperature, top_k, min_p)
             nucleus = top_p.where(temperature > 0, 1) if has_nucleus.any() else None
@@ -149,12 +179,18 @@ class Sampler:
             del self._prompts[req_id]
 
 
+def _top_k_limit(settings: np.ndarray) -> int:
+    """The greatest top_k, or 0. It is rounded up to a power of two, so that few graphs serve all values."""
+    max_k = int(settings["top_k"].max())
+    return max_k and 1 << (max_k - 1).bit_length()
+
+
 def least_logits(logits: Tensor, settings: np.ndarray, temperature: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
     """For each row, the least logit that min_p and top_k let through."""
     least = torch.full_like(min_p, -torch.inf)
     if settings["min_p"].any():
         least = logits.amax(-1) + temperature * min_p.log()
-    if max_k := int(settings["top_k"].max()):
+    if max_k := min(_top_k_limit(settings), logits.shape[1]):
         top_k = top_k.long()
         kth = logits.topk(max_k).values.gather(1, (top_k[:, None] - 1).clamp(min=0))[:, 0]
         least = torch.where(top_k > 0, torch.fmax(least, kth), least)  # a greedy row has NaN so far

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.hopper import delta_decode
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
-from vattn.workers.recurrent.deferred_updates import clear_updates, head_pointers, read_state
+from vattn.workers.recurrent import reference
+from vattn.workers.recurrent.deferred_updates import DEFERRED_TOKENS, SCALARS, clear_updates, head_pointers, read_state
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.layer import Projections, RecurrentLayer
 from vattn.workers.recurrent.triton_math import L2_EPS, log_decay, sigmoid, silu
@@ -117,7 +119,12 @@ def delta_drafts_kernel(
 def delta_commit_conv_kernel(
     saved: tl.tensor,
     conv_state_address: tl.int64,
+    updates_address: tl.int64,
     runs: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
+    HEADS_TO_CLEAR: tl.constexpr,  # all value heads if the drafts are deferred updates, and otherwise 0
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     SAVED_STRIDE: tl.constexpr,
     CONV_SLOT_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -125,7 +132,10 @@ def delta_commit_conv_kernel(
     BLOCK_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The new state is the last rows of the old state and the run together. The grid is (blocks of channels, runs)."""
+    """The new state is the last rows of the old state and the run together. The grid is (blocks of channels, runs).
+
+    It also clears the deferred updates of rejected drafts.
+    """
     run = runs + tl.program_id(1) * 4
     count = tl.load(run + 1)
     if count > 0:
@@ -138,26 +148,43 @@ def delta_commit_conv_kernel(
         new = tl.load(saved + row * SAVED_STRIDE + channel, mask & ~is_old, 0.0)
         tl.debug_barrier()
         tl.store(conv_state + n * CHANNELS + channel, tl.where(is_old, old, new), mask)
+        slot = updates_address.to(tl.pointer_type(tl.float32)) + tl.load(run + 2).to(tl.int64) * SLOT_STRIDE
+        for head in range(tl.program_id(0), HEADS_TO_CLEAR, tl.num_programs(0)):
+            clear_updates(slot + head * DEFERRED_TOKENS * (K_DIM + V_DIM + SCALARS), K_DIM, V_DIM, count - 1)
 
 
 class GpuDraftedStates(DraftedStates):
-    def __init__(self, layer: RecurrentLayer, max_rows: int) -> None:
+    """On Hopper, up to three drafts become the states' deferred updates, so committing reads no state again."""
+
+    def __init__(self, layer: RecurrentLayer, max_rows: int, max_drafts: int) -> None:
         super().__init__(layer, max_rows)
         assert isinstance(layer, GpuRecurrentLayer)
-        self._updates = layer.updates
+        self._updates, self._hopper, tensors = layer.updates, None, (layer.conv_states, layer.states)
+        if max_drafts <= DEFERRED_TOKENS.value and delta_decode.supports(*tensors):
+            self._hopper = delta_decode.DeltaDecode(*tensors, layer.updates, reference.L2_EPS, drafts=True)
 
     def verify(self, x: Projections, weights: GatedDeltaWeights, runs: Tensor, out: Tensor) -> None:
         self._weights = weights
-        self._launch(x, runs, out, commit=False)
+        if self._hopper:
+            self._hopper(x, weights, (runs, None, None), out, len(runs), self._saved)
+        else:
+            self._launch(x, runs, out, commit=False)
 
     def commit(self, runs: Tensor) -> None:
-        qkv, b, a = self._saved.split(self._widths, 1)
-        self._launch(Projections(qkv, qkv, b, a), runs, qkv, commit=True)
+        if not self._hopper:
+            qkv, b, a = self._saved.split(self._widths, 1)
+            self._launch(Projections(qkv, qkv, b, a), runs, qkv, commit=True)
+        _, v_heads, k_dim, v_dim = self._states.shape
         _, past_tokens, channels = self._conv_states.shape
         delta_commit_conv_kernel[(triton.cdiv(channels, CONV_BLOCK), len(runs))](
             self._saved,
             self._conv_states.data_ptr(),
+            self._updates.data_ptr(),
             runs,
+            SLOT_STRIDE=self._updates.stride(0),
+            HEADS_TO_CLEAR=v_heads if self._hopper else 0,
+            K_DIM=k_dim,
+            V_DIM=v_dim,
             SAVED_STRIDE=self._saved.stride(0),
             CONV_SLOT_STRIDE=self._conv_states.stride(0),
             CHANNELS=channels,

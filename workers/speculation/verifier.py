@@ -69,9 +69,6 @@ class VerifierOutput(SamplerOutput):
 
 
 class _DraftPenalties(Penalties):
-    def apply_to_any(self, req_ids: Ints) -> bool:
-        return bool(self._rows(req_ids))
-
     def apply_at(
         self, logits: Tensor, req_ids: Ints, least_positions: Ints, positions: Tensor, drafts: Tensor
     ) -> Tensor:

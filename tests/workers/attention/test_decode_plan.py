@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vattn.workers.attention.decode_plan import REQUEST_COST_TILES, DecodeGrid, outlasts_prefill, plan_decode
+from vattn.workers.attention.decode_plan import (
+    REQUEST_COST_TILES,
+    DecodeGrid,
+    DecodePlans,
+    outlasts_prefill,
+    plan_decode,
+)
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.transfer import arrays_of, structure_of
 
@@ -72,3 +78,13 @@ def test_a_step_of_prompts_alone_has_tables_of_the_same_sizes_and_no_work():
 )
 def test_prefill_reserves_sms_only_for_decoding_that_outlasts_it(rows, queries, length, window, want):
     assert outlasts_prefill(np.full(rows, 1200), np.array([queries]), np.array([length]), window, 4) == want
+
+
+def test_a_plan_that_is_made_from_the_last_one_equals_a_fresh_one():
+    rng, grid = np.random.default_rng(0), DecodeGrid(partitions=12, tile=16)
+    plans = DecodePlans(grid)
+    for count in 1, 2, 2, 5:
+        req_ids, lengths = rng.permutation(9)[:count], rng.integers(1, 300, count)
+        for step in range(40):
+            got, want = plans(req_ids, lengths + step, 8), plan_decode(grid, req_ids, lengths + step, (), 8)
+            np.testing.assert_equal(got, want)

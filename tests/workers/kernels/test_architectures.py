@@ -4,6 +4,8 @@ The launchers choose the constants, the tiles and the options, as they do in the
 Llama 3.1 8B, and of Qwen3 30B-A3B for the experts. Each variant takes about a second for each architecture.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from vattn.workers.kernels.capabilities import has_fp8
 from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
+from vattn.workers.kernels.hopper import delta_decode
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.kernels.triton_ops.activation import activate
@@ -114,12 +117,13 @@ def test_gpt_oss_experts_compile(monkeypatch):
 
 def launch_gated_delta(gpu):
     """With the shapes of Qwen3.5 27B."""
-    layer = GpuRecurrentLayer(*gpu_states(256, Sizes(16, 48, 128, 128), BF16, gpu.empty))
+    with mock.patch.object(delta_decode, "supports", return_value=False):  # Hopper takes Triton's for other heads
+        layer = GpuRecurrentLayer(*gpu_states(256, Sizes(16, 48, 128, 128), BF16, gpu.empty))
     x, ids = Projections(*gpu.empty(64, 16480).split([10240, 6144, 48, 48], 1)), gpu.empty(64, dtype=I32)
     per_head, table = gpu.empty(48, dtype=F32), gpu.empty(32, 5, dtype=I32)
     weights = GatedDeltaWeights(gpu.empty(10240, 4), per_head, per_head, gpu.empty(128), 1e-6)
     layer(x, weights, ids, ids, RecurrentInputs(gpu.empty(3, dtype=I32), table, table))
-    drafted, runs = GpuDraftedStates(layer, 64), gpu.empty(16, 4, dtype=I32)
+    drafted, runs = GpuDraftedStates(layer, 64, 4), gpu.empty(16, 4, dtype=I32)
     drafted.verify(x, weights, runs, gpu.empty(64, 6144))
     drafted.commit(runs)
 

@@ -79,7 +79,11 @@ def test_small_heads_in_every_kind_of_step(sizes, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_heads_of_qwen_27b_in_every_kind_of_step():
+@pytest.mark.parametrize("only_triton", [False, True])
+def test_the_heads_of_qwen_27b_in_every_kind_of_step(only_triton, monkeypatch):
+    if only_triton:
+        monkeypatch.setattr(gpu_layer.delta_decode, "supports", lambda *_: False)
+
     def decodes(count):
         return dict.fromkeys(range(10, 10 + count), 1)
 

@@ -1,5 +1,6 @@
 """The kernels for drafts, against their definitions."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -32,29 +33,32 @@ pytestmark = [] if INTERPRETED else pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype"),
+    ("sizes", "dtype", "drafts"),
     [
-        (Sizes(1, 2, 24, 20), torch.float32),
-        pytest.param(Sizes(16, 48, 128, 128), torch.bfloat16, marks=pytest.mark.gpu),
+        (Sizes(1, 2, 24, 20), torch.float32, 4),
+        pytest.param(Sizes(16, 48, 128, 128), torch.bfloat16, 4, marks=pytest.mark.gpu),
+        pytest.param(Sizes(16, 48, 128, 128), torch.bfloat16, 3, marks=pytest.mark.gpu),  # as deferred updates
     ],
 )
-def test_verifying_leaves_the_states_and_committing_takes_only_the_accepted_tokens(sizes, dtype):
+def test_committing_takes_only_the_accepted_tokens(sizes, dtype, drafts):
     torch.manual_seed(0)
     conv_states, states, updates = gpu_states(4, sizes, dtype, randn)
     updates /= 8
     before = conv_states.clone(), with_updates(states, updates)
     x, weights = random_projections(14, sizes, dtype, DEVICE), random_weights(sizes, dtype, DEVICE)
-    runs = torch.tensor([[0, 0, 1, 0], [1, 5, 2, 0], [6, 2, 0, 5], [8, 4, 3, 7], [0, 0, 0, 0]], device=DEVICE).int()
+    runs = torch.tensor(
+        [[0, 0, 1, 0], [1, 1 + drafts, 2, 0], [6, 2, 0, 5], [8, 4, 3, 7], [0, 0, 0, 0]], device=DEVICE
+    ).int()
     accepted, results = runs.clone(), []
     accepted[:, 1] = torch.tensor([0, 4, 1, 2, 0])
     for kind, layer, tensors in [
         (DraftedStates, RecurrentLayer, [each.clone() for each in before]),
-        (GpuDraftedStates, GpuRecurrentLayer, [conv_states, states, updates]),
+        (functools.partial(GpuDraftedStates, max_drafts=drafts), GpuRecurrentLayer, [conv_states, states, updates]),
     ]:
         drafted, out = kind(layer(*tensors), 11), x.z.new_zeros(x.z.shape)
         drafted.verify(x, weights, runs, out)
         assert torch.equal(tensors[0], before[0])
-        assert torch.equal(with_updates(*tensors[1:]), before[1])
+        assert drafts <= 3 or torch.equal(with_updates(*tensors[1:]), before[1])
         drafted.commit(accepted)
         results.append({"out": out, "conv_states": tensors[0], "states": with_updates(*tensors[1:])})
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2

@@ -114,11 +114,11 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
     experts, top_k, width, inner = (25 if isinstance(tiles, Matvec) else 4, 2, 144, 24)
     if not INTERPRETED:
         experts, top_k, width, inner = 73, 8, 2048, 512
-    tokens = int(min(limit, 70 if INTERPRETED else 300) * experts / (top_k + 1))
+    tokens = max(int(min(limit, 70 if INTERPRETED else 300) * experts / (top_k + 1)), 1)
     weights = random_experts(experts, width, inner, group_size=128 if fp8 else None)
     if fp8 or not is_hopper(torch.device(DEVICE)):
         assert choose_tiles(tokens, top_k + 1, weights[1]) is tiles
-    x = randn(tokens - 1, width, dtype=HALF)
+    x = randn(max(tokens - 1, 1), width, dtype=HALF)
     check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, True, tiles)
 
 
@@ -131,9 +131,10 @@ def test_each_row_of_hoppers_table(gpu, limit, width, inner):
     if not is_hopper(torch.device(DEVICE)):
         pytest.skip("needs a Hopper GPU")
     experts, top_k = 129, 8
-    tokens, weights = max(int(min(limit, 300) * experts / (top_k + 1)), 2), random_experts(experts, width, inner)
+    tokens, weights = max(int(min(limit, 300) * experts / (top_k + 1)), 1), random_experts(experts, width, inner)
     assert choose_tiles(tokens, top_k + 1, weights[1]) is TILES_HOPPER[limit]
-    check_with_uneven_loads_and_a_padding_row(gpu, randn(tokens - 1, width, dtype=HALF), experts, top_k, weights, True)
+    x = randn(max(tokens - 1, 1), width, dtype=HALF)
+    check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, True, TILES_HOPPER[limit])
 
 
 @pytest.mark.parametrize("tokens", [3, 700])

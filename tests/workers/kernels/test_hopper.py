@@ -18,6 +18,7 @@ from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.kernels.hopper import (
     compiler,
     decode,
+    delta_decode,
     expert_matmul,
     narrow_matmul,
     prefill,
@@ -74,10 +75,13 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
         kernels += narrow_matmul._kernels.__wrapped__(F16).values()
         for dtype, gated in (BF16, True), (F16, False):
             kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), gated))
+        for drafts in 0, 1:
+            sizes = {"K_HEADS": 2, "V_HEADS": 4, "CONV_SLOT_STRIDE": 4096, "SLOT_STRIDE": 1 << 20, "UPDATE_SIZE": 260}
+            kernels.append(delta_decode._kernel.__wrapped__(BF16, DRAFTS=drafts, DEFERRED=3, L2_EPS=1e-6, **sizes))
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
-    assert [code[:4] for code in first] == [b"\x7fELF"] * 14
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 16
     monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 
@@ -111,7 +115,7 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize("rows", [17, 32, 41, 64, 100, 128])
+@pytest.mark.parametrize("rows", [9, 32, 41, 64, 90])
 def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(randn, dtype, rows):
     for outputs, inputs in (16, 64), (272, 2048), (1200, 448), (5120, 6144), (16480, 5120), (70000, 704):
         x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype) / inputs**0.5
@@ -139,7 +143,9 @@ def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(ra
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "split"), [(3, False), (100, True), (128, True), (200, True), (600, False)])
+@pytest.mark.parametrize(
+    ("rows", "split"), [(3, False), (90, True), (100, False), (128, True), (200, True), (600, False)]
+)
 def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, rows, split):
     weight, scales = randn(4096, 14336, dtype=BF16) / 120, randn(4096, dtype=BF16)
     x, residual = randn(rows, 14336, dtype=BF16), randn(rows, 4096, dtype=BF16)

@@ -68,7 +68,7 @@ def launches(monkeypatch):
             return result if gated else torch.stack([result / 2] * 2)
 
     class Narrow(Skinny):
-        max_rows = 128
+        max_rows = 96
 
         def __init__(self, weight):
             super().__init__(weight.dtype, weight)

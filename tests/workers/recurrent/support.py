@@ -65,7 +65,7 @@ def random_weights(sizes, dtype, device):
         conv=(torch.randn(sizes.channels, sizes.width, device=device) / 2).to(dtype),
         a_log=torch.linspace(-6, 2.5, sizes.v_heads, device=device),
         dt_bias=torch.randn(sizes.v_heads, device=device),
-        norm=(torch.rand(sizes.v_dim, device=device) + 0.5).to(dtype),
+        norm=torch.rand(sizes.v_dim, device=device) + 0.5,
         eps=1e-4,  # a smaller one would magnify the rounding errors of a head whose output is nearly zero
     )
 

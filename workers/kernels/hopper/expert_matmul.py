@@ -16,9 +16,6 @@ MAX_X_BYTES = 1 << 32  # the kernel finds x's rows by 32-bit offsets
 class ExpertTile(NamedTuple):
     max_rows: int  # pairs; a multiple of 16
     mmas: int  # 1 or 2; the tile has 128 rows of the weights for each
-    panels: int = 1  # of SWIZZLE_BYTES along K, in a pipeline stage
-    fence: int = 1
-    shared_bytes: int = MAX_SHARED_BYTES - 4 * MAX_EXPERTS
 
 
 def supports(down: Tensor, pairs: int) -> bool:
@@ -37,9 +34,9 @@ def kernel_for(dtype: torch.dtype, tile: ExpertTile, gated: bool) -> Kernel:
         for rows in range(16, tile.max_rows + 1, 16)
     )
     macros = dtype_macros(dtype, dtype) | {name: " ".join(cases), "GATED": int(gated), "MAX_EXPERTS": MAX_EXPERTS}
-    macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas, "PANELS": tile.panels, "FENCE": tile.fence}
-    stage_bytes = (128 * tile.mmas + tile.max_rows) * tile.panels * SWIZZLE_BYTES
-    return Kernel("expert_matmul", 384, stage_bytes, macros, tile.shared_bytes)
+    macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas}
+    stage_bytes = (128 * tile.mmas + tile.max_rows) * SWIZZLE_BYTES
+    return Kernel("expert_matmul", 384, stage_bytes, macros, MAX_SHARED_BYTES - 4 * MAX_EXPERTS)
 
 
 def expert_matmul(x: Tensor, weight: Tensor, ranges: Tensor, tokens: Tensor, tile: ExpertTile, gated: bool) -> Tensor:
@@ -50,10 +47,9 @@ def expert_matmul(x: Tensor, weight: Tensor, ranges: Tensor, tokens: Tensor, til
     """
     experts, channels, inputs = weight.shape
     width, run = (channels // 2, tile.mmas) if gated else (channels, 2 * tile.mmas)
-    k_panels = inputs * weight.element_size() // SWIZZLE_BYTES
-    tile = tile._replace(panels=1) if k_panels % tile.panels else tile
+    k_steps = inputs * weight.element_size() // SWIZZLE_BYTES
     out = x.new_empty(len(tokens), width)
-    weight_map = groups_map(weight.flatten(0, 1), 8, tile.panels, width if gated else 1, run)
+    weight_map = groups_map(weight.flatten(0, 1), 8, 1, width if gated else 1, run)
     kernel = kernel_for(x.dtype, tile, gated)
-    kernel(num_sms(x.device), weight_map, x.contiguous(), tokens, ranges, out, experts, width, k_panels // tile.panels)
+    kernel(num_sms(x.device), weight_map, x.contiguous(), tokens, ranges, out, experts, width, k_steps)
     return out

@@ -1,4 +1,4 @@
-"""Launches csrc/narrow_matmul.cu: matmuls of up to 128 rows, which still take as long as reading their weights.
+"""Launches csrc/narrow_matmul.cu: matmuls of up to 96 rows, which still take as long as reading their weights.
 
 The kernel treats the weight as two halves of `width` rows each, which in a gated matmul are gate and up.
 """
@@ -13,9 +13,14 @@ from torch import Tensor
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, tensor_map, wgmma_macro
 
-STAGE_BYTES = {32: 48 << 10, 64: 48 << 10, 128: 48 << 10}  # by the most rows of x; a kernel is compiled for each
-STAGES = 4
-MAX_NARROW_ROWS = max(STAGE_BYTES)
+ROW_LIMITS = (
+    32,
+    64,
+    96,
+)  # a kernel is compiled for each; with more rows, fetching x from L2 takes too long
+MAX_NARROW_ROWS = ROW_LIMITS[-1]
+STAGES, STAGE_BYTES = 3, 72 << 10
+PANEL_CHOICES = (4, 2, 1)
 MAX_GROUPS = 16  # in a tile; a group is 8 rows of each half of the weight
 MAX_SPLIT_K = 8
 # An SM can fetch from L2 this many times its share of the memory's bandwidth. Its tile's x takes some of that.
@@ -31,19 +36,23 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def _kernels(dtype: torch.dtype) -> dict[int, Kernel]:
-    def kernel(rows: int, stage_bytes: int) -> Kernel:
-        macros = dtype_macros(dtype, dtype) | {"MAX_ROWS": rows, "STAGE_BYTES": stage_bytes}
+    def kernel(rows: int) -> Kernel:
+        macros = dtype_macros(dtype, dtype) | {
+            "MAX_ROWS": rows,
+            "MAX_PANELS": PANEL_CHOICES[0],
+            "STAGE_BYTES": STAGE_BYTES,
+        }
         macros |= wgmma_macro("WGMMA", dtype, "acc", rows)
-        return Kernel("narrow_matmul", 32 * MAX_GROUPS + 32, stage_bytes, macros, STAGES * stage_bytes)
+        return Kernel("narrow_matmul", 32 * MAX_GROUPS + 32, STAGE_BYTES, macros, STAGES * STAGE_BYTES)
 
-    return {rows: kernel(rows, stage_bytes) for rows, stage_bytes in STAGE_BYTES.items()}
+    return {rows: kernel(rows) for rows in ROW_LIMITS}
 
 
 def make_tiling(max_rows: int, width: int, k_panels: int, sms: int, groups: int, split_k: int) -> Tiling:
     # A warpgroup reads four groups, even if the tile's last has fewer.
     panel_bytes = max(16 * groups + max_rows, 64 * -(-groups // 4)) * SWIZZLE_BYTES
-    most_panels = min(STAGE_BYTES[max_rows] // panel_bytes, k_panels // split_k)
-    panels = next(each for each in range(most_panels, 0, -1) if k_panels % each == 0)
+    most_panels = min(STAGE_BYTES // panel_bytes, k_panels // split_k)
+    panels = next(each for each in PANEL_CHOICES if each <= most_panels and k_panels % each == 0)
     tiles = -(-width // (8 * groups)) * split_k
     waves = -(-tiles // sms)
     return Tiling(groups, split_k, panels, -(-tiles // waves))
@@ -80,7 +89,7 @@ class NarrowMatmul:
 
     def _launch(self, x: Tensor, gated: bool, may_split: bool) -> Tensor:
         x, rows, width = x.contiguous(), len(x), self._width
-        max_rows = next(each for each in STAGE_BYTES if rows <= each)
+        max_rows = next(each for each in ROW_LIMITS if rows <= each)
         groups, split_k, panels, blocks = best_tiling(max_rows, width, self._k_panels, num_sms(x.device), may_split)
         out = x.new_empty(split_k, rows, width if gated else 2 * width)
         maps = tensor_map(x, rows), groups_map(self._weight, groups, panels, width)

@@ -25,8 +25,11 @@ def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: Exper
     return next(
         tiles
         for limit, tiles in tile_table(tokens * choices, down, mlp).items()
-        if tokens * choices <= limit * mlp.total_experts(experts)
-        and (not isinstance(tiles, Matvec) or matvec.supports(width, inner, choices))
+        if (
+            tokens == 1 and matvec.supports(width, inner, choices)
+            if isinstance(tiles, Matvec)
+            else tokens * choices <= limit * mlp.total_experts(experts)
+        )
     )
 
 
