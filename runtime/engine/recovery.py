@@ -174,7 +174,7 @@ class Recovery:
 
     def _probe(self, ledger: Ledger) -> None:
         """Have the workers compute one token, through a scheduler of its own so that the statistics do not count it."""
-        scheduler = Scheduler(ledger, self._scheduler.limits, prefix_caching=False)
+        scheduler = type(self._scheduler)(ledger, self._scheduler.limits, prefix_caching=False)
         scheduler.add(request := Request(array("i", [0]), SamplingParams(temperature=0), 1, 0, frozenset()))
         self._run_alone(scheduler, request)
         self._step(scheduler, MaskBuilder(scheduler))  # this step releases its slot

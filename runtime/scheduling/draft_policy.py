@@ -40,9 +40,12 @@ class DraftPolicy:
         self._reached, self._accepted = [0.0] * max_drafts, [0.0] * max_drafts
         stats.accepted_by_position = [0] * max_drafts
 
+    def most(self, requests: int) -> int:
+        return max(min(self._max_drafts, MAX_DRAFTED_ROWS // max(requests, 1) - 1), 0)
+
     def choose(self, requests: int) -> int:
         """The number of drafts for a step with this many running requests."""
-        most = max(min(self._max_drafts, MAX_DRAFTED_ROWS // max(requests, 1) - 1), 0)
+        most = self.most(requests)
         if not (self._adaptive and most and requests):
             return most
         costs = self._costs_for(requests)

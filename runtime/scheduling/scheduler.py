@@ -133,7 +133,7 @@ class Scheduler:
         self._fairness.start_round()
         self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
         if self._draft_policy:
-            self._num_drafts = self._draft_policy.choose(len(self.running))
+            self._num_drafts = self._choose_drafts(self._draft_policy)
         if self._schedule_running():
             self._admit_waiting()
         step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
@@ -226,6 +226,9 @@ class Scheduler:
         self._counts: dict[int, int] = {}  # by reqId, in the same order
         self._max_new_tokens: list[int] = []
         self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
+
+    def _choose_drafts(self, policy: DraftPolicy) -> int:
+        return policy.choose(len(self.running))
 
     def _running_for_step(self) -> list[Request]:
         """The running requests that may take part in the coming step, in order."""
