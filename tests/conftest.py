@@ -33,6 +33,7 @@ SLOW = (
     "images/test_smolvlm",
     "lora/test_engine",
     "pipeline/test_engine",
+    "pipeline/test_speculation",
     "pooling/test_engine",
     "pooling/test_minilm",
     "runtime/api/anthropic/test_clients",

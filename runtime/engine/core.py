@@ -23,9 +23,9 @@ from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.engine.weight_state import WeightState
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
-from vattn.runtime.scheduling.pipeline import PipelineScheduler
+from vattn.runtime.scheduling.pipeline_drafts import scheduler_for
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
+from vattn.runtime.scheduling.scheduler import ScheduledStep, SchedulerLimits
 from vattn.runtime.scheduling.stats import Stats
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Engine:
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
         self._keeps_memory = config.keep_memory_on_restart
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
-        scheduler_type = PipelineScheduler if self.limits.stages > 1 else Scheduler
+        scheduler_type = scheduler_for(self.limits)
         self._scheduler = scheduler_type(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
         self._commands = WorkerCommands(executor, config.workers_per_engine, self.weights, self._scheduler.stats)
         self._held = HeldRequests()

@@ -11,14 +11,11 @@ def check_stages(config: EngineConfig, model: ModelConfig) -> None:
         raise ConfigError(f"{config.model} {reason}, so it cannot run with {flag}. Use --tensor-parallel-size instead.")
     if config.pipeline_parallel_size > model.layers:
         raise ConfigError(f"{flag} is more than the layers of {config.model}. Lower it to {model.layers} or less.")
-    for name, is_set in [
-        ("--speculative-config", config.speculative_config),
-        ("--keep-memory-on-restart", config.keep_memory_on_restart),
-    ]:
-        if is_set:
-            raise ConfigError(
-                f"{name} does not work with {flag}. Leave it out, or split the model by --tensor-parallel-size alone."
-            )
+    if config.keep_memory_on_restart:
+        raise ConfigError(
+            f"--keep-memory-on-restart does not work with {flag}. Leave it out, or split the model by "
+            "--tensor-parallel-size alone."
+        )
     if model.vision:
         raise ConfigError(
             f"{config.model} takes images, which do not work with {flag}. Add --language-model-only, or split the "

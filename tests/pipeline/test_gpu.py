@@ -7,6 +7,7 @@ from tests.lora.support import assert_are_from, save_adapters
 from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process
 from tests.support import greedy, random_prompts, reference
+from tests.workers.speculation.support import assert_changes_nothing, with_drafter
 from vattn import LLM
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +38,12 @@ def test_a_hybrid_is_split_unevenly_over_three_stages(tmp_path):
     model = save_family(tmp_path, "qwen3_5_text", **layers | REAL_HEADS)
     with on_one_card(model, 3) as llm:
         assert_computes(llm, [reference(model)] * 5)
+
+
+def test_a_hybrid_with_an_mtp_head_gives_one_ranks_tokens(tmp_path):
+    stages = {"pipeline_parallel_size": 2, "ranks_per_gpu": 2, "distributed_executor_backend": "mp"}
+    settings = {"device": "cuda", "kv_cache_memory": "1GiB", "attention_backend": "triton"}
+    assert_changes_nothing(*with_drafter(tmp_path, "mtp")[:2], ranks=stages, **settings)
 
 
 def test_adapters_run_in_graphs_after_a_sleep_and_after_a_stage_is_killed(tiny, tmp_path):

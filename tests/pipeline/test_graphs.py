@@ -20,7 +20,6 @@ from vattn.workers.execution import runner
 from vattn.workers.execution.graphs import Graphs
 from vattn.workers.kernels import reference
 from vattn.workers.pipeline import worker
-from vattn.workers.pipeline.links import Links
 from vattn.workers.pipeline.runner import StageRunner
 from vattn.workers.shard import Shard
 from vattn.workers.transfer import structure_of, upload_nested
@@ -62,9 +61,7 @@ def test_stages_warm_up_alone_and_their_graphs_read_what_the_stage_before_sent(t
     limits = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_cache_memory": "16MiB"}
     config = EngineConfig(model, pipeline_parallel_size=3, attention_backend=backend, **limits)
     link = SimpleNamespace(receive=lambda out: out.copy_(sent.popleft()), send=lambda x: sent.append(x.clone()))
-    stages = [
-        worker.StageWorker(worker_config(config, config.read_model(), "cpu"), Shard(), n, Links()) for n in range(3)
-    ]
+    stages = [worker.StageWorker(worker_config(config, config.read_model(), "cpu"), Shard(stage=n)) for n in range(3)]
     for stage in stages:
         with torch.inference_mode():
             stage._warm_up(*stage._parts)

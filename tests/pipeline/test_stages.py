@@ -35,7 +35,6 @@ def test_the_common_layout_has_as_many_places_of_a_kind_as_any_one_stage_needs()
     ("settings", "changes", "message"),
     [
         ({"pipeline_parallel_size": 3}, {}, "Lower it to 2 or less"),
-        ({"speculative_config": {"method": "ngram"}}, {}, "--speculative-config does not work.*--tensor-parallel-size"),
         ({"keep_memory_on_restart": True}, {}, "--keep-memory-on-restart does not work"),
         ({}, {"vision": True}, "takes images.*Add --language-model-only"),
         ({}, {"encoder": True}, "is an encoder"),

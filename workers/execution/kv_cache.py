@@ -68,18 +68,13 @@ def cache_geometry(config: WorkerConfig, specs: tuple[LayerSpec, ...], backends:
 
 
 def build_attention(
-    config: WorkerConfig,
-    shard: Shard,
-    backends: Backends,
-    mapper: Mapper,
-    first_layer: int = 0,
-    places: Sequence[int] = (),
+    config: WorkerConfig, shard: Shard, backends: Backends, mapper: Mapper, places: Sequence[int] = ()
 ) -> Attention:
-    """For the layers of `config.model`, which are the cache's from `first_layer` on, or else those at `places`."""
+    """For the layers of `config.model`, which are the cache's first ones, or else the first of `places`."""
     geometry, device, dtype = mapper.geometry, mapper.backend.device, getattr(torch, config.dtype)
     tensors = mapper.tensors(FP8 if config.kv_cache_dtype == "fp8" else dtype)
     adjusts_scores = config.model.adjusts_scores
-    own = places or range(first_layer, first_layer + config.model.cached_layers)
+    own = places[: config.model.cached_layers] or range(config.model.cached_layers)
     kv_groups, groups = [group for group in geometry.kv_groups if any(n in own for n in group.layers)], []
     for group in kv_groups:
         if rope_dim := _rope_dim(group.spec):

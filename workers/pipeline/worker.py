@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.protos.worker_pb2 import Step
 from vattn.workers.batch import LAST_SAMPLED, Batch, RunningRequests
 from vattn.workers.execution.kv_cache import Backends, build_attention
@@ -16,8 +17,8 @@ from vattn.workers.pipeline.runner import StageRunner
 from vattn.workers.sampling.output import SamplerOutput
 from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
-from vattn.workers.spec.cache_spec import layer_specs
-from vattn.workers.spec.pipeline.stages import common_layout, split_layers
+from vattn.workers.spec.cache_spec import cache_places
+from vattn.workers.spec.pipeline.stages import split_layers
 from vattn.workers.spec.plan_messages import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.transfer import Ints
@@ -34,14 +35,15 @@ class StageRequests(RunningRequests):
 
 
 class StageWorker(Worker):
-    def __init__(self, config: WorkerConfig, shard: Shard, stage: int, links: Links) -> None:
-        """`shard` is its place among the stage's own ranks."""
+    def __init__(self, config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> None:
+        """`shard` has its stage, and its place among that stage's ranks. It warms up alone; then `connect` it."""
         stages = config.pipeline_parallel_size
-        self._layers, self._is_last = split_layers(config.model.layers, stages)[stage], stage == stages - 1
+        self._layers, self._is_last = split_layers(config.model.layers, stages)[shard.stage], shard.stage == stages - 1
         if config.kv_offloading_size:
             config = replace(config, kv_offloading_size=config.kv_offloading_size // stages)
-        super().__init__(config, replace(shard, layers=self._layers))
-        self._requests = StageRequests(self._mapper.geometry.slots)
+        super().__init__(config, replace(shard, layers=self._layers), keeper)
+
+    def connect(self, links: Links) -> None:
         self._runner.links = links
 
     @property
@@ -53,8 +55,8 @@ class StageWorker(Worker):
 
     def _build_decoder(self, backends: Backends) -> tuple[Runner, Sampler]:
         config, model = self._config, self._load_model(load_model)
-        places = common_layout(layer_specs(config, self._shard.size), config.pipeline_parallel_size).places
-        attention = build_attention(config, self._shard, backends, self._mapper, places=places)
+        self._requests, places = StageRequests(self._mapper.geometry.slots), cache_places(config, self._shard.size)
+        attention = build_attention(config, self._shard, backends, self._mapper, places)
         graph_requests = config.max_num_seqs if self._on_gpu and not config.enforce_eager else 0
         runner = StageRunner(model, attention, graph_requests, config.max_num_batched_tokens, self._layers)
         runner.adapters = self._adapters
@@ -66,15 +68,19 @@ class StageWorker(Worker):
     def _launch_step(self, step: Step) -> PendingResult | None:
         if self._is_last:
             return super()._launch_step(step)
-        batch, order = self._requests.advance(step)
         plan_result = self._mapper.prepare(read_plan(step.memory))
-        if self._adapters:
-            self._adapters.start_step(step, batch)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
-            if len(order):
-                self._runner.run(batch)
-        result = self._step_result(plan_result, SamplerOutput(order[:0]))
+            self._run_layers(step)
+        result = self._step_result(plan_result, SamplerOutput(np.zeros(0, int)))
         if not step.masked:
             return result
         self._sample_with_masks = lambda masks: result  # A step and its masks have one result on every rank.
         return None
+
+    def _run_layers(self, step: Step) -> None:
+        """The work of a stage before the last."""
+        batch, order = self._requests.advance(step)
+        if self._adapters:
+            self._adapters.start_step(step, batch)
+        if len(order):
+            self._runner.run(batch)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vattn.kvmem.spec import CacheSpec, LatentSpec, LayerSpec, StateSpec
-from vattn.workers.spec.pipeline.stages import common_layout
+from vattn.workers.spec.pipeline.stages import StageLayout, common_layout
 from vattn.workers.spec.worker_config import WorkerConfig
 
 ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
@@ -11,8 +11,19 @@ ELEMENT_BYTES = {"fp8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 def cache_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:
     """What a worker's cache is laid out for: its layers, or with pipeline stages, the places that all stages have."""
-    specs, stages = layer_specs(config, ranks), config.pipeline_parallel_size
-    return specs if stages == 1 else common_layout(specs, stages).specs
+    return _layout(config, ranks).specs
+
+
+def cache_places(config: WorkerConfig, ranks: int) -> tuple[int, ...]:
+    """For each of `layer_specs`, its index in `cache_specs`."""
+    return _layout(config, ranks).places
+
+
+def _layout(config: WorkerConfig, ranks: int) -> StageLayout:
+    specs, layers = layer_specs(config, ranks), config.model.cached_layers
+    if config.pipeline_parallel_size == 1:
+        return StageLayout(specs, tuple(range(len(specs))))
+    return common_layout(specs[:layers], config.pipeline_parallel_size, specs[layers:])
 
 
 def layer_specs(config: WorkerConfig, ranks: int) -> tuple[LayerSpec, ...]:

@@ -7,12 +7,13 @@ from vattn.workers.spec.worker_config import WorkerConfig
 
 
 class Buffers:
-    def __init__(self, config: WorkerConfig, slots: int, rows: int, tapped_layers: int, embedding: Tensor) -> None:
+    def __init__(self, config: WorkerConfig, slots: int, rows: int, embedding: Tensor) -> None:
         """A step has at most `rows` tokens, padding included. `embedding` is the target's."""
         assert config.speculative_config
         # Some models, such as OPT-350m, have an embedding and a last hidden state narrower than their hidden_size.
         dtype, width, device = getattr(torch, config.dtype), embedding.shape[1], embedding.device
         self.max_drafts = config.speculative_config.max_drafts
+        tapped_layers = len(config.speculative_config.tapped_layers)
 
         # By reqId, from step to step. Padding has the reqId -1, which indexes a spare last row.
         self.num_computed_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
@@ -23,7 +24,7 @@ class Buffers:
         self.token_ids = torch.zeros(rows, dtype=torch.int64, device=device)
         self.positions = torch.zeros(rows, dtype=torch.int32, device=device)
         self.hidden = torch.zeros(rows, width, dtype=dtype, device=device)  # the target's last hidden state
-        self.residuals = torch.zeros(rows, tapped_layers, width, dtype=dtype, device=device)  # see `Drafter`
+        self.residuals = torch.zeros(rows, tapped_layers, width, dtype=dtype, device=device)  # see `Verified`
         self.sampled = torch.zeros(rows, dtype=torch.int64, device=device)
         self.max_logits = torch.zeros(rows, dtype=torch.float32, device=device)
 

@@ -1,57 +1,77 @@
 """Runs the largest speculative steps once, and captures the graphs of the usual ones."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from vattn.kvmem.mapper import Mapper
 from vattn.protos.worker_pb2 import Admission, Sampling, Step
-from vattn.workers.batch import LAST_SAMPLED, Batch, RunningRequests, SharedPrefix
+from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape, RunningRequests, SharedPrefix
 from vattn.workers.execution.warmup import PROMPT_TOKENS, one_slot
 from vattn.workers.spec.step_sizes import MAX_DRAFTED_ROWS
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.runner import SpeculativeRunner
+from vattn.workers.speculation.target import TargetRunner
 from vattn.workers.speculation.verifier import VerifierOutput
 
 FEW_DRAFTS = 3  # drafting's graphs are captured for up to this many and for the most, and for the rest when first used
 
 
-def warm_up_speculation(config: WorkerConfig, mapper: Mapper, runner: SpeculativeRunner) -> None:
-    budget, verifier = config.max_num_batched_tokens, runner.verifier
-    length, max_rows = min(PROMPT_TOKENS, config.max_model_len, budget), min(budget, MAX_DRAFTED_ROWS)
-    most, shapes = min(runner.buffers.max_drafts, length - 2), runner.shapes.all[::-1] if runner.shapes else []
-    start = length - 1 - most  # of every decode
-    if most < 1:
-        return
+class WarmUpSteps:
+    """Steps whose rows all use one slot of `length` tokens. Making one resets the lengths, which accepting moves."""
 
-    def batch(prefills: list[int], decodes: int, drafts: int, shared: bool = False) -> DraftedBatch:
-        runner.buffers.num_computed_tokens.fill_(start)
+    def __init__(self, config: WorkerConfig, target: TargetRunner) -> None:
+        self._config, self._buffers = config, target.buffers
+        self._shapes = target.shapes.all[::-1] if target.shapes else []
+        self._max_rows = min(config.max_num_batched_tokens, MAX_DRAFTED_ROWS)
+        self.length = min(PROMPT_TOKENS, config.max_model_len, config.max_num_batched_tokens)
+        self.max_drafts = min(target.buffers.max_drafts, self.length - 2)  # Without any, there is nothing to warm up.
+
+    def largest(self, req_id: int) -> Iterator[DraftedBatch]:
+        config, most = self._config, self.max_drafts
+        yield self._batch(req_id, [self.length] * (config.max_num_batched_tokens // self.length), 0, 0)
+        for shared in False, True:
+            yield self._batch(req_id, [], min(config.max_num_seqs, self._max_rows // (1 + most)), most, shared)
+
+    def for_drafting_graphs(self, req_id: int) -> Iterator[tuple[DraftedBatch, BatchShape]]:
+        for shape in (shape for shape in self._shapes if not shape.prefills):
+            for drafts in {*range(1, min(FEW_DRAFTS, self.max_drafts) + 1), self.max_drafts}:
+                if shape.requests * (1 + drafts) <= self._max_rows:
+                    yield self._batch(req_id, [], 1, drafts), shape
+
+    def for_graphs(self, req_id: int) -> Iterator[tuple[DraftedBatch, BatchShape]]:
+        for shape in self._shapes:
+            prefills = [2] if shape.prefills else []
+            for drafts in range(min(shape.requests - len(prefills), 2)):  # a graph is the same for any number but 0
+                yield self._batch(req_id, prefills, 1, drafts), shape
+
+    def _batch(self, req_id: int, prefills: list[int], decodes: int, drafts: int, shared: bool = False) -> DraftedBatch:
+        start = self.length - 1 - self.max_drafts  # of every decode
+        self._buffers.num_computed_tokens.fill_(start)
         counts = np.array(prefills + [1] * decodes)
         is_decode, token_ids = counts == 1, np.array([0] * sum(prefills) + [LAST_SAMPLED] * decodes)
         prefixes = [SharedPrefix(start, np.arange(decodes))] if shared else []
         requests = Batch(np.full(len(counts), req_id), start * is_decode, counts, token_ids, decodes, prefixes)
         return DraftedBatch(requests, drafts * is_decode, np.full(len(counts), LAST_SAMPLED))
 
-    def run(step: DraftedBatch) -> None:
-        runner.draft(step)
-        runner.forward(step)
-        verifier.verify(step, RunningRequests(0), VerifierOutput(step.drafts))
-        runner.accept(step)
 
-    with one_slot(mapper, length) as req_id:
+def warm_up_speculation(config: WorkerConfig, mapper: Mapper, runner: SpeculativeRunner) -> None:
+    target, verifier, steps = runner.target, runner.verifier, WarmUpSteps(config, runner.target)
+    if steps.max_drafts < 1:
+        return
+    with one_slot(mapper, steps.length) as req_id:
         for temperature in 1, 0:
             sampling = Sampling(temperature=temperature, top_p=1, repetition_penalty=1)
             verifier.update(Step(admitted=[Admission(req_id=req_id, sampling=sampling)]))
-            run(batch([length] * (budget // length), 0, 0))
-            for shared in False, True:
-                run(batch([], min(config.max_num_seqs, max_rows // (1 + most)), most, shared))
-            for shape in (shape for shape in shapes if not shape.prefills):
-                for drafts in {*range(1, min(FEW_DRAFTS, most) + 1), most}:
-                    if shape.requests * (1 + drafts) <= max_rows:
-                        runner.draft(batch([], 1, drafts), shape)
+            for batch in steps.largest(req_id):
+                runner.draft(batch.requests.req_ids, batch.requests.starts, batch.drafts)
+                target.forward(batch)
+                verifier.verify(batch, RunningRequests(0), VerifierOutput(batch.drafts))
+                runner.accept(batch)
+            for batch, shape in steps.for_drafting_graphs(req_id):
+                runner.draft(batch.requests.req_ids, batch.requests.starts, batch.drafts, shape)
             verifier.update(Step(released=[req_id]))
-        for shape in shapes:
-            prefills = [2] if shape.prefills else []
-            for drafts in range(min(shape.requests - len(prefills), 2)):  # a graph is the same for any number but 0
-                step = batch(prefills, 1, drafts)
-                runner.forward(step, shape)
-                runner.accept(step, shape)
+        for batch, shape in steps.for_graphs(req_id):
+            target.forward(batch, shape)
+            runner.accept(batch, shape)

@@ -20,7 +20,7 @@ from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.serial import SerialThread
 from vattn.workers.execution.worker import Worker, open_device
 from vattn.workers.pipeline.links import open_links
-from vattn.workers.pipeline.worker import StageWorker
+from vattn.workers.pipeline.speculative_worker import open_stage
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
@@ -91,7 +91,7 @@ class RankProcess:
             if stages == 1:
                 return open_worker(config, shard, placement.keeper)
             links = open_links(store, stage, stages, shard.rank, device, COLLECTIVE_TIMEOUT)
-            return StageWorker(config, shard, stage, links)
+            return open_stage(config, shard, links)
 
         worker = thread.submit(load).result()
         self._server = StepServer(worker.launch, thread, placement.host, secret)

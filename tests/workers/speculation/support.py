@@ -99,11 +99,11 @@ def assert_same(results, expected, tolerance=1e-3):
         assert scores(result) == pytest.approx(scores(wanted), abs=tolerance)
 
 
-def assert_changes_nothing(model, method, seeds=(0,), **settings):
-    """Returns the speculating engine's statistics."""
+def assert_changes_nothing(model, method, seeds=(0,), ranks=None, **settings):
+    """Returns the speculating engine's statistics. Only that engine gets the settings in `ranks`."""
     with (
         LLM(model, **ENGINE | settings | {"enforce_eager": True}) as plain,
-        speculating(model, method, **settings) as llm,
+        speculating(model, method, **settings | (ranks or {})) as llm,
     ):
         for seed in seeds:
             prompts, params = random_call(seed)

@@ -23,7 +23,7 @@ from vattn import LLM, SamplingParams, StructuredOutputsParams
 from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.kernels import reference
-from vattn.workers.speculation import runner, worker
+from vattn.workers.speculation import target, worker
 from vattn.workers.speculation.warmup import warm_up_speculation
 from vattn.workers.transfer import structure_of, upload_nested
 
@@ -109,12 +109,12 @@ def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp
     def build(self, backends, plain=worker.SpeculativeWorker._build_decoder):
         self._use_graphs = True
         parts = plain(self, backends)
-        warm_up_speculation(self._config, self._mapper, self._runner)
+        warm_up_speculation(self._config, self._mapper, self._speculator)
         ReplayedPhases.captures = ReplayedPhases.replays = 0
         return parts
 
     monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
-    monkeypatch.setattr(runner, "Graphs", ReplayedPhases)
+    monkeypatch.setattr(target, "Graphs", ReplayedPhases)
     monkeypatch.setattr(worker.SpeculativeWorker, "_build_decoder", build)
     assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3], attention_backend=f"{__name__}:ReplayableSdpa")
     assert ReplayedPhases.replays > 30

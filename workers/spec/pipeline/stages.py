@@ -22,15 +22,20 @@ def split_layers(layers: int, stages: int) -> list[range]:
 
 class StageLayout(NamedTuple):
     specs: tuple[LayerSpec, ...]  # one for each place
-    places: tuple[int, ...]  # for each of the model's layers, an index into `specs`
+    places: tuple[int, ...]  # for each of the model's layers and then the drafter's, an index into `specs`
 
 
-def common_layout(layer_specs: Sequence[LayerSpec], stages: int) -> StageLayout:
+def common_layout(
+    layer_specs: Sequence[LayerSpec], stages: int, drafter_specs: Sequence[LayerSpec] = ()
+) -> StageLayout:
+    """A drafter's layers belong to the last stage."""
     known: dict[tuple[LayerSpec, int], int] = {}  # by a spec, and by how many layers before it in its stage have that
     places = []
-    for layers in split_layers(len(layer_specs), stages):
+    by_stage = [list(layer_specs[layers.start : layers.stop]) for layers in split_layers(len(layer_specs), stages)]
+    by_stage[-1] += drafter_specs
+    for specs in by_stage:
         earlier = Counter[LayerSpec]()
-        for spec in layer_specs[layers.start : layers.stop]:
+        for spec in specs:
             places.append(known.setdefault((spec, earlier[spec]), len(known)))
             earlier[spec] += 1
     return StageLayout(tuple(spec for spec, _ in known), tuple(places))

@@ -34,7 +34,7 @@ class Verified(NamedTuple):
     token_ids: Tensor  # from here on, for each token
     next_token_ids: Tensor  # from the prompt, or as sampled
     hidden: Tensor  # the target's last hidden states
-    residuals: Tensor  # [tokens, tapped layers, hidden_size]
+    residuals: Tensor  # [tokens, layers, hidden_size]: the inputs of `Speculation.tapped_layers`
     attention: StepAttention | None  # the drafter's own, for the same tokens, if it `attends_in_observe`
     write_cache: Callable[[Tensor], None]  # takes their qkv, and only writes K and V of the drafter's first layer
     req_ids: Tensor  # from here on, for each request
@@ -50,12 +50,11 @@ class Drafter(ABC):
     A table by reqId needs a spare last row, for the padding.
     """
 
-    tapped_layers: tuple[int, ...] = ()  # the target's layers whose inputs it wants in `Verified.residuals`
     attends_in_observe = False
 
     def __init__(self, config: WorkerConfig, shard: Shard, slots: int, device: torch.device) -> None:
         assert config.speculative_config
-        self.speculation, self.shard = config.speculative_config, shard
+        self.speculation, self.shard = config.speculative_config, replace(shard, layers=None)  # It is in one stage.
         self.config = replace(config, model=self.speculation.model or config.model)  # for its own layers
 
     def load(self, target: Model, arena: Arena | None) -> None:  # noqa: B027

@@ -17,24 +17,22 @@ from vattn.workers.layers.deferred import Residual
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import OutputProjection, QkvProjection
-from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.speculation.drafters.base import Verified
-from vattn.workers.speculation.drafters.head import HeadDrafter
-
-EMBEDDING = "model.embed_tokens.weight"
+from vattn.workers.speculation.drafters.head import EMBEDDING, Embed, HeadDrafter
 
 
 class Eagle3:
-    def __init__(self, vocabulary: Vocabulary, speculation: Speculation, context: LayerContext) -> None:
+    def __init__(self, target_embedding: Callable[[], Embed], speculation: Speculation, context: LayerContext) -> None:
         config, quant, checkpoint = context.config, context.quant, context.weights.checkpoint
         width, bias = config.hidden_size, config.attention_bias
         layer = "midlayer" if checkpoint and "midlayer.hidden_norm.weight" in checkpoint else "model.layers.0"
-        self.embed: Callable[[Tensor], Tensor] = vocabulary.embed
         if checkpoint and EMBEDDING in checkpoint:
             embedding = quant.declare_tensor(Parameter([whole(EMBEDDING, config.vocab_size, width)]))
-            self.embed = functools.partial(F.embedding, weight=embedding)
+            self.embed: Embed = functools.partial(F.embedding, weight=embedding)
+        else:
+            self.embed = target_embedding()
         fc = whole("fc.weight", width, len(speculation.tapped_layers) * width)
         self.fc = quant.declare_unquantized_matmul(Parameter([fc]))
         self.embedding_norm = RmsNorm(context, f"{layer}.input_layernorm")
@@ -98,6 +96,5 @@ class _DraftHead:
 
 class Eagle3Drafter(HeadDrafter):
     def load(self, target: Model, arena: Arena | None) -> None:
-        assert isinstance(target.vocabulary, Vocabulary)
-        head = functools.partial(Eagle3, target.vocabulary, self.speculation)
+        head = functools.partial(Eagle3, lambda: self._target_embedding(target, arena), self.speculation)
         self._head = load_weights(head, replace(self.config, quantization=None), self.shard, arena)

@@ -4,15 +4,24 @@ At position i, the head takes the hidden state of token i and the embedding of t
 For the tokens that the target has computed, that state is the target's. After those, it is the head's own last output.
 """
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from vattn.kvmem.arena import Arena
 from vattn.workers.attention.step import StepAttention
+from vattn.workers.execution.loader import Model, load_weights
+from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.shard import Shard
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.drafters.base import Drafter, Drafting, Verified
+
+EMBEDDING = "model.embed_tokens.weight"
+Embed = Callable[[Tensor], Tensor]
 
 
 class Head(Protocol):
@@ -32,12 +41,22 @@ class HeadDrafter(Drafter):
 
     def __init__(self, config: WorkerConfig, shard: Shard, slots: int, device: torch.device) -> None:
         super().__init__(config, shard, slots, device)
-        self.tapped_layers = self.speculation.tapped_layers
+        self._target_config = config
         # By reqId: the target's state at the last computed position.
         self._last = torch.zeros(slots + 1, config.model.hidden_size, dtype=getattr(torch, config.dtype), device=device)
 
     def unload(self) -> None:
         vars(self).pop("_head", None)
+
+    def _target_embedding(self, target: Model, arena: Arena | None) -> Embed:
+        """The last of several pipeline stages has no embedding, so it loads a copy as the first stage would."""
+        vocabulary = target.vocabulary
+        if self._target_config.pipeline_parallel_size > 1:
+            build = functools.partial(Vocabulary, embedding=EMBEDDING, head="lm_head.weight")
+            first_stage = replace(self.shard, layers=range(1))
+            vocabulary = load_weights(build, self._target_config, first_stage, arena, reads_all=False)
+        assert isinstance(vocabulary, Vocabulary)
+        return vocabulary.embed
 
     def observe(self, step: Verified) -> None:
         """With one layer, K and V need no attention and no MLP. So a head costs little in steps without drafts."""

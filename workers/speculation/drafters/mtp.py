@@ -17,12 +17,11 @@ from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.sigmoid_experts import SigmoidMixtureOfExperts
-from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.models.glm4_moe import Glm4Moe
 from vattn.workers.models.qwen3_5 import FullAttention
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.speculation.drafters.base import Verified
-from vattn.workers.speculation.drafters.head import HeadDrafter
+from vattn.workers.speculation.drafters.head import Embed, HeadDrafter
 
 
 class Mtp(ABC):
@@ -35,7 +34,7 @@ class Mtp(ABC):
     mlp: GatedMlp | MixtureOfExperts
     norm: RmsNorm
 
-    def __init__(self, vocabulary: Vocabulary, context: LayerContext, projection: str) -> None:
+    def __init__(self, target: Model, embed: Embed, context: LayerContext, projection: str) -> None:
         checkpoint, width = context.weights.checkpoint, context.config.hidden_size
         module = projection.removesuffix("weight")  # in 4 bits, its tensors have other names
         if checkpoint and not any(name.startswith(module) for name in checkpoint):
@@ -43,7 +42,7 @@ class Mtp(ABC):
                 f"The checkpoint of {context.config.name} has no MTP head ({projection}); fine-tuning and quantising "
                 "often drop it. Use another method in --speculative-config."
             )
-        self.vocabulary = vocabulary
+        self.vocabulary, self.embed = target.vocabulary, embed
         self.fc = context.quant.declare_unquantized_matmul(Parameter([whole(projection, width, 2 * width)]))
 
     @abstractmethod
@@ -53,7 +52,7 @@ class Mtp(ABC):
     def _attend(self, x: Activations, attention: StepAttention) -> Deferred: ...
 
     def _input(self, next_token_ids: Tensor, hidden: Tensor) -> Residual:
-        embedded = self.embedding_norm(self.vocabulary.embed(next_token_ids)).compute()
+        embedded = self.embedding_norm(self.embed(next_token_ids)).compute()
         return Residual(self.fc(torch.cat([embedded, self.hidden_norm(hidden).compute()], 1)))
 
     def target_states(self, step: Verified) -> Tensor:
@@ -73,8 +72,8 @@ class Mtp(ABC):
 
 
 class QwenMtp(Mtp):
-    def __init__(self, vocabulary: Vocabulary, context: LayerContext) -> None:
-        super().__init__(vocabulary, context, "mtp.fc.weight")
+    def __init__(self, target: Model, embed: Embed, context: LayerContext) -> None:
+        super().__init__(target, embed, context, "mtp.fc.weight")
         layer = "mtp.layers.0"
         self.embedding_norm = RmsNorm(context, "mtp.pre_fc_norm_embedding", offset=1)
         self.hidden_norm = RmsNorm(context, "mtp.pre_fc_norm_hidden", offset=1)
@@ -96,9 +95,9 @@ class QwenMtp(Mtp):
 class GlmMtp(Mtp):
     """GLM's and DeepSeek V3's, which is stored as one more layer of the model."""
 
-    def __init__(self, target: Glm4Moe, context: LayerContext) -> None:
-        layer = f"model.layers.{len(target.blocks)}"
-        super().__init__(target.vocabulary, context, f"{layer}.eh_proj.weight")
+    def __init__(self, target: Glm4Moe, embed: Embed, context: LayerContext) -> None:
+        layer = f"model.layers.{target.first_layer + len(target.blocks)}"
+        super().__init__(target, embed, context, f"{layer}.eh_proj.weight")
         self.embedding_norm, self.hidden_norm = RmsNorm(context, f"{layer}.enorm"), RmsNorm(context, f"{layer}.hnorm")
         self.attention_norm = RmsNorm(context, f"{layer}.input_layernorm")
         self.qkv_proj, self.o_proj = target.build_projections(context, f"{layer}.self_attn")
@@ -115,8 +114,8 @@ class GlmMtp(Mtp):
 
 class MtpDrafter(HeadDrafter):
     def load(self, target: Model, arena: Arena | None) -> None:
-        assert isinstance(target.vocabulary, Vocabulary)
-        head: Callable[[LayerContext], Mtp] = functools.partial(QwenMtp, target.vocabulary)
+        embed = self._target_embedding(target, arena)
+        head: Callable[[LayerContext], Mtp] = functools.partial(QwenMtp, target, embed)
         if isinstance(target, Glm4Moe):
-            head = functools.partial(GlmMtp, target)
+            head = functools.partial(GlmMtp, target, embed)
         self._head = load_weights(head, self.config, self.shard, arena, reads_all=False)
