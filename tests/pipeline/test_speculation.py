@@ -87,15 +87,11 @@ class Pipeline:
         for stage in self.stages:
             stage.connect(Links(*(None if stage is self.stages[end] else link for end in (0, -1))))
         while len(in_flight) <= len(self.stages) and (scheduled := self.scheduler.schedule(force=not in_flight)):
-            advanced, plan = [n for each in scheduled.step.accepted for n in each.req_ids], scheduled.plan
-            for unmap in (each for each in plan.now + plan.ahead if isinstance(each, Unmap)):
-                assert unmap.req_id not in advanced or unmap.fence == plan.step - 1, "a GPU may still write the state"
             token_ids = iter(scheduled.step.draft_token_ids)
             for request, count in zip(scheduled.requests, scheduled.step.drafts, strict=True):
                 self.drafts += [(request.tokens.tolist(), [next(token_ids) for _ in range(count)])] if count else []
-            in_flight.append(
-                (scheduled, [each.launch(Command(step=scheduled.step))() for each in self.stages][-1].step)
-            )
+            results = [stage.launch(Command(step=scheduled.step))() for stage in self.stages]
+            in_flight.append((scheduled, results[-1].step))
         self.scheduler.record(*in_flight.popleft())
 
     def finish(self, model, requests):
@@ -116,11 +112,25 @@ class Pipeline:
 @pytest.mark.parametrize("case", ["mtp", "mtp-deepseek_v3", "eagle3-speculators", "eagle3"])
 def test_a_head_on_the_last_stage_drafts_as_its_definition_does(case, tmp_path):
     model, method, head = with_drafter(tmp_path, case)
-    with Pipeline(model, method, 3, page_size=4096, deferred_reclamation=False) as pipeline:
+    with Pipeline(model, method, 3, page_size=4096) as pipeline:
         pipeline.finish(model, [pipeline.add(each, 8) for each in random_prompts([40, 1, 15], vocab_size=VOCAB)])
     assert sum(len(drafts) == 3 for _, drafts in pipeline.drafts) >= 3
     for tokens, drafts in pipeline.drafts:
         assert drafts == draft_logits(head, tokens, len(drafts)).argmax(-1).tolist()
+
+
+def test_a_state_is_unmapped_only_behind_the_work_that_advances_it(tmp_path):
+    """A GPU queues that work just before a step, and the fence of the step before it is the first to cover it."""
+    with Pipeline(*with_drafter(tmp_path, "ngram-qwen3_5_text")[:2], 2, deferred_reclamation=False) as pipeline:
+        requests = [pipeline.add(each, 20) for each in random_prompts([3, 4], vocab_size=VOCAB)]
+        while not pipeline.scheduler.stats.drafts:
+            pipeline.turn()
+        slot = requests[0].req_id
+        pipeline.scheduler.finish(requests[0], "abort")
+        scheduled = pipeline.scheduler.schedule()
+    assert [list(each.req_ids) for each in scheduled.step.accepted] == [[slot]]
+    fences = {each.fence for each in scheduled.plan.ahead if isinstance(each, Unmap) and each.req_id == slot}
+    assert fences == {scheduled.plan.step - 1}
 
 
 def test_states_advance_over_accepted_drafts_in_graphs_and_only_for_requests_that_keep_their_slots(
