@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vattn.protos.worker_pb2 import Image, Step
-from vattn.workers.attention.step import Attention, AttentionLayer
+from vattn.workers.attention.step import Attention, AttentionLayer, StepAttention
 from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.execution.graphs import StepInputs
 from vattn.workers.execution.loader import Model
@@ -86,28 +86,42 @@ class VisionRunner(Runner):
                 self._prompts[admission.req_id] = _PendingPrompt(images, rope_positions)
 
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
-        if self._rope_axes is not None:
-            batch = replace(batch, rope_offsets=self._rope_offsets[batch.req_ids])
-        if not self._prompts or not len(rows := np.flatnonzero(np.isin(batch.req_ids, list(self._prompts)))):
+        batch = self.with_rope_offsets(batch)
+        if not len(self.rows_with_images(batch)):
             return super().run(batch, every_token, graph)
-        attention, planned = self.attention, self.attention.plan(batch, None, every_token)
-        if planned.rope_positions is not None:
-            attention = self._with_rope_of_step(batch, rows, planned.rope_positions)
-            planned = planned._replace(rope_positions=np.arange(len(batch.token_ids)))
+        planned = StepInputs(batch.token_ids, self.attention.plan(batch, None, every_token))
+        inputs: StepInputs[Tensor] = upload_nested(self._device, planned)
+        attention, images = self.take_images(batch, self.attention.for_step(batch, None, inputs.attention))
+        assert isinstance(self.model, VisionLanguageModel)
+        forward = functools.partial(self.model.forward, self._token_ids(inputs), images=images)
+        return self._call_model(forward, attention)
+
+    def with_rope_offsets(self, batch: Batch) -> Batch:
+        return batch if self._rope_axes is None else replace(batch, rope_offsets=self._rope_offsets[batch.req_ids])
+
+    def rows_with_images(self, batch: Batch) -> Ints:
+        """The rows that compute prompt tokens of a request whose images are not all computed."""
+        if not self._prompts:
+            return np.zeros(0, int)
+        is_draft = np.diff(batch.req_ids, prepend=-1) == 0  # Each is a row of its own, after its request's.
+        return np.flatnonzero(np.isin(batch.req_ids, list(self._prompts)) & ~is_draft)
+
+    def take_images(self, batch: Batch, step: StepAttention) -> tuple[StepAttention, ImageFeatures | None]:
+        """The attention and the features for a step that has `rows_with_images`. Call it once, outside any graph."""
+        rows = self.rows_with_images(batch)
+        if step.inputs.rope_positions is not None:
+            step = self._with_rope_of_step(batch, rows, step)
         parts = self._take_parts(batch, rows)
-        if self._vision.is_bidirectional:
+        # Without prefills, each query is the last token of its chunk, and sees all of its image anyway.
+        if self._vision.is_bidirectional and any(step.spans):
             spans = [
                 ImageSpan(each.req_id, slice(each.rows[0], each.rows[-1] + 1), each.image.positions[-1] + 1)
                 for each in parts
             ]
-            both_ways = self._vision.is_bidirectional_with
-            groups = [GroupWithImages(**vars(g), images=spans) if both_ways(g.window) else g for g in attention.groups]
-            attention = replace(attention, groups=groups)
-        images = self._features(parts) if parts else None
-        inputs: StepInputs[Tensor] = upload_nested(self._device, StepInputs(batch.token_ids, planned))
-        assert isinstance(self.model, VisionLanguageModel)
-        forward = functools.partial(self.model.forward, self._token_ids(inputs), images=images)
-        return self._call_model(forward, attention.for_step(batch, None, inputs.attention))
+            both_ways, groups = self._vision.is_bidirectional_with, step.attention.groups
+            groups = [GroupWithImages(**vars(g), images=spans) if both_ways(g.window) else g for g in groups]
+            step = replace(step, attention=replace(step.attention, groups=groups))
+        return step, self._features(parts) if parts else None
 
     def warm_up_tower(self) -> list[Tensor]:
         """Encode the largest batch. Hold the result through the rest of the warm-up, as a step holds its features."""
@@ -145,18 +159,21 @@ class VisionRunner(Runner):
             for image, own in zip(together, features.split(sizes[:count], 1), strict=True):
                 image.features = own
 
-    def _with_rope_of_step(self, batch: Batch, rows: Ints, text_positions: Ints) -> Attention:
+    def _with_rope_of_step(self, batch: Batch, rows: Ints, step: StepAttention) -> StepAttention:
         """The same attention, with a RoPE table that has a row for each of the step's tokens."""
         assert self._rope_axes is not None
-        positions, first_tokens = text_positions.repeat(3).reshape(-1, 3), batch.first_tokens
+        assert step.inputs.rope_positions is not None
+        own, first_tokens = np.full((len(batch.token_ids), 3), -1), batch.first_tokens  # -1 after a prompt's images
         for row in rows:
-            own = self._prompts[int(batch.req_ids[row])].rope_positions
-            assert own is not None
-            own = own[batch.starts[row] :][: batch.counts[row]]
-            positions[first_tokens[row] :][: len(own)] = own
-        on_device, axes = upload(self._device, positions, self._rope_axes)
-        layers = self.attention.layers
+            positions = self._prompts[int(batch.req_ids[row])].rope_positions
+            assert positions is not None
+            positions = positions[batch.starts[row] :][: batch.counts[row]]
+            own[first_tokens[row] :][: len(positions)] = positions
+        in_prompts, axes, each_token = upload(self._device, own, self._rope_axes, np.arange(len(own)))
+        on_device = torch.where(in_prompts < 0, step.inputs.rope_positions[:, None], in_prompts)
+        layers = step.attention.layers
         table = next(each.rope for each in layers if isinstance(each, AttentionLayer))  # All layers share it.
         table = table.gather(0, on_device[:, axes].long())
         layers = [each._replace(rope=table) if isinstance(each, AttentionLayer) else each for each in layers]
-        return replace(self.attention, layers=layers)
+        inputs = step.inputs._replace(rope_positions=each_token)
+        return replace(step, attention=replace(step.attention, layers=layers), inputs=inputs)

@@ -43,10 +43,9 @@ class GroupWithImages(AttentionGroup):
     ) -> Tensor:
         assert scores is None, "an image's rows would lose them"
         out = super().attend(q, keys, values, spans, decode, mixed)
-        if spans:  # Otherwise each query is the last token of its chunk, and sees all of its image anyway.
-            with sdpa_kernel(ATTENTION_KERNELS):
-                for req_id, rows, end in self.images:
-                    out[rows] = self._attend_to_all(q[rows], keys[req_id, :end], values[req_id, :end])
+        with sdpa_kernel(ATTENTION_KERNELS):
+            for req_id, rows, end in self.images:
+                out[rows] = self._attend_to_all(q[rows], keys[req_id, :end], values[req_id, :end])
         return out
 
     def _attend_to_all(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
