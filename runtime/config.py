@@ -356,8 +356,7 @@ class EngineConfig:
     def read_model(self) -> ModelConfig:
         pooling = PoolingSettings(self.runner, self.convert, self.pooler_config)
         max_images = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
-        takes_only_text = self.language_model_only or self.speculative_config  # Speculation's runner has no tower.
-        vision = VisionSettings(0 if takes_only_text else max_images, self.mm_processor_kwargs)
+        vision = VisionSettings(0 if self.language_model_only else max_images, self.mm_processor_kwargs)
         return read_model_config(self.model, self.revision, self.trust_remote_code, self.hf_overrides, pooling, vision)
 
     def read_speculation(self, model: ModelConfig) -> Speculation | None:

@@ -22,7 +22,7 @@ IMAGE_MARK = f"{secrets.randbelow(10**20):020}"
 IMAGE_PARTS = ("image_url", "image_pil", "image")  # Each is a part's type, and the name of its field.
 NO_IMAGES = (
     "The prompt has an image, but this engine takes only text. Images need a model whose vision tower vattn runs, with "
-    "its preprocessor_config.json, and no --language-model-only, --speculative-config or --limit-mm-per-prompt of 0."
+    "its preprocessor_config.json, and no --language-model-only or --limit-mm-per-prompt of 0."
 )
 
 T = TypeVar("T")

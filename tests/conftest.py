@@ -31,6 +31,7 @@ SLOW = (
     "images/test_engine",
     "images/test_servers",
     "images/test_smolvlm",
+    "images/test_speculation",
     "lora/test_engine",
     "pipeline/test_engine",
     "pipeline/test_speculation",

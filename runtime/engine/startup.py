@@ -7,7 +7,6 @@ from vattn.kvmem.sizes import format_size
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.stage_checks import check_stages
 from vattn.runtime.errors import ConfigError
-from vattn.workers.spec.families import FAMILIES
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.spec.worker_config import WorkerInfo
@@ -31,7 +30,7 @@ def check_settings_for_model(config: EngineConfig, model: ModelConfig) -> None:
         _check_expert_parallel(config, model)
     _warn_of_long_rope(config, model)
     if speculation := config.read_speculation(model):
-        _check_speculation(config, model, speculation)
+        _check_speculation(config, speculation)
 
 
 def _check_expert_parallel(config: EngineConfig, model: ModelConfig) -> None:
@@ -49,18 +48,9 @@ def _check_expert_parallel(config: EngineConfig, model: ModelConfig) -> None:
         )
 
 
-def _check_speculation(config: EngineConfig, model: ModelConfig, speculation: Speculation) -> None:
+def _check_speculation(config: EngineConfig, speculation: Speculation) -> None:
     if speculation.model:
         _check_layers(config, speculation.model, "drafter")
-    family, max_images = FAMILIES.get(model.architecture), (config.limit_mm_per_prompt or {}).get("image")
-    if family and family.vision and not config.language_model_only and max_images != 0:
-        problem = f"With --speculative-config, {config.model} takes only text"
-        if max_images or config.allowed_media_domains or config.allowed_local_media_path:
-            raise ConfigError(
-                f"{problem}. Leave out that flag, or else --limit-mm-per-prompt, --allowed-media-domains and "
-                "--allowed-local-media-path."
-            )
-        log.warning("%s, and refuses images. --language-model-only silences this warning.", problem)
     if speculation.synthetic_length:
         log.warning("Drafts are accepted at a synthetic rate, whatever they are. The generated text is meaningless.")
 

@@ -18,13 +18,10 @@ from tests.text_models import change_json
 from vattn import LLM, Chat, ConfigError, InvalidRequestError
 from vattn.cli.dry_run import report
 from vattn.runtime.config import EngineConfig
-from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ContextLengthError
 from vattn.workers.execution import vision_runner
 from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.vision.tower import Tower
-
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
 @pytest.fixture
@@ -216,27 +213,13 @@ def test_a_checkpoint_without_its_tower_serves_text_if_told_to(folder_of, tmp_pa
     for settings in (
         {"language_model_only": True},
         {"limit_mm_per_prompt": {"image": 0}},
-        {"speculative_config": {"model": str(folder), "num_speculative_tokens": 2}},  # The drafter needs none either.
+        # The drafter needs none either.
+        {"language_model_only": True, "speculative_config": {"model": str(folder), "num_speculative_tokens": 2}},
     ):
         with LLM(folder, device="cpu", **settings) as llm:
             assert_matches(whole, CHATS[2:3], llm.chat(CHATS[2], GREEDY))
             with pytest.raises(InvalidRequestError, match="takes only text"):
                 llm.chat(CHATS[0])
-
-
-def test_the_start_says_that_speculation_takes_no_images(folder_of, caplog):
-    def check(**settings):
-        config = EngineConfig(folder_of("idefics3"), speculative_config=NGRAM, **settings)
-        check_settings_for_model(config, config.read_model())
-
-    check(language_model_only=True)
-    check(limit_mm_per_prompt={"image": 0})
-    assert "takes only text" not in caplog.text
-    check()
-    assert "takes only text" in caplog.text
-    for asks_for_images in {"limit_mm_per_prompt": {"image": 2}}, {"allowed_local_media_path": "."}:
-        with pytest.raises(ConfigError, match=r"With --speculative-config, .* takes only text"):
-            check(**asks_for_images)
 
 
 def test_the_processors_settings_are_read_as_transformers_5_saves_them(folder_of, tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from tests.families import REAL_HEADS
 from tests.images.models import CHATS, GREEDY, IMAGE_TOKEN, logprob_errors, save_model
+from tests.images.test_speculation import assert_images_change_nothing, with_mtp_head
 from vattn import LLM
 
 pytestmark = pytest.mark.gpu
@@ -46,3 +47,9 @@ def test_gemma_attends_both_ways_inside_an_image(tmp_path):
         results = llm.chat(CHATS, PARAMS)
     errors = torch.cat([logprob_errors(folder, *each)[0] for each in zip(CHATS, results, strict=True)])
     assert errors.max() < 0.03, errors  # cuDNN's convolution, at the tower's start, rounds to TF32.
+
+
+def test_an_mtp_head_changes_no_token_of_a_chat_with_images(tmp_path):
+    folder = with_mtp_head(save_model(tmp_path, "qwen3_5"))
+    settings = {"device": "cuda", "dtype": "float32", "kv_cache_memory": "1GiB"}
+    assert_images_change_nothing(folder, {"method": "mtp"}, tolerance=0.03, **settings)  # The tower rounds to TF32.

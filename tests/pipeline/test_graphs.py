@@ -1,6 +1,5 @@
 """A GPU's path through the stages, on a CPU: the warm-up, padded steps, and graphs that keep what they captured."""
 
-import functools
 from array import array
 from collections import deque
 from types import SimpleNamespace
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.support import greedy, random_prompts, reference_logprobs, save_random_llama
-from tests.workers.speculation.test_same_tokens import ReplayableSdpa
+from tests.workers.speculation.test_same_tokens import ReplayableSdpa, skipping_padding
 from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.startup import open_ledger
@@ -47,13 +46,8 @@ class RunnerWithGraphs(StageRunner):
         self.graphs.runner = self
 
 
-def skipping_padding(plain, qkv, rope, req_ids, positions, keys, values, rope_positions=None):
-    real = req_ids >= 0
-    return plain(qkv[real], rope, req_ids[real], positions[real], keys, values)[real.cumsum(0) - 1]
-
-
 def test_stages_warm_up_alone_and_their_graphs_read_what_the_stage_before_sent(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "rope_and_cache", functools.partial(skipping_padding, reference.rope_and_cache))
+    monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
     monkeypatch.setattr(runner, "Graphs", ReplayedGraphs)
     monkeypatch.setattr(worker, "StageRunner", RunnerWithGraphs)
     model, sent = save_random_llama(tmp_path, num_hidden_layers=3), deque()

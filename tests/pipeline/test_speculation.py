@@ -1,6 +1,5 @@
 """Stages with speculation give one rank's tokens, and the drafts of the drafter's definition."""
 
-import functools
 from array import array
 from collections import deque
 from types import SimpleNamespace
@@ -8,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.pipeline.test_graphs import skipping_padding
 from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process
 from tests.support import greedy, random_prompts, reference_logprobs
@@ -22,7 +20,7 @@ from tests.workers.speculation.support import (
     speculating,
     with_drafter,
 )
-from tests.workers.speculation.test_same_tokens import ReplayableSdpa, ReplayedPhases
+from tests.workers.speculation.test_same_tokens import ReplayableSdpa, ReplayedPhases, skipping_padding
 from vattn import LLM
 from vattn.kvmem.plan import Unmap
 from vattn.protos.worker_pb2 import Command
@@ -139,7 +137,7 @@ def test_states_advance_over_accepted_drafts_in_graphs_and_only_for_requests_tha
     def with_graphs(self, config, shard, plain, graphs, *more, build=target.TargetRunner.__init__):
         build(self, config, shard, plain, True, *more)
 
-    monkeypatch.setattr(reference, "rope_and_cache", functools.partial(skipping_padding, reference.rope_and_cache))
+    monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
     monkeypatch.setattr(target, "Graphs", ReplayedPhases)
     monkeypatch.setattr(target.TargetRunner, "__init__", with_graphs)
     model, method, _ = with_drafter(tmp_path, "ngram-qwen3_5_text")

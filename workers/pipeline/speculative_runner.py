@@ -28,8 +28,10 @@ class StageTargetRunner(TargetRunner):
         super().__init__(config, shard, plain, graphs, saved_steps)
         self._is_first = shard.stage == 0
 
-    def load_tokens(self, step: Step) -> None:
+    def update(self, step: Step) -> None:
         """Put the step's last tokens, drafts and lengths where a single stage's previous step leaves them."""
+        if not step.req_ids:
+            return
         buffers, drafts = self.buffers, np.array(step.drafts[:])
         table = np.zeros((len(drafts), 1 + buffers.max_drafts), int)
         table[:, 0] = step.last_token_ids[:]

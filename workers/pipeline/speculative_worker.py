@@ -78,8 +78,8 @@ class EarlierStageWorker(StageWorker):
     def _run_layers(self, step: Step) -> None:
         assert self._target
         batch, order = self._requests.advance_with_drafts(step)
+        self._target.update(step)
         if len(order):
-            self._target.load_tokens(step)
             self._target.forward(batch)
 
 
@@ -88,9 +88,7 @@ class LastStageWorker(SpeculativeWorker, StageWorker):
         assert isinstance(plain, StageRunner)
         return StageTargetRunner(self._config, self._shard, plain, graphs)
 
-    def _forward(self, runner: SpeculativeRunner, step: Step, batch: DraftedBatch) -> None:
-        assert isinstance(runner.target, StageTargetRunner)
-        runner.target.load_tokens(step)
+    def _forward(self, runner: SpeculativeRunner, batch: DraftedBatch) -> None:
         runner.target.forward(batch)
 
     def _end_step(

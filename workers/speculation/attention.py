@@ -45,6 +45,8 @@ def at_positions(attention: Attention, inputs: AttentionInputs[Tensor], position
             segments = lengthened(decode.segments, inputs.positions, positions, group.window)
             decode = decode._replace(segments=segments)
         groups.append(planned._replace(decode=decode))
+    if inputs.rope_positions is not None:
+        inputs = inputs._replace(rope_positions=inputs.rope_positions + (positions - inputs.positions))
     return inputs._replace(positions=positions, groups=tuple(groups))
 
 

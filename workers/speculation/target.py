@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vattn.protos.worker_pb2 import Step
 from vattn.workers.attention.inputs import AttentionInputs
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.batch import Batch, BatchShape
@@ -29,6 +30,8 @@ from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.buffers import Buffers
 from vattn.workers.speculation.recurrent import DraftedStates
 from vattn.workers.transfer import Array, Ints, Nested, padded, upload_nested
+
+CallModel = Callable[[Tensor, StepAttention], Tensor]  # from token ids to hidden states
 
 
 class ForwardInputs(NamedTuple, Generic[Array]):
@@ -85,15 +88,20 @@ class TargetRunner:
             if isinstance(layer := self.attention.layers[n], RecurrentLayer)
         }
 
+    def update(self, step: Step) -> None:
+        """Take note of what a step brings for the forward pass, besides its batch."""
+
     def forward(self, batch: DraftedBatch, graph: BatchShape | None = None) -> None:
         """Fill in what `Buffers` has for each token, up to the target's hidden states."""
-        graph = graph or self.graph_for(batch.rows)
-        attention, runs = self.attention.plan(batch.rows, graph, every_token=True), self.plan_runs(batch, graph)
+        self._launch(batch, batch.rows, graph or self.graph_for(batch.rows), self._call_model)
+
+    def _launch(self, batch: DraftedBatch, rows: Batch, graph: BatchShape | None, model: CallModel) -> None:
+        attention, runs = self.attention.plan(rows, graph, every_token=True), self.plan_runs(batch, graph)
         if attention.recurrent and runs is not None:  # the layers' own kernels stop before the requests with drafts
             attention.recurrent.sizes[2] = batch.first_rows[batch.drafts > 0][0]
         tokens = len(attention.positions)
         inputs = ForwardInputs(padded(batch.token_ids, tokens), padded(batch.offsets, tokens, -1), attention, runs)
-        self.run("forward", graph, inputs, functools.partial(self._forward, batch.rows, graph))
+        self.run("forward", graph, inputs, functools.partial(self._forward, rows, graph, model))
 
     def graph_for(self, batch: Batch) -> BatchShape | None:
         return self.shapes.smallest_for(self.attention.shape_of(batch)) if self.shapes else None
@@ -118,7 +126,7 @@ class TargetRunner:
         for states in self._states.values():
             states.commit(runs)
 
-    def _forward(self, batch: Batch, graph: BatchShape | None, inputs: ForwardInputs[Tensor]) -> None:
+    def _forward(self, batch: Batch, graph: BatchShape | None, model: CallModel, inputs: ForwardInputs[Tensor]) -> None:
         buffers, planned, offsets, tokens = self.buffers, inputs.attention, inputs.offsets, len(inputs.token_ids)
         from_host, req_ids = offsets < 0, planned.req_ids
         token_ids = torch.where(from_host, inputs.token_ids, buffers.proposals[req_ids, offsets])
@@ -127,7 +135,7 @@ class TargetRunner:
         step = self.attention.for_step(batch, graph, at_positions(self.attention, planned, positions))
         taps = {layer: buffers.residuals[:tokens, nth] for nth, layer in enumerate(self._tapped_layers)}
         attention = _TargetAttention(step.attention, step.inputs, step.spans, inputs.runs, self._states, taps)
-        buffers.hidden[:tokens] = self._call_model(token_ids, attention)
+        buffers.hidden[:tokens] = model(token_ids, attention)
 
     def _call_model(self, token_ids: Tensor, attention: StepAttention) -> Tensor:
         assert self.plain.model

@@ -29,6 +29,7 @@ from vattn.workers.speculation.drafters.ngram import NgramDrafter
 from vattn.workers.speculation.runner import SpeculativeRunner
 from vattn.workers.speculation.target import TargetRunner
 from vattn.workers.speculation.verifier import VerifierOutput
+from vattn.workers.speculation.vision import VisionTargetRunner
 from vattn.workers.speculation.warmup import warm_up_speculation
 
 DRAFTERS: dict[str, type[Drafter]] = {
@@ -73,7 +74,8 @@ class SpeculativeWorker(Worker):
         return plain, sampler
 
     def _build_target(self, plain: Runner, graphs: bool) -> TargetRunner:
-        return TargetRunner(self._config, self._shard, plain, graphs)
+        runner_type = VisionTargetRunner if self._config.model.vision else TargetRunner
+        return runner_type(self._config, self._shard, plain, graphs)
 
     def _warm_up(self, runner: Runner, sampler: Any) -> float:
         token_seconds = super()._warm_up(runner, sampler)
@@ -101,13 +103,14 @@ class SpeculativeWorker(Worker):
         assert drafter
         batch, order = self._requests.advance_with_drafts(step)
         runner.verifier.update(step)
+        runner.target.update(step)
         for admission in step.admitted:
             drafter.admit(admission.req_id, np.frombuffer(admission.token_ids, "<i4"))
         plan_result, output = self._mapper.prepare(read_plan(step.memory)), VerifierOutput(order)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
             start = backend.mark()
             if len(order):
-                self._forward(runner, step, batch)
+                self._forward(runner, batch)
 
         def sample(masks: bytes) -> PendingResult:
             if masks:
@@ -124,7 +127,7 @@ class SpeculativeWorker(Worker):
         self._sample_with_masks = sample
         return None
 
-    def _forward(self, runner: SpeculativeRunner, step: Step, batch: DraftedBatch) -> None:
+    def _forward(self, runner: SpeculativeRunner, batch: DraftedBatch) -> None:
         runner.draft(batch.requests.req_ids, batch.requests.starts, batch.drafts)
         runner.target.forward(batch)
 

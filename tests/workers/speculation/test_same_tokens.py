@@ -98,13 +98,14 @@ class ReplayableSdpa(TorchSdpa):
         return super().attend(q, keys, values, listed)
 
 
-@pytest.mark.parametrize("case", ["ngram", "mtp"])
-def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
-    def skipping_padding(
-        qkv, rope, req_ids, positions, keys, values, rope_positions=None, plain=reference.rope_and_cache
-    ):
-        q = plain(qkv[req_ids >= 0], rope, req_ids[req_ids >= 0], positions[req_ids >= 0], keys, values)
-        return q[(req_ids >= 0).cumsum(0) - 1]
+def skipping_padding(qkv, rope, req_ids, positions, keys, values, rope_positions=None, plain=reference.rope_and_cache):
+    real = req_ids >= 0
+    rope_rows = (positions if rope_positions is None else rope_positions)[real]
+    return plain(qkv[real], rope, req_ids[real], positions[real], keys, values, rope_rows)[real.cumsum(0) - 1]
+
+
+def use_replayed_phases(monkeypatch):
+    """A worker then warms up and pads its steps as on a GPU. `ReplayedPhases` counts from the warm-up's end."""
 
     def build(self, backends, plain=worker.SpeculativeWorker._build_decoder):
         self._use_graphs = True
@@ -116,6 +117,11 @@ def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp
     monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
     monkeypatch.setattr(target, "Graphs", ReplayedPhases)
     monkeypatch.setattr(worker.SpeculativeWorker, "_build_decoder", build)
+
+
+@pytest.mark.parametrize("case", ["ngram", "mtp"])
+def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
+    use_replayed_phases(monkeypatch)
     assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3], attention_backend=f"{__name__}:ReplayableSdpa")
     assert ReplayedPhases.replays > 30
     assert not ReplayedPhases.captures

@@ -122,7 +122,7 @@ def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculat
         if (layers := (raw.get("text_config") or raw).get(key, 1)) != 1:
             raise _error(f"mtp needs a head of one layer, and {target.name} has {key} of {layers}")
     full = next(n for n in range(target.layers) if not (target.delta and n in target.delta.layers))
-    model = replace(target, layers=1, ropes=(target.ropes[full],), windows=(None,), delta=None)
+    model = replace(target, layers=1, ropes=(target.ropes[full],), windows=(None,), delta=None, vision=None)
     return replace(speculation, model=model, reads_next_token=True)
 
 
