@@ -98,6 +98,10 @@ class Ledger:
         slot = self.slots[req_id]
         return self._has_windows_at(slot, tokens) and (tokens == slot.cached or not self.table.has_states)
 
+    def has_windows_at(self, req_id: int, position: int) -> bool:
+        """Whether all that a query at `position` reads is still mapped."""
+        return self._has_windows_at(self.slots[req_id], position)
+
     def has_slid(self, req_id: int) -> bool:
         """Whether a sliding window has moved on far enough that the slot's first pages are unmapped."""
         return any(pages and pages[0].start for pages in self.slots[req_id].pages)

@@ -31,7 +31,7 @@ class Result(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load", "last_token_ids", "draft_token_ids", "next_drafts", "accepted")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load", "last_token_ids", "draft_token_ids", "next_drafts", "accepted", "catch_ups")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class Step(_message.Message):
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     NEXT_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UPS_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
     req_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -64,7 +65,18 @@ class Step(_message.Message):
     draft_token_ids: _containers.RepeatedScalarFieldContainer[int]
     next_drafts: _containers.RepeatedScalarFieldContainer[int]
     accepted: _containers.RepeatedCompositeFieldContainer[Accepted]
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ..., last_token_ids: _Optional[_Iterable[int]] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., next_drafts: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[_Union[Accepted, _Mapping]]] = ...) -> None: ...
+    catch_ups: _containers.RepeatedCompositeFieldContainer[CatchUp]
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ..., last_token_ids: _Optional[_Iterable[int]] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., next_drafts: _Optional[_Iterable[int]] = ..., accepted: _Optional[_Iterable[_Union[Accepted, _Mapping]]] = ..., catch_ups: _Optional[_Iterable[_Union[CatchUp, _Mapping]]] = ...) -> None: ...
+
+class CatchUp(_message.Message):
+    __slots__ = ("req_id", "start", "token_ids")
+    REQ_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    req_id: int
+    start: int
+    token_ids: bytes
+    def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Accepted(_message.Message):
     __slots__ = ("req_ids", "counts")
@@ -263,7 +275,7 @@ class MemoryPlan(_message.Message):
     def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "seconds", "pooled", "draft_token_ids", "draft_seconds")
+    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "seconds", "pooled", "draft_token_ids", "draft_seconds", "catch_up_seconds")
     class PooledEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +294,7 @@ class StepResult(_message.Message):
     POOLED_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -293,7 +306,8 @@ class StepResult(_message.Message):
     pooled: _containers.ScalarMap[int, bytes]
     draft_token_ids: _containers.RepeatedScalarFieldContainer[int]
     draft_seconds: float
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., seconds: _Optional[float] = ..., pooled: _Optional[_Mapping[int, bytes]] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_seconds: _Optional[float] = ...) -> None: ...
+    catch_up_seconds: float
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., seconds: _Optional[float] = ..., pooled: _Optional[_Mapping[int, bytes]] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_seconds: _Optional[float] = ..., catch_up_seconds: _Optional[float] = ...) -> None: ...
 
 class ControlResult(_message.Message):
     __slots__ = ("error",)

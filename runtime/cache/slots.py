@@ -60,9 +60,13 @@ class Slots:
         self._host = host if prefix_caching else None
         self._restoring: dict[int, int] = {}  # by reqId: tokens that the coming step restores from host memory
         self.shared_prefixes = SharedPrefixes()
+        # By reqId: for how many of its first tokens a draft model has computed K and V too. See `CatchUps`.
+        self.draft_model_tokens = [0] * len(ledger.slots)
         self._has_states = ledger.table.has_states
         needs_snapshots = self._has_states or any(group.window for group in ledger.geometry.groups)
-        self.snapshots = Snapshots(ledger, self._index, self._host) if needs_snapshots and prefix_caching else None
+        self.snapshots = None
+        if needs_snapshots and prefix_caching:
+            self.snapshots = Snapshots(ledger, self._index, self._host, self._inherit)
 
     def match(self, request: SlotOwner, scheduled: Mapping[int, int]) -> PrefixMatch:
         """The best prefix for the request.
@@ -109,6 +113,7 @@ class Slots:
             return False
         request.req_id, request.num_computed_tokens = req_id, match.num_cached_tokens
         self._owners[req_id] = request
+        self._inherit(req_id, match.source, match.tokens)
         if self._caching:
             key = request.cache_key()
             self._index.put(req_id, key)
@@ -178,6 +183,7 @@ class Slots:
         """Index idle slots that the ledger has restored with their tokens."""
         for req_id, key in keys.items():
             self._index.put(req_id, key)
+            self.draft_model_tokens[req_id] = 0
 
     def reset(self) -> None:
         """Make sure that nothing that was computed so far is reused."""
@@ -190,6 +196,10 @@ class Slots:
                 self._ledger.forget(slot.req_id)
         if self._host:
             self._host.clear()
+
+    def _inherit(self, req_id: int, source: int | None, tokens: int) -> None:
+        """A slot begins with the first `tokens` of another, or of its own last request."""
+        self.draft_model_tokens[req_id] = 0 if source is None else min(self.draft_model_tokens[source], tokens)
 
     def _drop_evicted_tokens(self) -> None:
         """Bring the index up to date with the idle slots that the ledger has taken pages from."""

@@ -6,7 +6,7 @@ taken near a prompt's end, where a prompt leaves the tokens of an earlier one, a
 request's own slot keeps its end.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS
@@ -29,8 +29,11 @@ class _Planned(NamedTuple):
 
 
 class Snapshots:
-    def __init__(self, ledger: Ledger, index: PrefixIndex, host: HostBlocks | None) -> None:
-        self._ledger, self._index, self._host = ledger, index, host
+    def __init__(
+        self, ledger: Ledger, index: PrefixIndex, host: HostBlocks | None, on_taken: Callable[[int, int, int], None]
+    ) -> None:
+        """`on_taken` gets each snapshot's reqId, that of its source, and its position."""
+        self._ledger, self._index, self._host, self._on_taken = ledger, index, host, on_taken
         self._has_states = ledger.table.has_states
         self._window = min((group.window for group in ledger.geometry.groups if group.window), default=0)
         self._interval = max(
@@ -107,5 +110,6 @@ class Snapshots:
         if self._host:
             self._host.slot_reused(snapshot)
         self._index.put(snapshot, key)
+        self._on_taken(snapshot, req_id, position)
         self.ranks.add_snapshot(snapshot, rest_of_prompt)
         return True

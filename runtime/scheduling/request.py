@@ -130,6 +130,11 @@ class Request:
         return self.max_length - self.scheduled_length
 
     @property
+    def takes_drafts(self) -> bool:
+        """Not if the host computes a token mask from each of its tokens."""
+        return not (self.grammar or self.token_filter)
+
+    @property
     def max_cached_tokens(self) -> int:
         """How many tokens may come from the prefix cache. Those whose logits are still needed must be computed."""
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1:

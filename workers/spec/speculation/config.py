@@ -13,6 +13,7 @@ class Speculation:
     synthetic_length: float | None = None  # the mean tokens a step, if drafts are accepted whatever they are
     model: ModelConfig | None = None  # the drafter's own layers, if it has any
     reads_next_token: bool = False  # the drafter's K and V at a position also depend on the token after it
+    catches_up: bool = False  # the drafter computes its K and V from tokens alone, and only when drafts are wanted
     longest_ngram: int = 5
     # EAGLE-3's.
     tapped_layers: tuple[int, ...] = ()  # the target's layers whose inputs it reads
