@@ -73,6 +73,7 @@ SLOW = (
     "workers/layers/test_expert_parallel",
     "workers/layers/test_four_bit",
     "workers/models/test_families",
+    "workers/speculation/test_catching_up",
     "workers/speculation/test_drafters",
     "workers/speculation/test_same_tokens",
 )

@@ -31,6 +31,13 @@ class _Costs:
         self.trials = 0
         self.seconds_since_trial = 0.0
 
+    def add(self, drafts: Sequence[int], seconds: float) -> None:
+        """If only some requests had drafts, what those added to the step's time is scaled up to all of them."""
+        self.seconds_since_trial += seconds
+        if 0 < (drafted := len(drafts) - drafts.count(0)) < len(drafts) and self.seconds[0]:
+            seconds += max(seconds - min(self.seconds[0]), 0) * (len(drafts) / drafted - 1)
+        self.seconds[max(drafts)].append(seconds)
+
 
 class DraftPolicy:
     def __init__(self, max_drafts: int, adaptive: bool, stats: Stats) -> None:
@@ -43,18 +50,24 @@ class DraftPolicy:
     def most(self, requests: int) -> int:
         return max(min(self._max_drafts, MAX_DRAFTED_ROWS // max(requests, 1) - 1), 0)
 
-    def choose(self, requests: int) -> int:
-        """The number of drafts for a step with this many running requests."""
-        most = self.most(requests)
-        if not (self._adaptive and most and requests):
+    def best(self, requests: int) -> int:
+        """The number of drafts that is fastest in a step with this many requests, as far as it knows."""
+        most, requests = self.most(requests), max(requests, 1)
+        if not (self._adaptive and most):
             return most
         costs = self._costs_for(requests)
         timed = [drafts for drafts in range(most + 1) if costs.seconds[drafts]]
-        if not timed:  # guess as many as fit the rows that a matmul computes anyway
+        if not any(timed):  # guess as many as fit the rows that a matmul computes anyway
             return max(min(most, MATMUL_TILE_ROWS // requests - 1), 0)
         rates = [(right + 1) / (reached + 2) for right, reached in zip(self._accepted, self._reached, strict=True)]
         yields = list(accumulate(accumulate(rates, mul), initial=1.0))
-        best = max(timed, key=lambda drafts: yields[drafts] / min(costs.seconds[drafts]))
+        return max(timed, key=lambda drafts: yields[drafts] / min(costs.seconds[drafts]))
+
+    def choose(self, requests: int) -> int:
+        """The number for the coming step: the best, or now and then another."""
+        best, most = self.best(requests), self.most(requests)
+        if not (self._adaptive and most and requests and (costs := self._costs_for(requests)).seconds[best]):
+            return best
         # Acceptance changes with the traffic, and costs with the contexts' lengths. Only trying shows either.
         trial = (best + 1 + costs.trials % most) % (most + 1)
         if len(costs.seconds[trial]) < 2:  # the first timing may include the capture of a graph
@@ -80,9 +93,9 @@ class DraftPolicy:
         """`is_valid` says for each of the step's requests whether its result is still wanted."""
         stats, all_drafts = self._stats, step.drafts[:]
         if all_drafts and sum(step.counts) == len(all_drafts) + sum(all_drafts):
-            costs = self._costs_for(len(all_drafts))
-            costs.seconds[max(all_drafts)].append(max(result.seconds, 1e-9))
-            costs.seconds_since_trial += result.seconds
+            self._costs_for(len(all_drafts)).add(all_drafts, max(result.seconds, 1e-9))
+        if result.catch_up_seconds and not self.best(len(all_drafts)):  # That time was spent for a trial alone.
+            self._costs_for(len(all_drafts)).seconds_since_trial -= TRIAL_INTERVAL * result.catch_up_seconds
         if not any(all_drafts):
             return
         self._reached, self._accepted = (

@@ -59,20 +59,23 @@ class SpeculativePipelineScheduler(PipelineScheduler):
 
     def _choose_drafts(self, policy: DraftPolicy) -> int:
         """The policy chooses what the step drafts. It verifies the drafts that its requests have, if they fit."""
-        requests = -(-len(self.running) // self.limits.stages)
-        self._num_next_drafts = policy.choose(requests)
-        return policy.most(requests)
+        self._num_next_drafts = policy.choose(self._requests_per_step)
+        return policy.most(self._requests_per_step)
 
     def _add_to_step(self, request: Request, count: int, drafts: int = 0) -> None:
         token_ids = self._drafts[request].token_ids[:drafts] if request in self._drafts else []
+        start = request.num_computed_tokens
         super()._add_to_step(request, count, len(token_ids))
         self._step.draft_token_ids.extend(token_ids)
-        self._step.next_drafts.append(self._next_drafts(request))
+        drafts, catch_ups = self._next_drafts(request), self._catch_ups
+        if drafts and catch_ups and not token_ids and not catch_ups.reach(request, start, start + count, self._step):
+            drafts = 0
+        self._step.next_drafts.append(drafts)
 
     def _next_drafts(self, request: Request) -> int:
         """For a request that was just added to the step. The drafter's K and V need pages, and it preempts nobody."""
         drafts = min(self._num_next_drafts, request.max_tokens_left - 1)
-        if drafts <= 0 or not request.has_tokens_in_flight or request.grammar or request.token_filter:
+        if drafts <= 0 or not request.has_tokens_in_flight or not request.takes_drafts:
             return 0
         end = request.scheduled_length + drafts
         if not self.ledger.grow(request.req_id, self._tokens_to_map(end, 1)):

@@ -17,6 +17,7 @@ from vattn.runtime.cache.host_states import host_memory
 from vattn.runtime.cache.slots import PrefixMatch, Slots
 from vattn.runtime.errors import RequestFailedError
 from vattn.runtime.scheduling.adapters import ResidentAdapters
+from vattn.runtime.scheduling.catch_up import CatchUps
 from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
 from vattn.runtime.scheduling.images import chunk_outside_images
@@ -87,6 +88,10 @@ class Scheduler:
         host = host_memory(geometry, limits.host_blocks, limits.host_block_tokens)
         reads_next_token = bool(limits.speculation and limits.speculation.reads_next_token)
         self.slots = Slots(ledger, self._prefix_caching, host, reads_next_token)
+        self._catch_ups = None
+        if (speculation := limits.speculation) and speculation.catches_up and speculation.model:
+            budget = limits.max_num_batched_tokens
+            self._catch_ups = CatchUps(ledger, self.slots.draft_model_tokens, speculation.model, budget)
         self._adapters = ResidentAdapters(ledger)
         stats.state_bytes = geometry.state_bytes
         stats.token_bytes, stats.reserved_bytes = geometry.token_bytes, geometry.reserved_bytes
@@ -153,6 +158,8 @@ class Scheduler:
         step.counts.extend(list(counts.values()))
         if self._draft_policy:
             self._draft_policy.describe(step, requests, max_new_tokens)
+        if self._catch_ups:
+            self._catch_ups.close_step(step, requests)
         write_plan(plan, step.memory)
         if (groups := self.slots.shared_prefixes.groups_if_changed()) is not None:
             step.shared_prefixes.SetInParent()
@@ -186,6 +193,8 @@ class Scheduler:
             if count < max_count:  # the rejected drafts' K and V lie past the sequence's end, where nothing reads them
                 request.scheduled_length -= max_count - count
                 request.num_computed_tokens -= max_count - count
+                if self._catch_ups:
+                    self._catch_ups.reject(request, max_count - count)
             length = len(request.tokens)
             if length == request.prompt_length:
                 request.first_token_time = now
@@ -220,6 +229,10 @@ class Scheduler:
     def _free_sequences(self) -> int:
         return self._max_running - len(self.running)
 
+    @property
+    def _requests_per_step(self) -> int:
+        return -(-len(self.running) // self.limits.stages)
+
     def _open_step(self) -> None:
         self._step = Step()
         self._requests: list[Request] = []
@@ -251,7 +264,7 @@ class Scheduler:
                 count = self._up_to_snapshot(request, self._chunk_size(request, len(self.running) - nth))
                 if not (count := chunk_outside_images(request.images, computed, count, self._budget_left)):
                     continue
-            elif self._num_drafts and not (request.grammar or request.token_filter):
+            elif self._num_drafts and request.takes_drafts:
                 spare_budget = max(self._budget_left - 1 - (len(self.running) - nth), 0)
                 drafts = min(self._num_drafts, request.max_tokens_left - 1, spare_budget)
             if self._has_windows:  # not at admission: that step may copy a prefix into the pages that this unmaps
@@ -388,6 +401,11 @@ class Scheduler:
         """Schedule `count` of the request's tokens, and have pages mapped in the background for its next step."""
         ledger, req_id, length = self.ledger, request.req_id, request.scheduled_length
         samples = request.num_computed_tokens + count == length
+        if catch_ups := self._catch_ups:
+            if drafts and not catch_ups.reach(request, length - 1, length - 1, self._step):
+                drafts = 0
+            elif count > 1 and self._draft_policy and self._draft_policy.best(self._requests_per_step):
+                catch_ups.follow_prompt(request, count, self._step)
         request.num_computed_tokens = computed = request.num_computed_tokens + count + drafts
         self._requests.append(request)
         self._counts[req_id] = count + drafts

@@ -42,7 +42,7 @@ def test_a_hybrid_is_split_unevenly_over_three_stages(tmp_path):
 
 def test_a_hybrid_with_an_mtp_head_gives_one_ranks_tokens(tmp_path):
     stages = {"pipeline_parallel_size": 2, "ranks_per_gpu": 2, "distributed_executor_backend": "mp"}
-    settings = {"device": "cuda", "kv_cache_memory": "1GiB", "attention_backend": "triton"}
+    settings = {"device": "cuda", "kv_cache_memory": "1GiB", "distributed_executor_backend": "uni"}
     assert_changes_nothing(*with_drafter(tmp_path, "mtp")[:2], ranks=stages, **settings)
 
 

@@ -27,6 +27,7 @@ from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.startup import open_ledger
 from vattn.runtime.executors.settings import worker_config
+from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.pipeline_drafts import SpeculativePipelineScheduler
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import SchedulerLimits
@@ -115,6 +116,17 @@ def test_a_head_on_the_last_stage_drafts_as_its_definition_does(case, tmp_path):
     assert sum(len(drafts) == 3 for _, drafts in pipeline.drafts) >= 3
     for tokens, drafts in pipeline.drafts:
         assert drafts == draft_logits(head, tokens, len(drafts)).argmax(-1).tolist()
+
+
+def test_a_draft_model_on_the_last_stage_catches_up_after_steps_without_drafts(tmp_path, monkeypatch):
+    numbers = [0, 3, 0, 0, 0, 2, 3]
+    monkeypatch.setattr(DraftPolicy, "best", lambda policy, _: numbers[policy._stats.steps % len(numbers)])
+    model, method, _ = with_drafter(tmp_path, "draft_model")
+    with Pipeline(model, method, 2, page_size=4096) as pipeline:
+        pipeline.finish(model, [pipeline.add(each, 24) for each in random_prompts([50, 1, 15], vocab_size=VOCAB)])
+    assert len(pipeline.drafts) > 10
+    for tokens, drafts in pipeline.drafts:
+        assert drafts == reference_logprobs(method["model"], tokens + drafts)[len(tokens) - 1 : -1].argmax(-1).tolist()
 
 
 def test_a_state_is_unmapped_only_behind_the_work_that_advances_it(tmp_path):

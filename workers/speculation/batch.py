@@ -1,5 +1,6 @@
 """A step's requests with their drafts, as the host knows them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,3 +80,16 @@ class DraftedRequests(RunningRequests):
         for row in np.flatnonzero(lengths < self.admitted_lengths[batch.req_ids]):
             following[row] = self.token_ids[batch.req_ids[row]][lengths[row]]
         return DraftedBatch(batch, drafts[order], following), order
+
+
+def catch_up_batches(step: Step, max_tokens: int) -> Iterator[Batch]:
+    """The step's `catch_ups`, cut into batches that are no larger than a step."""
+    req_ids, starts = np.array([(each.req_id, each.start) for each in step.catch_ups]).T
+    token_ids = [np.frombuffer(each.token_ids, "<i4") for each in step.catch_ups]
+    sizes = np.array([len(each) for each in token_ids])
+    for first in range(0, sizes.sum(), max_tokens):
+        done, ends = (np.clip(at - (np.cumsum(sizes) - sizes), 0, sizes) for at in (first, first + max_tokens))
+        counts = ends - done
+        rows = np.append(np.flatnonzero(counts > 1), decodes := np.flatnonzero(counts == 1))
+        tokens = np.concatenate([token_ids[row][done[row] : ends[row]] for row in rows])
+        yield Batch(req_ids[rows], (starts + done)[rows], counts[rows], tokens, len(decodes))

@@ -1,4 +1,4 @@
-"""Runs the two phases of a step that involve the drafter: drafting, and accepting. See `target` for their form."""
+"""Runs the phases of a step that involve the drafter: catching up, drafting and accepting. `target` has their form."""
 
 import functools
 from typing import Generic, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor
 from vattn.workers.attention.inputs import AttentionInputs
 from vattn.workers.attention.step import Attention, AttentionLayer, StepAttention
 from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape
+from vattn.workers.execution.graphs import StepInputs
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.attention import at_positions, for_speculation
 from vattn.workers.speculation.batch import DraftedBatch
@@ -37,7 +38,6 @@ class AcceptInputs(NamedTuple, Generic[Array]):
     drafts: Array
     synthetic: "Array | None"  # how many drafts to accept, whatever they are
     runs: "Array | None"
-    attention: AttentionInputs[Array] | None  # the drafter's
 
 
 class SpeculativeRunner:
@@ -50,12 +50,25 @@ class SpeculativeRunner:
         dtype, drafts = getattr(torch, config.dtype), self._speculation.max_drafts
         heads = drafter.config.model.heads // drafter.shard.size
         self._draft_attention = draft_attention and for_speculation(draft_attention, heads, dtype, drafts)
-        self._observe_attention = self._draft_attention if drafter.attends_in_observe else None
         self._lag = int(self._speculation.reads_next_token)  # a head's input for a token is at the position before it
         self.verifier = Verifier(
             target.plain.logits, config.model.vocab_size, self._kernels, self.buffers, config.logprobs_mode
         )
         self._random = np.random.default_rng(0)  # for synthetic acceptance; the same on every rank
+
+    def catch_up(self, batch: Batch, graph: BatchShape | None = None) -> None:
+        """Have a draft model compute tokens that the host has."""
+        attention, graph = self._draft_attention, graph or self.target.graph_for(batch)
+        assert attention
+        if graph and graph.prefills and not attention.prefills_in_graphs:
+            graph = None
+        planned = attention.plan(batch, graph, every_token=True)
+        inputs = StepInputs(padded(batch.token_ids, len(planned.positions)), planned)
+
+        def work(inputs: StepInputs[Tensor]) -> None:
+            self._drafter.catch_up(inputs.token_ids.long(), attention.for_step(batch, graph, inputs.attention))
+
+        self.target.run("catch up", graph, inputs, work)
 
     def draft(self, req_ids: Ints, least_starts: Ints, drafts: Ints, graph: BatchShape | None = None) -> None:
         """Fill in `Buffers.proposals` for the requests that want drafts. A start is the position of the last token."""
@@ -78,8 +91,6 @@ class SpeculativeRunner:
     def accept(self, batch: DraftedBatch, graph: BatchShape | None = None) -> None:
         """Compare the drafts with the sampled tokens, and advance each request by those that are right."""
         graph, synthetic = graph or self.target.graph_for(batch.rows), None
-        if graph and graph.prefills and self._observe_attention and not self._observe_attention.prefills_in_graphs:
-            graph = None
         tokens, size = (graph.tokens, graph.requests) if graph else (len(batch.token_ids), len(batch.drafts))
         if length := self._speculation.synthetic_length:
             synthetic = (length - 1 + self._random.random(size)).astype(int)  # one of the two nearest whole numbers
@@ -91,9 +102,8 @@ class SpeculativeRunner:
             padded(batch.drafts, size),
             synthetic,
             self.target.plan_runs(batch, graph),
-            self._observe_attention.plan(batch.rows, graph, every_token=True) if self._observe_attention else None,
         )
-        self.target.run("accept", graph, inputs, functools.partial(self._accept, batch.rows, graph))
+        self.target.run("accept", graph, inputs, self._accept)
 
     # The rest runs on the device, and must never wait for it.
 
@@ -104,7 +114,11 @@ class SpeculativeRunner:
         def attention(nth: int) -> StepAttention:
             # A request with fewer drafts than the others has no pages further on, so it stays at its last position.
             positions = (starts - self._lag).clamp(min=0) + inputs.drafts.clamp(max=nth)
-            return self._for_drafter(batch, graph, inputs.attention, positions)
+            assert self._draft_attention
+            assert inputs.attention
+            return self._draft_attention.for_step(
+                batch, graph, at_positions(self._draft_attention, inputs.attention, positions)
+            )
 
         def choose(logits: Tensor, nth: int) -> Tensor:
             if not noise:
@@ -115,11 +129,11 @@ class SpeculativeRunner:
             )
 
         drafts = self._drafter.propose(
-            Drafting(req_ids, buffers.proposals[req_ids, 0], starts, count, attention, choose)
+            Drafting(req_ids, buffers.proposals[req_ids, 0], starts, count, inputs.drafts, attention, choose)
         )
         buffers.proposals[req_ids, 1 : 1 + count] = drafts
 
-    def _accept(self, batch: Batch, graph: BatchShape | None, inputs: AcceptInputs[Tensor]) -> None:
+    def _accept(self, inputs: AcceptInputs[Tensor]) -> None:
         buffers, req_ids, first_rows = self.buffers, inputs.req_ids, inputs.first_rows
         tokens = len(inputs.next_token_ids)
         token_ids, positions = buffers.token_ids[:tokens], buffers.positions[:tokens]
@@ -146,7 +160,6 @@ class SpeculativeRunner:
                 next_token_ids,
                 buffers.hidden[:tokens],
                 buffers.residuals[:tokens],
-                inputs.attention and self._for_drafter(batch, graph, inputs.attention, positions),
                 functools.partial(self._write_drafters_cache, inputs.token_req_ids, positions),
                 req_ids,
                 last_rows,
@@ -155,13 +168,6 @@ class SpeculativeRunner:
                 positions[first_rows] + 1,
             )
         )
-
-    def _for_drafter(
-        self, batch: Batch, graph: BatchShape | None, inputs: AttentionInputs[Tensor] | None, positions: Tensor
-    ) -> StepAttention:
-        assert self._draft_attention
-        assert inputs
-        return self._draft_attention.for_step(batch, graph, at_positions(self._draft_attention, inputs, positions))
 
     def _write_drafters_cache(self, req_ids: Tensor, positions: Tensor, qkv: Tensor) -> None:
         layer = self._draft_attention and self._draft_attention.layers[0]

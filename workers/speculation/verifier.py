@@ -47,6 +47,7 @@ class VerifierOutput(SamplerOutput):
     # Each sampled row that wants log-probabilities, and the drafts before it. The positions are the least possible.
     scored_outputs: list[tuple[ScoredRow, int]] = field(default_factory=list)
     marks: tuple[Mark, ...] = ()  # the step's start and end
+    catch_up_start: Mark | None = None  # if a draft model caught up before that start
 
     def write(self, result: StepResult) -> None:
         if not self.results:
@@ -66,6 +67,8 @@ class VerifierOutput(SamplerOutput):
         result.not_finite.extend(np.flatnonzero(~finite).tolist())
         result.logprobs.extend(each for each in logprobs if finite[each.index])
         result.seconds = self.marks[0].elapsed_time(self.marks[1]) / 1e3
+        if self.catch_up_start:
+            result.catch_up_seconds = self.catch_up_start.elapsed_time(self.marks[0]) / 1e3
 
 
 class _DraftPenalties(Penalties):

@@ -1,6 +1,7 @@
 """Runs the largest speculative steps once, and captures the graphs of the usual ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -60,11 +61,17 @@ def warm_up_speculation(config: WorkerConfig, mapper: Mapper, runner: Speculativ
     target, verifier, steps = runner.target, runner.verifier, WarmUpSteps(config, runner.target)
     if steps.max_drafts < 1:
         return
+
+    def catch_up(batch: DraftedBatch, shape: BatchShape | None = None) -> None:
+        if config.speculative_config and config.speculative_config.catches_up and not batch.drafts.any():
+            runner.catch_up(replace(batch.requests, token_ids=np.zeros_like(batch.token_ids)), shape)
+
     with one_slot(mapper, steps.length) as req_id:
         for temperature in 1, 0:
             sampling = Sampling(temperature=temperature, top_p=1, repetition_penalty=1)
             verifier.update(Step(admitted=[Admission(req_id=req_id, sampling=sampling)]))
             for batch in steps.largest(req_id):
+                catch_up(batch)
                 runner.draft(batch.requests.req_ids, batch.requests.starts, batch.drafts)
                 target.forward(batch)
                 verifier.verify(batch, RunningRequests(0), VerifierOutput(batch.drafts))
@@ -73,5 +80,6 @@ def warm_up_speculation(config: WorkerConfig, mapper: Mapper, runner: Speculativ
                 runner.draft(batch.requests.req_ids, batch.requests.starts, batch.drafts, shape)
             verifier.update(Step(released=[req_id]))
         for batch, shape in steps.for_graphs(req_id):
+            catch_up(batch, shape)
             target.forward(batch, shape)
             runner.accept(batch, shape)

@@ -20,7 +20,7 @@ from vattn.workers.shard import Shard
 from vattn.workers.spec.cache_spec import cache_places
 from vattn.workers.spec.plan_messages import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig
-from vattn.workers.speculation.batch import DraftedBatch, DraftedRequests
+from vattn.workers.speculation.batch import DraftedBatch, DraftedRequests, catch_up_batches
 from vattn.workers.speculation.drafters.base import Drafter
 from vattn.workers.speculation.drafters.draft_model import DraftModelDrafter
 from vattn.workers.speculation.drafters.eagle3 import Eagle3Drafter
@@ -108,6 +108,10 @@ class SpeculativeWorker(Worker):
             drafter.admit(admission.req_id, np.frombuffer(admission.token_ids, "<i4"))
         plan_result, output = self._mapper.prepare(read_plan(step.memory)), VerifierOutput(order)
         with self._offload.around(step) if self._offload else contextlib.nullcontext():
+            if step.catch_ups:
+                output.catch_up_start = backend.mark()
+                for each in catch_up_batches(step, self._config.max_num_batched_tokens):
+                    runner.catch_up(each)
             start = backend.mark()
             if len(order):
                 self._forward(runner, batch)

@@ -51,6 +51,16 @@ def test_it_drafts_again_when_the_traffic_becomes_predictable():
     assert run(policy, 2, 0.9, 100)[0][3] > 90
 
 
+def test_a_step_in_which_few_requests_had_drafts_does_not_make_drafts_look_cheap():
+    policy = DraftPolicy(1, True, Stats())
+    for drafted in 0, 10:
+        drafts = [1] * drafted + [0] * (200 - drafted)
+        counts = [1 + each for each in drafts]
+        result = StepResult(counts=counts, seconds=seconds(sum(counts), 0))
+        policy.record(Step(counts=counts, drafts=drafts), result, [True] * 200)
+    assert policy.best(200) == 0
+
+
 def test_a_pinned_number_yields_only_to_the_limit_on_rows():
     policy = DraftPolicy(3, False, Stats())
     assert run(policy, 120, 0, 20)[0] == {3: 20}

@@ -119,7 +119,7 @@ def use_replayed_phases(monkeypatch):
     monkeypatch.setattr(worker.SpeculativeWorker, "_build_decoder", build)
 
 
-@pytest.mark.parametrize("case", ["ngram", "mtp"])
+@pytest.mark.parametrize("case", ["ngram", "mtp", "draft_model"])
 def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp_path, monkeypatch):
     use_replayed_phases(monkeypatch)
     assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3], attention_backend=f"{__name__}:ReplayableSdpa")

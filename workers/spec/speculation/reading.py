@@ -107,7 +107,7 @@ def _draft_model(speculation: Speculation, given: Json, target: ModelConfig) -> 
     if model.delta or model.pooling or model.runs_on_transformers:
         kind = "has recurrent layers" if model.delta else "is not of a text model family that vattn runs itself"
         raise _error(f"{model.name} cannot be a draft model, since it {kind}")
-    return replace(speculation, model=model)
+    return replace(speculation, model=model, catches_up=True)
 
 
 def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculation:

@@ -23,6 +23,7 @@ class Drafting(NamedTuple):
     last_tokens: Tensor  # no model has computed these yet
     positions: Tensor  # of those
     num_drafts: int  # how many to make for each
+    wanted: Tensor  # how many of those each one uses. In any further passes it stays at the position of the last.
     attention: Callable[[int], StepAttention]  # for the nth pass of the drafter's own layers
     # Samples the nth drafts from logits, with the noise that the target will use.
     choose: Callable[[Tensor, int], Tensor]
@@ -35,7 +36,6 @@ class Verified(NamedTuple):
     next_token_ids: Tensor  # from the prompt, or as sampled
     hidden: Tensor  # the target's last hidden states
     residuals: Tensor  # [tokens, layers, hidden_size]: the inputs of `Speculation.tapped_layers`
-    attention: StepAttention | None  # the drafter's own, for the same tokens, if it `attends_in_observe`
     write_cache: Callable[[Tensor], None]  # takes their qkv, and only writes K and V of the drafter's first layer
     req_ids: Tensor  # from here on, for each request
     last_rows: Tensor  # the index of its last token that stays
@@ -45,12 +45,10 @@ class Verified(NamedTuple):
 
 
 class Drafter(ABC):
-    """`propose` and `observe` run in CUDA graphs. They must not wait for the device, and must agree on all ranks.
+    """`propose`, `observe` and `catch_up` run in CUDA graphs. They must not wait for the device, and ranks must agree.
 
     A table by reqId needs a spare last row, for the padding.
     """
-
-    attends_in_observe = False
 
     def __init__(self, config: WorkerConfig, shard: Shard, slots: int, device: torch.device) -> None:
         assert config.speculative_config
@@ -70,6 +68,8 @@ class Drafter(ABC):
     def propose(self, step: Drafting) -> Tensor:
         """[requests, num_drafts] token ids."""
 
-    @abstractmethod
-    def observe(self, step: Verified) -> None:
+    def observe(self, step: Verified) -> None:  # noqa: B027
         """Called at every step, with drafts or without."""
+
+    def catch_up(self, token_ids: Tensor, attention: StepAttention) -> None:  # noqa: B027
+        """With `Speculation.catches_up`: compute K and V for tokens that `propose` has not had."""

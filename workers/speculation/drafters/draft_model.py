@@ -1,4 +1,4 @@
-"""A smaller model with the same vocabulary drafts by decoding."""
+"""A smaller model with the same vocabulary drafts by decoding. It does not run in a step without drafts."""
 
 from dataclasses import replace
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
+from vattn.workers.attention.step import StepAttention
 from vattn.workers.execution.loader import Model, load_model
-from vattn.workers.speculation.drafters.base import Drafter, Drafting, Verified
+from vattn.workers.speculation.drafters.base import Drafter, Drafting
 
 
 class DraftModelDrafter(Drafter):
-    attends_in_observe = True
     _model: Model
 
     def load(self, target: Model, arena: Arena | None) -> None:
@@ -21,13 +21,14 @@ class DraftModelDrafter(Drafter):
         vars(self).pop("_model", None)
 
     def propose(self, step: Drafting) -> Tensor:
-        tokens = [step.last_tokens]
+        """One more pass computes the last draft, so that no K and V are missing if all the drafts are accepted."""
+        token_ids, drafts = step.last_tokens, list[Tensor]()
         for nth in range(step.num_drafts):
-            hidden = self._model.forward(tokens[-1], step.attention(nth))
-            tokens.append(step.choose(self._model.vocabulary.logits(hidden), nth))
-        return torch.stack(tokens[1:], 1)
+            hidden = self._model.forward(token_ids, step.attention(nth))
+            drafts.append(step.choose(self._model.vocabulary.logits(hidden), nth))
+            token_ids = torch.where(nth < step.wanted, drafts[-1], token_ids)
+        self._model.forward(token_ids, step.attention(step.num_drafts))
+        return torch.stack(drafts, 1)
 
-    def observe(self, step: Verified) -> None:
-        """It computes the target's tokens too, so that its K and V are complete wherever the target's are."""
-        assert step.attention
-        self._model.forward(step.token_ids, step.attention)
+    def catch_up(self, token_ids: Tensor, attention: StepAttention) -> None:
+        self._model.forward(token_ids, attention)
