@@ -31,8 +31,10 @@ SLOW = (
     "images/test_engine",
     "images/test_servers",
     "images/test_smolvlm",
+    "images/test_speculation",
     "lora/test_engine",
     "pipeline/test_engine",
+    "pipeline/test_speculation",
     "pooling/test_engine",
     "pooling/test_minilm",
     "runtime/api/anthropic/test_clients",
@@ -71,6 +73,7 @@ SLOW = (
     "workers/layers/test_expert_parallel",
     "workers/layers/test_four_bit",
     "workers/models/test_families",
+    "workers/speculation/test_catching_up",
     "workers/speculation/test_drafters",
     "workers/speculation/test_same_tokens",
 )

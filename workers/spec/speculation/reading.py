@@ -107,7 +107,7 @@ def _draft_model(speculation: Speculation, given: Json, target: ModelConfig) -> 
     if model.delta or model.pooling or model.runs_on_transformers:
         kind = "has recurrent layers" if model.delta else "is not of a text model family that vattn runs itself"
         raise _error(f"{model.name} cannot be a draft model, since it {kind}")
-    return replace(speculation, model=model)
+    return replace(speculation, model=model, catches_up=True)
 
 
 def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculation:
@@ -122,7 +122,7 @@ def _mtp(speculation: Speculation, given: Json, target: ModelConfig) -> Speculat
         if (layers := (raw.get("text_config") or raw).get(key, 1)) != 1:
             raise _error(f"mtp needs a head of one layer, and {target.name} has {key} of {layers}")
     full = next(n for n in range(target.layers) if not (target.delta and n in target.delta.layers))
-    model = replace(target, layers=1, ropes=(target.ropes[full],), windows=(None,), delta=None)
+    model = replace(target, layers=1, ropes=(target.ropes[full],), windows=(None,), delta=None, vision=None)
     return replace(speculation, model=model, reads_next_token=True)
 
 
