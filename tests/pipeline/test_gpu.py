@@ -13,7 +13,7 @@ from vattn import LLM
 pytestmark = pytest.mark.gpu
 PROMPTS = random_prompts([150, 1, 37, 18, 5])
 ENGINE = {"device": "cuda", "dtype": "float32", "max_model_len": 256, "kv_cache_memory": "512MiB"}
-STEPS = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "attention_backend": "triton"}  # Prefills run in graphs too.
+STEPS = {"max_num_seqs": 8, "max_num_batched_tokens": 64}
 TOLERANCE = 2e-2  # A stale or misplaced residual is off by more than 1.
 
 
@@ -31,6 +31,12 @@ def assert_computes(llm, models, **more):
 def test_stages_compute_the_model_with_graphs_and_without(tiny, ranks, eager):
     with on_one_card(tiny, 2, ranks, enforce_eager=eager) as llm:
         assert_computes(llm, [reference(tiny)] * 5)
+
+
+def test_prefills_run_in_graphs_too(tiny):
+    """Only the kernels for 16 bits can do that."""
+    with on_one_card(tiny, 2, dtype="float16", attention_backend="triton") as llm:
+        assert_are_from([reference(tiny)] * 5, llm.generate(PROMPTS, greedy(12, logprobs=0)), tolerance=0.15)
 
 
 def test_a_hybrid_is_split_unevenly_over_three_stages(tmp_path):

@@ -30,9 +30,12 @@ class ReplayedGraphs(Graphs):
     def __init__(self, shapes, like):
         shapes.all = [shape for shape in shapes.all if shape.prefills]  # On a CPU, decodes count as prefills.
         self.shapes, self._out = shapes, like.new_empty(shapes.max_requests, like.shape[-1])
-        self.captured, self.replays, self.runner = {}, 0, None
+        self.captured, self.replays, self.runner, self._samplers = {}, 0, None, {}
 
     def replay(self, name, inputs, work):
+        if name[0] == "sample":
+            self._samplers.setdefault((name, structure_of(inputs)), work)(upload_nested(self._out.device, inputs))
+            return
         first, self.runner._received = self.captured.setdefault(
             (name, structure_of(inputs)), (work, self.runner._received)
         )

@@ -105,7 +105,7 @@ def _run_head(config: WorkerConfig, runner: Runner, sampler: Sampler, hidden: Te
         sampler.update(Step(admitted=[Admission(req_id=req_id, sampling=costly)]))
         sampler.sample_rows(hidden, rows, rows + req_id, rows, rows, SamplerOutput(rows))
         sampler.update(Step(released=[req_id]))
-    for few in (1, 9):  # the head has kernels of its own for these
+    for few in (1, 3, 9, 33, 65):  # the head has kernels of its own for these
         runner.logits(hidden[:few])
     matmuls = MatmulRecorder()
     with matmuls:

@@ -83,7 +83,7 @@ class TargetRunner:
         self._graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
         self._max_drafted_rows = min(decode_rows, MAX_DRAFTED_ROWS)
         self._states = {
-            n: _drafted_states(layer, saved_steps * self._max_drafted_rows)
+            n: _drafted_states(layer, saved_steps * self._max_drafted_rows, drafts)
             for n in shard.layers or range(config.model.layers)
             if isinstance(layer := self.attention.layers[n], RecurrentLayer)
         }
@@ -142,9 +142,9 @@ class TargetRunner:
         return self.plain.model.forward(token_ids, attention)
 
 
-def _drafted_states(layer: RecurrentLayer, max_rows: int) -> DraftedStates:
+def _drafted_states(layer: RecurrentLayer, max_rows: int, max_drafts: int) -> DraftedStates:
     if layer.states.is_cuda:
         from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates  # late, since it loads Triton
 
-        return GpuDraftedStates(layer, max_rows)
+        return GpuDraftedStates(layer, max_rows, max_drafts)
     return DraftedStates(layer, max_rows)

@@ -119,7 +119,7 @@ def load(config, dtype, quantization=None):
 @pytest.mark.parametrize(
     ("dtype", "quantization", "rows", "kernels"),
     [
-        ("bfloat16", None, 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
+        ("bfloat16", None, 8, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("bfloat16", "fp8", 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("float16", None, 1, "rms_norm skinny skinny+add rms_norm skinny+silu skinny+add"),
         ("bfloat16", None, 17, "rms_norm narrow narrow_split_k rms_norm narrow+silu narrow_split_k"),

@@ -18,7 +18,7 @@ ROW_LIMITS = (
     64,
     96,
 )  # a kernel is compiled for each; with more rows, fetching x from L2 takes too long
-MAX_NARROW_ROWS = ROW_LIMITS[-1]
+MIN_NARROW_ROWS, MAX_NARROW_ROWS = 9, ROW_LIMITS[-1]  # with fewer, csrc/skinny_matmul.cu is faster
 STAGES, STAGE_BYTES = 3, 72 << 10
 PANEL_CHOICES = (4, 2, 1)
 MAX_GROUPS = 16  # in a tile; a group is 8 rows of each half of the weight
@@ -37,12 +37,8 @@ class Tiling(NamedTuple):
 @functools.cache
 def _kernels(dtype: torch.dtype) -> dict[int, Kernel]:
     def kernel(rows: int) -> Kernel:
-        macros = dtype_macros(dtype, dtype) | {
-            "MAX_ROWS": rows,
-            "MAX_PANELS": PANEL_CHOICES[0],
-            "STAGE_BYTES": STAGE_BYTES,
-        }
-        macros |= wgmma_macro("WGMMA", dtype, "acc", rows)
+        macros = dtype_macros(dtype, dtype) | wgmma_macro("WGMMA", dtype, "acc", rows)
+        macros |= {"MAX_ROWS": rows, "MAX_PANELS": PANEL_CHOICES[0], "STAGE_BYTES": STAGE_BYTES}
         return Kernel("narrow_matmul", 32 * MAX_GROUPS + 32, STAGE_BYTES, macros, STAGES * STAGE_BYTES)
 
     return {rows: kernel(rows) for rows in ROW_LIMITS}

@@ -13,7 +13,7 @@ from vattn.workers.checkpoint.reader import FLOAT_DTYPES, Checkpoint
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.kernels.fp8 import Fp8Activations
-from vattn.workers.kernels.hopper.narrow_matmul import NarrowMatmul
+from vattn.workers.kernels.hopper.narrow_matmul import MIN_NARROW_ROWS, NarrowMatmul
 from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, SkinnyMatmul
 from vattn.workers.kernels.hopper.tiled_matmul import TiledMatmul
 from vattn.workers.layers.deferred import Activations, computed, computed_for_skinny_matmul
@@ -151,14 +151,15 @@ class HopperMatmul(TorchMatmul):
         super().__init__(weight, None)
         self._skinny, self._tiled = SkinnyMatmul(weight.dtype, weight), TiledMatmul(weight.dtype, weight)
         self._narrow = NarrowMatmul(weight)
+        self._skinny_rows = MIN_NARROW_ROWS - 1 if self._narrow.max_rows else MAX_SKINNY_ROWS
 
     def __call__(self, x: Activations) -> Tensor:
-        if len(x) <= MAX_SKINNY_ROWS:
+        if len(x) <= self._skinny_rows:
             return self._skinny(computed_for_skinny_matmul(x))
         return self._narrow(computed(x)) if len(x) <= self._narrow.max_rows else super().__call__(x)
 
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
-        if len(x) <= MAX_SKINNY_ROWS:
+        if len(x) <= self._skinny_rows:
             return self._skinny(computed_for_skinny_matmul(x), gated=True)
         x = computed(x)
         if len(x) <= self._narrow.max_rows:
@@ -168,7 +169,7 @@ class HopperMatmul(TorchMatmul):
 
     def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
         x = computed(x)
-        if shard.size == 1 and len(x) <= MAX_SKINNY_ROWS:
+        if shard.size == 1 and len(x) <= self._skinny_rows:
             self._skinny(x, residual=residual)
             return None
         if shard.size == 1 and len(x) <= self._narrow.max_rows:
