@@ -36,7 +36,7 @@ def test_stages_compute_the_model_with_graphs_and_without(tiny, ranks, eager):
 def test_prefills_run_in_graphs_too(tiny):
     """Only the kernels for 16 bits can do that."""
     with on_one_card(tiny, 2, dtype="float16", attention_backend="triton") as llm:
-        assert_are_from([reference(tiny)] * 5, llm.generate(PROMPTS, greedy(12, logprobs=0)), tolerance=0.15)
+        assert_are_from([reference(tiny)] * 5, llm.generate(PROMPTS, greedy(12, logprobs=0)), tolerance=0.08)
 
 
 def test_a_hybrid_is_split_unevenly_over_three_stages(tmp_path):
