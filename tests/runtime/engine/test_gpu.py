@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.runtime.engine.replicas import replicas
 from tests.support import (
     SMOLLM2,
     TINY,
@@ -171,6 +172,14 @@ def test_two_ranks_on_one_card_match_one_rank_within_bfloat16_error(roomy):
     allowed = logprob_error(roomy, results, torch.bfloat16)
     print(f"errors at one rank and at two: {errors}; transformers' in bfloat16: {allowed}")
     assert max(errors) <= 1.1 * allowed  # the ranks' partial sums are rounded once more
+
+
+def test_two_replicas_on_one_card_prefill_and_decode_in_graphs(roomy):
+    settings = {"data_parallel_size": 2, "ranks_per_gpu": 2, "distributed_executor_backend": "mp"}
+    with LLM(roomy, dtype="bfloat16", kv_cache_memory="512MiB", **SMALL | settings) as llm:
+        results = llm.generate(random_prompts([5, 300, 77, 130]), greedy(40, logprobs=5))
+        assert [replica.stats().generation_tokens for replica in replicas(llm)] == [80, 80]
+    assert logprob_error(roomy, results) <= 1.5 * logprob_error(roomy, results, torch.bfloat16)
 
 
 def test_a_program_that_never_closes_its_engine_exits_cleanly(roomy, monkeypatch):

@@ -12,6 +12,7 @@ from tests.families import GEMMA4_MOE, save_family, save_mxfp4_gpt_oss
 from tests.fp8_checkpoints import save_fp8
 from tests.support import TINY, greedy, random_prompts, token_ids
 from tests.workers.layers.test_four_bit import keep_packed
+from tests.workers.layers.test_fp8_gpu import ON_GPU, SHAPE, answers, errors
 from tests.workers.models.test_families_gpu import CALM, assert_within_bfloat16_error
 from tests.workers.speculation.support import VOCAB, speculating, with_drafter
 from vattn import LLM, ConfigError
@@ -138,3 +139,14 @@ def test_two_ranks_on_one_gpu_run_their_experts_in_graphs(tmp_path, family, chan
     folder = save_family(tmp_path, family, **CALM | changes)
     backend = "auto" if family == "gpt_oss" else "torch-flash"
     assert_within_bfloat16_error(folder, **TWO_RANKS, ranks_per_gpu=2, attention_backend=backend)
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_one_gpu_run_their_fp8_experts_in_graphs_as_well_as_one_rank_does(tmp_path):
+    model = save_family(tmp_path / "model", "qwen3_moe", **SHAPE, num_experts=7, moe_intermediate_size=256)
+    (folder, wide), found = save_fp8(model, "qwen"), []
+    for settings in {}, TWO_RANKS | {"ranks_per_gpu": 2}:
+        with LLM(folder, **ON_GPU | settings) as llm:
+            found.append(errors(wide, answers(llm, random_prompts([300, 5, 77]))))
+    print(f"errors at one rank and at two: {[each.tolist() for each in found]}")
+    assert (found[1] <= 2 * found[0]).all()
