@@ -31,7 +31,7 @@ class Result(_message.Message):
     def __init__(self, step: _Optional[_Union[StepResult, _Mapping]] = ..., control: _Optional[_Union[ControlResult, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load", "last_token_ids")
+    __slots__ = ("released", "admitted", "req_ids", "counts", "memory", "shared_prefixes", "restores", "saves", "masked", "drafts", "min_starts", "adapter_load", "kv_transfers", "last_token_ids")
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class Step(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     MIN_STARTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOAD_FIELD_NUMBER: _ClassVar[int]
+    KV_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     LAST_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     released: _containers.RepeatedScalarFieldContainer[int]
     admitted: _containers.RepeatedCompositeFieldContainer[Admission]
@@ -57,8 +58,9 @@ class Step(_message.Message):
     drafts: _containers.RepeatedScalarFieldContainer[int]
     min_starts: _containers.RepeatedScalarFieldContainer[int]
     adapter_load: AdapterLoad
+    kv_transfers: KvTransfers
     last_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ..., last_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., admitted: _Optional[_Iterable[_Union[Admission, _Mapping]]] = ..., req_ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[MemoryPlan, _Mapping]] = ..., shared_prefixes: _Optional[_Union[SharedPrefixes, _Mapping]] = ..., restores: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., masked: _Optional[_Iterable[int]] = ..., drafts: _Optional[_Iterable[int]] = ..., min_starts: _Optional[_Iterable[int]] = ..., adapter_load: _Optional[_Union[AdapterLoad, _Mapping]] = ..., kv_transfers: _Optional[_Union[KvTransfers, _Mapping]] = ..., last_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AdapterLoad(_message.Message):
     __slots__ = ("slot", "tensors")
@@ -134,6 +136,56 @@ class Transfer(_message.Message):
     block: int
     state_block: int
     def __init__(self, req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block: _Optional[int] = ..., state_block: _Optional[int] = ...) -> None: ...
+
+class KvTransfers(_message.Message):
+    __slots__ = ("opened", "copies", "closed")
+    class Stream(_message.Message):
+        __slots__ = ("key", "start", "num_tokens", "receivers", "timeout", "driver_host")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        RECEIVERS_FIELD_NUMBER: _ClassVar[int]
+        TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+        DRIVER_HOST_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        start: int
+        num_tokens: int
+        receivers: _containers.RepeatedScalarFieldContainer[str]
+        timeout: float
+        driver_host: str
+        def __init__(self, key: _Optional[bytes] = ..., start: _Optional[int] = ..., num_tokens: _Optional[int] = ..., receivers: _Optional[_Iterable[str]] = ..., timeout: _Optional[float] = ..., driver_host: _Optional[str] = ...) -> None: ...
+    class Copy(_message.Message):
+        __slots__ = ("key", "req_id", "start", "end")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        REQ_ID_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        req_id: int
+        start: int
+        end: int
+        def __init__(self, key: _Optional[bytes] = ..., req_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    opened: _containers.RepeatedCompositeFieldContainer[KvTransfers.Stream]
+    copies: _containers.RepeatedCompositeFieldContainer[KvTransfers.Copy]
+    closed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, opened: _Optional[_Iterable[_Union[KvTransfers.Stream, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[KvTransfers.Copy, _Mapping]]] = ..., closed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class KvProgress(_message.Message):
+    __slots__ = ("key", "rank", "address", "position", "error")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    rank: int
+    address: str
+    position: int
+    error: str
+    def __init__(self, key: _Optional[bytes] = ..., rank: _Optional[int] = ..., address: _Optional[str] = ..., position: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("req_id", "token_ids", "prompt_length", "num_computed_tokens", "sampling", "adapter_slot", "images")
@@ -249,7 +301,7 @@ class MemoryPlan(_message.Message):
     def __init__(self, step: _Optional[int] = ..., now: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., ahead: _Optional[_Iterable[_Union[MemoryPlan.Operation, _Mapping]]] = ..., pool_bytes: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "seconds", "pooled")
+    __slots__ = ("counts", "token_ids", "logprobs", "not_finite", "pool_bytes", "stalled_seconds", "memory_low", "seconds", "kv_progress", "pooled")
     class PooledEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -265,6 +317,7 @@ class StepResult(_message.Message):
     STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LOW_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KV_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -274,8 +327,9 @@ class StepResult(_message.Message):
     stalled_seconds: float
     memory_low: bool
     seconds: float
+    kv_progress: _containers.RepeatedCompositeFieldContainer[KvProgress]
     pooled: _containers.ScalarMap[int, bytes]
-    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., seconds: _Optional[float] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., not_finite: _Optional[_Iterable[int]] = ..., pool_bytes: _Optional[int] = ..., stalled_seconds: _Optional[float] = ..., memory_low: _Optional[bool] = ..., seconds: _Optional[float] = ..., kv_progress: _Optional[_Iterable[_Union[KvProgress, _Mapping]]] = ..., pooled: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class ControlResult(_message.Message):
     __slots__ = ("error",)

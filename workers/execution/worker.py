@@ -24,6 +24,7 @@ from vattn.protos.worker_pb2 import AdoptCache, Command, ControlResult, Result, 
 from vattn.workers.batch import RunningRequests
 from vattn.workers.execution.encoder_runner import EncoderRunner, geometry_without_cache
 from vattn.workers.execution.kv_cache import Backends, build_attention, cache_ceiling, cache_geometry, choose_backends
+from vattn.workers.execution.kv_transfers import RankTransfers
 from vattn.workers.execution.loader import LoadOptions, can_capture, load_encoder, load_model
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
@@ -72,6 +73,7 @@ class Worker:
         self._weights, self._tensor_reader = WeightStore(memory), TensorReader(device, shard.rank_in_engine)
         self._mapper = Mapper(memory, geometry, background=config.background_mapping)
         self._offload: Offload | None = None
+        self.kv_transfers = RankTransfers(self._mapper, shard.rank_in_engine)
         self._adapters: Adapters | None = None
         if self._mapper.side_memory is not None:
             self._adapters = Adapters(config, self._mapper.side_memory, geometry.slots)
@@ -153,6 +155,7 @@ class Worker:
         match command.WhichOneof("kind"):
             case "step":
                 self._weights.renew_checksum()
+                self.kv_transfers.start_step(command.step)
                 return self._launch_step(command.step)
             case "masks":
                 assert self._sample_with_masks, "no step waits for masks"
@@ -197,6 +200,7 @@ class Worker:
         return None
 
     def _step_result(self, plan_result: PlanResult, output: SamplerOutput) -> PendingResult:
+        self.kv_transfers.finish_step()
         done = self._mapper.backend.mark()
 
         def wait() -> Result:
@@ -205,6 +209,7 @@ class Worker:
             step = result.step
             step.pool_bytes, step.stalled_seconds = plan_result.held(), plan_result.stalled_seconds()
             step.memory_low = self._memory_monitor.is_low()
+            self.kv_transfers.write_progress(step)
             if self._shard.rank == 0:  # every rank samples the same tokens
                 output.write(step)
             return result
@@ -220,6 +225,7 @@ class Worker:
     def close(self) -> None:
         self._parts = self._sample_with_masks = self._adapters = None
         self._tensor_reader.close()
+        self.kv_transfers.close()
         self._close_offload()
         self._weights.drop()
         self._weights.arena = None

@@ -8,6 +8,7 @@ from vattn.workers.spec.speculation.config import Speculation
 from vattn.workers.spec.weights.manifest import WeightManifest
 
 HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of this many tokens
+KV_STREAM_KEY_BYTES = 32  # see KvTransfers in worker.proto
 
 
 @dataclass(frozen=True)

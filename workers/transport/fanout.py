@@ -108,3 +108,4 @@ def merge(result: Result, later: Result) -> None:
     step.pool_bytes = min(step.pool_bytes, later.step.pool_bytes)
     step.stalled_seconds = max(step.stalled_seconds, later.step.stalled_seconds)
     step.memory_low |= later.step.memory_low
+    step.kv_progress.extend(later.step.kv_progress)

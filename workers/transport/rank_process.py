@@ -94,6 +94,7 @@ class RankProcess:
             return StageWorker(config, shard, stage, links)
 
         worker = thread.submit(load).result()
+        worker.kv_transfers.host = None if placement.host == LOOPBACK else placement.host
         self._server = StepServer(worker.launch, thread, placement.host, secret)
         return worker.info, self._server.address
 
