@@ -86,6 +86,11 @@ class Snapshots:
             del self._planned[req_id]
         return True
 
+    def skip_to(self, req_id: int, position: int) -> None:
+        """Give up the snapshots before `position`, since the request's state will jump there."""
+        if planned := [each for each in self._planned.pop(req_id, ()) if each.position >= position]:
+            self._planned[req_id], self._last_position[req_id] = planned, position
+
     def cancel(self, req_id: int) -> None:
         self._planned.pop(req_id, None)
 

@@ -35,6 +35,7 @@ def find_survivors(ledger: Ledger, slots: Slots, in_flight: Iterable[tuple[Step,
     for step, plan in in_flight:
         computing.update(dict(zip(step.req_ids, step.counts, strict=True)))
         limits |= {admission.req_id: 0 for admission in step.admitted}
+        limits |= {copy.req_id: 0 for copy in step.kv_transfers.copies}
         for call in (*plan.now, *plan.copies, *plan.ahead):
             # The ledger no longer has the pages that are unmapped, and side slots do not survive.
             if not isinstance(call, Unmap) and call.group < len(groups):

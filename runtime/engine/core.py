@@ -63,8 +63,7 @@ class Engine:
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
         self._keeps_memory = config.keep_memory_on_restart
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
-        scheduler_type = PipelineScheduler if self.limits.stages > 1 else Scheduler
-        self._scheduler = scheduler_type(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
+        self._scheduler = self._scheduler_type()(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
         self._commands = WorkerCommands(executor, config.workers_per_engine, self.weights, self._scheduler.stats)
         self._held = HeldRequests()
         self._in_flight: deque[ScheduledStep] = deque()
@@ -198,6 +197,9 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _scheduler_type(self) -> Callable[..., Scheduler]:
+        return PipelineScheduler if self.limits.stages > 1 else Scheduler
+
     def _post(self, work: Callable[[], object]) -> bool:
         with self._accepting:
             if not self.error:
@@ -312,7 +314,7 @@ class Engine:
             else:
                 wait = POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
                 try:
-                    self._inbox.get(timeout=wait)()
+                    self._inbox.get(timeout=scheduler.poll_seconds or wait)()
                 except queue.Empty:
                     poll = True
 

@@ -15,6 +15,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.factory import AnyEngine, replicas_of, start_engine
 from vattn.runtime.engine.startup import check_settings_for_model
 from vattn.runtime.errors import ConfigError, ContextLengthError, InvalidRequestError
+from vattn.runtime.executors.base import Executor
 from vattn.runtime.executors.factory import start_executors
 from vattn.runtime.frontend.controls import Controls
 from vattn.runtime.frontend.generation import Generation
@@ -66,7 +67,9 @@ def _reserved_output_tokens(params: SamplingParams, max_tokens_is_a_cap: bool) -
 class Frontend:
     """Owns an engine and its tokenizer. It closes the engine at the latest when it is collected or the program ends."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(
+        self, config: EngineConfig, start: Callable[[EngineConfig, Sequence[Executor]], AnyEngine] = start_engine
+    ) -> None:
         self.config = config
         self.model = config.read_model()
         check_settings_for_model(config, self.model)
@@ -85,7 +88,7 @@ class Frontend:
             self.images = reader.ImageReader(config, self.model.vision)
         self._seeds = random.Random(config.seed)
         executors = start_executors(config, self.model)
-        self.engine = start_engine(config, executors)
+        self.engine = start(config, executors)
         self.weight_updates = WeightUpdates(self.engine, self.model, executors[0].info.weights)
         self.controls = Controls(self.engine, self.weight_updates)
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)

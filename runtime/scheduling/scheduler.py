@@ -59,6 +59,9 @@ class ScheduledStep:
 
 
 class Scheduler:
+    poll_seconds: float | None = None  # if set, how often it needs a step's result even with nothing to compute
+    _promised_bytes = 0  # memory that running requests are about to fill, and that admissions must leave free
+
     def __init__(
         self, ledger: Ledger, limits: SchedulerLimits, prefix_caching: bool = True, by_max_tokens: bool = True
     ) -> None:
@@ -136,6 +139,7 @@ class Scheduler:
             self._num_drafts = self._draft_policy.choose(len(self.running))
         if self._schedule_running():
             self._admit_waiting()
+        self._schedule_transfers()
         step, requests, counts, max_new_tokens = self._step, self._requests, self._counts, self._max_new_tokens
         asked = self.ledger.grant.requested_bytes
         while shrink and not self.waiting and self._adapters.evict_one():
@@ -145,7 +149,8 @@ class Scheduler:
         plan = self._demand.commit(shrink and not step.saves, force)
         self._open_step()
         self._update_gauges(bool(counts))
-        if not (counts or step.released or step.saves or plan.now or plan.ahead or plan.pool_bytes != asked or force):
+        has_work = counts or step.released or step.admitted or step.saves or step.HasField("kv_transfers")
+        if not (has_work or plan.now or plan.ahead or plan.pool_bytes != asked or force):
             return None
         if counts:
             self.stats.step_tokens.observe(sum(counts.values()))
@@ -329,7 +334,7 @@ class Scheduler:
                 continue
             # All of the prompt must fit, or the work on its first chunks would be thrown away.
             size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
-            size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes
+            size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes + self._promised_bytes
             if match.source is not None:
                 size -= ledger.shareable_bytes(match.source, match.tokens)
             size += round_up(self._adapters.bytes_to_load(request.adapter), geometry.page_bytes)
@@ -373,6 +378,9 @@ class Scheduler:
             self.stats.queue_time.observe(request.admission_time - request.arrival_time)
         self._add_to_step(request, self._up_to_snapshot(request, count))
         return True
+
+    def _schedule_transfers(self) -> None:
+        """For a subclass to move caches between engines, once the step's tokens are chosen."""
 
     def _add_to_running(self, request: Request) -> None:
         less_urgent = list(takewhile(lambda each: each.group.priority > request.group.priority, reversed(self.running)))

@@ -81,3 +81,10 @@ class Stats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     accepted_by_position: list[int] = field(default_factory=list)  # empty without speculation
+
+    # With prefill apart from decode. All but the role count since the start.
+    role: str = ""  # "prefill" or "decode"
+    transfers: int = 0  # prompts whose cache it has sent, or received, to the end
+    transferred_tokens: int = 0
+    transfer_seconds: float = 0.0  # of those prompts, from their admission
+    transfer_fallbacks: int = 0  # long prompts that a decode engine computed itself, wholly or in part

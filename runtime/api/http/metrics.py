@@ -65,6 +65,12 @@ SPECULATION_COUNTERS: Numbers = {
     "spec_decode_num_draft_tokens": (lambda s: s.draft_tokens, "Draft tokens that were verified."),
     "spec_decode_num_accepted_tokens": (lambda s: s.accepted_tokens, "Draft tokens that were accepted."),
 }
+TRANSFER_COUNTERS: Numbers = {
+    "kv_transfers": (lambda s: s.transfers, "Prompts whose cache was sent, or received, to the end."),
+    "kv_transfer_tokens": (lambda s: s.transferred_tokens, "Tokens whose cache was sent, or received."),
+    "kv_transfer_seconds": (lambda s: s.transfer_seconds, "Time from those prompts' admission to their last piece."),
+    "kv_transfer_fallbacks": (lambda s: s.transfer_fallbacks, "Long prompts that a decode replica had to compute."),
+}
 HISTOGRAMS: dict[str, tuple[Callable[[Stats], Histogram], str]] = {
     "request_queue_time_seconds": (lambda s: s.queue_time, "From arrival to admission."),
     "time_to_first_token_seconds": (lambda s: s.time_to_first_token, "From arrival to the first token."),
@@ -111,7 +117,8 @@ class Snapshot(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._engine_metrics("vattn:", GAUGES | OWN_GAUGES, COUNTERS | OWN_COUNTERS)
+        transfers = TRANSFER_COUNTERS if any(each.role for each in self.engines.values()) else {}
+        yield from self._engine_metrics("vattn:", GAUGES | OWN_GAUGES, COUNTERS | OWN_COUNTERS | transfers)
         yield from self._engine_metrics("vllm:", GAUGES, COUNTERS)
         yield self._cache_config()
         if self.sharing:
