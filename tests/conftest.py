@@ -43,6 +43,7 @@ SLOW = (
     "runtime/cache/test_hybrids",
     "runtime/cache/test_offload",
     "runtime/cache/test_sharing",
+    "runtime/disaggregation/",
     "runtime/engine/test_data_parallel",
     "runtime/engine/test_kept_memory",
     "runtime/engine/test_recovery",
