@@ -197,9 +197,13 @@ TABLE = [
     ),
     *_refused("vattn runs no diffusion models", "diffusion-config="),
     *_refused(
+        "vattn has no KV connectors; to prefill apart from decode, give the Ray Serve application num_prefill_replicas",
+        "kv-transfer-config=",
+    ),
+    *_refused(
         "vattn does not send its cache or its weights to other processes",
         """
-        kv-transfer-config= kv-events-config= kv-offloading-backend=native ec-transfer-config= ec-events-config=
+        kv-events-config= kv-offloading-backend=native ec-transfer-config= ec-events-config=
         ec-manager-config= checkpoint-prepare-on-startup
         """,
     ),

@@ -35,7 +35,7 @@ spec:
                 claimName: vattn-data
     workerGroupSpecs:
       - groupName: gpu
-        # replicas times nvidia.com/gpu must be --data-parallel-size times --tensor-parallel-size.
+        # replicas times nvidia.com/gpu must be the product of the data-, tensor- and pipeline-parallel sizes.
         replicas: 2
         minReplicas: 2
         maxReplicas: 2

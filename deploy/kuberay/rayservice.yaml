@@ -17,8 +17,8 @@ spec:
         args:
           model: NousResearch/Meta-Llama-3.1-8B-Instruct
           device: cuda
-          # For a model that needs several pods, add pipeline_parallel_size. Each stage takes tensor_parallel_size GPUs
-          # of one pod, so multiply the GPU group's minReplicas and maxReplicas by the number of stages.
+          # The replicas are the data parallelism. rayservice-multinode.yaml has a model that needs several pods, and
+          # rayservice-prefill.yaml has prefill apart from decode.
           tensor_parallel_size: 2
           min_replicas: 1
           max_replicas: 4

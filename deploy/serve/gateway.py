@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 
 from vattn.deploy.serve.handle_calls import RemoteLLM
 from vattn.deploy.serve.health import HealthServicer
-from vattn.deploy.serve.replica_client import ReplicaClient
+from vattn.deploy.serve.replica_client import BothRolesClient, ReplicaClient
 from vattn.deploy.serve.services import RemoteGrpc, RemoteHttp
 from vattn.deploy.serve.settings import Settings
 from vattn.runtime.api.common.garbage_collection import shorten_collections
@@ -30,10 +30,16 @@ class Gateway(Servicer, HealthServicer):
     callers inside the cluster, and take no key.
     """
 
-    def __init__(self, handle: DeploymentHandle[Any], settings: Settings, _sigterm_hook: None) -> None:
+    def __init__(
+        self,
+        handle: DeploymentHandle[Any],
+        settings: Settings,
+        _sigterm_hook: None,
+        prefill: DeploymentHandle[Any] | None = None,
+    ) -> None:
         # This node's environment may hold a key although that of the process which built the application did not.
         api_keys = find_api_keys(settings.api_keys)
-        self._replicas = ReplicaClient(handle, settings)
+        self._replicas = BothRolesClient(handle, settings, prefill) if prefill else ReplicaClient(handle, settings)
         limits = replace(settings.limits, max_waiting_requests=settings.max_waiting_requests)
         gate = Gate(limits, settings.max_num_seqs * settings.max_replicas)
         self._http_service = RemoteHttp(self._replicas, gate)

@@ -57,6 +57,8 @@ class Replica:
     A `VattnError` is returned as a value, because Serve would log a raised one and wrap it in its own type.
     """
 
+    label_prefix = ""  # of its engines' labels in the metrics
+
     def __init__(
         self, settings: dict[str, Any] | SeveralModels, model_names: Sequence[str], limits: ServerLimits
     ) -> None:
@@ -68,14 +70,14 @@ class Replica:
             models: ModelSet = load_models(*settings)
             names = [each.names for each in settings.specs]
         else:
-            models = OneModel(Frontend(EngineConfig.of(**settings)))
+            models = OneModel(self._open_frontend(EngineConfig.of(**settings)))
         # The gateway limits only the number of calls. Their prompts and choices are counted here.
         gate = Gate(limits).open(models)
         self._models, self._frontend = models, gate.frontend
         self._directory = ModelDirectory(names, lambda: models.frontends)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._services = {
-            "http": LocalService(names, gate, self._id),
+            "http": LocalService(names, gate, self.label_prefix + self._id),
             "grpc": InferenceService(names, gate),
             "python": self,
         }
@@ -148,6 +150,9 @@ class Replica:
     def __del__(self) -> None:
         if hasattr(self, "_models"):
             self.close()
+
+    def _open_frontend(self, config: EngineConfig) -> Frontend:
+        return Frontend(config)
 
     @contextlib.asynccontextmanager
     async def _awake(self, name: str | None) -> AsyncIterator[_LoadedLLM]:

@@ -139,6 +139,25 @@ class ReplicaClient:
         return [zlib.crc32(name), *hashes] if self.has_several_models else hashes
 
 
+class BothRolesClient(ReplicaClient):
+    """With prefill apart from decode. Calls go to the decode replicas, and most broadcasts to the others too."""
+
+    # The application is ready while a decode replica is, and only those know the ids of calls and requests.
+    DECODE_ONLY = ("http.check_health", "python.cancel_calls", "grpc.abort")
+
+    def __init__(self, handle: DeploymentHandle[Any], settings: Settings, prefill: DeploymentHandle[Any]) -> None:
+        super().__init__(handle, settings)
+        self._prefill = ReplicaClient(prefill, settings)
+
+    async def broadcast(self, name: str, *args: Any, timeout: float | None = None) -> list[Any]:
+        """The decode replicas come first, since a sleep or a pause may let their requests finish."""
+        results = await super().broadcast(name, *args, timeout=timeout)
+        if name not in self.DECODE_ONLY:
+            with contextlib.suppress(UnavailableError):
+                results += await self._prefill.broadcast(name, *args, timeout=timeout)
+        return results
+
+
 def _raise_if_error(result: Any) -> Any:
     if isinstance(result, Exception):
         raise result

@@ -5,14 +5,34 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from vattn.runtime import setting_values as parse
 from vattn.runtime.api.common.auth import ApiKeys
 from vattn.runtime.api.common.listening import find_api_keys
-from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits, UpdateSettings
+from vattn.runtime.config import EngineConfig, HttpSettings, ServerLimits, UpdateSettings, parse_settings, setting
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.multimodel.settings import ModelSpec, SharingSettings, check_entries, entries_of, gpus_of, read_specs
 from vattn.runtime.vllm_settings import from_json_or_text, translate
 
+
+@dataclass(frozen=True)
+class PrefillSettings:
+    """Prefill apart from decode."""
+
+    num_prefill_replicas: int = setting(0, parse.number(int, 0), "Replicas that only compute long prompts.")
+    min_remote_prefill_tokens: int = setting(
+        1024, parse.token_count, "A prompt with fewer uncached tokens is computed where it decodes."
+    )
+    kv_transfer_timeout: float = setting(
+        60, parse.seconds, "Seconds without any of a prompt's cache arriving, after which it is computed instead."
+    )
+
+    def __post_init__(self) -> None:
+        parse_settings(self)
+
+
+PREFILL_ARGUMENTS = [each.name for each in fields(PrefillSettings)]
 OWN_ARGUMENTS = (
+    *PREFILL_ARGUMENTS,
     "api_key",
     "models",
     "served_model_name",
@@ -59,6 +79,7 @@ class Settings:
     max_replicas: int
     target_ongoing_requests: int
     several: SeveralModels | None  # None with one model
+    prefill: PrefillSettings
 
     @property
     def max_waiting_requests(self) -> int:
@@ -86,6 +107,7 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     entries = _take_entries(remaining)
     sharing = SharingSettings(**{name: remaining.pop(name) for name in SHARING_ARGUMENTS if name in remaining})
     minimum, maximum = _take_replica_range(remaining)
+    prefill = _take_prefill_settings(remaining)
     target = _take_count(remaining, "target_ongoing_requests", 1)
     remaining.setdefault("shutdown_timeout", SHUTDOWN_SECONDS)
     limits = ServerLimits(**{name: remaining.pop(name) for name in LIMIT_ARGUMENTS if name in remaining})
@@ -100,13 +122,33 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
             "With several models, give device=cuda or device=cpu. A replica reserves its GPUs in advance."
         )
     config, model_names = specs[0]
+    if prefill.num_prefill_replicas and several:
+        raise ConfigError("num_prefill_replicas works with one model. Give each model an application of its own.")
+    if prefill.num_prefill_replicas and config.data_parallel_size > 1:
+        raise ConfigError("num_prefill_replicas does not work with data_parallel_size. Use num_replicas in its place.")
     engine = {each.name: getattr(config, each.name) for each in fields(config)}
     if config.distributed_executor_backend == "auto":
         engine["distributed_executor_backend"] = "ray"  # so that Ray accounts for the workers' resources
     # device=auto is resolved only when a replica starts, so it counts as a GPU here.
     max_num_seqs = sum(each.config.step_limits(on_gpu=each.config.device != "cpu")[0] for each in specs)
     target = target or min(TARGET_ONGOING_REQUESTS, (max_num_seqs + 1) // 2)
-    return Settings(engine, model_names, api_keys, http, limits, max_num_seqs, minimum, maximum, target, several)
+    scaling = minimum, maximum, target
+    return Settings(engine, model_names, api_keys, http, limits, max_num_seqs, *scaling, several, prefill)
+
+
+def check_model_for_prefill(settings: Settings) -> None:
+    if (config := EngineConfig(**settings.engine)).read_model().pooling:
+        raise ConfigError(
+            f"{config.model} is a pooling model, which never decodes. Use num_replicas in place of "
+            "num_prefill_replicas."
+        )
+
+
+def _take_prefill_settings(remaining: dict[str, Any]) -> PrefillSettings:
+    given = {name: remaining.pop(name) for name in PREFILL_ARGUMENTS if name in remaining}
+    if given and "num_prefill_replicas" not in given:
+        raise ConfigError(f"{next(iter(given))} needs num_prefill_replicas.")
+    return PrefillSettings(**given)
 
 
 def _take_entries(remaining: dict[str, Any]) -> list[dict[str, Any]]:

@@ -64,6 +64,15 @@ def test_the_key_that_vllm_was_given_still_guards(monkeypatch):
         ({"num_replicas": 2, "max_replicas": 3}, "either"),
         ({"min_replicas": 2}, "either"),
         ({"min_replicas": 3, "max_replicas": 2}, "above"),
+        ({"num_prefill_replicas": "-1"}, "num_prefill_replicas .* must be"),
+        ({"num_prefil_replicas": 1}, "Did you mean num_prefill_replicas"),
+        ({"kv_transfer_timeout": 5}, "kv_transfer_timeout needs num_prefill_replicas"),
+        ({"num_prefill_replicas": 1, "data_parallel_size": 2}, "Use num_replicas"),
+        (
+            {"num_prefill_replicas": 1, "model": None, "models": [{"model": "a"}, {"model": "b"}], "device": "cpu"},
+            "of its own",
+        ),
+        ({"kv_transfer_config": '{"kv_role": "kv_both"}'}, "num_prefill_replicas"),
         ({"api_key": ""}, "not empty"),
         ({"api_key": None}, "not empty"),
     ],
@@ -73,23 +82,34 @@ def test_bad_arguments_are_refused_before_anything_starts(arguments, cause):
         build({"model": "m"} | arguments)
 
 
-def test_the_kuberay_manifest_holds_a_config_that_fits_its_pods():
-    spec = yaml.safe_load((ROOT / "deploy/kuberay/rayservice.yaml").read_text())["spec"]
+def test_a_pooling_model_gets_no_prefill_replicas(tiny):
+    with pytest.raises(ConfigError, match="never decodes"):
+        build({"model": tiny, "convert": "embed", "num_prefill_replicas": 1})
+
+
+@pytest.fixture(params=["rayservice", "rayservice-multinode", "rayservice-prefill"])
+def spec(request):
+    return yaml.safe_load((ROOT / f"deploy/kuberay/{request.param}.yaml").read_text())["spec"]
+
+
+def test_each_kuberay_manifest_holds_a_config_that_fits_its_pods(spec, tiny):
     config = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"]))
     example = ServeDeploySchema.model_validate(yaml.safe_load((ROOT / "examples/serve.yaml").read_text()))
     (application,), (group,) = config.applications, spec["rayClusterConfig"]["workerGroupSpecs"]
     assert (config.grpc_options, application.import_path) == (example.grpc_options, example.applications[0].import_path)
-    gateway = build(application.args)._bound_deployment
-    names = {gateway.name, gateway.init_args[0]._bound_deployment.name}
+    gateway = build(application.args | {"model": tiny})._bound_deployment
+    engines, _settings, _sigterm_hook, *prefill = gateway.init_args
+    names = {gateway.name, *(each._bound_deployment.name for each in (engines, *prefill))}
     assert {each.name for each in application.deployments} == names
     settings, (container,) = read_settings(application.args), group["template"]["spec"]["containers"]
     assert container["resources"]["limits"]["nvidia.com/gpu"] == settings.engine["tensor_parallel_size"]
-    assert group["maxReplicas"] == settings.max_replicas
+    stages, num_prefill = settings.engine["pipeline_parallel_size"], settings.prefill.num_prefill_replicas
+    assert group["minReplicas"] == stages * (settings.min_replicas + num_prefill)
+    assert group["maxReplicas"] == stages * (settings.max_replicas + num_prefill)
 
 
-def test_the_kuberay_manifests_service_has_the_http_and_grpc_ports():
+def test_the_kuberay_manifests_service_has_the_http_and_grpc_ports(spec):
     """KubeRay's `BuildServeService` takes the head's ports named `serve` or `serve-*`, and drops every other port."""
-    spec = yaml.safe_load((ROOT / "deploy/kuberay/rayservice.yaml").read_text())["spec"]
     config = ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"]))
     (head,) = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     taken = {port["name"]: port["containerPort"] for port in head["ports"] if port["name"].split("-")[0] == "serve"}

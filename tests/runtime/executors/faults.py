@@ -56,6 +56,15 @@ class SlowOnDemand(TorchSdpa):
         return super().attend(q, keys, values, spans)
 
 
+class StopsInLongPrompts(TorchSdpa):
+    """On a node that has the variable, and once its file exists, it never ends a chunk past a prompt's 96th token."""
+
+    def attend(self, q, keys, values, spans):
+        if os.path.exists(os.environ.get("VATTN_TEST_STOP", "")) and spans.max_length > 96:
+            threading.Event().wait()
+        return super().attend(q, keys, values, spans)
+
+
 class FailsToLoad(TorchSdpa):
     def __init__(self):
         if dist.get_rank() == 1:
