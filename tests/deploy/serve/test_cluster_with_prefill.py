@@ -34,12 +34,11 @@ def nodes(monkeypatch):
         monkeypatch.setenv("RAY_TMPDIR", folder)
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        assert not ray.is_initialized()
+        monkeypatch.setattr(serve.context, "_global_client", None)  # `serve.shutdown` would take ten seconds.
         nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:
-            ray.init(nodes.address)
+            ray.init(nodes.address, log_to_driver=False)
             yield nodes
-            serve.shutdown()
         finally:
             ray.shutdown()
             nodes.shutdown()

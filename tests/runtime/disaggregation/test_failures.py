@@ -92,7 +92,7 @@ def test_a_worker_that_inherits_its_cache_does_not_trust_tokens_that_were_still_
         executor, rank = pair.decode.engine._executor, rank_process(pair.decode, 0)
 
         def send(command):
-            if any(copy.end == 199 for copy in command.step.kv_transfers.copies):
+            if command.step.kv_transfers.copies:
                 del executor.send
                 rank.kill()
             type(executor).send(executor, command)

@@ -62,8 +62,10 @@ def test_pieces_and_steps_of_any_size_fit_together(tiny, monkeypatch, settings):
 
 def test_prompts_that_do_not_fit_together_take_turns_on_both_sides(tiny):
     with Pair(tiny, page_size=4096, kv_cache_memory="200KiB", max_model_len=320) as pair:
-        results = pair.decode.generate(random_prompts([250, 150, 140, 260, 120]), greedy(1))
-        assert (pair.outcome, pair.decode.stats().preemptions) == ((5, 920 - 5, 0), 0)
+        running = []
+        pair.submit = lambda job: running.append(pair.decode.stats().running) or Pair.submit(pair, job)
+        results = pair.decode.generate(random_prompts([250, 240, 260]), greedy(1))
+        assert (pair.outcome, running) == ((3, 750 - 3, 0), [1, 1, 1])
         results += pair.decode.generate(random_prompts([140, 150, 130], seed=1), greedy(100))  # which outgrow the pool
     for result in results:
         assert_greedy(tiny, result)
@@ -84,6 +86,8 @@ def test_a_hybrids_state_arrives_as_the_snapshot_that_later_prompts_resume_from(
         pair.decode.reset_prefix_cache()
         assert checked(model, pair.decode.generate([prompt], SCORED)) == [0]  # which the prefill engine has whole
         assert pair.outcome == (4, 99 + 50 + before_thought + 99, 0)
+        for tail in more, more[::-1]:  # No state is at hand where these leave that prompt.
+            assert checked(model, pair.decode.generate([prompt[:60] + tail], SCORED)) == [0]
 
 
 def test_windows_slide_on_both_sides_and_keep_their_snapshots(tmp_path):
