@@ -2,7 +2,7 @@
 //
 // A block takes one value head of one request at a time. TMA fetches its state while the convolution is computed.
 // A thread then holds one column of the state in registers, so the recurrence needs no exchange between threads.
-// Three blocks share an SM, and two of them are usually waiting for memory.
+// Meanwhile TMA fetches the next state. Three blocks share an SM.
 //
 // With DRAFTS, a request has a run of up to four tokens. The first is certain, so it goes into the state. The drafts
 // become the head's deferred updates (see workers/recurrent/deferred_updates.py), which are easy to take back. The
@@ -15,6 +15,7 @@
 constexpr int DIM = 128, PAST = 3;  // of every head; tokens in the convolution's state
 constexpr int TOKENS = DRAFTS ? DEFERRED + 1 : 1, STATE_BYTES = DIM * DIM * 4;
 constexpr int CHANNELS = (2 * K_HEADS + V_HEADS) * DIM, GROUP = V_HEADS / K_HEADS;
+constexpr int PRODUCER = 64;  // the thread that starts the copies; its warp has the least else to wait for
 enum { Q, K, V };
 
 using half = unsigned short;
@@ -66,13 +67,6 @@ INLINE void convolve(const Params& params, const Run& run, int head, int which, 
 #pragma unroll
   for (int t = 0; t < PAST; ++t)
     if (run.resumes) window[t] = load_four(conv_state + t * CHANNELS);
-  // GROUP blocks read a key head's convolution state. The last of them to have read it will write it.
-  bool writes = !DRAFTS;
-  if (writes && which != V) {
-    u32* counter = params.readers + (run.index * K_HEADS + head / GROUP) * 2 + which;
-    __threadfence(), __syncwarp();
-    writes = __shfl_sync(~0u, lane == 0 && atomicInc(counter, GROUP - 1) == GROUP - 1, 0);
-  }
   pdl_wait();
 #pragma unroll
   for (int t = 0; t < TOKENS; ++t)
@@ -91,6 +85,13 @@ INLINE void convolve(const Params& params, const Run& run, int head, int which, 
     if (DRAFTS && t < run.tokens)
       store_four(params.saved + (run.first_saved + t) * params.saved_stride + channel, window[PAST + t]);
   }
+  // GROUP blocks read a key head's convolution state. The last of them to have used it writes it.
+  bool writes = !DRAFTS;
+  if (writes && which != V) {
+    u32* counter = params.readers + (run.index * K_HEADS + head / GROUP) * 2 + which;
+    __syncwarp();
+    writes = __shfl_sync(~0u, lane == 0 && atomicInc(counter, GROUP - 1) == GROUP - 1, 0);
+  }
 #pragma unroll
   for (int t = 0; t < PAST; ++t)
     if (writes) store_four(conv_state + t * CHANNELS, window[t + 1]);
@@ -100,14 +101,20 @@ INLINE void convolve(const Params& params, const Run& run, int head, int which, 
 INLINE void fetch_updates(const Params& params, const Run& run, int head, const float* updates, Shared& shared) {
   const int lane = threadIdx.x % 32;
   const float a_log = params.a_log[head], dt_bias = params.dt_bias[head];
+  constexpr int FOURS = DEFERRED * UPDATE_SIZE / 4, EACH = (FOURS + 31) / 32;
+  float4 rows[EACH] = {};  // Every load is issued before any is waited for.
 #pragma unroll
-  for (int i = lane; i < DEFERRED * UPDATE_SIZE / 4; i += 32)
-    reinterpret_cast<float4*>(shared.updates)[i] =
-        run.resumes ? __ldcg(reinterpret_cast<const float4*>(updates) + i) : float4{};
+  for (int i = 0; i < EACH; ++i)
+    if (run.resumes && 32 * i + lane < FOURS) rows[i] = __ldcg(reinterpret_cast<const float4*>(updates) + 32 * i + lane);
   pdl_wait();
+  const long long row = run.row + min(lane, run.tokens - 1);
+  const half a = __ldcg(params.a + row * params.a_stride + head), b = __ldcg(params.b + row * params.b_stride + head);
+#pragma unroll
+  for (int i = 0; i < EACH; ++i)
+    if (32 * i + lane < FOURS) reinterpret_cast<float4*>(shared.updates)[32 * i + lane] = rows[i];
   if (lane < run.tokens) {
-    const float x = unpack(__ldcg(params.a + (run.row + lane) * params.a_stride + head)).x + dt_bias;
-    shared.beta[lane] = sigmoid(unpack(__ldcg(params.b + (run.row + lane) * params.b_stride + head)).x);
+    const float x = unpack(a).x + dt_bias;
+    shared.beta[lane] = sigmoid(unpack(b).x);
     shared.log_decay[lane] = -__expf(a_log) * (fmaxf(x, 0) + log1pf(__expf(-fabsf(x))));
   }
 }
@@ -143,11 +150,8 @@ INLINE void apply_update(float (&column)[DIM], float decay, const float* k, floa
   }
 }
 
-INLINE void recur(const Run& run, const float* fetched, float* state, float* updates, Shared& shared) {
+INLINE void recur(const Run& run, float (&column)[DIM], float* state, float* updates, Shared& shared) {
   const int v = threadIdx.x;
-  float column[DIM];
-#pragma unroll
-  for (int i = 0; i < DIM; ++i) column[i] = run.resumes ? fetched[i * DIM + v] : 0;
   int deferred = 0;
 #pragma unroll 1
   for (; deferred < DEFERRED && shared.updates[deferred][2 * DIM + 1] != 0; ++deferred) {
@@ -211,8 +215,27 @@ extern "C" __global__ void __launch_bounds__(DIM, 3)
   const u32 smem = shared_memory();
   const Pipeline<1> pipeline{smem + STATE_BYTES};
   const int warp = threadIdx.x / 32, count = DRAFTS ? runs : table[2] - table[1];
-  if (threadIdx.x == 0) pipeline.init(1);
-  for (int index = blockIdx.x, n = 0; index < count * V_HEADS; index += gridDim.x) {
+  const int items = count * V_HEADS;
+
+  // The state of the block's first item from `index` on that is not padding, or null.
+  const auto state_from = [&](int index) -> const float* {
+    for (; index < items; index += gridDim.x)
+      if (const long long req_id = run_at(params, index / V_HEADS).req_id; req_id >= 0)
+        return states + req_id * SLOT_STRIDE + index % V_HEADS * DIM * DIM;
+    return nullptr;
+  };
+  const auto fetch = [&](const float* state) {
+    if (!state) return;
+    pipeline.producer_expect(0, STATE_BYTES);
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(smem), "l"(state), "r"(STATE_BYTES), "r"(pipeline.full_barrier(0)), "l"(evict_first())
+        : "memory");
+  };
+  if (threadIdx.x == PRODUCER) pipeline.init(1), fetch(state_from(blockIdx.x));
+
+  for (int index = blockIdx.x, n = 0; index < items; index += gridDim.x) {
     const Run run = run_at(params, index / V_HEADS);
     const int head = index % V_HEADS;
     if (run.req_id < 0) {  // padding
@@ -220,21 +243,21 @@ extern "C" __global__ void __launch_bounds__(DIM, 3)
       if (!DRAFTS) out[(run.row * V_HEADS + head) * DIM + threadIdx.x] = 0;
       continue;
     }
-    float* state = states + run.req_id * SLOT_STRIDE + head * DIM * DIM;
     float* own_updates = updates + run.req_id * SLOT_STRIDE + head * DEFERRED * UPDATE_SIZE;
-    if (threadIdx.x == 0) {
-      pipeline.producer_expect(n, STATE_BYTES);
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-          :
-          : "r"(smem), "l"(state), "r"(STATE_BYTES), "r"(pipeline.full_barrier(n)), "l"(evict_first())
-          : "memory");
-    }
     if (warp <= V) convolve(params, run, head, warp, shared);
     else fetch_updates(params, run, head, own_updates, shared);
+    const float* next_state = threadIdx.x == PRODUCER ? state_from(index + gridDim.x) : nullptr;
     __syncthreads();
+
     pipeline.consumer_wait(n++);
-    recur(run, static_cast<const float*>(__cvta_shared_to_generic(smem)), state, own_updates, shared);
+    const float* fetched = static_cast<const float*>(__cvta_shared_to_generic(smem));
+    float column[DIM];
+#pragma unroll
+    for (int i = 0; i < DIM; ++i) column[i] = run.resumes ? fetched[i * DIM + threadIdx.x] : 0;
+    __syncthreads();
+    fetch(next_state);
+
+    recur(run, column, states + run.req_id * SLOT_STRIDE + head * DIM * DIM, own_updates, shared);
     __syncthreads();
     if (warp < run.tokens) write_output(params, run.row + warp, head, shared.vectors[V][warp]);
     __syncthreads();

@@ -238,10 +238,10 @@ class EngineConfig:
         parse.size,
         "The most memory that each worker's KV cache may take, such as 512MiB. On a CPU, a quarter of the RAM.",
     )
-    gpu_memory_utilization: float = setting(
-        0.92,
+    gpu_memory_utilization: float | None = setting(
+        None,
         parse.number(float, 0, 1, low_allowed=False),
-        "The largest share of a GPU for weights, activations and cache.",
+        "The largest share of a GPU for weights, activations and cache. By default 0.92, or all but 3 GiB if more.",
     )
     enable_prefix_caching: bool = setting(True, parse.switch, "Reuse the cache of prompts that share a prefix.")
     kv_cache_idle_seconds: float = setting(

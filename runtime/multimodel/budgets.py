@@ -12,7 +12,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.multimodel.estimates import cache_sizes, weight_bytes
 from vattn.runtime.multimodel.settings import SharingSettings, gpus_of
-from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.spec.worker_config import DEFAULT_GPU_SHARE, WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ def footprint_of(name: str, config: EngineConfig, worker: WorkerConfig) -> Footp
     weights, _ = weight_bytes(worker, config.workers_per_engine)
     longest = cache_sizes(worker, config.tensor_parallel_size).longest_request
     longest = min(longest, worker.kv_cache_memory or longest)
-    return Footprint(name, frozenset(devices), config.num_workers, weights, longest, config.gpu_memory_utilization)
+    share = config.gpu_memory_utilization or DEFAULT_GPU_SHARE
+    return Footprint(name, frozenset(devices), config.num_workers, weights, longest, share)
 
 
 def awake_budgets(footprints: Sequence[Footprint], settings: SharingSettings) -> dict[str, int]:

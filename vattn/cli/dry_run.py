@@ -19,7 +19,7 @@ from vattn.runtime.text.tokenizer import load_tokenizer
 from vattn.runtime.vllm_settings import flag_spelling
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.pipeline.stages import split_layers
-from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.spec.worker_config import DEFAULT_GPU_SHARE, SPARE_GPU_BYTES, WorkerConfig
 
 Rows = Iterator[tuple[str, str]]
 Sections = dict[str, list[tuple[str, str]]]  # The rows under each title.
@@ -153,9 +153,13 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     elif worker.device == "cpu":
         yield "cache ceiling", "a quarter of the RAM"
     else:
-        share = config.gpu_memory_utilization
-        yield "cache ceiling", f"{share:g} of the GPU's memory, less the weights and the activations"
-        yield "GPU for the longest request", f"more than {format_size((weights + request_bytes) / share)}"
+        share, needed = config.gpu_memory_utilization or DEFAULT_GPU_SHARE, weights + request_bytes
+        usable, gpu_bytes = f"{share:g} of the GPU's memory", needed / share
+        if not config.gpu_memory_utilization:
+            usable += f" (all but {format_size(SPARE_GPU_BYTES)} of a large one)"
+            gpu_bytes = min(gpu_bytes, needed + SPARE_GPU_BYTES)
+        yield "cache ceiling", f"{usable}, less the weights and the activations"
+        yield "GPU for the longest request", f"more than {format_size(gpu_bytes)}"
 
 
 def _format_rows(config: EngineConfig) -> Rows:

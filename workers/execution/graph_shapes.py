@@ -15,6 +15,13 @@ MAX_PREFILLS = 32  # in the graph of a mixed step
 # The last layer runs for as many requests as its graph has. So the token budgets that the scheduler prefers get a
 # second graph, with this many requests.
 FEWER_REQUESTS = 256
+# Reading a shared prefix once takes other kernels, and so another graph. The warm-up captures those of up to this many
+# decodes, and the others are captured when they are first used.
+MAX_WARM_SHARING_REQUESTS = 128
+
+
+def warms_up_with_sharing(shape: BatchShape) -> bool:
+    return not shape.prefills and 2 <= shape.requests <= MAX_WARM_SHARING_REQUESTS
 
 
 class GraphShapes:

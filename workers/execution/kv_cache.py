@@ -22,7 +22,7 @@ from vattn.workers.layers.rope import rope_tables
 from vattn.workers.recurrent.layer import RecurrentLayer
 from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.spec.worker_config import DEFAULT_GPU_SHARE, SPARE_GPU_BYTES, WorkerConfig
 
 MIN_SLOTS = 2048  # wanted, if the addresses allow: they cost nothing, and idle slots are the prefix cache
 CPU_SHARE = 0.25  # of the host's memory, for the cache
@@ -121,7 +121,8 @@ def cache_ceiling(config: WorkerConfig, shard: Shard, memory: Backend, used: int
     total = memory.memory()[1] // shard.ranks_on_device
     if config.kv_cache_memory is not None:
         return min(config.kv_cache_memory, total - used)
-    share = config.gpu_memory_utilization if memory.device.type == "cuda" else CPU_SHARE
+    gpu_share = config.gpu_memory_utilization or max(DEFAULT_GPU_SHARE, round(1 - SPARE_GPU_BYTES / total, 3))
+    share = gpu_share if memory.device.type == "cuda" else CPU_SHARE
     if share * total <= used:
         raise ConfigError(
             f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "

@@ -14,6 +14,7 @@ from vattn.kvmem.mapper import Mapper
 from vattn.protos.worker_pb2 import Admission, Sampling, Step
 from vattn.workers.batch import Batch, SharedPrefix
 from vattn.workers.execution.cublas_warmup import MatmulRecorder
+from vattn.workers.execution.graph_shapes import warms_up_with_sharing
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.sampling.output import SamplerOutput
@@ -85,6 +86,8 @@ def _run_steps(
         runner.run(batch(prefills, 1))  # a back end may have other kernels for these
     for shape in reversed(runner.graphs.shapes.all if runner.graphs else ()):
         runner.run(batch([2], 0) if shape.prefills else batch([], 1), graph=shape)
+        if warms_up_with_sharing(shape):
+            runner.run(batch([], 2, shared=True), graph=shape)
     with matmuls:
         runner.run(largest)
     matmuls.run_at_all_sizes()

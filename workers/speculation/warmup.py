@@ -8,6 +8,7 @@ import numpy as np
 from vattn.kvmem.mapper import Mapper
 from vattn.protos.worker_pb2 import Admission, Sampling, Step
 from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape, RunningRequests, SharedPrefix
+from vattn.workers.execution.graph_shapes import warms_up_with_sharing
 from vattn.workers.execution.warmup import PROMPT_TOKENS, one_slot
 from vattn.workers.spec.step_sizes import MAX_DRAFTED_ROWS
 from vattn.workers.spec.worker_config import WorkerConfig
@@ -46,6 +47,8 @@ class WarmUpSteps:
             prefills = [2] if shape.prefills else []
             for drafts in range(min(shape.requests - len(prefills), 2)):  # a graph is the same for any number but 0
                 yield self._batch(req_id, prefills, 1, drafts), shape
+                if warms_up_with_sharing(shape) and shape.requests >= 2 * (1 + drafts):
+                    yield self._batch(req_id, [], 2, drafts, shared=True), shape
 
     def _batch(self, req_id: int, prefills: list[int], decodes: int, drafts: int, shared: bool = False) -> DraftedBatch:
         start = self.length - 1 - self.max_drafts  # of every decode

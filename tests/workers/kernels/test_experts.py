@@ -8,6 +8,7 @@ from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, Fp8Weight
+from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
 from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, TILES_HOPPER, Matvec
 from vattn.workers.spec.model_shape import MoeShape
 
@@ -61,6 +62,8 @@ def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, a
     padded, topk_weights[-1] = torch.cat([x, x[:1] * torch.nan]), torch.nan
     residual = randn(*padded.shape, dtype=x.dtype) / 8 if add_to_residual else None
     before = residual[:-1].to(F32, copy=True) if add_to_residual else None
+    if len(x) == 1:  # the padding row must not change the kernels
+        tiles = tiles or choose_tiles(1, top_k + 1, weights[1])
     got = gpu.fused_moe(padded, topk_ids.int(), topk_weights, *weights, residual, tiles=tiles)
     assert (got is residual) == add_to_residual
     assert_experts(got[:-1], x, topk_ids[:-1], topk_weights[:-1], weights, before)
@@ -108,8 +111,6 @@ def test_equal_logits_go_to_the_first_experts(gpu):
 )
 def test_each_row_of_the_tile_tables(gpu, fp8, limit):
     """On a GPU the experts have Qwen3.5-35B-A3B's size. The interpreter is slow, so it gets small ones."""
-    from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
-
     tiles = (TILES_FP8 if fp8 else TILES_16_BIT)[limit]
     experts, top_k, width, inner = (25 if isinstance(tiles, Matvec) else 4, 2, 144, 24)
     if not INTERPRETED:
@@ -126,8 +127,6 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
 @pytest.mark.parametrize(("width", "inner"), [(2048, 512), (320, 192)])
 @pytest.mark.parametrize("limit", TILES_HOPPER)
 def test_each_row_of_hoppers_table(gpu, limit, width, inner):
-    from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
-
     if not is_hopper(torch.device(DEVICE)):
         pytest.skip("needs a Hopper GPU")
     experts, top_k = 129, 8

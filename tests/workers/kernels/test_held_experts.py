@@ -11,6 +11,7 @@ from vattn.workers.kernels.expert_mlp import ExpertMlp, HeldExperts
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed import reference as packed_reference
 from vattn.workers.kernels.packed.layout import Encoding
+from vattn.workers.kernels.triton_ops.moe import experts
 from vattn.workers.kernels.triton_ops.moe.grouped import group_pairs
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -48,7 +49,10 @@ def experts_in(form):
         ("fp8", 39, 7),  # whose activations are quantised too
     ],
 )
-def test_a_rank_adds_only_its_own_experts_with_their_biases(form, tokens, total):
+def test_a_rank_adds_only_its_own_experts_with_their_biases(form, tokens, total, monkeypatch):
+    if total == 40:
+        choose_tiles = experts.choose_tiles
+        monkeypatch.setattr(experts, "choose_tiles", lambda _, *others: choose_tiles(1, *others))
     kernel, definition, weights = experts_in(form)
     biases = [randn(SIZE, size, dtype=HALF) for size in (2 * INNER, WIDTH)]
     mlp = ExpertMlp("clamped", 0.7, *biases, HeldExperts(FIRST, SIZE, total))

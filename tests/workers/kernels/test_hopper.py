@@ -115,7 +115,7 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize("rows", [9, 32, 41, 64, 90])
+@pytest.mark.parametrize("rows", [3, 32, 41, 64, 90])
 def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(randn, dtype, rows):
     for outputs, inputs in (16, 64), (272, 2048), (1200, 448), (5120, 6144), (16480, 5120), (70000, 704):
         x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype) / inputs**0.5
@@ -144,7 +144,7 @@ def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(ra
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "split"), [(3, False), (90, True), (100, False), (128, True), (200, True), (600, False)]
+    ("rows", "split"), [(2, False), (3, True), (90, True), (100, False), (128, True), (200, True), (600, False)]
 )
 def test_a_norm_gets_the_whole_residual_however_the_matmul_before_it_ran(randn, rows, split):
     weight, scales = randn(4096, 14336, dtype=BF16) / 120, randn(4096, dtype=BF16)
@@ -254,3 +254,14 @@ def test_only_long_matmuls_of_a_few_tiles_use_split_k(rows, inputs, want):
 )
 def test_a_gated_matmul_takes_tiles_whose_rows_are_mostly_used(rows, own):
     assert (tiled_matmul._best_tiling(rows, 14336, 66, 64, True) is not None) == own
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "rows"),
+    [(34816, 5120, range(3, 97)), (6144, 4096, range(3, 33)), (272, 2048, range(17, 33)), (4100, 4096, ())],
+)
+def test_the_narrow_matmul_takes_the_rows_at_which_it_is_the_fastest(outputs, inputs, rows, monkeypatch):
+    monkeypatch.setattr(narrow_matmul, "_kernels", lambda _: {})
+    monkeypatch.setattr(narrow_matmul, "num_sms", lambda _: 132)
+    matmul = narrow_matmul.NarrowMatmul(torch.empty(outputs, inputs, dtype=BF16, device="meta"))
+    assert [n for n in range(1, 200) if matmul.suits(n)] == list(rows)

@@ -68,10 +68,11 @@ def launches(monkeypatch):
             return result if gated else torch.stack([result / 2] * 2)
 
     class Narrow(Skinny):
-        max_rows = 96
-
         def __init__(self, weight):
             super().__init__(weight.dtype, weight)
+
+        def suits(self, rows, may_split=False):
+            return 16 < rows <= 96
 
         def __call__(self, x, gated=False):
             return launches.run("narrow" + "+silu" * gated, self.multiply, x, gated)
@@ -119,7 +120,7 @@ def load(config, dtype, quantization=None):
 @pytest.mark.parametrize(
     ("dtype", "quantization", "rows", "kernels"),
     [
-        ("bfloat16", None, 8, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
+        ("bfloat16", None, 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("bfloat16", "fp8", 16, "norm+skinny skinny+add norm+skinny+silu skinny+add"),
         ("float16", None, 1, "rms_norm skinny skinny+add rms_norm skinny+silu skinny+add"),
         ("bfloat16", None, 17, "rms_norm narrow narrow_split_k rms_norm narrow+silu narrow_split_k"),

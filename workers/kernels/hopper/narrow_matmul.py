@@ -12,13 +12,15 @@ from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, tensor_map, wgmma_macro
+from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS
 
 ROW_LIMITS = (
     32,
     64,
     96,
 )  # a kernel is compiled for each; with more rows, fetching x from L2 takes too long
-MIN_NARROW_ROWS, MAX_NARROW_ROWS = 9, ROW_LIMITS[-1]  # with fewer, csrc/skinny_matmul.cu is faster
+# csrc/skinny_matmul.cu saves a norm's launch. That makes it the faster for this many rows, or for a weight this small.
+MAX_ROWS_FOR_SKINNY, MAX_WEIGHTS_FOR_SKINNY = 2, 8_000_000
 STAGES, STAGE_BYTES = 3, 72 << 10
 PANEL_CHOICES = (4, 2, 1)
 MAX_GROUPS = 16  # in a tile; a group is 8 rows of each half of the weight
@@ -73,7 +75,15 @@ class NarrowMatmul:
     def __init__(self, weight: Tensor) -> None:
         self._weight, self._width, self._kernels = weight, len(weight) // 2, _kernels(weight.dtype)
         self._k_panels, rest = divmod(weight.shape[1] * weight.element_size(), SWIZZLE_BYTES)
-        self.max_rows = 0 if rest or len(weight) % 16 else MAX_NARROW_ROWS  # of the x that it takes
+        self._fits = not (rest or len(weight) % 16)
+
+    def suits(self, rows: int, may_split: bool = False) -> bool:
+        """Whether this is the fastest kernel for x of that many rows. `may_split` is for `partial_sums`."""
+        min_rows = 1 + (MAX_SKINNY_ROWS if self._weight.numel() <= MAX_WEIGHTS_FOR_SKINNY else MAX_ROWS_FOR_SKINNY)
+        if not (self._fits and min_rows <= rows <= ROW_LIMITS[-1]):
+            return False
+        max_rows, tiling = self._tiling(rows, may_split)
+        return max_rows <= max(16 * tiling.groups, ROW_LIMITS[0])  # or an SM would fetch more of x than of the weights
 
     def __call__(self, x: Tensor, gated: bool = False) -> Tensor:
         """x @ weight.T, put through `silu_mul` if `gated`."""
@@ -83,10 +93,13 @@ class NarrowMatmul:
         """[any number, rows, outputs], which add up to x @ weight.T."""
         return self._launch(x, gated=False, may_split=True)
 
+    def _tiling(self, rows: int, may_split: bool) -> tuple[int, Tiling]:
+        max_rows = next(each for each in ROW_LIMITS if rows <= each)
+        return max_rows, best_tiling(max_rows, self._width, self._k_panels, num_sms(self._weight.device), may_split)
+
     def _launch(self, x: Tensor, gated: bool, may_split: bool) -> Tensor:
         x, rows, width = x.contiguous(), len(x), self._width
-        max_rows = next(each for each in ROW_LIMITS if rows <= each)
-        groups, split_k, panels, blocks = best_tiling(max_rows, width, self._k_panels, num_sms(x.device), may_split)
+        max_rows, (groups, split_k, panels, blocks) = self._tiling(rows, may_split)
         out = x.new_empty(split_k, rows, width if gated else 2 * width)
         maps = tensor_map(x, rows), groups_map(self._weight, groups, panels, width)
         problem = (rows, width, groups, panels, self._k_panels // panels, split_k, gated)

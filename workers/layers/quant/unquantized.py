@@ -13,7 +13,7 @@ from vattn.workers.checkpoint.reader import FLOAT_DTYPES, Checkpoint
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.kernels.fp8 import Fp8Activations
-from vattn.workers.kernels.hopper.narrow_matmul import MIN_NARROW_ROWS, NarrowMatmul
+from vattn.workers.kernels.hopper.narrow_matmul import NarrowMatmul
 from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, SkinnyMatmul
 from vattn.workers.kernels.hopper.tiled_matmul import TiledMatmul
 from vattn.workers.layers.deferred import Activations, computed, computed_for_skinny_matmul
@@ -151,29 +151,28 @@ class HopperMatmul(TorchMatmul):
         super().__init__(weight, None)
         self._skinny, self._tiled = SkinnyMatmul(weight.dtype, weight), TiledMatmul(weight.dtype, weight)
         self._narrow = NarrowMatmul(weight)
-        self._skinny_rows = MIN_NARROW_ROWS - 1 if self._narrow.max_rows else MAX_SKINNY_ROWS
 
     def __call__(self, x: Activations) -> Tensor:
-        if len(x) <= self._skinny_rows:
-            return self._skinny(computed_for_skinny_matmul(x))
-        return self._narrow(computed(x)) if len(x) <= self._narrow.max_rows else super().__call__(x)
+        if self._narrow.suits(len(x)):
+            return self._narrow(computed(x))
+        return self._skinny(computed_for_skinny_matmul(x)) if len(x) <= MAX_SKINNY_ROWS else super().__call__(x)
 
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
-        if len(x) <= self._skinny_rows:
+        if self._narrow.suits(len(x)):
+            return self._narrow(computed(x), gated=True)
+        if len(x) <= MAX_SKINNY_ROWS:
             return self._skinny(computed_for_skinny_matmul(x), gated=True)
         x = computed(x)
-        if len(x) <= self._narrow.max_rows:
-            return self._narrow(x, gated=True)
         tiling = self._tiled.tiling_for(x, gated=True)
         return self._tiled(x, tiling, gated=True) if tiling else super().silu_gated(x, for_fp8)
 
     def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
         x = computed(x)
-        if shard.size == 1 and len(x) <= self._skinny_rows:
+        if shard.size == 1 and self._narrow.suits(len(x), may_split=True):
+            return self._narrow.partial_sums(x)
+        if shard.size == 1 and len(x) <= MAX_SKINNY_ROWS:
             self._skinny(x, residual=residual)
             return None
-        if shard.size == 1 and len(x) <= self._narrow.max_rows:
-            return self._narrow.partial_sums(x)
         if shard.size == 1 and (tiling := self._tiled.tiling_for(x, gated=False)):
             return self._tiled(x, tiling, gated=False)  # the partial sums of a split-K matmul
         return super().add_to_residual(residual, x, shard)

@@ -26,7 +26,7 @@ def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: Exper
         tiles
         for limit, tiles in tile_table(tokens * choices, down, mlp).items()
         if (
-            tokens == 1 and matvec.supports(width, inner, choices)
+            tokens <= tiles.max_tokens and matvec.supports(width, inner, choices)
             if isinstance(tiles, Matvec)
             else tokens * choices <= limit * mlp.total_experts(experts)
         )

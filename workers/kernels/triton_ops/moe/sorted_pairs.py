@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vattn.workers.kernels.hopper.expert_matmul import expert_matmul
 from vattn.workers.kernels.triton_ops.moe.tiles import Sorted
-from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
 
 SUM_BLOCK = tl.constexpr(1024)  # columns for each program of `_sum_sorted_kernel`
 
@@ -63,19 +63,26 @@ def _sum_sorted_kernel(
     ADD_TO_OUT: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_launch_and_wait(USE_PDL)
+    """It starts only after the first matmul has waited for the sorting, so it may read the places without waiting."""
+    pdl_launch_dependents(USE_PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SUM_BLOCK + tl.arange(0, SUM_BLOCK)
+    rows, shares = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for rank in tl.static_range(CHOICES):
+        rows += (tl.load(places + token * CHOICES + rank, cache_modifier=".cg").to(tl.int64),)
+        shares += (tl.load(topk_weights + token * CHOICES + rank, cache_modifier=".cg"),)
+    pdl_wait(USE_PDL)
     mask = columns < WIDTH
     total = tl.load(out + token * WIDTH + columns, mask & ADD_TO_OUT, 0.0).to(tl.float32)
     for rank in tl.static_range(CHOICES):
-        pair = token * CHOICES + rank
-        row = tl.load(x + tl.load(places + pair).to(tl.int64) * WIDTH + columns, mask)
-        total += row.to(tl.float32) * tl.load(topk_weights + pair)
+        total += tl.load(x + rows[rank] * WIDTH + columns, mask).to(tl.float32) * shares[rank]
     tl.store(out + token * WIDTH + columns, total, mask)
 
 
 def sum_sorted(x: Tensor, places: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:
-    """Each token's weighted sum of its pairs' rows of x, added in place to `residual` if that is given."""
+    """Each token's weighted sum of its pairs' rows of x, added in place to `residual` if that is given.
+
+    Launch it straight after the second matmul.
+    """
     (tokens, choices), width = topk_weights.shape, x.shape[1]
     out = x.new_empty(tokens, width) if residual is None else residual
     _sum_sorted_kernel[(tokens, triton.cdiv(width, SUM_BLOCK.value))](

@@ -14,6 +14,7 @@ class MatvecTile(NamedTuple):
 
 
 class Matvec(NamedTuple):
+    max_tokens: int  # It reads an expert again for each token that chooses it.
     gate_up: MatvecTile
     down: MatvecTile
 
@@ -43,26 +44,24 @@ class Sorted(NamedTuple):
 
 Tiles = Matvec | Grouped | Sorted
 
-# A row applies up to this many pairs for the average expert. The first row is for a single token, whose experts are
-# all distinct.
+# A row applies up to this many pairs for the average expert. A first row of `Matvec` has its own limit.
 TILES_HOPPER: dict[float, Tiles] = {  # for plain experts in 16 bits
-    0: Matvec(MatvecTile(4, 4), MatvecTile(4, 4)),
+    0: Matvec(1, MatvecTile(4, 4), MatvecTile(4, 4)),
     32: Sorted(ExpertTile(64, 1), ExpertTile(64, 1)),
     math.inf: Sorted(ExpertTile(160, 2), ExpertTile(160, 2)),
 }
 TILES_16_BIT: dict[float, Tiles] = {
-    0: Matvec(MatvecTile(4, 4), MatvecTile(4, 4)),
+    0: Matvec(1, MatvecTile(4, 4), MatvecTile(4, 4)),
     8: Grouped(16, GroupedTile(64, 128, 4, 4, False), GroupedTile(64, 128, 4, 3, False)),
     16: Grouped(32, GroupedTile(128, 64, 4, 4, True), GroupedTile(128, 64, 4, 3, True)),
     40: Grouped(64, GroupedTile(128, 64, 4, 4, False), GroupedTile(128, 64, 4, 3, False)),
     math.inf: Grouped(128, GroupedTile(256, 64, 8, 4, False), GroupedTile(128, 64, 8, 3, False)),
 }
 TILES_FP8: dict[float, Tiles] = {
-    0: Matvec(MatvecTile(8, 4), MatvecTile(4, 4)),
+    0: Matvec(2, MatvecTile(16, 4), MatvecTile(4, 4)),
     16: Grouped(16, GroupedTile(64, 128, 4, 5, False), GroupedTile(64, 128, 4, 4, False)),
     # From here on the activations are in FP8 too.
-    64: Grouped(64, GroupedTile(128, 128, 4, 4, True), GroupedTile(128, 128, 4, 3, True)),
-    math.inf: Grouped(128, GroupedTile(128, 128, 8, 4, True), GroupedTile(64, 128, 4, 3, True)),
+    math.inf: Grouped(64, GroupedTile(128, 128, 4, 4, True), GroupedTile(128, 128, 4, 3, True)),
 }
 TILES_FLOAT32: dict[float, Tiles] = {
     math.inf: Grouped(16, GroupedTile(64, 64, 4, 4, False), GroupedTile(64, 64, 4, 4, False))
