@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vattn.workers.checkpoint.parameter import Parameter, whole
+from vattn.workers.checkpoint.parameter import Parameter, Source, whole
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.experts import MixtureOfExperts
 
@@ -20,7 +20,8 @@ class SigmoidMixtureOfExperts(MixtureOfExperts):
         """It runs in float32, as in training: the scores that decide the choice are closer than 16 bits can tell."""
         experts, declare = self._moe.experts, context.quant.declare_tensor
         weight = declare(Parameter([whole(f"{name}.gate.weight", experts, context.config.hidden_size)], torch.float32))
-        self._bias = declare(Parameter([whole(f"{name}.gate.e_score_correction_bias", experts)], torch.float32))
+        bias = Source(f"{name}.gate.e_score_correction_bias", (experts,), range(experts), dummy_value=0)
+        self._bias = declare(Parameter([bias], torch.float32))
         return lambda x: F.linear(x.float(), weight)
 
     def _gated(self, shared_output: Tensor, logits: Tensor) -> Tensor:

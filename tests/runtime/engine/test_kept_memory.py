@@ -159,3 +159,16 @@ def test_an_idle_engines_prefix_cache_survives(tiny):
         wait_until(lambda: llm.stats().restarts)
         assert token_ids(results := llm.generate(PROMPT, greedy())) == before
         assert results[0].num_cached_tokens == 299
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_gpus_memory_outlives_its_worker_too(family, tmp_path):
+    model = save_family(tmp_path, family, tie_word_embeddings=False)
+    expected = copy.deepcopy(reference(model))
+    with keeping(model, device="cuda", dtype="float32", kv_cache_memory="1GiB", page_size=None) as llm:
+        spoil_values(model)
+        kill_after(llm, 32)
+        assert_are_from([expected], llm.generate(PROMPT, greedy(40, logprobs=0)), tolerance=2e-2)
+        assert llm.stats().restarts == 1
+        assert computed_tokens(llm) < 300 + 2 * 40

@@ -12,8 +12,8 @@ SECOND_NODE = "127.0.0.2"
 FAULTS = "tests.runtime.executors.faults"
 
 
-def split(model, size=2, backend="ray", **settings):
-    return LLM(model, device="cpu", tensor_parallel_size=size, distributed_executor_backend=backend, **settings)
+def split(model, size=2, backend="ray", device="cpu", **settings):
+    return LLM(model, device=device, tensor_parallel_size=size, distributed_executor_backend=backend, **settings)
 
 
 def is_alive(process):
