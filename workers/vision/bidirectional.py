@@ -43,6 +43,8 @@ class GroupWithImages(AttentionGroup):
     ) -> Tensor:
         assert scores is None, "an image's rows would lose them"
         out = super().attend(q, keys, values, spans, decode, mixed)
+        if not spans:  # The last layer has only each chunk's last token, which sees all of its image anyway.
+            return out
         with sdpa_kernel(ATTENTION_KERNELS):
             for req_id, rows, end in self.images:
                 out[rows] = self._attend_to_all(q[rows], keys[req_id, :end], values[req_id, :end])
