@@ -21,6 +21,7 @@ from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.errors import EngineError, RequestFailedError
 from vattn.runtime.executors.base import RestartableExecutor, WorkersDiedError, WorkersLostError
 from vattn.runtime.sampling_params import SamplingParams
+from vattn.runtime.scheduling.pipeline_drafts import scheduler_for
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
 
@@ -174,7 +175,8 @@ class Recovery:
 
     def _probe(self, ledger: Ledger) -> None:
         """Have the workers compute one token, through a scheduler of its own so that the statistics do not count it."""
-        scheduler = type(self._scheduler)(ledger, self._scheduler.limits, prefix_caching=False)
+        limits = self._scheduler.limits
+        scheduler = scheduler_for(limits)(ledger, limits, prefix_caching=False)
         scheduler.add(request := Request(array("i", [0]), SamplingParams(temperature=0), 1, 0, frozenset()))
         self._run_alone(scheduler, request)
         self._step(scheduler, MaskBuilder(scheduler))  # this step releases its slot
