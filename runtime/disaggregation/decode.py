@@ -24,7 +24,6 @@ from vattn.runtime.disaggregation.transfers import Transfer, TransferScheduler
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.executors.base import Executor
 from vattn.runtime.lora.names import adapter_name
-from vattn.runtime.scheduling.pipeline import PipelineScheduler
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler
 from vattn.workers.spec.worker_config import KV_STREAM_KEY_BYTES
@@ -87,6 +86,7 @@ class DecodeScheduler(TransferScheduler):
 
     def _add_to_step(self, request: Request, count: int, drafts: int = 0) -> None:
         if request is self._admitting:
+            self._follow_prompt(request, 0)  # A draft model's K and V that arrive count only if none before is missing.
             return
         if request in self._advanced:
             self._admit_again(request)
@@ -143,6 +143,7 @@ class DecodeScheduler(TransferScheduler):
             priority=request.params.priority,
             cache_salt=request.params.cache_salt,
             adapter_name=adapter_name(request.params),
+            adapter_digest=request.adapter.digest if request.adapter else b"",
             images=request.images,
             prompt_key=request.prompt_key,
         )
@@ -160,7 +161,10 @@ class DecodeScheduler(TransferScheduler):
             return
         self._copy(transfer, end)
         if end == transfer.end or not ledger.table.has_states:  # K and V are of no use without the state at their end.
-            request.num_computed_tokens = min(end, transfer.num_tokens)
+            draft_model_tokens, received = self.slots.draft_model_tokens, min(end, transfer.num_tokens)
+            if draft_model_tokens[request.req_id] == request.num_computed_tokens:
+                draft_model_tokens[request.req_id] = received  # A prefill engine always runs its draft model.
+            request.num_computed_tokens = received
             self._advanced.add(request)
         if end == transfer.end:
             del self._jobs[request]  # It is not cancelled, so that it ends as a request that has succeeded.
@@ -194,16 +198,11 @@ class DecodeScheduler(TransferScheduler):
         self._promised_bytes = self._promised_bytes if self._transfers else 0
 
 
-class _StagedDecodeScheduler(DecodeScheduler, PipelineScheduler):
-    pass
-
-
 class DecodeEngine(Engine):
     def __init__(self, config: EngineConfig, executor: Executor, remote: RemotePrefill) -> None:
         self._remote, self._num_ranks = remote, config.workers_per_engine
         super().__init__(config, executor)
 
     def _scheduler_type(self) -> Callable[..., Scheduler]:
-        kind = _StagedDecodeScheduler if self.limits.stages > 1 else DecodeScheduler
-        layout = CacheLayout.of(self._executor)
+        kind, layout = DecodeScheduler.for_limits(self.limits), CacheLayout.of(self._executor)
         return functools.partial(kind, num_ranks=self._num_ranks, remote=self._remote, layout=layout)

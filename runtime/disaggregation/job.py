@@ -45,6 +45,7 @@ class PrefillJob:
     priority: int
     cache_salt: str | None
     adapter_name: str | None
+    adapter_digest: bytes  # empty without an adapter
     images: Sequence[PromptImage]
     prompt_key: bytes
 

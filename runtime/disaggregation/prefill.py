@@ -19,7 +19,6 @@ from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.adapters import Adapter
-from vattn.runtime.scheduling.pipeline import PipelineScheduler
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
 
@@ -81,7 +80,18 @@ class PrefillScheduler(TransferScheduler):
                 self._open(request, stream)
             count = min(count, len(job.tokens) - 1 - request.num_computed_tokens)
         if count:
+            if isinstance(request, _JobRequest):
+                self._run_draft_model(request, count)
             super()._add_to_step(request, count, drafts)
+
+    def _run_draft_model(self, request: Request, count: int) -> None:
+        """It computes every token of every job, since the decode engine relies on its K and V.
+
+        So any hit has them too, even one in host memory or from lost workers, for which `Slots` assumes none.
+        """
+        if self._catch_ups:
+            start = self.slots.draft_model_tokens[request.req_id] = request.num_computed_tokens
+            self._catch_ups.reach(request, start, start + count, self._step)
 
     def _schedule_transfers(self) -> None:
         room = MAX_UNSENT_BYTES - sum(map(self._unsent_bytes, self._transfers.values()))
@@ -106,10 +116,6 @@ class PrefillScheduler(TransferScheduler):
     def _give_up(self, request: Request, problem: str) -> None:
         request.engine_error = EngineError(problem)
         self.finish(request, "abort")
-
-
-class _StagedPrefillScheduler(PrefillScheduler, PipelineScheduler):
-    pass
 
 
 class PrefillEngine(Engine):
@@ -150,9 +156,13 @@ class PrefillEngine(Engine):
                 f"The caches of the prefill and decode replicas differ in {', '.join(differences) or 'their ranks'}. "
                 "Give device and dtype, so that all replicas choose the same."
             )
+        if job.adapter_digest != (adapter.digest if adapter else b""):
+            raise EngineError(
+                f"The prefill replica has other weights for the adapter {job.adapter_name!r}. If its files have "
+                "changed, deploy the application again."
+            )
         if len(job.tokens) >= (limit := self.context_limit_beside(adapter.size if adapter else 0)):
             raise EngineError(f"The prefill replica has room for only {limit} tokens. See max_model_len.")
 
     def _scheduler_type(self) -> Callable[..., Scheduler]:
-        kind = _StagedPrefillScheduler if self.limits.stages > 1 else PrefillScheduler
-        return functools.partial(kind, num_ranks=self._num_ranks)
+        return functools.partial(PrefillScheduler.for_limits(self.limits), num_ranks=self._num_ranks)

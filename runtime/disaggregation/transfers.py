@@ -6,8 +6,9 @@ from typing import Any
 
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import KvTransfers, StepResult
+from vattn.runtime.scheduling.pipeline_drafts import scheduler_for
 from vattn.runtime.scheduling.request import Request
-from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler
+from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
 
 POLL_SECONDS = 0.005  # The ranks report only with a step's result, so an idle engine sends empty steps this often.
 
@@ -42,6 +43,11 @@ class TransferScheduler(Scheduler):
         self._transfers: dict[Request, Transfer] = {}  # the oldest first
         super().__init__(*args)
         self.stats.role = self.role
+
+    @classmethod
+    def for_limits(cls, limits: SchedulerLimits) -> type["TransferScheduler"]:
+        """This role, on top of the scheduler that an engine with these stages and drafts has without one."""
+        return type(cls.__name__, (cls, scheduler_for(limits)), {})
 
     def start_over(self, ledger: Ledger) -> None:
         self._transfers.clear()  # The streams have gone with the workers.

@@ -412,8 +412,8 @@ class Scheduler:
         if catch_ups := self._catch_ups:
             if drafts and not catch_ups.reach(request, length - 1, length - 1, self._step):
                 drafts = 0
-            elif count > 1 and self._draft_policy and self._draft_policy.best(self._requests_per_step):
-                catch_ups.follow_prompt(request, count, self._step)
+            elif count > 1:
+                self._follow_prompt(request, count)
         request.num_computed_tokens = computed = request.num_computed_tokens + count + drafts
         self._requests.append(request)
         self._counts[req_id] = count + drafts
@@ -432,6 +432,11 @@ class Scheduler:
         if ledger.slots[req_id].capacity < computed + LOOKAHEAD_STEPS * step_tokens and request.max_tokens_left:
             ledger.prefetch(req_id, self._tokens_to_map(computed + step_tokens, 1))
             self._demand.growth += self._decode_growth
+
+    def _follow_prompt(self, request: Request, count: int) -> None:
+        """While drafts are wanted, a draft model computes what it lacks of a request, and its next `count` tokens."""
+        if self._catch_ups and self._draft_policy and self._draft_policy.best(self._requests_per_step):
+            self._catch_ups.follow_prompt(request, count, self._step)
 
     def _tokens_to_map(self, length: int, count: int) -> int:
         """How far attention may read in a slot of `length` tokens, of which the step computes `count`, drafts aside."""

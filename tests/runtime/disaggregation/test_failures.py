@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 from tests.families import save_family
+from tests.lora.support import assert_are_from, save_adapters
 from tests.runtime.cache.hybrids import checked
 from tests.runtime.disaggregation.pair import Pair
 from tests.runtime.engine.replicas import Breakable
@@ -156,6 +157,17 @@ def test_a_prefill_engine_refuses_a_job_that_it_cannot_run(tiny, settings, cause
         assert cause in caplog.text
         with pytest.raises(EngineError, match=cause):
             pair.prefill.engine.run(pair.jobs[0])
+
+
+def test_a_prefill_engine_refuses_a_job_whose_adapter_has_other_weights_there(tiny, tmp_path, caplog):
+    """Its files may have changed between the starts of two replicas."""
+    (_, ours, theirs), (_, merged, _) = save_adapters(tmp_path, tiny, {}, {})
+    decode, prefill = ({"lora_modules": [f"{ours.lora_name}={each.lora_path}"]} for each in (ours, theirs))
+    with Pair(tiny, enable_lora=True, prefill_settings=prefill, **decode) as pair, ThreadPoolExecutor() as threads:
+        pair.submit = lambda job: threads.submit(Pair.submit, pair, job)  # whose future has the error
+        assert_are_from([merged], pair.decode.generate([PROMPT], SCORED, lora_request=ours))
+        assert pair.outcome == (0, 0, 1)
+        assert "other weights for the adapter" in caplog.text
 
 
 def test_a_rank_takes_nothing_without_the_key_and_no_piece_beyond_the_prompt(tiny, caplog):

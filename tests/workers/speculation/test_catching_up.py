@@ -15,7 +15,7 @@ from vattn.workers.speculation.drafters.draft_model import DraftModelDrafter
 class Watched:
     """An engine whose policy follows a script, and whose draft model's logits are all checked."""
 
-    def __init__(self, monkeypatch, model, draft_model, **settings):
+    def __init__(self, monkeypatch, model, draft_model, start=speculating):
         self.caught_up, self._draft_model, self._prompts, self._seen = 0, draft_model, {}, []
         watched = self
 
@@ -37,7 +37,7 @@ class Watched:
         monkeypatch.setitem(worker.DRAFTERS, "draft_model", Recording)
         monkeypatch.setattr(DraftPolicy, "best", lambda policy, _: self._number(policy._stats.steps))
         self._number = lambda step: 0
-        self.llm = speculating(model, {"model": draft_model}, page_size=4096, **settings)
+        self.llm = start(model, {"model": draft_model}, page_size=4096)
 
     def run(self, prompts, numbers, max_tokens=8):
         """Returns the results, and how often each request had drafts. `numbers` has the drafts of each step."""
