@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from vattn.kvmem.ledger import Ledger
 from vattn.protos.worker_pb2 import KvTransfers, StepResult
@@ -45,7 +45,7 @@ class TransferScheduler(Scheduler):
         self.stats.role = self.role
 
     @classmethod
-    def for_limits(cls, limits: SchedulerLimits) -> type["TransferScheduler"]:
+    def for_limits(cls, limits: SchedulerLimits) -> type[Self]:
         """This role, on top of the scheduler that an engine with these stages and drafts has without one."""
         return type(cls.__name__, (cls, scheduler_for(limits)), {})
 

@@ -16,6 +16,7 @@ from vattn.runtime.disaggregation import decode, prefill
 from vattn.workers.execution import kv_transfers
 
 SCORED = greedy(6, logprobs=3)
+DRAFTS = {"num_speculative_tokens": 3, "adaptive": False}
 
 
 def test_long_prompts_are_received_and_short_ones_and_those_that_are_scored_are_computed(tiny):
@@ -106,12 +107,8 @@ def test_windows_slide_on_both_sides_and_keep_their_snapshots(tmp_path):
 @pytest.mark.parametrize(("case", "stages"), [("ngram", 1), ("draft_model", 1), ("eagle3", 1), ("mtp", 1), ("mtp", 2)])
 def test_a_drafter_drafts_as_if_it_had_seen_the_prompt(tmp_path, case, stages):
     model, method, _ = with_drafter(tmp_path, case)
-    config = {"num_speculative_tokens": 3, "adaptive": False} | method
-    settings = ENGINE | {
-        "pipeline_parallel_size": stages,
-        "distributed_executor_backend": "mp" if stages > 1 else "uni",
-    }
-    with Pair(model, speculative_config=config, **settings) as pair, speculating(model, method) as single:
+    settings = ENGINE | ({"pipeline_parallel_size": stages, "distributed_executor_backend": "mp"} if stages > 1 else {})
+    with Pair(model, speculative_config=DRAFTS | method, **settings) as pair, speculating(model, method) as single:
         for prompt in random_prompts([70, 45], vocab_size=VOCAB):
             assert token_ids(pair.decode.generate([prompt], greedy(24))) == token_ids(
                 single.generate([prompt], greedy(24))
@@ -122,38 +119,40 @@ def test_a_drafter_drafts_as_if_it_had_seen_the_prompt(tmp_path, case, stages):
 
 
 @pytest.mark.parametrize("case", ["draft_model", "draft_model-gemma3_text"])
-def test_a_draft_models_cache_arrives_whole_whatever_either_side_had_cached(tmp_path, monkeypatch, case):
+def test_a_draft_models_cache_is_right_whatever_either_side_had_cached(tmp_path, monkeypatch, case):
     (model, method, _), pairs, caught_up = with_drafter(tmp_path, case), [], []
 
     def start(model, method, **settings):
-        config = {"num_speculative_tokens": 3, "adaptive": False} | method
-        pairs.append(Pair(model, speculative_config=config, **ENGINE | settings))
+        pairs.append(Pair(model, speculative_config=DRAFTS | method, **ENGINE | settings))
         return pairs[0].decode
 
     def send(command):
         caught_up.extend(len(each.token_ids) // 4 for each in command.step.catch_ups)
         type(executor).send(executor, command)
 
-    watched, (first, more) = (
-        Watched(monkeypatch, model, method["model"], start),
-        random_prompts([41, 42], vocab_size=VOCAB),
-    )
+    def after_a_turn_without_drafts(prompt, max_tokens):
+        (result,), _ = watched.run([prompt], [0], max_tokens)
+        return prompt + result.outputs[0].token_ids
+
+    first, other, more = random_prompts([41, 41, 42], vocab_size=VOCAB)
+    watched = Watched(monkeypatch, model, method["model"], start)
     with pairs[0] as pair:
         executor = pair.decode.engine._executor
         executor.send = send
-        (result,), _ = watched.run([first], [0], max_tokens=4)
-        assert not caught_up
-        # The decode engine's hit ends with four tokens that its draft model has skipped. Then there is the last one.
-        assert all(watched.run([first + result.outputs[0].token_ids + more], [3])[1])
-        assert caught_up[:2] == [4, 1]
+        assert watched.run([after_a_turn_without_drafts(first, 4) + more], [3])[1] != [0]
+        assert caught_up[:2] == [4, 1]  # what the hit lacks, and then the prompt's last token
 
         pair.decode.reset_prefix_cache()
         wait_until(lambda: pair.prefill.stats().finished == {"length": 2})
         lengths = pair.prefill.engine._scheduler.slots.draft_model_tokens
         lengths[:] = [0] * len(lengths)  # as for a hit in host memory
-        assert all(watched.run([first + more[::-1]], [3])[1])
+        assert watched.run([first + more[::-1]], [3])[1] != [0]
         assert max(caught_up[2:]) == 1
-        assert pair.outcome == (3, 40 + 42 + 82, 0)
+
+        # This time the hit's gap stays, so what arrives behind it does not count. A window has left that gap behind.
+        prompt = after_a_turn_without_drafts(after_a_turn_without_drafts(other, 4) + more, 1)
+        assert (watched.run([prompt], [3])[1] == [0]) == ("gemma3" in case)
+        assert pair.outcome == (5, 2 * (40 + 42) + 82, 0)
 
 
 def test_a_prompt_is_computed_with_its_adapter(tiny, tmp_path):
