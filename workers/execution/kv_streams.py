@@ -139,8 +139,11 @@ class Listener:
                     connection, _ = self._socket.accept()
                 except OSError:  # It is closed, or the process has no file descriptor left for now.
                     self._closed.wait(0.1)
-                else:
+                    continue
+                try:
                     threading.Thread(target=self._serve, args=(connection,), name="vattn-kv-in", daemon=True).start()
+                except RuntimeError:  # The process has no thread left for now.
+                    connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):

@@ -188,6 +188,26 @@ def test_a_rank_takes_nothing_without_the_key_and_no_piece_beyond_the_prompt(tin
         assert "A piece from 0 to 201" in caplog.text
 
 
+def test_a_rank_goes_on_listening_after_it_could_not_start_a_thread(tiny, monkeypatch):
+    def fail_once(thread, start=threading.Thread.start):
+        if thread.name == "vattn-kv-in" and not failed:
+            failed.append(thread)
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    def connect_first(job):
+        host, port = job.receivers[0].split(":")
+        with socket.create_connection((host, int(port)), 60) as connection:
+            connection.recv(1)  # until the rank closes it
+        return Pair.submit(pair, job)
+
+    monkeypatch.setattr(threading.Thread, "start", fail_once)
+    with Pair(tiny) as pair:
+        pair.submit, failed = connect_first, []
+        checked(tiny, pair.decode.generate([PROMPT], SCORED))
+        assert (pair.outcome, len(failed)) == ((1, 199, 0), 1)
+
+
 def test_a_job_that_is_preempted_goes_on_where_its_transfer_was(tmp_path):
     model, urgent = save_family(tmp_path, "gemma3_text", **LONG), []
 
