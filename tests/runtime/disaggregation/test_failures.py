@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 from tests.families import save_family
+from tests.lora.support import assert_are_from, save_adapters
 from tests.runtime.cache.hybrids import checked
 from tests.runtime.disaggregation.pair import Pair
 from tests.runtime.engine.replicas import Breakable
@@ -158,6 +159,17 @@ def test_a_prefill_engine_refuses_a_job_that_it_cannot_run(tiny, settings, cause
             pair.prefill.engine.run(pair.jobs[0])
 
 
+def test_a_prefill_engine_refuses_a_job_whose_adapter_has_other_weights_there(tiny, tmp_path, caplog):
+    """Its files may have changed between the starts of two replicas."""
+    (_, ours, theirs), (_, merged, _) = save_adapters(tmp_path, tiny, {}, {})
+    decode, prefill = ({"lora_modules": [f"{ours.lora_name}={each.lora_path}"]} for each in (ours, theirs))
+    with Pair(tiny, enable_lora=True, prefill_settings=prefill, **decode) as pair, ThreadPoolExecutor() as threads:
+        pair.submit = lambda job: threads.submit(Pair.submit, pair, job)  # whose future has the error
+        assert_are_from([merged], pair.decode.generate([PROMPT], SCORED, lora_request=ours))
+        assert pair.outcome == (0, 0, 1)
+        assert "other weights for the adapter" in caplog.text
+
+
 def test_a_rank_takes_nothing_without_the_key_and_no_piece_beyond_the_prompt(tiny, caplog):
     replies = []
 
@@ -174,6 +186,26 @@ def test_a_rank_takes_nothing_without_the_key_and_no_piece_beyond_the_prompt(tin
         checked(tiny, pair.decode.generate([PROMPT], SCORED))
         assert (pair.outcome, replies) == ((0, 0, 1), [b"", b""])
         assert "A piece from 0 to 201" in caplog.text
+
+
+def test_a_rank_goes_on_listening_after_it_could_not_start_a_thread(tiny, monkeypatch):
+    def fail_once(thread, start=threading.Thread.start):
+        if thread.name == "vattn-kv-in" and not failed:
+            failed.append(thread)
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    def connect_first(job):
+        host, port = job.receivers[0].split(":")
+        with socket.create_connection((host, int(port)), 60) as connection:
+            connection.recv(1)  # until the rank closes it
+        return Pair.submit(pair, job)
+
+    monkeypatch.setattr(threading.Thread, "start", fail_once)
+    with Pair(tiny) as pair:
+        pair.submit, failed = connect_first, []
+        checked(tiny, pair.decode.generate([PROMPT], SCORED))
+        assert (pair.outcome, len(failed)) == ((1, 199, 0), 1)
 
 
 def test_a_job_that_is_preempted_goes_on_where_its_transfer_was(tmp_path):
