@@ -1,17 +1,19 @@
-"""The least time that a step takes on an H100: that of reading its bytes, or of its arithmetic if that is longer."""
+"""The least time that a step takes on a GPU: that of reading its bytes, or of its arithmetic if that is longer."""
 
 import numpy as np
 
 from vattn.workers.batch import Batch
 from vattn.workers.spec.model_config import ModelConfig
 
-BYTES_PER_SECOND, FLOPS = 3.1e12, 700e12  # what the card sustains in bfloat16
+# What the cards sustain. Both have the same tensor cores and the same power limit.
+BYTES_PER_SECOND, FLOPS = {"H100": 3.1e12, "H200": 4.3e12}, 700e12
 
 
 class Floor:
     """For the families of Llama, Qwen3 and Qwen3.5 in 16 bits. Tokens are taken to choose their experts evenly."""
 
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, card: str) -> None:
+        self._bytes_per_second = BYTES_PER_SECOND[card]
         hidden, delta, moe = model.hidden_size, model.delta, model.moe
         self._moe, self._moe_layers = moe, len(moe.layers) if moe else 0
         attention_layers, q_width = model.layers - (len(delta.layers) if delta else 0), model.heads * model.head_dim
@@ -43,4 +45,4 @@ class Floor:
         active = self._dense + self._expert * (self._moe.top_k if self._moe else 0)
         pairs = np.dot(batch.counts, batch.starts + (batch.counts + 1) / 2)
         flop = 2 * (tokens * active + requests * self._head) + pairs * self._pair_flop
-        return float(max(read / BYTES_PER_SECOND, flop / FLOPS))
+        return float(max(read / self._bytes_per_second, flop / FLOPS))

@@ -1,7 +1,8 @@
 """Where a workload's time goes on a GPU: `python -m benchmarks.kernel_times MODEL [WORKLOAD]... [--set KEY=JSON]...`.
 
-The model gets dummy weights. Each workload gives a line with its time, its floor, and each kernel's share of the time.
-A kernel may start while the one before it still runs, so it is charged only from that one's end.
+The model gets dummy weights. Each workload gives a line with its time, its floor, and each kernel's milliseconds.
+A kernel may start while the one before it still runs, so it is charged only from that one's end. The floor is for an
+H100 or an H200, and for the models that floors.py names.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.floors import Floor
+from benchmarks.floors import BYTES_PER_SECOND, Floor
 from vattn import AsyncLLM
 from vattn.bench import workloads
 from vattn.bench.offline import Timer
@@ -65,7 +66,9 @@ async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: b
     with recorded_batches() as batches, profiler if with_kernels else contextlib.nullcontext():
         figures = await timer.measure(*inputs)
     line = {"workload": name} | {key: figures[key] for key in ("seconds", "steps", "cached_tokens", "preemptions")}
-    line["floor"] = round(sum(map(Floor(model).seconds, batches)), 2)
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    if card := next((each for each in BYTES_PER_SECOND if each in gpu), None):
+        line["floor"] = round(sum(map(Floor(model, card).seconds, batches)), 2)
     if with_kernels:
         events = profiler.profiler.kineto_results.events()
         on_device = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)

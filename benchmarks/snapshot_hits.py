@@ -36,7 +36,7 @@ from vattn.workers.spec.cache_spec import state_spec
 
 KV, STATE = CacheSpec(4, 256, 2), state_spec(4, 10240, 48, 128, 128, "bfloat16", on_gpu=True)
 HYBRID = Geometry((STATE, STATE, STATE, KV) * 16, slots=2048, max_tokens=262_144, page_bytes=2 << 20, tile=128)
-POOL_GIB = 20  # about what an H100 has left beside the weights
+POOL_GIB = 23  # about what an H100 has left beside the weights
 RUNNING = 16
 SYSTEM_TOKENS = (50, 300, 1500, 4000)
 TOKEN = re.compile(r"<[^<>\s]+>|\n+|[^<\s]+|<")  # a word, a tag or a run of newlines

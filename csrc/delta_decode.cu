@@ -81,7 +81,8 @@ INLINE void convolve(const Params& params, const Run& run, int head, int which, 
       x[i] *= sigmoid(x[i]), squares += x[i] * x[i];
     }
     const float scale = which == V ? 1 : rsqrtf((warp_sum(squares) + L2_EPS) * (which == Q ? DIM : 1));
-    reinterpret_cast<float4*>(shared.vectors[which][t])[lane] = {x[0] * scale, x[1] * scale, x[2] * scale, x[3] * scale};
+    reinterpret_cast<float4*>(shared.vectors[which][t])[lane] = {x[0] * scale, x[1] * scale, x[2] * scale,
+                                                                 x[3] * scale};
     if (DRAFTS && t < run.tokens)
       store_four(params.saved + (run.first_saved + t) * params.saved_stride + channel, window[PAST + t]);
   }
@@ -105,7 +106,8 @@ INLINE void fetch_updates(const Params& params, const Run& run, int head, const 
   float4 rows[EACH] = {};  // Every load is issued before any is waited for.
 #pragma unroll
   for (int i = 0; i < EACH; ++i)
-    if (run.resumes && 32 * i + lane < FOURS) rows[i] = __ldcg(reinterpret_cast<const float4*>(updates) + 32 * i + lane);
+    if (run.resumes && 32 * i + lane < FOURS)
+      rows[i] = __ldcg(reinterpret_cast<const float4*>(updates) + 32 * i + lane);
   pdl_wait();
   const long long row = run.row + min(lane, run.tokens - 1);
   const half a = __ldcg(params.a + row * params.a_stride + head), b = __ldcg(params.b + row * params.b_stride + head);
@@ -188,8 +190,8 @@ INLINE void write_output(const Params& params, long long row, int head, const fl
   const float4 norm = reinterpret_cast<const float4*>(params.norm)[lane];
   const float scale = rsqrtf(warp_sum(y.x * y.x + y.y * y.y + y.z * y.z + y.w * y.w) / DIM + params.eps);
   const auto gated = [&](int i, float x) { return silu_mul(element(gates, i), x * scale); };
-  store_four(params.out + row * V_HEADS * DIM + column,
-             {pack(gated(0, y.x * norm.x), gated(1, y.y * norm.y)), pack(gated(2, y.z * norm.z), gated(3, y.w * norm.w))});
+  store_four(params.out + row * V_HEADS * DIM + column, {pack(gated(0, y.x * norm.x), gated(1, y.y * norm.y)),
+                                                         pack(gated(2, y.z * norm.z), gated(3, y.w * norm.w))});
 }
 
 INLINE Run run_at(const Params& params, int index) {
@@ -210,8 +212,10 @@ extern "C" __global__ void __launch_bounds__(DIM, 3)
                  int qkv_stride, int z_stride, int b_stride, int a_stride, int saved_stride, int runs) {
   __shared__ Shared shared;
   pdl_launch_dependents();
+  // clang-format off
   const Params params{qkv, z, b, a, conv, a_log, dt_bias, norm, conv_states, table, req_ids, positions, readers, saved,
                       out, qkv_stride, z_stride, b_stride, a_stride, saved_stride, eps};
+  // clang-format on
   const u32 smem = shared_memory();
   const Pipeline<1> pipeline{smem + STATE_BYTES};
   const int warp = threadIdx.x / 32, count = DRAFTS ? runs : table[2] - table[1];

@@ -82,8 +82,8 @@ INLINE void load_weights(const TensorMap& weights, const TileScheduler& schedule
       pipeline.producer_acquire(n);
       pipeline.producer_expect(n, X_OFFSET);
       for (int mma = 0; mma < MMAS; ++mma)  // a later row of the weights is reached as panels beyond the first's end
-        tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES, weights,
-                        mma * RUN / MMAS * k_steps + step, first_warp, pipeline.full_barrier(n), policy);
+        tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES, weights, mma * RUN / MMAS * k_steps + step,
+                        first_warp, pipeline.full_barrier(n), policy);
     }
     __syncwarp();
   });

@@ -1,8 +1,8 @@
 // x @ weights.T on Hopper, for up to MAX_ROWS rows of x. workers/kernels/hopper/narrow_matmul.py launches it.
 //
 // With so few rows, the time goes to reading the weights, so every SM should read an equal share of them without a
-// pause. The weights are wgmma's A operand, which lets a tile have any number of *groups* up to 16. A group is 8 rows of
-// the weights' first half and the same 8 of their second half, and one consumer warp multiplies it.
+// pause. The weights are wgmma's A operand, which lets a tile have any number of *groups* up to 16. A group is 8 rows
+// of the weights' first half and the same 8 of their second half, and one consumer warp multiplies it.
 //
 // As in tiled_matmul.cu, the product is written as silu(first half) * second half, or as a partial sum for each slice
 // of K, and a tile that would reach past the edge is moved back to overlap its neighbour.

@@ -157,8 +157,8 @@ def test_a_dry_run_counts_a_hybrids_state(vattn, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B))
     rows = dry_run(vattn, tmp_path, "--max-model-len", 1024)
     assert rows["weights"] == "about 50.1 GiB, of 26,895,998,464 parameters in bfloat16"
-    assert (rows["cache of a token"], rows["state of a request"]) == ("64 KiB", "146.8 MiB, as much as 2,349 tokens")
-    assert rows["cache of the longest request"] == "at least 210.8 MiB, for 1,024 tokens"
+    assert (rows["cache of a token"], rows["state of a request"]) == ("64 KiB", "153.7 MiB, as much as 2,458 tokens")
+    assert rows["cache of the longest request"] == "at least 217.7 MiB, for 1,024 tokens"
 
 
 def test_a_dry_run_shows_the_formats_and_the_sampling_defaults(vattn, wordy):

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from benchmarks import kernel_times
+from benchmarks.floors import Floor
+from vattn.workers.batch import Batch, SharedPrefix
+from vattn.workers.spec.model_config import read_model_config
+
+
+def floor_of(shape):
+    return Floor(read_model_config(f"benchmarks/{shape}"), "H100")
+
+
+def step(starts, count, prefixes=()):
+    counts = np.full(len(starts), count)
+    return Batch(np.arange(len(starts)), np.array(starts), counts, np.zeros(counts.sum(), int), 0, prefixes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "gigabytes"), [("llama-3.1-8b", 15.01), ("qwen3-30b-a3b", 6.08), ("qwen3.5-27b", 51.24 + 0.15)]
+)
+def test_one_token_takes_as_long_as_reading_the_weights_that_it_uses(shape, gigabytes):
+    assert floor_of(shape).seconds(step([0], 1)) == pytest.approx(gigabytes / 3100, rel=0.002)
+
+
+def test_a_long_chunk_takes_as_long_as_its_arithmetic():
+    matmuls, attention = 2 * 6.98e9 * 8192, 32 * 4 * 4096 * 8192**2 / 2
+    assert floor_of("llama-3.1-8b").seconds(step([0], 8192)) == pytest.approx((matmuls + attention) / 700e12, rel=0.002)
+
+
+def test_a_shared_prefix_is_read_once():
+    floor, starts = floor_of("llama-3.1-8b"), [5000] * 3
+    saved = floor.seconds(step(starts, 1)) - floor.seconds(step(starts, 1, [SharedPrefix(4096, np.arange(3))]))
+    assert saved == pytest.approx(2 * 4096 * (128 << 10) / 3.1e12)
+
+
+def test_a_kernel_that_starts_early_is_charged_from_the_end_of_the_one_before():
+    times = kernel_times.charged([("b", 2, 14), ("a", 0, 10), ("a", 20, 25)])
+    assert times == {"a": 15, "b": 4, kernel_times.IDLE: 6}
