@@ -241,7 +241,8 @@ class EngineConfig:
     gpu_memory_utilization: float | None = setting(
         None,
         parse.number(float, 0, 1, low_allowed=False),
-        "The largest share of a GPU for weights, activations and cache. By default 0.92, or all but 3 GiB if more.",
+        "The largest share of a GPU for weights, activations and cache. By default 0.92, or with a single worker, all "
+        "but 3 GiB if that is more.",
     )
     enable_prefix_caching: bool = setting(True, parse.switch, "Reuse the cache of prompts that share a prefix.")
     kv_cache_idle_seconds: float = setting(

@@ -155,7 +155,7 @@ def _memory_rows(config: EngineConfig, worker: WorkerConfig) -> Rows:
     else:
         share, needed = config.gpu_memory_utilization or DEFAULT_GPU_SHARE, weights + request_bytes
         usable, gpu_bytes = f"{share:g} of the GPU's memory", needed / share
-        if not config.gpu_memory_utilization:
+        if not config.gpu_memory_utilization and config.workers_per_engine == 1:
             usable += f" (all but {format_size(SPARE_GPU_BYTES)} of a large one)"
             gpu_bytes = min(gpu_bytes, needed + SPARE_GPU_BYTES)
         yield "cache ceiling", f"{usable}, less the weights and the activations"

@@ -21,7 +21,7 @@ class StepInputs(NamedTuple, Generic[Array]):
 
 
 class Graphs:
-    """A graph is captured the first time that inputs of its structure come. The warm-up sends the usual ones."""
+    """A graph is captured the first time that inputs of its structure come. The warm-up sends the usual steps."""
 
     def __init__(self, shapes: GraphShapes, like: Tensor) -> None:
         """`like` has the dtype, the device and the width of the forward pass's result."""

@@ -113,6 +113,13 @@ def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor, *updates: t
     return RecurrentLayer(conv_states, states)
 
 
+def _gpu_share(config: WorkerConfig, shard: Shard, total: int) -> float:
+    """With several ranks the default leaves more, since NCCL's buffers take an amount that nothing measures."""
+    is_alone = shard.size == config.pipeline_parallel_size == 1
+    all_but_spare = round(1 - SPARE_GPU_BYTES / total, 3) if is_alone else 0
+    return config.gpu_memory_utilization or max(DEFAULT_GPU_SHARE, all_but_spare)
+
+
 def cache_ceiling(config: WorkerConfig, shard: Shard, memory: Backend, used: int) -> int:
     """The most bytes that the pool may hold, when weights and activations have `used` theirs.
 
@@ -121,8 +128,7 @@ def cache_ceiling(config: WorkerConfig, shard: Shard, memory: Backend, used: int
     total = memory.memory()[1] // shard.ranks_on_device
     if config.kv_cache_memory is not None:
         return min(config.kv_cache_memory, total - used)
-    gpu_share = config.gpu_memory_utilization or max(DEFAULT_GPU_SHARE, round(1 - SPARE_GPU_BYTES / total, 3))
-    share = gpu_share if memory.device.type == "cuda" else CPU_SHARE
+    share = _gpu_share(config, shard, total) if memory.device.type == "cuda" else CPU_SHARE
     if share * total <= used:
         raise ConfigError(
             f"Weights and activations take {format_size(used)}, and --gpu-memory-utilization {share} allows "

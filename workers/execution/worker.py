@@ -132,7 +132,8 @@ class Worker:
     def _build_sampler(self, runner: Runner) -> Sampler:
         config, kernels = self._config, runner.attention.kernels
         sampler = Sampler(runner.logits, config.model.vocab_size, kernels, runner.last_tokens, config.logprobs_mode)
-        sampler.graphs = runner.graphs
+        if not config.model.runs_on_transformers:  # there the head may be code that no graph can capture
+            sampler.graphs = runner.graphs
         return sampler
 
     def _warm_up(self, runner: Runner, sampler: Sampler | None) -> float:

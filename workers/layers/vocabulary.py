@@ -12,7 +12,8 @@ from vattn.workers.layers.quant.unquantized import matmul_with
 log = logging.getLogger(__name__)
 
 # Random layers soon make all of a prompt's tokens alike, and those would choose the same few experts. With an embedding
-# that outweighs the layers' outputs, tokens spread over the experts as they do in a trained model.
+# that outweighs the layers' outputs, tokens spread over the experts as they do in a trained model. A tied one is left
+# as it is, since it would make the logits as much larger.
 DUMMY_MOE_EMBEDDING_SCALE = 1000
 
 
@@ -27,7 +28,7 @@ class Vocabulary:
         part = range(config.vocab_size)[self._first_token : self._first_token + self._rows]
 
         def parameter(name: str) -> Parameter:
-            dummy_scale = DUMMY_MOE_EMBEDDING_SCALE if config.moe and name == embedding else 1
+            dummy_scale = DUMMY_MOE_EMBEDDING_SCALE if config.moe and name == embedding and not tied else 1
             source = Source(name, (config.vocab_size, config.hidden_size), part, dummy_scale=dummy_scale)
             return Parameter([source], padding=self._rows - len(part))
 

@@ -9,7 +9,8 @@ from vattn.workers.spec.weights.manifest import WeightManifest
 
 HOST_BLOCK_TOKENS = 64  # the cache is offloaded to host memory in blocks of this many tokens
 KV_STREAM_KEY_BYTES = 32  # see KvTransfers in worker.proto
-# Without --gpu-memory-utilization, a worker may take this share of its GPU, or all but these bytes if that is more.
+# Without --gpu-memory-utilization, a worker may take this share of its GPU. An engine's only worker may take all but
+# these bytes, if that is more.
 DEFAULT_GPU_SHARE, SPARE_GPU_BYTES = 0.92, 3 << 30
 
 

@@ -1,4 +1,4 @@
-"""Drafts in a Gated DeltaNet layer on a GPU. `DraftedStates` defines what these kernels compute."""
+"""Drafts in a Gated DeltaNet layer on a GPU. `DraftedStates` defines the outputs and the committed states."""
 
 import triton
 import triton.language as tl
@@ -154,7 +154,11 @@ def delta_commit_conv_kernel(
 
 
 class GpuDraftedStates(DraftedStates):
-    """On Hopper, up to three drafts become the states' deferred updates, so committing reads no state again."""
+    """On Hopper, up to three drafts become the states' deferred updates, so committing reads no state again.
+
+    Verifying then writes the run's first token into the state. So each verified run must be committed, with at least
+    that token, before its state is used or cached.
+    """
 
     def __init__(self, layer: RecurrentLayer, max_rows: int, max_drafts: int) -> None:
         super().__init__(layer, max_rows)

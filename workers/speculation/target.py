@@ -110,6 +110,7 @@ class TargetRunner:
         if not (self._states and batch.drafts.any()):
             return None
         counts = np.where(batch.drafts > 0, 1 + batch.drafts, 0)
+        assert counts.sum() <= self._max_drafted_rows, "the recurrent layers have no room to save these rows"
         runs = np.stack([batch.first_rows, counts, batch.requests.req_ids, np.cumsum(counts) - counts], 1)
         return padded(runs, graph.requests) if graph else runs
 

@@ -47,7 +47,8 @@ class WarmUpSteps:
             prefills = [2] if shape.prefills else []
             for drafts in range(min(shape.requests - len(prefills), 2)):  # a graph is the same for any number but 0
                 yield self._batch(req_id, prefills, 1, drafts), shape
-                if warms_up_with_sharing(shape) and shape.requests >= 2 * (1 + drafts):
+                fits_two = self._config.max_num_seqs >= 2 and 2 * (1 + drafts) <= min(shape.requests, self._max_rows)
+                if fits_two and warms_up_with_sharing(shape):
                     yield self._batch(req_id, [], 2, drafts, shared=True), shape
 
     def _batch(self, req_id: int, prefills: list[int], decodes: int, drafts: int, shared: bool = False) -> DraftedBatch:

@@ -127,6 +127,16 @@ def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp
     assert not ReplayedPhases.captures
 
 
+def test_the_warm_up_of_a_hybrid_for_one_request_saves_no_more_rows_than_it_has_room_for(tmp_path, monkeypatch):
+    """Its largest graph has four rows, though no step has more than three."""
+    use_replayed_phases(monkeypatch)
+    model, speculation = with_drafter(tmp_path, "mtp")[:2]
+    settings = {"max_num_seqs": 1, "max_model_len": 128, "attention_backend": f"{__name__}:ReplayableSdpa"}
+    with LLM(model, device="cpu", speculative_config=speculation | {"num_speculative_tokens": 2}, **settings) as llm:
+        llm.generate(random_prompts([9]), greedy(8))
+        assert llm.stats().draft_tokens
+
+
 def test_grammars_and_stop_strings_work_beside_drafts(wordy):
     prompts, likely = random_prompts([9, 20, 5]), {263: 30.0, 264: 30.0}  # the tokens d and e
     params = [

@@ -53,5 +53,6 @@ class DeltaDecode:
     ) -> None:
         """There are at most this many `requests`. `tables` has the sizes, reqIds and positions, or only the runs."""
         strides = *(each.stride(0) for each in x), 0 if saved is None else saved.stride(0)
-        tensors = *x, *weights, *self._states, *tables, self._readers, saved, out
+        *parameters, eps = weights
+        tensors = *x, *parameters, float(eps), *self._states, *tables, self._readers, saved, out
         self._kernel(min(self._heads * requests, BLOCKS_PER_SM * num_sms(out.device)), *tensors, *strides, requests)

@@ -14,11 +14,7 @@ from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, tensor_map, wgmma_macro
 from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS
 
-ROW_LIMITS = (
-    32,
-    64,
-    96,
-)  # a kernel is compiled for each; with more rows, fetching x from L2 takes too long
+ROW_LIMITS = (32, 64, 96)  # a kernel is compiled for each; with more, fetching x from L2 takes too long
 # csrc/skinny_matmul.cu saves a norm's launch. That makes it the faster for this many rows, or for a weight this small.
 MAX_ROWS_FOR_SKINNY, MAX_WEIGHTS_FOR_SKINNY = 2, 8_000_000
 STAGES, STAGE_BYTES = 3, 72 << 10
@@ -27,6 +23,7 @@ MAX_GROUPS = 16  # in a tile; a group is 8 rows of each half of the weight
 MAX_SPLIT_K = 8
 # An SM can fetch from L2 this many times its share of the memory's bandwidth. Its tile's x takes some of that.
 L2_SPEED = 1.4
+L2_TRAFFIC_COST = 0.02  # of tilings that the memory limits alike, this favours the one that fetches the least
 
 
 class Tiling(NamedTuple):
@@ -61,10 +58,12 @@ def best_tiling(max_rows: int, width: int, k_panels: int, sms: int, may_split: b
     def bytes_moved(tiling: Tiling) -> float:
         """What the memory could read in the time that the tiling takes."""
         groups, split_k, panels, blocks = tiling
-        tiles, slice_bytes = -(-width // (8 * groups)) * split_k, -(-k_panels // panels // split_k) * panels * 128
+        tiles = -(-width // (8 * groups)) * split_k
+        slice_bytes = -(-k_panels // panels // split_k) * panels * SWIZZLE_BYTES
         from_l2 = -(-tiles // blocks) * (16 * groups + max_rows) * slice_bytes * sms / L2_SPEED
         partial_sums = 2 * split_k * max_rows * 4 * width  # written here, and read by the next norm
-        return max(tiles // split_k * 16 * groups * k_panels * SWIZZLE_BYTES, from_l2) + 0.02 * from_l2 + partial_sums
+        from_memory = tiles // split_k * 16 * groups * k_panels * SWIZZLE_BYTES
+        return max(from_memory, from_l2) + L2_TRAFFIC_COST * from_l2 + partial_sums
 
     splits = range(1, min(MAX_SPLIT_K if may_split else 1, k_panels) + 1)
     choices = product(range(1, min(MAX_GROUPS, width // 8) + 1), splits)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import tensor_map
 
-ROW_LIMITS = (2, 8, 16)  # a kernel is compiled for each; from about twice the last, cuBLAS is as fast
+ROW_LIMITS = (2, 8, 16)  # a kernel is compiled for each; each block fetches all of x, so more rows are slow
 MAX_SKINNY_ROWS = ROW_LIMITS[-1]
 TILE_K = 1024  # columns in a pipeline stage
 CONSUMER_WARPS = 8

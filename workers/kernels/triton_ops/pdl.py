@@ -1,7 +1,8 @@
 """Programmatic dependent launch (PDL): from Hopper on, a kernel can start while the one before it is still running.
 
 A kernel that is launched with PDL must call `pdl_wait` before it touches memory that an earlier kernel writes or reads.
-The one exception is csrc/decode.cu behind csrc/prefill.cu, which lets it start only after having waited itself.
+It need not if a kernel in between lets it start only after having waited itself. csrc/decode.cu relies on that behind
+csrc/prefill.cu, and so do the kernels that follow the experts' first matmul.
 """
 
 import functools

@@ -22,6 +22,7 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_opti
 VECTOR = tl.constexpr(8)  # adjacent inputs that a thread loads at once
 INPUTS_FOR_TILE = 8192  # a channel with more inputs than this gets more warps than its tile says
 MAX_INPUTS = 4 * INPUTS_FOR_TILE
+MAX_THREAD_BYTES = 400  # of weights; a tile that would give a thread more has fewer channels, or registers would spill
 
 
 @triton.jit
@@ -140,10 +141,11 @@ def matvec_experts(
 
     def launch(x: Tensor, weight: Tensor | Fp8Weight, out: Tensor, tile: MatvecTile, gated: bool) -> Tensor:
         (values, scales, group_size), inputs = unpacked(weight), x.shape[1]
-        warps = tile.num_warps * triton.next_power_of_2(
-            triton.cdiv(inputs * (1 if gated else choices), INPUTS_FOR_TILE)
-        )
-        _expert_matvec_kernel[(len(out), triton.cdiv(values.shape[1], tile.block_n))](
+        summed, block_n = inputs * (1 if gated else choices), tile.block_n
+        warps = tile.num_warps * triton.next_power_of_2(triton.cdiv(summed, INPUTS_FOR_TILE))
+        while block_n > 2 and block_n * summed * values.element_size() > MAX_THREAD_BYTES * 32 * warps:
+            block_n //= 2
+        _expert_matvec_kernel[(len(out), triton.cdiv(values.shape[1], block_n))](
             x,
             values,
             scales,
@@ -159,7 +161,7 @@ def matvec_experts(
             LIMIT=mlp.limit,
             ADD_TO_OUT=out is residual,
             GROUP_SIZE=group_size or inputs,
-            BLOCK_N=tile.block_n,
+            BLOCK_N=block_n,
             THREADS=32 * warps,
             num_warps=warps,
             **held_options(mlp.held),
