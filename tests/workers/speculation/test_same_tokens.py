@@ -133,7 +133,7 @@ def test_the_warm_up_of_a_hybrid_for_one_request_saves_no_more_rows_than_it_has_
     model, speculation = with_drafter(tmp_path, "mtp")[:2]
     settings = {"max_num_seqs": 1, "max_model_len": 128, "attention_backend": f"{__name__}:ReplayableSdpa"}
     with LLM(model, device="cpu", speculative_config=speculation | {"num_speculative_tokens": 2}, **settings) as llm:
-        llm.generate(random_prompts([9]), greedy(8))
+        llm.generate([[1, 2, 3, 4, 5]], greedy(8))
         assert llm.stats().draft_tokens
 
 
