@@ -1,13 +1,16 @@
 """Times an engine in this process on a workload, with no early stop and no detokenising."""
 
 import asyncio
+import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vattn.bench.results import Line
 from vattn.bench.workloads import ToolResults, Workload, warm_ups
 from vattn.runtime.errors import EngineError
+from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.sampling_params import SamplingParams
 from vattn.runtime.scheduling.stats import Histogram
 
@@ -20,10 +23,11 @@ class Timer:
     llm: "AsyncLLM"
     temperature: float = 0.0
     top_p: float = 1.0
+    adapters: Sequence[LoRARequest] = ()  # A workload's requests take these in turn.
 
     async def warm_up(self, vocab_size: int) -> None:
         for workload in warm_ups(vocab_size, self.llm.max_model_len):
-            await self._generate(workload, one_call=False)
+            await self.generate(workload)
 
     async def measure(
         self, workload: Workload, tool_results: ToolResults | None = None, one_call: bool = False
@@ -37,7 +41,7 @@ class Timer:
         before, seconds, prompt_tokens, output_tokens = self.llm.stats(), 0.0, 0, 0
         for results in [*(tool_results or ()), None]:
             start = time.perf_counter()
-            outputs = await self._generate(workload, one_call)
+            outputs = await self.generate(workload, one_call)
             seconds += time.perf_counter() - start
             prompt_tokens += sum(len(prompt) for prompt, _ in workload)
             output_tokens += sum(map(len, outputs))
@@ -61,10 +65,14 @@ class Timer:
             "pool_tokens": after.ceiling_bytes // after.token_bytes,
         }
 
-    async def _generate(self, workload: Workload, one_call: bool) -> list[list[int]]:
-        """The output token ids of each request."""
+    async def generate(self, workload: Sequence[tuple[object, int]], one_call: bool = False) -> list[list[int]]:
+        """The output token ids of each request, which is any prompt that the engine takes and an output length."""
+        adapters = itertools.cycle(self.adapters or [None])
         calls = [workload] if one_call else [[request] for request in workload]
-        arguments = [([prompt for prompt, _ in call], [self._params(length) for _, length in call]) for call in calls]
+        arguments = [
+            ([prompt for prompt, _ in call], [self._params(length, next(adapters)) for _, length in call])
+            for call in calls
+        ]
         tasks = [asyncio.create_task(self.llm.generate(prompts, params)) for prompts, params in arguments]
         try:
             results = await asyncio.gather(*tasks)
@@ -82,9 +90,14 @@ class Timer:
                 )
         return [output.token_ids for output in outputs]
 
-    def _params(self, max_tokens: int) -> SamplingParams:
+    def _params(self, max_tokens: int, adapter: LoRARequest | None) -> SamplingParams:
         return SamplingParams(
-            temperature=self.temperature, top_p=self.top_p, max_tokens=max_tokens, ignore_eos=True, detokenize=False
+            temperature=self.temperature,
+            top_p=self.top_p,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            lora_request=adapter,
         )
 
 
