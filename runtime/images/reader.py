@@ -5,7 +5,7 @@ import secrets
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +38,7 @@ class ImageReader:
         self._max_pixels, self._is_whole = config.max_image_pixels, vision.is_bidirectional
         self._secret = secrets.token_bytes(16)  # Without it, nobody can search for two images whose keys begin alike.
         self._lock = threading.RLock()  # An image may be freed while it is held, and is then counted.
-        self._recent: OrderedDict[bytes, ResizedImage] = OrderedDict()  # by the file's hash, the least recent first
+        self._recent: OrderedDict[bytes, ResizedImage] = OrderedDict()  # by a hash, the least recent first
         self._recent_bytes = 0
         self._held_bytes = 0  # by requests, or as recent ones
         try:
@@ -105,15 +105,19 @@ class ImageReader:
             )
 
     def _read(self, source: ImageSource) -> ResizedImage:
-        if not isinstance(source, str | bytes):
-            return self._resize(source)
+        if not isinstance(source, str | bytes):  # Its owner may change a Pillow image, so it is known by its pixels.
+            decoded = decode(source, self._max_pixels)
+            key = f"{decoded.size}".encode() + hashlib.sha256(decoded.tobytes()).digest()
+            return self._recent_or_resized(key, lambda: decoded)
         data = self._files.read(source) if isinstance(source, str) else self._files.checked(source)
-        key = hashlib.sha256(data).digest()
+        return self._recent_or_resized(hashlib.sha256(data).digest(), lambda: decode(data, self._max_pixels))
+
+    def _recent_or_resized(self, key: bytes, get_decoded: Callable[[], Image.Image]) -> ResizedImage:
         with self._lock:
             if key in self._recent:
                 self._recent.move_to_end(key)
                 return self._recent[key]
-        image = self._resize(data)
+        image = self._resize(get_decoded())
         with self._lock:
             if self._recent.setdefault(key, image) is image:
                 self._recent_bytes += len(image.pixels)
@@ -124,8 +128,7 @@ class ImageReader:
     def _forget_oldest(self) -> None:
         self._recent_bytes -= len(self._recent.popitem(last=False)[1].pixels)
 
-    def _resize(self, given: bytes | Image.Image) -> ResizedImage:
-        decoded = decode(given, self._max_pixels)
+    def _resize(self, decoded: Image.Image) -> ResizedImage:
         try:
             pieces, rows, columns = self.layout.resize(decoded)
         except ValueError as error:
