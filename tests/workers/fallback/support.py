@@ -1,6 +1,7 @@
 """Loads a model of the Transformers fallback without an engine. Threads stand in for the ranks' processes."""
 
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.executors.settings import worker_config
 from vattn.workers.attention.sdpa import attend_one
 from vattn.workers.execution.loader import load_weights
+from vattn.workers.fallback.layers import OurLayer
 from vattn.workers.fallback.model import TransformersModel
 from vattn.workers.shard import Shard
 
@@ -58,6 +60,12 @@ def load(folder, ranks=1, **settings):
         models = [load_weights(TransformersModel, config, ThreadShard(n, ranks, **shared), None) for n in range(ranks)]
     on_each_rank(models, TransformersModel.finish_loading)
     return models
+
+
+def our_layers(model):
+    """How many there are of each kind. A column layer that gathers its outputs is a kind of its own."""
+    ours = [each for each in model.module.modules() if isinstance(each, OurLayer)]
+    return Counter("Gathered" if getattr(each, "gathers", False) else type(each).__name__ for each in ours)
 
 
 def logprobs(model, prompt):

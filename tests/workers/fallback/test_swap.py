@@ -1,6 +1,5 @@
 """Our layers inside transformers' models, against those models as transformers loads them."""
 
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from benchmarks.four_bit import save_four_bit
 from benchmarks.small_models import save_small_model
 from tests.families import save_family
 from tests.fp8_checkpoints import save_fp8
-from tests.workers.fallback.support import distance, load
+from tests.workers.fallback.support import distance, load, our_layers
 from tests.workers.layers.test_four_bit import change_tensors, keep_packed
 from vattn import ConfigError
 from vattn.workers.checkpoint.weights import Weights
@@ -30,12 +29,6 @@ CALM = {"initializer_range": 0.05}
 def small(folder, model_type):
     save_small_model(model_type, folder)
     return folder
-
-
-def our_layers(model):
-    """How many there are of each kind. A column layer that gathers its outputs is a kind of its own."""
-    ours = [each for each in model.module.modules() if isinstance(each, OurLayer)]
-    return Counter("Gathered" if getattr(each, "gathers", False) else type(each).__name__ for each in ours)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-import anthropic
 import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
@@ -64,6 +63,8 @@ class Site:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     def anthropic(self):
+        import anthropic  # late, since the GPU tests use this module on hosts that lack it
+
         return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0)
 
     @contextlib.contextmanager
