@@ -1,6 +1,6 @@
 """Inputs for the benchmarks of images, embeddings, LoRA and weight updates.
 
-They are plain data and the same in every run. No engine is imported here, so any engine can be given them.
+They are plain data and the same in every run. Nothing of vattn is imported here, so any engine can be given them.
 """
 
 import json
@@ -12,8 +12,6 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
-
-from vattn.bench.workloads import prompt_ids
 
 QUESTION_TOKENS = REPLY_TOKENS = 64
 WEIGHT_STD = 0.02  # about that of a trained model
@@ -36,7 +34,7 @@ class ImageChats:
         config, rng = json.loads(Path(model, "config.json").read_text()), random.Random(seed)
         markers = [config[f"{name}_token_id"] for name in ("vision_start", "image", "vision_end")]
         self._reserved = {*markers, config.get("video_token_id")}
-        ids = [token for token in prompt_ids(config["text_config"]["vocab_size"]) if token not in self._reserved]
+        ids = sorted(set(range(config["text_config"]["vocab_size"])) - self._reserved)
 
         def turn(has_image: bool) -> Turn:
             question = rng.choices(ids, k=QUESTION_TOKENS)
@@ -63,10 +61,10 @@ class ImageChats:
         ]
 
 
-def passages(vocab_size: int, count: int = 4096, seed: int = 0) -> list[list[int]]:
+def passages(vocab_size: int, count: int = 4096) -> list[list[int]]:
     """Texts to embed, as token ids. Their lengths are spread evenly from 32 to 511 tokens."""
-    rng, ids = random.Random(seed), prompt_ids(vocab_size)
-    return [rng.choices(ids, k=rng.randrange(32, 512)) for _ in range(count)]
+    rng = random.Random(0)
+    return [rng.choices(range(vocab_size), k=rng.randrange(32, 512)) for _ in range(count)]
 
 
 def write_adapters(model: str, folder: Path, count: int = 8, rank: int = 16) -> list[Path]:

@@ -17,7 +17,6 @@ import typer
 import vattn
 from benchmarks.faults import inject_fault
 from vattn.bench.results import Line
-from vattn.bench.workloads import prompt_ids
 from vattn.cli.options import Model, with_engine_flags
 from vattn.runtime.config import EngineConfig
 
@@ -52,7 +51,7 @@ def main(
     settings: dict[str, Any],
 ) -> None:
     settings |= {"skip_tokenizer_init": True, "distributed_executor_backend": "mp"}
-    ids = prompt_ids(EngineConfig(model, **settings).read_model().vocab_size)
+    ids = range(EngineConfig(model, **settings).read_model().vocab_size)
     with vattn.LLM(model, **settings) as llm:
         for line in measure(llm, random.Random(0).choices(ids, k=prompt_tokens), kills):
             print(json.dumps(line), flush=True)

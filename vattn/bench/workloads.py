@@ -48,14 +48,14 @@ def rows(name: str) -> list[Row]:
 
 def built_in(name: str, vocab_size: int) -> Workload:
     """A built-in workload. Its prompts are random token ids, which are the same in every run."""
-    rng, lengths, ids = random.Random(name), rows(name), prompt_ids(vocab_size)
+    rng, lengths, ids = random.Random(name), rows(name), _prompt_ids(vocab_size)
     prefix = rng.choices(ids, k=BLOCK_TOKENS * len(lengths[0].blocks))
     return [(prefix + rng.choices(ids, k=row.prompt - len(prefix)), row.output) for row in lengths]
 
 
 def tool_results(name: str, vocab_size: int) -> ToolResults:
     """The tokens that each later turn adds after the model's last output. Only `agent` has more than one turn."""
-    rng, ids = random.Random(0), prompt_ids(vocab_size)
+    rng, ids = random.Random(0), _prompt_ids(vocab_size)
     later_turns = AGENT_TURNS - 1 if name == "agent" else 0
     return [[rng.choices(ids, k=TOOL_RESULT_TOKENS) for _ in range(AGENT_CONVERSATIONS)] for _ in range(later_turns)]
 
@@ -74,7 +74,7 @@ def warm_ups(vocab_size: int, max_model_len: int) -> list[Workload]:
     return [[*many, fitted(list(range(1000, 10_000)), 4)], [fitted([7] * 100, 8)]]
 
 
-def prompt_ids(vocab_size: int) -> range:
+def _prompt_ids(vocab_size: int) -> range:
     """All models with a large vocabulary get the same prompts. The lowest and the highest ids are often special."""
     return range(1000, 100_000) if vocab_size >= 100_000 else range(vocab_size)
 

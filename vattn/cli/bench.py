@@ -97,10 +97,9 @@ def bench(
         if model is None:
             raise ConfigError("Give a MODEL to time here, or the --url of a server.")
         SamplingParams(temperature=temperature, top_p=top_p)  # This refuses bad values before the model loads.
-        sampling = {"temperature": temperature, "top_p": top_p}
         files, names = [*(requests or ()), *(more_files or ())], [*map(workloads.checked_name, workload or ())]
         with recording(output, label or "vattn") as record:
-            return _time_engine(model, settings, files, names, runs, one_call, record, **sampling)
+            return _time_engine(model, settings, files, names, runs, one_call, record, temperature, top_p)
 
     import uvloop
 
@@ -129,7 +128,8 @@ def _time_engine(
     runs: int,
     one_call: bool,
     record: results.Record,
-    **sampling: float,
+    temperature: float,
+    top_p: float,
 ) -> None:
     from_files = [(path.stem, workloads.read(path)) for path in files]
     vocab_size = EngineConfig(model, **settings).read_model().vocab_size
@@ -154,6 +154,6 @@ def _time_engine(
 
     with vattn.AsyncLLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
         log.info("Ready in %.1f s.", time.time() - psutil.Process().create_time())
-        asyncio.run(time_all(Timer(llm, **sampling)))
+        asyncio.run(time_all(Timer(llm, temperature, top_p)))
     if refused:
         raise InvalidRequestError("\n".join(refused))
