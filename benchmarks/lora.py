@@ -1,6 +1,6 @@
 """Times the workload `few` with random LoRA adapters: `python -m benchmarks.lora MODEL`. Prints a JSON line a run.
 
-The requests take the adapters in turn, and the warm-up has loaded them. The same engine then runs `few` with none.
+The requests take the adapters in turn, which are on the device beforehand. The same engine then runs `few` with none.
 """
 
 import asyncio

@@ -38,6 +38,8 @@ class Timer:
         are conversations: when all have finished a turn, each goes on with its output and a tool's result appended.
         """
         await self.llm.reset_prefix_cache()
+        if self.adapters:  # The reset took them off the device, and loading them is not part of the time.
+            await self.generate([([0], 1)] * len(self.adapters))
         before, seconds, prompt_tokens, output_tokens = self.llm.stats(), 0.0, 0, 0
         for results in [*(tool_results or ()), None]:
             start = time.perf_counter()
