@@ -20,7 +20,7 @@ from vattn.runtime.config import ServerLimits
 def replica(tmp_path_factory):
     model = save_random_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=32768)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(serve, "get_replica_context", Mock())
+        patch.setattr(serve, "get_replica_context", lambda: Mock(replica_id=Mock(unique_id="only")))
         patch.setattr(gc, "freeze", Mock())
         replica = Replica({"model": model, "device": "cpu"}, ["small"], ServerLimits())
     yield replica

@@ -154,7 +154,7 @@ def test_json_has_a_number_for_minus_infinity(site, stream):
 
 def test_the_serve_handle_takes_adapters_by_name_alone(model, saved, monkeypatch):
     (path, other), (base, merged, _) = saved
-    monkeypatch.setattr(serve, "get_replica_context", Mock())
+    monkeypatch.setattr(serve, "get_replica_context", lambda: Mock(replica_id=Mock(unique_id="only")))
     monkeypatch.setattr(gc, "freeze", Mock())
     settings = NO_TOKENIZER | {"model": model, "lora_modules": [f"sql={path}"]}
 
