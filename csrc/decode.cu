@@ -5,7 +5,8 @@
 // serves long reads best. Each consumer warp attends with one KV head. The MMAs are transposed: tokens are the rows,
 // and the KV head's queries, at most 8, are the columns.
 //
-// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)) and SLOT_TOKENS.
+// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), SLOT_TOKENS, and
+// ADJUSTS_SCORES. Unless that is 1, the kernel ignores its `Scores`.
 
 #if FP8
 #define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
@@ -23,6 +24,11 @@ constexpr int STAGE_BYTES = TILE * PITCH;
 struct Segment {
   int row, req_id, start, end;
   int partial;  // or -1, to write straight to the output
+};
+
+struct Scores {
+  const float* sinks;  // or null. They count only for a whole request; the merge adds them for the others.
+  float softcap;       // or 0
 };
 
 // Which loads of K and V must wait for the kernels before this one.
@@ -80,7 +86,7 @@ INLINE void producer(const TensorMap& keys, const TensorMap& values, bool adjace
 // One segment. A thread's accumulators are for the queries 2 * (lane % 4) and the next. Their rows are lane / 4 and
 // lane / 4 + 8, which are tokens in the scores and dimensions in the output.
 INLINE void consumer(const Segment segment, const u32* q, float* partial_out, float* partial_lse, unsigned short* out,
-                     u32 smem, Pipeline<STAGES> pipeline, u32& n) {
+                     Scores adjust, u32 smem, Pipeline<STAGES> pipeline, u32& n) {
   const int lane = threadIdx.x % 32, kv_head = threadIdx.x / 32;
   u32 queries[DIM / 8];
   q += (segment.row * HEADS + kv_head * GROUP + lane / 4) * (DIM / 2);
@@ -117,8 +123,13 @@ INLINE void consumer(const Segment segment, const u32* q, float* partial_out, fl
     if (lane == 0) pipeline.consumer_release(n);
 
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scores[i] = start + lane / 4 + i / 2 * 8 < segment.end ? (qk[0][i] + qk[1][i]) * SCALE : neg_inf;
+    for (int i = 0; i < 4; ++i) {
+      const auto score = [&] {
+        const float scaled = (qk[0][i] + qk[1][i]) * SCALE;
+        return ADJUSTS_SCORES && adjust.softcap ? capped(scaled, adjust.softcap * LOG2_E) : scaled;
+      };
+      scores[i] = start + lane / 4 + i / 2 * 8 < segment.end ? score() : neg_inf;
+    }
 #pragma unroll
     for (int j = 0; j < 2; ++j) {  // online softmax
       float new_max = fmaxf(row_max[j], fmaxf(scores[j], scores[j + 2]));
@@ -152,6 +163,8 @@ INLINE void consumer(const Segment segment, const u32* q, float* partial_out, fl
     const int head = (segment.partial < 0 ? segment.row : segment.partial) * HEADS + kv_head * GROUP + query;
     if (query >= GROUP) continue;
     if (segment.partial >= 0 && lane < 4) partial_lse[head] = row_max[j] + __log2f(row_sum[j]);
+    if (ADJUSTS_SCORES && adjust.sinks && segment.partial < 0)
+      row_sum[j] += fast_exp2(adjust.sinks[kv_head * GROUP + query] * LOG2_E - row_max[j]);
     const float inverse_sum = 1 / row_sum[j];
 #pragma unroll
     for (int i = 0; i < DIM / 8; ++i) {
@@ -166,7 +179,7 @@ INLINE void consumer(const Segment segment, const u32* q, float* partial_out, fl
 extern "C" __global__ void __launch_bounds__(32 * KV_HEADS + 32, 1)
     decode(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, int adjacent, const u32* q,
            float* partial_out, float* partial_lse, unsigned short* out, const int* partition_starts,
-           const Segment* segments, Waits waits) {
+           const Segment* segments, Waits waits, const float* sinks, float softcap) {
   pdl_launch_dependents();
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
@@ -176,7 +189,8 @@ extern "C" __global__ void __launch_bounds__(32 * KV_HEADS + 32, 1)
   __syncthreads();
   if (threadIdx.x >= 32 * KV_HEADS) return producer(keys, values, adjacent, next, end, waits, smem, pipeline);
   if (next < end && waits != NOTHING) pdl_wait();
-  for (u32 n = 0; next < end; ++next) consumer(*next, q, partial_out, partial_lse, out, smem, pipeline, n);
+  for (u32 n = 0; next < end; ++next)
+    consumer(*next, q, partial_out, partial_lse, out, {sinks, softcap}, smem, pipeline, n);
   // At least one block must wait. Otherwise this kernel could end, and the next one run, before the previous one ends.
   if (blockIdx.x == gridDim.x - 1) pdl_wait();
 }

@@ -8,8 +8,8 @@
 // little padding, however few pairs it has. The kernel is persistent and warp-specialised: one thread loads the weights
 // with TMA, two warps gather the rows of x, and two warpgroups multiply.
 //
-// The launcher defines GATED, MAX_ROWS, MMAS, STAGES, MAX_EXPERTS, and WGMMA(a, b, accumulate), which is a wgmma into
-// `acc` for the template argument ROWS.
+// The launcher defines GATED, ACTIVATE (silu_mul or gelu_mul), MAX_ROWS, MMAS, STAGES, MAX_EXPERTS, and
+// WGMMA(a, b, accumulate), which is a wgmma into `acc` for the template argument ROWS.
 
 #include "hopper.cuh"
 
@@ -164,7 +164,7 @@ INLINE void multiply(WorkTile tile, int k_steps, int width, unsigned short* out,
   for (int i = 0; i < ROWS / 4; ++i) {  // a thread has two pairs in every eight
     const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
     const float *first = acc[0] + at, *last = acc[MMAS - 1] + at;
-    const uint2 run = GATED ? uint2{pack(silu_mul(first[0], first[2]), silu_mul(last[0], last[2]))}
+    const uint2 run = GATED ? uint2{pack(ACTIVATE(first[0], first[2]), ACTIVATE(last[0], last[2]))}
                             : uint2{pack(first[0], first[2]), pack(last[0], last[2])};
     store_run(out + row * width, run, row < ROWS - 16 || row + lane % 4 * 2 < tile.rows);
   }

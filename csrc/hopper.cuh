@@ -169,6 +169,15 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+constexpr float LOG2_E = 1.442695041f;
+
+// A capped score, with an error of up to 2^-11 of it. The two arguments are in the same units.
+INLINE float capped(float score, float cap) {
+  score *= 1 / cap;
+  asm("tanh.approx.f32 %0, %0;" : "+f"(score));
+  return score * cap;
+}
+
 // One warp's [16, 8] += [16, 16] @ [16, 8].
 INLINE void mma(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." MMA_DTYPE "." MMA_DTYPE
@@ -177,10 +186,17 @@ INLINE void mma(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-INLINE float silu_mul(float gate, float up) {
-  float sigmoid = 1 + fast_exp2(gate * -1.442695041f);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return gate * sigmoid * up;
+INLINE float sigmoid(float x) {
+  x = 1 + fast_exp2(x * -LOG2_E);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float silu_mul(float gate, float up) { return gate * sigmoid(gate) * up; }
+
+// GELU's tanh form has the factor (1 + tanh(z)) / 2, which equals sigmoid(2z).
+INLINE float gelu_mul(float gate, float up) {
+  return gate * sigmoid(1.595769122f * (gate + 0.044715f * gate * gate * gate)) * up;
 }
 
 // Rounds two floats to DTYPE, in one register.

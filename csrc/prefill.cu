@@ -12,8 +12,8 @@
 // waiting. If `reserve_sms` says so, a third of the clusters exit at once and leave their SMs to decode.cu.
 //
 // The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), TILE (the tokens in a stage),
-// COPY_TOKENS, QUERY_BYTES (the queries' shared memory, or 0), and two wgmmas: WGMMA_QK into `scores`, and WGMMA_PV
-// into `acc`.
+// COPY_TOKENS, QUERY_BYTES (the queries' shared memory, or 0), SOFTCAP (or 0), SINKS (1 if there are any), and two
+// wgmmas: WGMMA_QK into `scores`, and WGMMA_PV into `acc`.
 
 #if FP8
 #define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
@@ -193,6 +193,12 @@ struct Softmax {
   float scales[2];
   float row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
 
+  INLINE void cap(float (&scores)[TILE / 2]) const {
+    const float caps[2] = {SOFTCAP * LOG2_E / scales[0], SOFTCAP * LOG2_E / scales[1]};  // for the unscaled scores
+#pragma unroll
+    for (int i = 0; i < TILE / 2; ++i) scores[i] = capped(scores[i], caps[i / 2 % 2]);
+  }
+
   // The distance is unsigned, so one comparison masks both the future and what lies before the window.
   INLINE void mask(float (&scores)[TILE / 2], int first_token) const {
 #pragma unroll
@@ -253,7 +259,8 @@ INLINE void zero_tail(int token, u32 tile, int warpgroup) {
 INLINE void wait_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
 INLINE void end_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
-INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned short* out, Stages stages, u32& n) {
+INLINE void consumer(const WorkTile& work, int window, const u32* q, const float* sinks, unsigned short* out,
+                     Stages stages, u32& n) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
   const int first_row = work.first_row + blockIdx.x % 2 * 128 + 16 * warp, row = first_row + lane / 4;
   const auto row_offset = [&](int row) {  // in Q and in the output
@@ -300,6 +307,7 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
     if (tile + 1 < work.end_tile) stages.pipeline(K).consumer_wait(n + 1);
   };
   const auto softmax_step = [&](int tile, bool is_first) {
+    if (SOFTCAP > 0) softmax.cap(scores);
     if (tile * TILE + TILE - 1 > min_position || max_position - tile * TILE >= window)
       softmax.mask(scores, tile * TILE);
     softmax.update(scores, p, acc, is_first);
@@ -333,6 +341,10 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
   for (int j = 0; j < 2; ++j) {
     float row_sum = softmax.row_sum[j];
     for (int offset = 1; offset < 4; offset *= 2) row_sum += __shfl_xor_sync(~0u, row_sum, offset);
+    if (SINKS) {
+      const float sink = sinks[work.kv_head * GROUP + (row + 8 * j) % GROUP];
+      row_sum += fast_exp2(sink * LOG2_E - softmax.row_max[j] * softmax.scales[j]);
+    }
     const float inverse_sum = __fdividef(1, row_sum);
     const auto pair = [&](int i) { return pack(acc[i] * inverse_sum, acc[i + 1] * inverse_sum); };
 #pragma unroll
@@ -345,7 +357,7 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, unsigned sh
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* q,
             unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths,
-            const int* reserve_sms, int spans, int window) {
+            const int* reserve_sms, int spans, int window, const float* sinks) {
   const int clusters = gridDim.x / 2 - (reserve_sms && *reserve_sms ? gridDim.x / 6 : 0);
   if (blockIdx.x / 2 >= clusters) return;
   const Stages stages{shared_memory() + QUERY_BYTES};
@@ -367,7 +379,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     warpgroup_reg_alloc();
     if (threadIdx.x >= 128) end_turn(1);  // warpgroup 0 has the first turn
     WorkTile work;
-    for (u32 n = 0; scheduler.next(work);) consumer(work, window, q, out, stages, n);
+    for (u32 n = 0; scheduler.next(work);) consumer(work, window, q, sinks, out, stages, n);
     cluster_sync();  // this block must not exit while the other may still arrive on its barriers
   }
 }

@@ -52,7 +52,8 @@ class AttentionBackend(ABC):
     replays = False
     """The kernel can run in a CUDA graph: it reads only the spans' tensors, and skips spans that have no queries.
 
-    In a graph the lists are empty, and `max_queries` and `max_length` are only upper bounds.
+    In a graph the lists are empty, and `max_queries` and `max_length` are only upper bounds. The lists are also empty
+    where a slot holds several spans, as in latent attention's prefill.
     """
 
     fp8_head_dims: tuple[int, ...] = ()

@@ -71,8 +71,8 @@ class SplitKvDecode:
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)
         self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
-        if is_hopper(keys.device) and not (adjusts_scores or rope_dim) and hopper_decode.supports(heads, dtype, keys):
-            self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale)
+        if is_hopper(keys.device) and not rope_dim and hopper_decode.supports(heads, dtype, keys):
+            self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale, adjusts_scores)
             self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
         self._plans = DecodePlans(self._grid)
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
@@ -119,11 +119,12 @@ class SplitKvDecode:
         partial_out = q.new_empty(grid.max_partial_results(len(merges), shared), *out.shape[1:], dtype=torch.float32)
         partial_lse = partial_out.new_empty(partial_out.shape[:2])
         if self._hopper and not shared:
-            assert not scores
             waits = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS
             waits = waits if inputs.reserve_sms is None else hopper_decode.Waits.NOTHING
             results = partial_out, partial_lse, out
-            self._hopper(q, keys, values, results, inputs.partition_starts, inputs.segments, waits)
+            self._hopper(
+                q, keys, values, results, inputs.partition_starts, inputs.segments, waits, *(scores or Scores())
+            )
         else:
             common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
             pdl = self._run_triton(split_kv_kernel, self._options, common, out, inputs, scores)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Scores, Spans
+from vattn.workers.attention.expansion import Expansion
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.inputs import DecodeInputs, GroupInputs, PrefillInputs
 from vattn.workers.batch import Batch, BatchShape, SharedPrefix
@@ -47,6 +48,7 @@ class AttentionGroup:
     backend: AttentionBackend
     decode: Decode | None  # None on a CPU, where the back end takes the decodes too
     adjusts_scores: bool = False  # whether its layers may give `scores`
+    expansion: Expansion | None = None  # with latent attention
 
     def plan(self, batch: Batch, prefills: int, shape: BatchShape, in_graph: bool) -> GroupInputs[Ints]:
         """The batch's first `prefills` rows go to the back end. A graph runs decode even for a step that has none."""

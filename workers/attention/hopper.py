@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.attention.backend import AttentionBackend, Scores, Spans
 from vattn.workers.kernels.hopper.prefill import COPY_TOKENS, prefill
 
 
 class HopperPrefill(AttentionBackend):
     tile = COPY_TOKENS
-    slides = replays = True
+    slides = replays = adjusts_scores = True
     fp8_head_dims = (128,)
 
     def attend(
@@ -16,4 +16,4 @@ class HopperPrefill(AttentionBackend):
     ) -> Tensor:
         """`reserve_sms` is from `DecodeInputs`, if decode attention is launched next and runs beside this."""
         tables = spans.cu_seqlens_q, spans.cu_seqlens_k, spans.seqused_k
-        return prefill(q, keys, values, tables, spans.window, reserve_sms)
+        return prefill(q, keys, values, tables, spans.window, *(spans.scores or Scores()), reserve_sms)

@@ -9,8 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from vattn.workers.attention.backend import Scores, Spans
+from vattn.workers.attention.expansion import SAVING_THAT_PAYS_FOR_NO_GRAPH, ExpansionPass
 from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.inputs import AttentionInputs, LastLayerInputs
+from vattn.workers.attention.latent import LatentQkv, Qkv, absorb, rotate_and_cache, to_values
 from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.recurrent.inputs import plan_recurrent
@@ -40,6 +42,12 @@ class Attention:
     @property
     def prefills_in_graphs(self) -> bool:
         return all(group.backend.replays for group in self.groups)
+
+    def prefers_no_graph(self, batch: Batch) -> bool:
+        """Latent attention's expanded form cannot run in a graph, since its shapes depend on the contexts' lengths."""
+        if not (expansion := self.groups[0].expansion) or not (prefills := self.shape_of(batch).prefills):
+            return False
+        return expansion.saving(batch.counts[:prefills], batch.lengths[:prefills]) > SAVING_THAT_PAYS_FOR_NO_GRAPH
 
     def shape_of(self, batch: Batch) -> BatchShape:
         decodes = batch.num_decodes if self.groups[0].decode else 0
@@ -91,14 +99,16 @@ class StepAttention:
     inputs: AttentionInputs[Tensor]
     spans: Sequence[Spans | None]  # for each group; None if the step has no prefills
 
-    def __call__(self, layer: int, qkv: Tensor, scores: Scores | None = None) -> Tensor:
+    def __call__(self, layer: int, qkv: Qkv, scores: Scores | None = None) -> Tensor:
         """Apply RoPE, write K and V to the cache, and attend.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [output rows, heads * head_dim].
-        It has no K and V in a layer that reads another's cache, and no V in latent attention.
+        It has no K and V in a layer that reads another's cache.
         """
         attention, inputs, cache = self.attention, self.inputs, self.attention.layers[layer]
         assert isinstance(cache, AttentionLayer)
+        if isinstance(qkv, LatentQkv):
+            return self._latent(layer, cache, qkv).flatten(1)
         keys, values, rope, index, writes = cache
         group, spans = attention.groups[index], self.spans[index]
         written = (keys, values) if writes else (keys[:, :, :0], values[:, :, :0])
@@ -109,6 +119,30 @@ class StepAttention:
             return group.attend(q[last.output_rows], keys, values, None, last.decode, True, scores).flatten(1)
         out = group.attend(q, keys, values, spans, inputs.groups[index].decode, spans is not None, scores)
         return self.output_rows(layer, out).flatten(1)
+
+    def _latent(self, layer: int, cache: AttentionLayer, qkv: LatentQkv) -> Tensor:
+        """The result is [output rows, heads, value_dim]. The prefills may be expanded, and the rest is absorbed."""
+        inputs, kernels, group = self.inputs, self.attention.kernels, self.attention.groups[cache.group]
+        spans, decode, last = self.spans[cache.group], inputs.groups[cache.group].decode, self._last_layer(layer)
+        q, weights, mixed, first_absorbed = qkv.q, qkv.weights, spans is not None, 0
+        queries = rotate_and_cache(kernels, qkv, cache.rope, inputs.req_ids, inputs.positions, cache.keys)
+        if last and last.decode:
+            q, queries, spans, decode = q[last.output_rows], queries[last.output_rows], None, last.decode
+        out = q.new_empty(len(q), *weights.to_values.shape[:2])
+        if spans and group.expansion and self._expansion_passes:
+            group.expansion.attend(self._expansion_passes, qkv, queries, cache.keys, out)
+            spans, first_absorbed = None, spans.query_starts[-1]
+        if spans or decode:
+            absorb(q[first_absorbed:], weights, queries[first_absorbed:])
+            attended = group.attend(queries, cache.keys, cache.values, spans, decode, mixed)
+            to_values(attended[first_absorbed:], weights, out[first_absorbed:])
+        return out[last.output_rows] if last and not last.decode else out
+
+    @cached_property
+    def _expansion_passes(self) -> list[ExpansionPass]:
+        """A model with latent attention has one group. In a graph, the spans have no lists."""
+        spans, expansion = self.spans[0], self.attention.groups[0].expansion
+        return expansion.plan(spans) if expansion and spans and spans.lengths else []
 
     def gated_delta(
         self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GatedDeltaWeights

@@ -14,6 +14,7 @@ from vattn.kvmem.spec import CacheSpec, LatentSpec, LayerSpec
 from vattn.workers.attention.backend import AttentionBackend
 from vattn.workers.attention.choice import choose_backend
 from vattn.workers.attention.dequantizing import for_fp8_cache
+from vattn.workers.attention.expansion import Expansion, expanded_dim
 from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.step import Attention, AttentionLayer
 from vattn.workers.kernels.dispatch import kernels_for
@@ -87,9 +88,9 @@ def build_attention(
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
             heads, keys = config.model.heads // shard.size, tensors[group.layers[0]][0]
             decode = SplitKvDecode(heads, dtype, keys, num_sms, adjusts_scores, rope_dim)
-        groups.append(
-            AttentionGroup(group.window, geometry.max_tokens, backends[group.spec.head_dim], decode, adjusts_scores)
-        )
+        backend = backends[group.spec.head_dim]
+        expansion = _expansion(config, shard, backend, device) if rope_dim else None
+        groups.append(AttentionGroup(group.window, geometry.max_tokens, backend, decode, adjusts_scores, expansion))
     group_of = {layer: index for index, group in enumerate(kv_groups) for layer in group.layers}
     ropes = rope_tables(config.model, config.max_model_len, device)
     layers = [
@@ -103,6 +104,17 @@ def build_attention(
         assert isinstance(owner, AttentionLayer)
         layers.append(owner._replace(writes=False))
     return Attention(layers, groups, kernels_for(device))
+
+
+def _expansion(config: WorkerConfig, shard: Shard, absorbed: AttentionBackend, device: torch.device) -> Expansion:
+    """Its heads suit more back ends than the absorbed form's do. One that takes a request at a time would be slower."""
+    model, backend = config.model, absorbed
+    assert model.latent
+    if config.attention_backend == "auto":
+        dtype, dim = getattr(torch, config.dtype), expanded_dim(model.latent, model.head_dim)
+        fastest = choose_backend("auto", device, dtype, dim, sliding=False)
+        backend = fastest if fastest.replays else absorbed
+    return Expansion(backend, model.latent, model.head_dim, model.heads // shard.size, config.max_model_len)
 
 
 def recurrent_layer(conv_states: torch.Tensor, states: torch.Tensor, *updates: torch.Tensor) -> RecurrentLayer:

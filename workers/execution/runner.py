@@ -31,9 +31,8 @@ class Runner:
 
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
         """The hidden state of each request's last token, or of every token. Rows of padding may follow."""
-        exact = self.attention.shape_of(batch)
-        graph = graph or self._graph_for(exact, every_token)
-        token_ids = padded(batch.token_ids, (graph or exact).tokens)
+        graph = graph or self._graph_for(batch, every_token)
+        token_ids = padded(batch.token_ids, graph.tokens if graph else len(batch.token_ids))
         inputs = StepInputs(token_ids, self.attention.plan(batch, graph, every_token))
         if self.graphs and graph:
             return self.graphs.run(graph, inputs, functools.partial(self._forward, batch, graph), self._has_adapters)
@@ -43,8 +42,11 @@ class Runner:
         assert self.model
         return self.model.vocabulary.logits(hidden)
 
-    def _graph_for(self, exact: BatchShape, every_token: bool) -> BatchShape | None:
-        return self.graphs.shapes.smallest_for(exact) if self.graphs and not (exact.prefills and every_token) else None
+    def _graph_for(self, batch: Batch, every_token: bool) -> BatchShape | None:
+        exact = self.attention.shape_of(batch)
+        if not self.graphs or (exact.prefills and every_token) or self.attention.prefers_no_graph(batch):
+            return None
+        return self.graphs.shapes.smallest_for(exact)
 
     def _forward(self, batch: Batch, graph: BatchShape | None, inputs: StepInputs[Tensor]) -> Tensor:
         assert self.model

@@ -17,6 +17,18 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor: ...
 
+    def add_norm(
+        self,
+        x: Tensor,
+        update: Tensor,
+        weight: Tensor,
+        eps: float,
+        scale: Tensor | None = None,
+        next_weights: Tensor | None = None,
+    ) -> Tensor | None: ...
+
+    def sum_of_norms(self, a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor: ...
+
     def qk_norm(self, qkv: Tensor, scales: Tensor, eps: float) -> Tensor: ...
 
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor: ...
@@ -26,7 +38,7 @@ class Kernels(Protocol):
     def gelu_mul(self, gate_up: Tensor) -> Tensor: ...
 
     def select_experts(
-        self, logits: Tensor, top_k: int, renormalize: bool, shared: bool = False
+        self, logits: Tensor, top_k: int, renormalize: bool, shared: bool = False, scales: Tensor | None = None
     ) -> tuple[Tensor, Tensor]: ...
 
     def select_grouped_experts(
@@ -54,6 +66,21 @@ class Kernels(Protocol):
         values: Tensor,
         rope_positions: Tensor | None = None,
     ) -> Tensor: ...
+
+    def latent_rope_and_cache(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        norm: Tensor,
+        eps: float,
+        rope: Tensor,
+        interleaved: bool,
+        req_ids: Tensor,
+        positions: Tensor,
+        keys: Tensor,
+        out: Tensor,
+        q_scale: float,
+    ) -> None: ...
 
     def max_logit(self, logits: Tensor) -> tuple[Tensor, Tensor]: ...
 

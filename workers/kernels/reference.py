@@ -19,6 +19,27 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None 
     return (hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
+def add_norm(
+    x: Tensor,
+    update: Tensor,
+    weight: Tensor,
+    eps: float,
+    scale: Tensor | None = None,
+    next_weights: Tensor | None = None,
+) -> Tensor | None:
+    """Add the norm of `update` to x, and multiply the sum by the one number in `scale`, in place.
+
+    With `next_weights`, [count, width], it returns the new x's norm by each of those, as [count, *x.shape].
+    """
+    total = x + rms_norm(update.float(), weight, eps)
+    x.copy_(total if scale is None else total * scale)
+    return None if next_weights is None else rms_norm(x, next_weights[:, None], eps)
+
+
+def sum_of_norms(a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor:
+    return (rms_norm(a.float(), a_weight, eps) + rms_norm(b.float(), b_weight, eps)).to(a.dtype)
+
+
 def qk_norm(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
     """Applies RMSNorm to each head of Q and K, in place. `scales` is [Q's and K's heads, head_dim]."""
     heads = qkv[:, : scales.numel()].unflatten(1, scales.shape)
@@ -48,16 +69,20 @@ def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
     return (gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up + 1)).to(gate_up.dtype)
 
 
-def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+def select_experts(
+    logits: Tensor, top_k: int, renormalize: bool, shared: bool = False, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` likeliest experts, and the weight of each in its output. Both are [tokens, top_k].
 
     If `shared`, the last column of `logits` is the gate of a shared expert, which is the last expert. Every token gets
-    it as one more choice, and its weight is the gate's sigmoid.
+    it as one more choice, and its weight is the gate's sigmoid. `scales` has a factor for each other expert's weight.
     """
     experts = logits.shape[1] - shared
     topk_weights, topk_ids = logits[:, :experts].float().softmax(-1).topk(top_k)
     if renormalize:
         topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
+    if scales is not None:
+        topk_weights = topk_weights * scales[topk_ids]
     if shared:
         topk_ids = F.pad(topk_ids, (0, 1), value=experts)
         topk_weights = torch.cat([topk_weights, logits[:, experts:].float().sigmoid()], 1)
@@ -124,12 +149,11 @@ def rope_and_cache(
     """Rotate Q and K, write K and V at [req_id, position], and return Q as [tokens, heads, head_dim].
 
     If `rope` is narrower than a head, only that many of each head's first dimensions are rotated. `qkv` may be some of
-    the columns of a wider tensor. It has no V if the values are a part of the keys, as in latent attention.
-    `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
+    the columns of a wider tensor. `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
     """
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.unflatten(1, (-1, head_dim))
-    q_heads = heads.shape[1] - kv_heads * (2 if values.shape == keys.shape else 1)
+    q_heads = heads.shape[1] - 2 * kv_heads
     cos, sin = rope[positions if rope_positions is None else rope_positions, None].chunk(2, dim=-1)
     x1, x2, rest = heads[:, : q_heads + kv_heads].tensor_split([rope.shape[1] // 2, rope.shape[1]], dim=-1)
     rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=-1).to(qkv.dtype)
@@ -137,6 +161,35 @@ def rope_and_cache(
         if new.numel():
             cache[req_ids, positions] = new.clamp(-FP8_MAX, FP8_MAX).to(FP8) if cache.dtype == FP8 else new
     return rotated[:, :q_heads]
+
+
+def latent_rope_and_cache(
+    q: Tensor,
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    rope: Tensor,
+    interleaved: bool,
+    req_ids: Tensor,
+    positions: Tensor,
+    keys: Tensor,
+    out: Tensor,
+    q_scale: float,
+) -> None:
+    """Write each token's vector at [req_id, position]: its rotated key, and then its normed latent vector.
+
+    q is the queries' part to rotate, [tokens, heads, rope_dim], and `out` gets it rotated and scaled. `kv` has the
+    latent vector first and the key second. All three may be some of the last dimension of a wider tensor.
+    """
+    cos, sin = rope[positions, None].chunk(2, dim=-1)
+    latent, key = kv.tensor_split([len(norm)], 1)
+
+    def rotated(x: Tensor) -> Tensor:
+        x1, x2 = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
+
+    out.copy_(rotated(q) * q_scale)
+    keys[req_ids, positions] = torch.cat([rotated(key[:, None]).to(kv.dtype), rms_norm(latent, norm, eps)[:, None]], 2)
 
 
 def max_logit(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,20 @@ class Normed(Deferred):
         partial_sums, self.partial_sums = self.partial_sums, None
         return kernels_for(self.x.device).rms_norm(self.x, self.weight, self.eps, partial_sums)
 
+    def add_to_residual(self, residual: Tensor) -> None:
+        self.add_to(residual)
+
+    def add_to(
+        self, residual: Tensor, scale: Tensor | None = None, next_weights: Tensor | None = None
+    ) -> Tensor | None:
+        """The kernel `add_norm`, which can also scale the sum and apply the norms that read it next."""
+        assert self.partial_sums is None
+        return kernels_for(self.x.device).add_norm(residual, self.x, self.weight, self.eps, scale, next_weights)
+
+    def __add__(self, other: "Normed") -> Tensor:
+        assert self.partial_sums is other.partial_sums is None
+        return kernels_for(self.x.device).sum_of_norms(self.x, self.weight, other.x, other.weight, self.eps)
+
     def compute_for_fp8(self) -> Tensor | Fp8Activations:
         if len(self) <= MAX_UNQUANTIZED_ROWS or self.partial_sums is not None:
             return self.compute()

@@ -15,7 +15,7 @@ from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.parameter import Parameter, Source, whole
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.layers.context import LayerContext
-from vattn.workers.layers.deferred import Deferred, Residual
+from vattn.workers.layers.deferred import Residual
 from vattn.workers.layers.experts import MixtureOfExperts
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.linear import Split, replicated_linear
@@ -27,9 +27,12 @@ from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.models.gemma3 import embedding_scale, rounded_sqrt
 
 
-def _scale(context: LayerContext, name: str, size: int, factor: float = 1) -> Tensor:
-    source = Source(name, (size,), range(size), factor=factor, dummy_value=1)
-    return context.quant.declare_tensor(Parameter([source], torch.float32))
+def _scale(name: str, size: int, factor: float = 1) -> Source:
+    return Source(name, (size,), range(size), factor=factor, dummy_value=1)
+
+
+def _in_float32(context: LayerContext, *sources: Source) -> Tensor:
+    return context.quant.declare_tensor(Parameter(sources, torch.float32))
 
 
 class QkvProjection(NormedQkvProjection):
@@ -54,14 +57,9 @@ class QkvProjection(NormedQkvProjection):
 
 
 class Experts(MixtureOfExperts):
-    """The router and the experts each have a norm of their own."""
-
     def __init__(self, context: LayerContext, name: str) -> None:
         super().__init__(context, name)
-        hidden, self._eps = context.config.hidden_size, context.config.norm_eps
-        self._router_scale = _scale(context, f"{name}.router.scale", hidden, factor=hidden**-0.5)
-        self._expert_scales = _scale(context, f"{name}.router.per_expert_scale", self._moe.experts)
-        self._pre_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm_2")
+        self._expert_scales = _in_float32(context, _scale(f"{name}.router.per_expert_scale", self._moe.experts))
 
     def _declare_mlp(self, context: LayerContext, name: str) -> ExpertMlp:
         return ExpertMlp("gelu")
@@ -70,10 +68,12 @@ class Experts(MixtureOfExperts):
         weight = whole(f"{name}.router.proj.weight", self._moe.experts, context.config.hidden_size)
         return context.quant.declare_unquantized_matmul(Parameter([weight]))
 
-    def compute(self, x: Tensor) -> Tensor:
-        topk_ids, topk_weights = self._routes(self._router(Normed(x, self._router_scale, self._eps).compute()))
-        topk_weights = topk_weights * self._expert_scales[topk_ids]
-        return self._shard.all_reduce(self._experts(self._pre_norm(x).compute(), topk_ids, topk_weights))
+    def mix(self, for_router: Tensor, x: Tensor) -> Tensor:
+        """The router and the experts each have a norm of their own."""
+        return self._shard.all_reduce(self._experts(x, *self._routes(self._router(for_router))))
+
+    def _routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernels.select_experts(logits, self._moe.top_k, self._moe.renormalize, scales=self._expert_scales)
 
 
 class LayerEmbeddings:
@@ -105,7 +105,7 @@ class LayerInput:
         self._projection = replicated_linear(context, size, {f"{name}.per_layer_projection": hidden})
         self._norm = RmsNorm(context, f"{name}.post_per_layer_input_norm")
 
-    def __call__(self, x: Tensor, embedding: Tensor) -> Deferred:
+    def __call__(self, x: Tensor, embedding: Tensor) -> Normed:
         return self._norm(self._projection(F.gelu(self._gate(x), approximate="tanh") * embedding))
 
 
@@ -118,7 +118,12 @@ class Block:
         self.qkv_proj = QkvProjection(context, f"{name}.self_attn", layer)
         self.o_proj = OutputProjection(context, f"{name}.self_attn", config.attention_bias)
         self.post_attention_norm = RmsNorm(context, f"{name}.post_attention_layernorm")
-        self.pre_mlp_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm")
+        hidden = config.hidden_size
+        norms = [_scale(f"{name}.pre_feedforward_layernorm.weight", hidden)]
+        if config.moe:
+            norms.append(_scale(f"{name}.router.scale", hidden, factor=hidden**-0.5))
+            norms.append(_scale(f"{name}.pre_feedforward_layernorm_2.weight", hidden))
+        self.pre_mlp_norms = _in_float32(context, *norms).view(-1, hidden)  # the MLP's, the router's and the experts'
         self.mlp = GatedMlp(context, f"{name}.mlp", "gelu", config.intermediate_size * (2 if is_wide else 1))
         self.experts = Experts(context, name) if config.moe else None
         if self.experts:
@@ -126,14 +131,20 @@ class Block:
             self.experts_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm_2")
         self.post_mlp_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm")
         self.layer_input = LayerInput(context, name, input_size) if input_size else None
-        self.scale = _scale(context, f"{name}.layer_scalar", 1)
+        self.scale = _in_float32(context, _scale(f"{name}.layer_scalar", 1))
 
-    def feed_forward(self, x: Residual) -> Deferred:
-        dense = self.mlp(self.pre_mlp_norm(x))
-        if not self.experts:
-            return self.post_mlp_norm(dense)
-        sparse = self.experts_norm(self.experts.compute(x.tensor)).compute()
-        return self.post_mlp_norm(self.dense_norm(dense).compute() + sparse)
+    def after_attention(self, x: Tensor, attended: Tensor, embedding: Tensor | None) -> None:
+        """The rest of the block, in place on the residual x."""
+        normed = self.post_attention_norm(self.o_proj(attended)).add_to(x, next_weights=self.pre_mlp_norms)
+        assert normed is not None
+        update = self.mlp(normed[0]).compute()
+        if self.experts:
+            update = self.dense_norm(update) + self.experts_norm(self.experts.mix(normed[1], normed[2]))
+        last = self.post_mlp_norm(update)
+        if self.layer_input and embedding is not None:
+            last.add_to(x)
+            last = self.layer_input(x, embedding)
+        last.add_to(x, self.scale)
 
 
 class Gemma4:
@@ -158,9 +169,5 @@ class Gemma4:
             attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))
             embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
             x.tensor = attention.output_rows(layer, x.tensor)
-            x += block.post_attention_norm(block.o_proj(attended))
-            x += block.feed_forward(x)
-            if block.layer_input and embedding is not None:
-                x += block.layer_input(x.tensor, embedding)
-            x.tensor *= block.scale
+            block.after_attention(x.tensor, attended, embedding)
         return self.norm(x).compute()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.attention.backend import Scores
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.parameter import Parameter, Source, Stacked, whole
 from vattn.workers.kernels.expert_mlp import ExpertMlp
@@ -58,5 +59,5 @@ class GptOss(Llama):
     def build_mlp(self, context: LayerContext, layer: int) -> Experts:
         return Experts(context, f"model.layers.{layer}.mlp")
 
-    def attend_with(self, attention: StepAttention) -> Callable[[int, Tensor], Tensor]:
+    def attend_with(self, attention: StepAttention) -> Callable[[int, Qkv], Tensor]:
         return lambda layer, qkv: attention(layer, qkv, self._scores[layer])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Activations, Deferred, Residual
@@ -16,13 +17,13 @@ from vattn.workers.layers.norm import RmsNorm
 from vattn.workers.layers.projections import OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
 
-Projections = tuple[Callable[[Activations], Tensor], Callable[[Tensor], Deferred]]  # before attention, and after it
+Projections = tuple[Callable[[Activations], Qkv], Callable[[Tensor], Deferred]]  # before attention, and after it
 
 
 @dataclass
 class Block:
     attention_norm: RmsNorm
-    qkv_proj: Callable[[Activations], Tensor]
+    qkv_proj: Callable[[Activations], Qkv]
     o_proj: Callable[[Tensor], Deferred]
     mlp_norm: RmsNorm
     mlp: GatedMlp | MixtureOfExperts
@@ -52,7 +53,7 @@ class Llama:
     def build_mlp(self, context: LayerContext, layer: int) -> GatedMlp | MixtureOfExperts:
         return GatedMlp(context, f"model.layers.{layer}.mlp")
 
-    def attend_with(self, attention: StepAttention) -> Callable[[int, Tensor], Tensor]:
+    def attend_with(self, attention: StepAttention) -> Callable[[int, Qkv], Tensor]:
         """What a layer calls for attention in this step, with its number and its Q, K and V."""
         return attention
 

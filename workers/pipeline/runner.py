@@ -29,7 +29,7 @@ class StageRunner(Runner):
 
     def run(self, batch: Batch, every_token: bool = False, graph: BatchShape | None = None) -> Tensor:
         """Before the last stage, the result is the residual stream of every token."""
-        graph, tokens = graph or self._graph_for(self.attention.shape_of(batch), every_token), len(batch.token_ids)
+        graph, tokens = graph or self._graph_for(batch, every_token), len(batch.token_ids)
         if not self._is_first:
             self._received = self._receive(tokens, graph)
         if self._is_last:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.attention.inputs import AttentionInputs
+from vattn.workers.attention.latent import LatentQkv, Qkv, rotate_and_cache
 from vattn.workers.attention.step import Attention, AttentionLayer, StepAttention
 from vattn.workers.batch import LAST_SAMPLED, Batch, BatchShape
 from vattn.workers.execution.graphs import StepInputs
@@ -169,7 +170,10 @@ class SpeculativeRunner:
             )
         )
 
-    def _write_drafters_cache(self, req_ids: Tensor, positions: Tensor, qkv: Tensor) -> None:
+    def _write_drafters_cache(self, req_ids: Tensor, positions: Tensor, qkv: Qkv) -> None:
         layer = self._draft_attention and self._draft_attention.layers[0]
         assert isinstance(layer, AttentionLayer)
-        self._kernels.rope_and_cache(qkv, layer.rope, req_ids, positions, layer.keys, layer.values)
+        if isinstance(qkv, LatentQkv):
+            rotate_and_cache(self._kernels, qkv, layer.rope, req_ids, positions, layer.keys)
+        else:
+            self._kernels.rope_and_cache(qkv, layer.rope, req_ids, positions, layer.keys, layer.values)

@@ -104,7 +104,9 @@ class TargetRunner:
         self.run("forward", graph, inputs, functools.partial(self._forward, rows, graph, model))
 
     def graph_for(self, batch: Batch) -> BatchShape | None:
-        return self.shapes.smallest_for(self.attention.shape_of(batch)) if self.shapes else None
+        if not self.shapes or self.attention.prefers_no_graph(batch):
+            return None
+        return self.shapes.smallest_for(self.attention.shape_of(batch))
 
     def plan_runs(self, batch: DraftedBatch, graph: BatchShape | None) -> Ints | None:
         if not (self._states and batch.drafts.any()):

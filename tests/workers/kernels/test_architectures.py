@@ -62,6 +62,15 @@ def launch_rope(gpu, cache_dtype, rotary_dim=DIM):
     kernels_for(gpu.device).rope_and_cache(qkv, rope, ids, ids, *cache(gpu, cache_dtype))
 
 
+def launch_latent_rope(gpu):
+    """With the shapes of GLM-4.7-Flash."""
+    q, kv, ids = gpu.empty(8, 20, 256)[:, :, 192:], gpu.empty(8, 1344)[:, :576], gpu.empty(8, dtype=I32)
+    places = ids, ids, gpu.empty(256, 8192, 47, 1, 576)[:, :, 1], gpu.empty(8, 20, 576)[:, :, :64]
+    kernels_for(gpu.device).latent_rope_and_cache(
+        q, kv, gpu.empty(512), 1e-6, gpu.empty(8192, 64, dtype=F32), True, *places, 1.5
+    )
+
+
 def launch_moe(gpu, kernels, tokens, gate_up, down):
     routes = kernels_for(gpu.device).select_experts(gpu.empty(tokens, EXPERTS), TOP_K, True)
     kernels.fused_moe(gpu.empty(tokens, EXPERT_HIDDEN), *routes, gate_up, down)
@@ -132,12 +141,15 @@ def launch_16_and_32_bit_kernels(gpu):
     kernels, x, norm = kernels_for(gpu.device), gpu.empty(8, HIDDEN), gpu.empty(HIDDEN)
     kernels.rms_norm(x, norm, 1e-5)
     kernels.rms_norm(x, norm, 1e-5, gpu.empty(4, 8, HIDDEN))
+    kernels.add_norm(x, x, norm, 1e-6, gpu.empty(1, dtype=F32), gpu.empty(3, HIDDEN, dtype=F32))
+    kernels.sum_of_norms(x, norm, x, norm, 1e-6)
     kernels.qk_norm(gpu.empty(8, 40 * 128), gpu.empty(36, 128, dtype=F32), 1e-6)
     kernels.silu_mul(gpu.empty(8, 2 * INNER))
     kernels.gelu_mul(gpu.empty(8, 2 * INNER))
     kernels.sigmoid_mul(gpu.empty(8, 3 * HIDDEN)[:, -HIDDEN:], x)
     launch_rope(gpu, BF16)
     launch_rope(gpu, BF16, rotary_dim=32)
+    launch_latent_rope(gpu)
     setting = gpu.empty(8, dtype=F32)
     kernels.max_logit(gpu.empty(8, VOCAB))
     kernels.sample(gpu.empty(8, VOCAB), setting, setting, setting, gpu.empty(8, 2, dtype=I32))

@@ -100,6 +100,13 @@ def test_grouped_routing_with_a_padding_row(gpu, experts, groups, top_groups, to
     assert len(set(topk_ids[5].tolist()) & set(range(experts + shared))) == top_k + shared
 
 
+def test_each_expert_may_scale_its_weight(gpu):
+    logits, scales = randn(3, 20, dtype=F32), randn(20, dtype=F32)
+    topk_ids, unscaled = reference.select_experts(logits, 4, True)
+    for kernels in reference, gpu:
+        assert_near(kernels.select_experts(logits, 4, True, scales=scales)[1], unscaled * scales[topk_ids])
+
+
 def test_equal_logits_go_to_the_first_experts(gpu):
     logits = torch.ones_like(randn(1, 40, dtype=HALF))
     logits[0, 33] = 2
@@ -134,6 +141,15 @@ def test_each_row_of_hoppers_table(gpu, limit, width, inner):
     assert choose_tiles(tokens, top_k + 1, weights[1]) is TILES_HOPPER[limit]
     x = randn(max(tokens - 1, 1), width, dtype=HALF)
     check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, True, TILES_HOPPER[limit])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [24, 2000])
+def test_gemma_4s_experts(gpu, tokens):
+    x, weights, mlp = 2 * randn(tokens, 2816, dtype=HALF), random_experts(32, 2816, 704), ExpertMlp("gelu")
+    topk_ids, topk_weights = reference.select_experts(randn(tokens, 32, dtype=F32), 8, True)
+    want = reference.fused_moe(x.float(), topk_ids, topk_weights, *(each.float() for each in weights), mlp=mlp)
+    assert_near(gpu.fused_moe(x, topk_ids.int(), topk_weights, *weights, mlp=mlp), want)
 
 
 @pytest.mark.parametrize("tokens", [3, 700])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.workers.kernels.support import exact_attention, filled_cache, spans_of
+from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.step import Attention, AttentionLayer
@@ -69,12 +70,12 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
                 *skinny_matmul._kernels.__wrapped__(*types).values(),
                 *tiled_matmul._kernels.__wrapped__(*types).values(),
             ]
-            kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1))
+            kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1, types[1] == FP8))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
-        kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256))
+        kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256, softcap=50, sinks=True))
         kernels += narrow_matmul._kernels.__wrapped__(F16).values()
-        for dtype, gated in (BF16, True), (F16, False):
-            kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), gated))
+        for dtype, activation in (BF16, "gelu"), (F16, None):
+            kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), activation))
         for drafts in 0, 1:
             sizes = {"K_HEADS": 2, "V_HEADS": 4, "CONV_SLOT_STRIDE": 4096, "SLOT_STRIDE": 1 << 20, "UPDATE_SIZE": 260}
             kernels.append(delta_decode._kernel.__wrapped__(BF16, DRAFTS=drafts, DEFERRED=3, L2_EPS=1e-6, **sizes))
@@ -181,6 +182,36 @@ def test_prefill_of_ragged_spans_with_windows_and_padding(randn, heads, kv_heads
             assert_near(
                 got[:-3], exact_attention(stored_as(q, stored)[2], keys, values, replace(spans, window=window))[:-3]
             )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "stored", "softcap", "has_sinks"),
+    [(64, 8, 64, BF16, None, True), (8, 4, 256, BF16, 1.5, False), (24, 8, 128, FP8, 3.0, True)],
+)
+def test_capped_scores_and_sinks_in_prefill_and_decoding(randn, heads, kv_heads, dim, stored, softcap, has_sinks):
+    from vattn.workers.attention.decode import SplitKvDecode
+
+    counts, lengths = [2, 130, 700, 1, 1, 1], [2, 130, 3000, 1, 20, 5000]  # the last decode has several segments
+    scores = Scores(softcap, 4 + 2 * randn(heads, dtype=torch.float32) if has_sinks else None)
+    cache, req_ids = filled_cache(lengths, kv_heads, dim, stored, tile=prefill.COPY_TOKENS)
+    with cache:
+        exact, keys, values = (
+            stored_as(2 * randn(835, heads, dim, dtype=BF16), stored)[2],
+            cache.keys[1],
+            cache.values[1],
+        )
+        q, split_kv = exact.to(BF16), SplitKvDecode(heads, BF16, keys, 132, adjusts_scores=True)
+        assert split_kv._hopper
+        for window in None, 128:
+            prefills, spans = (
+                replace(spans_of(req_ids[:n], counts[:n], lengths[:n], keys.shape[1]), window=window, scores=scores)
+                for n in (3, 6)
+            )
+            got = HopperPrefill().attend(q, keys, values, prefills)
+            tables = split_kv.plan(np.array(req_ids[3:]), np.array(lengths[3:]), [], 4, window, first_row=832)
+            split_kv(q, keys, values, got, upload_nested(q.device, tables), True, scores)
+            assert_near(got, exact_attention(exact, keys, values, spans))
 
 
 @pytest.mark.gpu

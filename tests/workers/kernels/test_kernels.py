@@ -54,6 +54,22 @@ def test_a_norm_first_adds_partial_sums_to_its_input(gpu, count, rows, width, dt
         assert_near(changed, whole)
 
 
+@pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 2816, HALF), (5, 577, torch.float32)])
+def test_norms_that_are_added_to_the_residual_or_to_each_other(gpu, rows, width, dtype):
+    x, update, other = randn(3, rows, width, dtype=dtype)
+    weight, next_weights = randn(width, dtype=dtype), randn(3, width, dtype=torch.float32)
+    total, scale = x + reference.rms_norm(update.float(), weight, 0.1), torch.tensor([0.3], device=DEVICE)
+    for kernels in gpu, reference:
+        changed = x.clone()
+        assert kernels.add_norm(changed, update, weight, 0.1) is None
+        assert_near(changed, total)
+        normed = kernels.add_norm(changed := x.clone(), update, weight, 0.1, scale, next_weights)
+        assert_near(changed, 0.3 * total)
+        assert_near(normed.flatten(0, 1), torch.cat([reference.rms_norm(0.3 * total, w, 0.1) for w in next_weights]))
+        both = kernels.sum_of_norms(update, weight, 3 * other, next_weights[0], 0.1)
+        assert_near(both, total - x + reference.rms_norm(3 * other.float(), next_weights[0], 0.1))
+
+
 @pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
 def test_the_qk_norm_leaves_v_alone(gpu, heads, dim, dtype):
     qkv, scales = randn(5, (heads + 2) * dim, dtype=dtype), randn(heads, dim, dtype=torch.float32)
@@ -89,18 +105,32 @@ def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, ro
         assert_near(got.flatten(0, 3), want.flatten(0, 3))
 
 
-@pytest.mark.parametrize("kv_heads", [0, 1], ids=["another layer's cache", "latent"])
-def test_rope_without_v(gpu, kv_heads):
+def test_rope_for_a_layer_that_reads_anothers_cache(gpu):
     qkv, rope = randn(2, 3 * 80, dtype=HALF), randn(16, 16, dtype=torch.float32)
-    places, got = (ints([2, 0]), ints([3, 15])), randn(3, 16, 2, 80, dtype=HALF)
-    want = got.clone()
-    q, want_q = (
-        kernels.rope_and_cache(qkv, rope, *places, cache[:, :, :kv_heads], cache[:, :, :kv_heads, 16 * kv_heads :])
-        for kernels, cache in ((gpu, got), (reference, want))
-    )
-    assert q.shape == (2, 3 - kv_heads, 80)
+    places, cache = (ints([2, 0]), ints([3, 15])), randn(3, 16, 2, 80, dtype=HALF)
+    before, no_heads = cache.clone(), cache[:, :, :0]
+    q, want_q = (kernels.rope_and_cache(qkv, rope, *places, no_heads, no_heads) for kernels in (gpu, reference))
+    assert q.shape == (2, 3, 80)
     assert_near(q, want_q)
-    assert_near(got.flatten(0, 2), want.flatten(0, 2))
+    assert torch.equal(cache, before)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope_dim", "interleaved", "dtype"),
+    [(20, 512, 64, True, HALF), (3, 40, 12, False, torch.float32)],
+)
+def test_latent_rope_writes_the_cache_but_not_for_padding(gpu, heads, rank, rope_dim, interleaved, dtype):
+    q, kv = randn(4, heads, 24 + rope_dim, dtype=dtype)[:, :, 24:], randn(4, rank + rope_dim + 48, dtype=dtype)[:, :-48]
+    norm, rope = randn(rank, dtype=dtype), randn(16, rope_dim, dtype=torch.float32)
+    req_ids, positions = ints([2, 2, 0, -1]), ints([3, 4, 15, 0])
+    got, got_q = randn(4, 16, 2, 1, rope_dim + rank, dtype=dtype), randn(4, heads, rope_dim + rank, dtype=dtype)
+    want, want_q = got.clone(), got_q.clone()
+    for kernels, cache, out, n in (gpu, got, got_q, 4), (reference, want, want_q, 3):
+        places = req_ids[:n], positions[:n], cache[1:, :, 1], out[:n, :, :rope_dim]
+        kernels.latent_rope_and_cache(q[:n], kv[:n], norm, 0.1, rope, interleaved, *places, 1.5)
+    for part in slice(rope_dim), slice(rope_dim, None):
+        assert_near(got_q[:3, :, part].flatten(0, 1), want_q[:3, :, part].flatten(0, 1))
+        assert_near(got[..., part].flatten(0, 3), want[..., part].flatten(0, 3))
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])

@@ -58,7 +58,11 @@ def test_a_matmul_widens_its_weights(encoding, group_size, rows, outputs, inputs
     x, bias = randn(rows, inputs, dtype=HALF), randn(outputs, dtype=HALF) if biased else None
     got = gpu.matmul(x, weight, bias)
     assert got.dtype == HALF
-    assert_near(got, reference.matmul(x.float(), weight, bias.float() if biased else None))
+    exact = x.float(), weight, bias.float() if biased else None
+    assert_near(got, reference.matmul(*exact))
+    if rows < 100 or not INTERPRETED:
+        assert_near(gpu.partial_sums(x, weight, bias).sum(0).to(HALF), reference.matmul(*exact))
+        assert_near(gpu.silu_gated(x, weight, bias), reference.silu_gated(*exact))
     assert INTERPRETED or torch.equal(gpu.matmul(x, weight, bias), got), "the same inputs gave other bits"
 
 

@@ -15,6 +15,7 @@ def lop3(a, b, c, table):
 
 
 INSTRUCTIONS = {"shl.b32": operator.lshift, "shr.b32": operator.rshift, "and.b32": operator.and_, "lop3.b32": lop3}
+INSTRUCTIONS["mul.lo.u32"] = operator.mul
 
 
 def run_ptx(ptx, argument):

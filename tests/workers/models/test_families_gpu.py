@@ -92,7 +92,7 @@ def test_qwen3_5_resumes_from_its_snapshots(tmp_path):
         ),
     ],
 )
-def test_real_heads_that_need_the_triton_kernels(tmp_path, family, shape):
+def test_real_heads_that_are_wide_or_latent_or_adjust_their_scores(tmp_path, family, shape):
     assert_within_bfloat16_error(save_family(tmp_path, family, **CALM | shape), attention_backend="auto")
 
 

@@ -29,17 +29,29 @@ def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
 
 @functools.cache
 def _kernel(
-    dtype: torch.dtype, stored: torch.dtype, heads: int, tokens: int, kv_heads: int, dim: int, scale: float
+    dtype: torch.dtype,
+    stored: torch.dtype,
+    heads: int,
+    tokens: int,
+    kv_heads: int,
+    dim: int,
+    scale: float,
+    adjusts_scores: bool,
 ) -> Kernel:
     macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
     stage_bytes = TILE * (2 * kv_heads * dim * stored.itemsize + SWIZZLE_BYTES)
-    return Kernel("decode", 32 * kv_heads + 32, stage_bytes, macros | {"SLOT_TOKENS": tokens})
+    return Kernel(
+        "decode",
+        32 * kv_heads + 32,
+        stage_bytes,
+        macros | {"SLOT_TOKENS": tokens, "ADJUSTS_SCORES": int(adjusts_scores)},
+    )
 
 
 class DecodeAttention:
-    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float) -> None:
+    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float, adjusts_scores: bool) -> None:
         """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
-        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale)
+        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale, adjusts_scores)
         self._token_bytes = keys.shape[2:].numel() * keys.element_size()
 
     def __call__(
@@ -51,9 +63,12 @@ class DecodeAttention:
         partition_starts: Tensor,
         segments: Tensor,
         waits: Waits,
+        softcap: float | None,
+        sinks: Tensor | None,
     ) -> None:
         """As `SplitKvDecode`, before its merge. `results` are partial_out, partial_lse and the output."""
         size = self._token_bytes
         adjacent = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
         maps = token_map(keys, 2 * size if adjacent else size), token_map(values, size)
-        self._kernel(len(partition_starts) - 1, *maps, adjacent, q, *results, partition_starts, segments, waits)
+        tables, scores = (partition_starts, segments, waits), (sinks, float(softcap or 0))
+        self._kernel(len(partition_starts) - 1, *maps, adjacent, q, *results, *tables, *scores)

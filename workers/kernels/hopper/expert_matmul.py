@@ -9,6 +9,7 @@ from torch import Tensor
 from vattn.workers.kernels.hopper.compiler import MAX_SHARED_BYTES, PTX_TYPES, Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, wgmma_macro
 
+ACTIVATIONS = ("silu", "gelu")
 MAX_EXPERTS = 768
 MAX_X_BYTES = 1 << 32  # the kernel finds x's rows by 32-bit offsets
 
@@ -27,29 +28,32 @@ def supports(down: Tensor, pairs: int) -> bool:
 
 
 @functools.cache
-def kernel_for(dtype: torch.dtype, tile: ExpertTile, gated: bool) -> Kernel:
+def kernel_for(dtype: torch.dtype, tile: ExpertTile, activation: str | None) -> Kernel:
     name = "WGMMA(a, b, accumulate)"
     cases = (
         f"if constexpr (ROWS == {rows}) {wgmma_macro('WGMMA', dtype, 'acc', rows)[name]};"
         for rows in range(16, tile.max_rows + 1, 16)
     )
-    macros = dtype_macros(dtype, dtype) | {name: " ".join(cases), "GATED": int(gated), "MAX_EXPERTS": MAX_EXPERTS}
+    macros = dtype_macros(dtype, dtype) | {name: " ".join(cases), "MAX_EXPERTS": MAX_EXPERTS}
+    macros |= {"GATED": int(bool(activation)), "ACTIVATE": f"{activation or 'silu'}_mul"}
     macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas}
     stage_bytes = (128 * tile.mmas + tile.max_rows) * SWIZZLE_BYTES
     return Kernel("expert_matmul", 384, stage_bytes, macros, MAX_SHARED_BYTES - 4 * MAX_EXPERTS)
 
 
-def expert_matmul(x: Tensor, weight: Tensor, ranges: Tensor, tokens: Tensor, tile: ExpertTile, gated: bool) -> Tensor:
+def expert_matmul(
+    x: Tensor, weight: Tensor, ranges: Tensor, tokens: Tensor, tile: ExpertTile, activation: str | None = None
+) -> Tensor:
     """A row for each pair. `ranges` has each expert's first pair and their number, and `tokens` has each pair's token.
 
-    If `gated`, x has a row for each token, and the result has gone through `silu_mul`. The second matmul must be
-    launched straight after that one, with its result as x.
+    The first matmul has one of the ACTIVATIONS, and its x has a row for each token. The second must be launched
+    straight after it, with its result as x.
     """
-    experts, channels, inputs = weight.shape
+    (experts, channels, inputs), gated = weight.shape, bool(activation)
     width, run = (channels // 2, tile.mmas) if gated else (channels, 2 * tile.mmas)
     k_steps = inputs * weight.element_size() // SWIZZLE_BYTES
     out = x.new_empty(len(tokens), width)
     weight_map = groups_map(weight.flatten(0, 1), 8, 1, width if gated else 1, run)
-    kernel = kernel_for(x.dtype, tile, gated)
+    kernel = kernel_for(x.dtype, tile, activation)
     kernel(num_sms(x.device), weight_map, x.contiguous(), tokens, ranges, out, experts, width, k_steps)
     return out

@@ -15,12 +15,20 @@ NO_WINDOW = 2**31 - 1
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype, stored: torch.dtype, heads: int, kv_heads: int, dim: int) -> Kernel:
+def _kernel(
+    dtype: torch.dtype,
+    stored: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    softcap: float = 0,
+    sinks: bool = False,
+) -> Kernel:
     pv_dtype = dtype if stored == dtype else torch.float16  # the kernel converts an FP8 V to float16
     # The tokens in a stage, and the shared memory for queries that are too long for the registers.
     tile, query_bytes = (128, 0) if dim <= 128 else (64, BLOCK_ROWS * dim * dtype.itemsize)
     macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim}
-    macros |= {"TILE": tile, "QUERY_BYTES": query_bytes}
+    macros |= {"TILE": tile, "QUERY_BYTES": query_bytes, "SOFTCAP": f"{float(softcap)}f", "SINKS": int(sinks)}
     macros |= {"COPY_TOKENS": COPY_TOKENS, "SCALE": f"{dim**-0.5 * math.log2(math.e)}f"}
     macros |= wgmma_macro("WGMMA_QK", stored, "scores", tile, a_in_registers=not query_bytes)
     macros |= wgmma_macro("WGMMA_PV", pv_dtype, "acc", dim, a_in_registers=True, transpose_b=True)
@@ -33,6 +41,8 @@ def prefill(
     values: Tensor,
     tables: tuple[Tensor, Tensor, Tensor],
     window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
     reserve_sms: Tensor | None,
 ) -> Tensor:
     """`tables` has FlashAttention's cu_seqlens_q, cu_seqlens_k and seqused_k.
@@ -41,7 +51,7 @@ def prefill(
     """
     q, out = q.contiguous(), q.new_empty(q.shape)
     maps = (tensor_map(cache.view(-1, cache.shape[2:].numel()), COPY_TOKENS) for cache in (keys, values))
-    kernel = _kernel(q.dtype, keys.dtype, q.shape[1], *keys.shape[2:])
+    kernel = _kernel(q.dtype, keys.dtype, q.shape[1], keys.shape[2], keys.shape[3], softcap or 0, sinks is not None)
     blocks = num_sms(q.device) // 2 * 2  # in clusters of two
-    kernel(blocks, *maps, q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW)
+    kernel(blocks, *maps, q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW, sinks)
     return out

@@ -14,7 +14,7 @@ from torch import Tensor
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp, HeldExperts
 from vattn.workers.kernels.packed.layout import BLOCK, PackedWeight
 from vattn.workers.kernels.packed.widen import QUARTER, first_entry, widen_tile
-from vattn.workers.kernels.triton_ops.activation import activate
+from vattn.workers.kernels.triton_ops.activation import activated_in_eights, channels_in_eights, silu_mul
 from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.matmul_config import MatmulConfig
 from vattn.workers.kernels.triton_ops.moe.grouped import group_pairs, sum_pairs
@@ -34,6 +34,7 @@ MIN_ROWS_FOR_CUBLAS = 1024
 # With few tiles, most SMs would have nothing to read. So the inputs are split until the programs together have about
 # this many rows of tiles, as long as each keeps some blocks.
 WANTED_TILE_ROWS, MAX_SPLITS, MIN_BLOCKS_OF_SPLIT = 16384, 8, 4
+MAX_SPLITS_TO_GIVE_UP = 2  # for the activation to run in the same kernel, which saves two launches
 
 
 @triton.jit(do_not_specialize=["total_rows"])
@@ -46,12 +47,16 @@ def _packed_matmul_kernel(
     row_weights: tl.tensor,  # [total_rows], which multiply the results; or None
     blocks: tl.tensor,  # for experts, this and the next are from `group_pairs`, and a row is a pair; otherwise None
     block_pairs: tl.tensor,  # if only this is None, each pair is a block, and `blocks` has their experts
-    out: tl.tensor,  # [total_rows, splits, N]
+    out: tl.tensor,  # [total_rows, splits, N], or half as wide with an ACTIVATION
     total_rows: tl.int32,
+    row_stride: tl.int32,  # this and the next, of `out`
+    split_stride: tl.int32,
     N: tl.constexpr,
     K: tl.constexpr,
     ENCODING: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    ACTIVATION: tl.constexpr,  # this and the next are an `ExpertMlp`'s, or else None
+    LIMIT: tl.constexpr,
     ROWS_PER_INPUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -75,8 +80,11 @@ def _packed_matmul_kernel(
     else:
         expert, rows, row = tl.full([], 0, tl.int64), total_rows - block * BLOCK_M, (block * BLOCK_M + m).to(tl.int64)
     if rows > 0:
-        n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-        channel, is_row = n % N, m < rows
+        gated: tl.constexpr = ACTIVATION is not None
+        outputs: tl.constexpr = N // 2 if gated else N
+        tile_outputs: tl.constexpr = BLOCK_N // 2 if gated else BLOCK_N
+        first_n, i, is_row = tl.program_id(0) * tile_outputs, tl.arange(0, BLOCK_N), m < rows
+        channel = channels_in_eights(first_n, i, outputs, ACTIVATION) if gated else (first_n + i) % N
         x_pointers = x + (row // ROWS_PER_INPUT)[:, None] * K + k[None, :]
         value_pointers = values + (expert * k_blocks * N + channel)[:, None] * QUARTER + k[None, :]
         scale_pointers = scales + first_entry(expert * k_blocks, ENCODING, GROUP_SIZE) * N + channel
@@ -97,7 +105,11 @@ def _packed_matmul_kernel(
             acc += tl.where(split == 0, tl.load(bias + expert * N + channel).to(tl.float32), 0.0)[:, None]
         if row_weights is not None:
             acc *= tl.load(row_weights + row, is_row, 0.0)[None, :]
-        tl.store(out + (row * splits + split)[None, :] * N + n[:, None], acc, is_row[None, :] & (n < N)[:, None])
+        result = tl.trans(acc)
+        if gated:
+            result = activated_in_eights(result, ACTIVATION, LIMIT)
+        n = first_n + tl.arange(0, tile_outputs)[None, :]
+        tl.store(out + (row * row_stride + split * split_stride)[:, None] + n, result, is_row[:, None] & (n < outputs))
 
 
 @triton.jit
@@ -201,8 +213,9 @@ def _launch(
     blocks: Tensor | None = None,
     block_pairs: Tensor | None = None,
     held: HeldExperts | None = None,
+    activates: ExpertMlp | None = None,
 ) -> Tensor:
-    rows, splits, outputs = out.shape
+    (rows, splits, _), outputs = out.shape, weight.outputs
     row_tiles = triton.cdiv(rows, config.block_m) if blocks is None else len(blocks)
     _packed_matmul_kernel[(triton.cdiv(outputs, config.block_n), row_tiles, splits)](
         x,
@@ -215,10 +228,13 @@ def _launch(
         block_pairs,
         out,
         rows,
+        *out.stride()[:2],
         N=outputs,
         K=x.shape[1],
         ENCODING=weight.encoding.value,
         GROUP_SIZE=weight.group_size,
+        ACTIVATION=activates and activates.activation,
+        LIMIT=activates and activates.limit,
         ROWS_PER_INPUT=rows // len(x),
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
@@ -227,23 +243,44 @@ def _launch(
         **held_options(held),
         **pdl_options(x.device),
     )
-    return out.flatten(0, 1)
+    return out
+
+
+def _splits(rows: int, weight: PackedWeight) -> int:
+    """Into how many parts the inputs are split. It is a power of two, since the sums are compiled for each number."""
+    if not 0 < rows < MIN_ROWS_FOR_CUBLAS:
+        return 1
+    config = _config(rows)
+    tile_rows = triton.cdiv(weight.outputs, config.block_n) * triton.cdiv(rows, config.block_m) * config.block_m
+    most: int = min(WANTED_TILE_ROWS // tile_rows, MAX_SPLITS, len(weight.values) // MIN_BLOCKS_OF_SPLIT)
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    rows, config = len(x), _config(len(x))
+    rows, splits = len(x), _splits(len(x), weight)
     if not rows:
         return x.new_empty(0, weight.outputs)
     x = _in_order(x, weight)
     if rows >= MIN_ROWS_FOR_CUBLAS:
         return F.linear(x, _widened(weight, x), bias)
-    tile_rows = triton.cdiv(weight.outputs, config.block_n) * triton.cdiv(rows, config.block_m) * config.block_m
-    splits = min(WANTED_TILE_ROWS // tile_rows, MAX_SPLITS, len(weight.values) // MIN_BLOCKS_OF_SPLIT)
-    if splits < 2:
-        return _launch(x, weight, x.new_empty(rows, 1, weight.outputs), config, bias)
-    splits = 1 << splits.bit_length() - 1  # `sum_pairs` is compiled for each number
-    partial_sums = _launch(x, weight, x.new_empty(rows, splits, weight.outputs, dtype=torch.float32), config, bias)
-    return sum_pairs(partial_sums, x.new_empty(rows, weight.outputs), add=False)
+    out = x.new_empty(rows, splits, weight.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
+    out = _launch(x, weight, out, _config(rows), bias).flatten(0, 1)
+    return sum_pairs(out, x.new_empty(rows, weight.outputs), add=False) if splits > 1 else out
+
+
+def silu_gated(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if not 0 < len(x) < MIN_ROWS_FOR_CUBLAS or _splits(len(x), weight) > MAX_SPLITS_TO_GIVE_UP:
+        return silu_mul(matmul(x, weight, bias))
+    out = x.new_empty(len(x), 1, weight.outputs // 2)
+    return _launch(_in_order(x, weight), weight, out, _config(len(x)), bias, activates=PLAIN_MLP)[:, 0]
+
+
+def partial_sums(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    if (splits := _splits(len(x), weight)) == 1:
+        return matmul(x, weight, bias)[None]
+    out = x.new_empty(splits, len(x), weight.outputs, dtype=torch.float32)
+    _launch(_in_order(x, weight), weight, out.transpose(0, 1), _config(len(x)), bias)
+    return out
 
 
 def fused_moe(
@@ -262,11 +299,11 @@ def fused_moe(
     if 4 * pairs > experts:
         blocks, block_pairs = group_pairs(topk_ids, len(down.values), config.block_m, held)
 
-    def grouped_matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None, row_weights: Tensor | None) -> Tensor:
-        x, out = _in_order(x, weight, topk_ids, held), x.new_empty(pairs, 1, weight.outputs)
-        return _launch(x, weight, out, config, bias, row_weights, blocks, block_pairs, held)
-
-    inner = activate(grouped_matmul(x, gate_up, mlp.gate_up_bias, None), mlp, topk_ids)
-    pair_outputs = grouped_matmul(inner, down, mlp.down_bias, topk_weights)
+    tables = blocks, block_pairs, held
+    inner, pair_outputs = x.new_empty(pairs, 1, gate_up.outputs // 2), x.new_empty(pairs, 1, down.outputs)
+    _launch(_in_order(x, gate_up, topk_ids, held), gate_up, inner, config, mlp.gate_up_bias, None, *tables, mlp)
+    _launch(
+        _in_order(inner[:, 0], down, topk_ids, held), down, pair_outputs, config, mlp.down_bias, topk_weights, *tables
+    )
     out = x.new_empty(x.shape) if residual is None else residual
-    return sum_pairs(pair_outputs, out, residual is not None, topk_ids, held)
+    return sum_pairs(pair_outputs[:, 0], out, residual is not None, topk_ids, held)

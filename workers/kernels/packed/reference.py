@@ -16,6 +16,10 @@ class PackedKernels(Protocol):
 
     def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
 
+    def silu_gated(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
+
+    def partial_sums(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
+
     def fused_moe(
         self,
         x: Tensor,
@@ -30,6 +34,15 @@ class PackedKernels(Protocol):
 
 def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight.dequantize().to(x.dtype), bias)
+
+
+def silu_gated(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    return reference.silu_mul(matmul(x, weight, bias))
+
+
+def partial_sums(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """[any number, rows, outputs], which add up to `matmul`'s result."""
+    return matmul(x, weight, bias)[None]
 
 
 def fused_moe(

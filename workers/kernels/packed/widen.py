@@ -30,6 +30,12 @@ def code_bits_ptx(index: int, is_int: bool, mantissa: int, bias: int) -> str:
     if is_int:  # lop3 with 0xEA is (a & b) | c
         power = 0x10001 * (bias + mantissa << mantissa)
         return f"{{ .reg .b32 t; shr.b32 t, $1, {4 * index}; lop3.b32 $0, t, 0xF000F, {power:#x}, 0xEA; }}"
+    if mantissa == 7:  # One multiplication copies the code to the sign's place and the magnitude's, which lie apart.
+        low = 4 * (index % 2)
+        return (
+            f"{{ .reg .b32 t; shr.b32 t, $1, {4 * index - low}; and.b32 t, t, {0xF000F << low:#x}; "
+            f"mul.lo.u32 t, t, {0x1040 >> low:#x}; and.b32 $0, t, 0x81C081C0; }}"
+        )
     return (
         f"{{ .reg .b32 t, u; shl.b32 t, $1, {12 - 4 * index}; shr.b32 u, t, {13 - mantissa}; "
         f"and.b32 t, t, 0x80008000; lop3.b32 $0, u, {0x70007 << mantissa - 1:#x}, t, 0xEA; }}"

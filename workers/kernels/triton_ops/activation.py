@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp
-from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 BLOCK = 1024  # columns for each program
@@ -31,24 +30,32 @@ def gate_or_up_channel(n: tl.tensor, is_up: tl.tensor, N: tl.constexpr, ACTIVATI
 
 
 @triton.jit
+def channels_in_eights(first_n: tl.tensor, i: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """A gated matmul's tile of channels. Gate and up alternate in eights, which leaves each pair in one thread."""
+    return gate_or_up_channel((first_n + i // 16 * 8 + i % 8) % N, i // 8 % 2, N, ACTIVATION)
+
+
+@triton.jit
+def activated_in_eights(tile: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """From [rows, channels in that order] to [rows, half as many]."""
+    gate, up = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 16, 2, 8]), [0, 1, 3, 2]))
+    return tl.reshape(activated(gate, up, ACTIVATION, LIMIT), [tile.shape[0], tile.shape[1] // 2])
+
+
+@triton.jit
 def _act_and_mul_kernel(
     gate_up: tl.tensor,  # [rows, 2 * WIDTH]
     out: tl.tensor,  # [rows, WIDTH]
-    topk_ids: tl.tensor,  # [rows] if HELD_EXPERTS, and otherwise None
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
-    FIRST_EXPERT: tl.constexpr,
-    HELD_EXPERTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_and_wait(USE_PDL)
     program = tl.program_id(0)
     blocks_per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (program // blocks_per_row).to(tl.int64)
-    if HELD_EXPERTS and not is_held(tl.load(topk_ids + row), FIRST_EXPERT, HELD_EXPERTS):
-        return
     columns = program % blocks_per_row * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + gate_or_up_channel(columns, 0, WIDTH, ACTIVATION), mask).to(tl.float32)
@@ -56,22 +63,11 @@ def _act_and_mul_kernel(
     tl.store(out + row * WIDTH + columns, activated(gate, up, ACTIVATION, LIMIT), mask)
 
 
-def activate(gate_up: Tensor, mlp: ExpertMlp, topk_ids: Tensor | None = None) -> Tensor:
-    """With `mlp.held`, the rows are the pairs of `topk_ids`, and those of other ranks' experts are skipped."""
+def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (rows * triton.cdiv(width, BLOCK),)
-    _act_and_mul_kernel[grid](
-        gate_up,
-        out,
-        topk_ids if mlp.held else None,
-        WIDTH=width,
-        BLOCK=BLOCK,
-        ACTIVATION=mlp.activation,
-        LIMIT=mlp.limit,
-        **held_options(mlp.held),
-        **pdl_options(out.device),
-    )
+    _act_and_mul_kernel[grid](gate_up, out, width, BLOCK, mlp.activation, mlp.limit, **pdl_options(out.device))
     return out
 
 

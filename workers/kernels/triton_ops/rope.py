@@ -12,7 +12,7 @@ BLOCK_HEADS = 16  # heads for each program
 
 @triton.jit
 def _rope_and_cache_kernel(
-    qkv: tl.tensor,  # [tokens, HEADS + K_HEADS + V_HEADS, DIM], whose tokens are QKV_STRIDE apart
+    qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM], whose tokens are QKV_STRIDE apart
     rope: tl.tensor,  # [positions, ROTARY_DIM]: the cosines, then the sines
     req_ids: tl.tensor,
     positions: tl.tensor,
@@ -24,8 +24,7 @@ def _rope_and_cache_kernel(
     SLOT_TOKENS: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
-    V_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,  # how many of a head's first dimensions are rotated
     BLOCK_HEADS: tl.constexpr,
@@ -45,7 +44,7 @@ def _rope_and_cache_kernel(
     first, second = d, d + rotary_half
     if ROTARY_DIM < DIM:  # the other dimensions are paired too, and rotated by an angle of zero
         first, second = tl.where(is_rotated, first, d + rotary_half), tl.where(is_rotated, second, d + half)
-    mask = (head < HEADS + K_HEADS + V_HEADS) & (d < half)
+    mask = (head < HEADS + 2 * KV_HEADS) & (d < half)
     offsets = head * DIM
     source = qkv + token * QKV_STRIDE + offsets
     x1, x2 = tl.load(source + first, mask).to(tl.float32), tl.load(source + second, mask).to(tl.float32)
@@ -59,11 +58,11 @@ def _rope_and_cache_kernel(
     if req_id >= 0:  # the padding rows of a CUDA graph have no slot
         keys, values = cache_pointer(key_address, q, DIM, FP8), cache_pointer(value_address, q, DIM, FP8)
         cache_offsets = (req_id * SLOT_TOKENS + position) * TOKEN_STRIDE + offsets - HEADS * DIM
-        is_k, is_v = mask & (head >= HEADS) & (head < HEADS + K_HEADS), mask & (head >= HEADS + K_HEADS)
+        is_k, is_v = mask & (head >= HEADS) & (head < HEADS + KV_HEADS), mask & (head >= HEADS + KV_HEADS)
         tl.store(keys + cache_offsets + first, rotated1, is_k)
         tl.store(keys + cache_offsets + second, rotated2, is_k)
-        tl.store(values + cache_offsets - K_HEADS * DIM + first, x1, is_v)
-        tl.store(values + cache_offsets - K_HEADS * DIM + second, x2, is_v)
+        tl.store(values + cache_offsets - KV_HEADS * DIM + first, x1, is_v)
+        tl.store(values + cache_offsets - KV_HEADS * DIM + second, x2, is_v)
 
 
 def rope_and_cache(
@@ -77,8 +76,7 @@ def rope_and_cache(
 ) -> Tensor:
     _, slot_tokens, kv_heads, dim = keys.shape
     tokens, qkv_heads = qkv.shape[0], qkv.shape[1] // dim
-    v_heads = kv_heads if values.shape == keys.shape else 0
-    q = qkv.new_empty(tokens, qkv_heads - kv_heads - v_heads, dim)
+    q = qkv.new_empty(tokens, qkv_heads - 2 * kv_heads, dim)
     _rope_and_cache_kernel[(tokens, triton.cdiv(qkv_heads, BLOCK_HEADS))](
         qkv,
         rope,
@@ -92,8 +90,7 @@ def rope_and_cache(
         SLOT_TOKENS=slot_tokens,
         TOKEN_STRIDE=keys.stride(1),
         HEADS=q.shape[1],
-        K_HEADS=kv_heads,
-        V_HEADS=v_heads,
+        KV_HEADS=kv_heads,
         DIM=dim,
         ROTARY_DIM=rope.shape[1],
         BLOCK_HEADS=BLOCK_HEADS,

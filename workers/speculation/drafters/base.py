@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.execution.loader import Model
 from vattn.workers.shard import Shard
@@ -36,7 +37,7 @@ class Verified(NamedTuple):
     next_token_ids: Tensor  # from the prompt, or as sampled
     hidden: Tensor  # the target's last hidden states
     residuals: Tensor  # [tokens, layers, hidden_size]: the inputs of `Speculation.tapped_layers`
-    write_cache: Callable[[Tensor], None]  # takes their qkv, and only writes K and V of the drafter's first layer
+    write_cache: Callable[[Qkv], None]  # takes their qkv, and only writes K and V of the drafter's first layer
     req_ids: Tensor  # from here on, for each request
     last_rows: Tensor  # the index of its last token that stays
     new_tokens: Tensor  # [requests, 1 + max_drafts], of which the first `num_new_tokens` count

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.execution.loader import Model, load_weights
 from vattn.workers.layers.vocabulary import Vocabulary
@@ -27,7 +28,7 @@ Embed = Callable[[Tensor], Tensor]
 class Head(Protocol):
     def target_states(self, step: Verified) -> Tensor: ...
 
-    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Qkv:
         """What `forward` would give to attention."""
 
     def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor: ...

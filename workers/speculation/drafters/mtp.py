@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.checkpoint.parameter import Parameter, whole
 from vattn.workers.execution.loader import Model, load_weights
@@ -46,7 +47,7 @@ class Mtp(ABC):
         self.fc = context.quant.declare_unquantized_matmul(Parameter([whole(projection, width, 2 * width)]))
 
     @abstractmethod
-    def _qkv(self, x: Activations) -> Tensor: ...
+    def _qkv(self, x: Activations) -> Qkv: ...
 
     @abstractmethod
     def _attend(self, x: Activations, attention: StepAttention) -> Deferred: ...
@@ -58,7 +59,7 @@ class Mtp(ABC):
     def target_states(self, step: Verified) -> Tensor:
         return step.hidden
 
-    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Qkv:
         return self._qkv(self.attention_norm(self._input(next_token_ids, hidden)))
 
     def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor:
@@ -85,7 +86,7 @@ class QwenMtp(Mtp):
         )
         self.norm = RmsNorm(context, "mtp.norm", offset=1)
 
-    def _qkv(self, x: Activations) -> Tensor:
+    def _qkv(self, x: Activations) -> Qkv:
         return self.attention.qkv_proj.qkv_and_gate(x)[0]
 
     def _attend(self, x: Activations, attention: StepAttention) -> Deferred:
@@ -105,7 +106,7 @@ class GlmMtp(Mtp):
         self.mlp = SigmoidMixtureOfExperts(context, f"{layer}.mlp")
         self.norm = RmsNorm(context, f"{layer}.shared_head.norm")
 
-    def _qkv(self, x: Activations) -> Tensor:
+    def _qkv(self, x: Activations) -> Qkv:
         return self.qkv_proj(x)
 
     def _attend(self, x: Activations, attention: StepAttention) -> Deferred:

@@ -15,7 +15,9 @@ from vattn.workers.kernels.triton_ops.moe.tiles import TILES, TILES_HOPPER, Matv
 
 def tile_table(pairs: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> dict[float, Tiles]:
     values = unpacked(down).values
-    is_plain = mlp.activation == "silu" and mlp.gate_up_bias is mlp.down_bias is None and not mlp.held
+    is_plain = (
+        mlp.activation in expert_matmul.ACTIVATIONS and mlp.gate_up_bias is mlp.down_bias is None and not mlp.held
+    )
     suits_hopper = is_plain and is_hopper(values.device) and expert_matmul.supports(values, pairs)
     return TILES_HOPPER if suits_hopper else TILES[values.element_size()]
 
@@ -48,7 +50,6 @@ def fused_moe(
     if isinstance(tiles, Matvec):
         return matvec.matvec_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)
     if isinstance(tiles, Sorted):
-        return sorted_experts(
-            x, topk_ids, topk_weights, unpacked(gate_up).values, unpacked(down).values, residual, tiles
-        )
+        weights = unpacked(gate_up).values, unpacked(down).values
+        return sorted_experts(x, topk_ids, topk_weights, *weights, residual, mlp.activation, tiles)
     return grouped_experts(x, topk_ids, topk_weights, gate_up, down, residual, mlp, tiles)

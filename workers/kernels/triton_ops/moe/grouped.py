@@ -10,7 +10,7 @@ from torch import Tensor
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import ExpertMlp, HeldExperts
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS, Fp8Weight
-from vattn.workers.kernels.triton_ops.activation import activated, gate_or_up_channel
+from vattn.workers.kernels.triton_ops.activation import activated_in_eights, channels_in_eights
 from vattn.workers.kernels.triton_ops.fp8_quantize import quantize, quantize_pairs
 from vattn.workers.kernels.triton_ops.fp8_upcast import upcast
 from vattn.workers.kernels.triton_ops.held_experts import held_options, is_held
@@ -110,10 +110,7 @@ def _grouped_matmul_kernel(
         channels: tl.constexpr = 2 * N if GATED else N
         outputs: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
         first_n, i, k = tl.program_id(0) // GROUP_M * outputs, tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-        # Gate and up channels alternate in eights, which leaves each gate in the same thread as its up.
-        channel = (first_n + i) % N
-        if GATED:
-            channel = gate_or_up_channel((first_n + i // 16 * 8 + i % 8) % N, i // 8 % 2, N, ACTIVATION)
+        channel = channels_in_eights(first_n, i, N, ACTIVATION) if GATED else (first_n + i) % N
         x_row = pair // CHOICES if GATED else pair
         x_pointers = x + x_row[:, None] * K + k[None, :]
         weight_pointers = weight + (expert * channels + channel)[:, None] * K + k[None, :]
@@ -137,8 +134,7 @@ def _grouped_matmul_kernel(
         if bias is not None:
             result += tl.load(bias + expert * channels + channel).to(tl.float32)[None, :]
         if GATED:
-            gate, up = tl.split(tl.permute(tl.reshape(result, [BLOCK_M, BLOCK_N // 16, 2, 8]), [0, 1, 3, 2]))
-            result = tl.reshape(activated(gate, up, ACTIVATION, LIMIT), [BLOCK_M, outputs])
+            result = activated_in_eights(result, ACTIVATION, LIMIT)
         else:
             result *= tl.load(topk_weights + pair)[:, None]
         n = first_n + tl.arange(0, outputs)

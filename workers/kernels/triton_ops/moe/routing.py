@@ -13,6 +13,7 @@ TAKEN = tl.constexpr(-(2**31) + 1)  # the key of an expert that cannot be chosen
 @triton.jit
 def _select_experts_kernel(
     logits: tl.tensor,  # [tokens, EXPERTS + SHARED]
+    scales: tl.tensor,  # [EXPERTS], or None
     topk_ids: tl.tensor,  # [tokens, TOP_K + SHARED]
     topk_weights: tl.tensor,  # [tokens, TOP_K + SHARED]
     row_stride: tl.int32,  # of the logits
@@ -40,16 +41,21 @@ def _select_experts_kernel(
         is_best = expert == tl.min(tl.where(keys == tl.max(keys), expert, BLOCK_EXPERTS))
         rank, keys = tl.where(is_best, k, rank), tl.where(is_best, TAKEN, keys)
     total = tl.sum(tl.where(rank >= 0, exps, 0.0) if RENORMALIZE else exps)
+    if scales is not None:
+        exps *= tl.load(scales + expert, expert < EXPERTS)
     tl.store(topk_ids + first_pair + rank, expert, rank >= 0)
     tl.store(topk_weights + first_pair + rank, exps / total, rank >= 0)
 
 
-def select_experts(logits: Tensor, top_k: int, renormalize: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+def select_experts(
+    logits: Tensor, top_k: int, renormalize: bool, shared: bool = False, scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, experts = len(logits), logits.shape[1] - shared
     topk_ids = logits.new_empty(tokens, top_k + shared, dtype=torch.int32)
     topk_weights = logits.new_empty(tokens, top_k + shared, dtype=torch.float32)
     _select_experts_kernel[(tokens,)](
         logits,
+        scales,
         topk_ids,
         topk_weights,
         logits.stride(0),

@@ -98,11 +98,10 @@ def sorted_experts(
     gate_up: Tensor,
     down: Tensor,
     residual: Tensor | None,
+    activation: str,
     tiles: Sorted,
 ) -> Tensor:
     x = x.contiguous()
     ranges, tokens, places = sort_pairs(topk_ids, len(down))
-    inner = expert_matmul(x, gate_up, ranges, tokens, tiles.gate_up, gated=True)
-    return sum_sorted(
-        expert_matmul(inner, down, ranges, tokens, tiles.down, gated=False), places, topk_weights, residual
-    )
+    inner = expert_matmul(x, gate_up, ranges, tokens, tiles.gate_up, activation)
+    return sum_sorted(expert_matmul(inner, down, ranges, tokens, tiles.down), places, topk_weights, residual)

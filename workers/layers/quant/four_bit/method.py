@@ -185,3 +185,11 @@ class PackedMatmul(Matmul):
 
     def __call__(self, x: Activations) -> Tensor:
         return self._kernels.matmul(computed(x), self._weight, self._bias)
+
+    def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor:
+        return self._kernels.silu_gated(computed(x), self._weight, self._bias)
+
+    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
+        if shard.size > 1:
+            return super().add_to_residual(residual, x, shard)
+        return self._kernels.partial_sums(computed(x), self._weight, self._bias)

@@ -1,0 +1,120 @@
+"""Latent attention's prefill in the *expanded* form: each head's K and V are computed from the cache, into a scratch.
+
+That costs a matmul for each token of the context, and saves more than half of the arithmetic for each pair of a query
+and a key. Any back end can then run the attention. It sees one head, and each head of each request as a span, so one
+kernel serves however many heads fit the scratch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.attention.latent import LatentQkv
+from vattn.workers.spec.model_shape import LatentShape
+from vattn.workers.transfer import Ints, upload
+
+SCRATCH_ROWS = 1 << 18  # a row is one head of one token; with fewer, a pass would not fill a GPU
+ABSORBED_SLOWDOWN = 2  # its heads are too wide for the fastest kernels
+# Multiply-adds in one layer. A GPU does this many in about the time that launching a layer without a graph takes.
+SAVING_THAT_PAYS_FOR_NO_GRAPH = 10**11
+
+
+def expanded_dim(latent: LatentShape, rope_dim: int) -> int:
+    """Back ends take keys and values of one size, so both are padded to this."""
+    return 1 << (max(latent.plain_dim + rope_dim, latent.value_dim) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class ExpansionPass:
+    """Some heads of some neighbouring requests, which fit the scratch together."""
+
+    requests: list[tuple[int, int]]  # each one's reqId and length
+    queries: slice
+    heads: slice
+    slot_tokens: int  # the scratch's rows for each head
+    spans: Spans
+
+
+class Expansion:
+    def __init__(
+        self, backend: AttentionBackend, latent: LatentShape, rope_dim: int, heads: int, max_tokens: int
+    ) -> None:
+        """`heads` are this rank's, and `max_tokens` is the longest context."""
+        self._backend, self._latent, self._rope_dim, self._heads = backend, latent, rope_dim, heads
+        self._dim, self._rows = expanded_dim(latent, rope_dim), max(SCRATCH_ROWS, max_tokens + backend.tile)
+
+    def saving(self, counts: Ints, lengths: Ints) -> float:
+        """The multiply-adds that this form saves a layer, for prefills of these sizes. It may be negative.
+
+        Both forms apply the two matrices once for each new token. Expanding an earlier token counts twice, since its
+        K and V must also be written and read.
+        """
+        latent = self._latent
+        for_a_pair = ABSORBED_SLOWDOWN * (2 * latent.kv_rank + self._rope_dim) - 2 * self._dim
+        for_a_token = 2 * latent.kv_rank * (latent.plain_dim + latent.value_dim)
+        pairs, earlier_tokens = counts @ (lengths - counts / 2), float((lengths - counts).sum())
+        return self._heads * (float(pairs) * for_a_pair - earlier_tokens * for_a_token)
+
+    def plan(self, spans: Spans) -> list[ExpansionPass]:
+        """No passes if the absorbed form is the cheaper."""
+        starts, lengths = np.array(spans.query_starts), np.array(spans.lengths)
+        if self.saving(np.diff(starts), lengths) <= 0:
+            return []
+        passes, first = [], 0
+        while first < len(lengths):
+            # A slot has several requests only for a back end that finds them by the spans' tensors.
+            fitting = (self._heads * (np.cumsum(lengths[first:]) + self._backend.tile) <= self._rows).sum()
+            end = first + (max(int(fitting), 1) if self._backend.replays else 1)
+            passes += self._passes_for(spans, first, end)
+            first = end
+        return passes
+
+    def _passes_for(self, spans: Spans, first: int, end: int) -> Iterator[ExpansionPass]:
+        starts, lengths = np.array(spans.query_starts[first : end + 1]), np.array(spans.lengths[first:end])
+        requests, counts = list(zip(spans.req_ids[first:end], spans.lengths[first:end], strict=True)), np.diff(starts)
+        slot_tokens = int(lengths.sum()) + self._backend.tile
+        num_passes = -(-self._heads // (self._rows // slot_tokens))
+        for heads in np.array_split(np.arange(self._heads), num_passes):
+            slots, used = np.arange(len(heads)), np.tile(lengths, len(heads))
+            query_starts = np.append(0, np.cumsum(np.tile(counts, len(heads))))
+            key_starts = (slots[:, None] * slot_tokens + np.cumsum(lengths) - lengths).ravel()
+            tables = query_starts, np.append(key_starts, len(heads) * slot_tokens), used
+            cu_seqlens_q, cu_seqlens_k, seqused_k = upload(spans.seqused_k.device, *tables)
+            within = Spans([], [], [], int(counts.max()), int(lengths.max()), cu_seqlens_q, cu_seqlens_k, seqused_k)
+            if len(requests) == 1:
+                within = replace(
+                    within, req_ids=slots.tolist(), query_starts=query_starts.tolist(), lengths=used.tolist()
+                )
+            queries = slice(int(starts[0]), int(starts[-1]))
+            yield ExpansionPass(requests, queries, slice(int(heads[0]), int(heads[-1]) + 1), slot_tokens, within)
+
+    def attend(self, passes: list[ExpansionPass], qkv: LatentQkv, rotated: Tensor, keys: Tensor, out: Tensor) -> None:
+        """Fill the passes' rows of `out`, [tokens, heads, value_dim]. `rotated` is from `rotate_and_cache`."""
+        weights, dim, rope_dim, plain_dim = qkv.weights, self._dim, self._rope_dim, self._latent.plain_dim
+        key_dim, value_dim = plain_dim + rope_dim, self._latent.value_dim
+        rescale = (dim / keys.shape[3]) ** 0.5  # each form's attention divides by the square root of its keys' size
+        # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
+        rows = self._rows if out.is_cuda else max(len(range(self._heads)[p.heads]) * p.slot_tokens for p in passes)
+        scratch = out.new_empty(2, rows, dim)
+        for part in passes:
+            cached = [keys[req_id, :length, 0] for req_id, length in part.requests]
+            rope_keys, latents = (torch.cat(cached) if len(cached) > 1 else cached[0]).tensor_split([rope_dim], 1)
+            to_keys, to_values = weights.to_keys[part.heads], weights.to_values[part.heads]
+            heads, tokens = len(to_keys), len(latents)
+            k, v = scratch[:, : heads * part.slot_tokens].unflatten(1, (heads, -1))
+            torch.bmm(latents.expand(heads, -1, -1), to_keys.mT, out=k[:, :tokens, :plain_dim])
+            torch.bmm(latents.expand(heads, -1, -1), to_values.mT, out=v[:, :tokens, :value_dim])
+            k[:, :tokens, plain_dim:key_dim] = rope_keys
+
+            plain, turned = (each[part.queries, part.heads].transpose(0, 1) for each in (qkv.q, rotated))
+            q = out.new_empty(*plain.shape[:2], dim)
+            torch.mul(plain[:, :, :plain_dim], weights.q_scale * rescale, out=q[:, :, :plain_dim])
+            torch.mul(turned[:, :, :rope_dim], rescale, out=q[:, :, plain_dim:key_dim])
+            # The values' padding may hold anything, since it reaches only the outputs that are dropped.
+            q[:, :, key_dim:], k[:, :tokens, key_dim:] = 0, 0
+            attended = self._backend.attend(q.view(-1, 1, dim), k[:, :, None], v[:, :, None], part.spans)
+            out[part.queries, part.heads] = attended.unflatten(0, (heads, -1))[:, :, 0, :value_dim].transpose(0, 1)
