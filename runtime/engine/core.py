@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from vattn.protos.worker_pb2 import Command, Sleep, WakeUp
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.commands import WorkerCommands
-from vattn.runtime.engine.held_requests import HeldRequests, PauseMode
+from vattn.runtime.engine.held_requests import HeldRequests, HoldReason, PauseMode
 from vattn.runtime.engine.losses import Losses
 from vattn.runtime.engine.occupancy import Occupancy, measure_occupancy
 from vattn.runtime.engine.recovery import Recovery
@@ -133,7 +133,7 @@ class Engine:
         """Forget every cached token, and give the pages back."""
         self._post_with_future(self._resets.append).result()
 
-    def hold(self, reason: str, mode: PauseMode) -> None:
+    def hold(self, reason: HoldReason, mode: PauseMode) -> None:
         """Keep new requests waiting until `release`. Those that it has are aborted, left to finish, or held too."""
 
         def hold() -> None:
@@ -145,7 +145,7 @@ class Engine:
 
         self._post(hold)
 
-    def release(self, reason: str) -> None:
+    def release(self, reason: HoldReason) -> None:
         def release() -> None:
             self._held.reasons.discard(reason)
             for call in self._held.release():  # they are held again if there is another reason

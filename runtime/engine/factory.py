@@ -7,7 +7,7 @@ from vattn.protos.worker_pb2 import Command
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.core import Engine
 from vattn.runtime.engine.data_parallel import DataParallelEngine
-from vattn.runtime.engine.held_requests import PauseMode
+from vattn.runtime.engine.held_requests import HoldReason, PauseMode
 from vattn.runtime.executors.base import Executor
 
 AnyEngine = Engine | DataParallelEngine
@@ -31,13 +31,13 @@ def run_on_replicas(engine: AnyEngine, command_for: Callable[[int], Command | No
             future.result()
 
 
-def hold_requests(engine: AnyEngine, reason: str, mode: PauseMode) -> None:
+def hold_requests(engine: AnyEngine, reason: HoldReason, mode: PauseMode) -> None:
     """Returns once no replica runs a request. New ones wait until `release_requests`."""
     for replica in replicas_of(engine):
         replica.hold(reason, mode)
     run_on_replicas(engine, lambda _: None)
 
 
-def release_requests(engine: AnyEngine, reason: str) -> None:
+def release_requests(engine: AnyEngine, reason: HoldReason) -> None:
     for replica in replicas_of(engine):
         replica.release(reason)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from vattn.runtime.scheduling.request import Request, RequestGroup
+from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler
 
+HoldReason = Literal["pause", "sleep", "update"]
 PauseMode = Literal["abort", "wait", "keep"]  # what becomes of the requests that the engine has already
 
 
@@ -13,7 +14,7 @@ class HeldRequests:
     """Only the engine's thread changes it."""
 
     def __init__(self) -> None:
-        self.reasons: set[str] = set()  # new requests are held while there is any
+        self.reasons: set[HoldReason] = set()  # new requests are held while there is any
         self.wants_all = False  # no step is scheduled until `take_all` has run
         self.calls: list[Sequence[Request]] = []
 
@@ -26,11 +27,7 @@ class HeldRequests:
     def take_all(self, scheduler: Scheduler) -> None:
         """No step may be in flight. The running requests' K and V stay in the prefix cache, as after a preemption."""
         scheduler.isolate(None)
-        calls: dict[RequestGroup, list[Request]] = {}
-        for request in list(scheduler.waiting):
-            scheduler.waiting.discard(request)
-            calls.setdefault(request.group, []).append(request)
-        self.calls[:0], self.wants_all = calls.values(), False
+        self.calls[:0], self.wants_all = scheduler.waiting.take_calls(), False
 
     def release(self) -> list[Sequence[Request]]:
         calls, self.calls = self.calls, []

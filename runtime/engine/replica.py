@@ -12,7 +12,7 @@ from vattn.runtime.engine.losses import Losses
 from vattn.runtime.engine.startup import open_ledger
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor
-from vattn.runtime.scheduling.request import Request, RequestGroup
+from vattn.runtime.scheduling.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -117,10 +117,5 @@ class Replica(Engine):
 
     def _hand_over(self) -> None:
         """Suspects stay, or a request that kills workers would go on to kill those of every replica."""
-        calls: dict[RequestGroup, list[Request]] = {}
-        for request in list(self._scheduler.waiting):
-            if not self._shared.losses.is_suspect(request):
-                self._scheduler.waiting.discard(request)
-                calls.setdefault(request.group, []).append(request)
-        for requests in calls.values():
+        for requests in self._scheduler.waiting.take_calls(stays=self._shared.losses.is_suspect):
             self._shared.route(requests)

@@ -9,7 +9,7 @@ while the clock advances, no request waits for ever.
 import bisect
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vattn.runtime.scheduling.request import Request, RequestGroup
@@ -31,16 +31,15 @@ class WaitingQueue:
         self._by_max_tokens, self._prefix_caching = by_max_tokens, prefix_caching
         self._order: list[_Entry] = []  # sorted: each call's next request, and the requests that were put back
         self._entries: dict[Request, _Entry] = {}
-        self._calls: dict[
-            RequestGroup, OrderedDict[Request, None]
-        ] = {}  # each one's requests; only the first has an entry
+        # Each call's requests. Only the first has an entry.
+        self._calls: dict[RequestGroup, OrderedDict[Request, None]] = {}
         self._clock, self._size, self._numbers = 0, 0, itertools.count()
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[Request]:
-        """RequestGroup by call. Calls of several requests will in fact take turns."""
+        """Call by call. Calls of several requests will in fact take turns."""
         return itertools.chain.from_iterable(map(self._requests_at, self._order))
 
     def candidates(self, overtaking: Request | None = None) -> Iterator[Request]:
@@ -103,6 +102,14 @@ class WaitingQueue:
             del self._calls[request.group][request]
             if entry:
                 self._enter_next(request.group, request)
+
+    def take_calls(self, stays: Callable[[Request], bool] = lambda _: False) -> list[list[Request]]:
+        """Remove the requests, and return those of each call."""
+        calls: dict[RequestGroup, list[Request]] = {}
+        for request in list(itertools.filterfalse(stays, self)):
+            self.discard(request)
+            calls.setdefault(request.group, []).append(request)
+        return list(calls.values())
 
     def _enter_next(self, call: RequestGroup, previous: Request | None) -> None:
         if (request := next(iter(self._calls[call]), None)) is None:
