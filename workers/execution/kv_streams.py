@@ -21,6 +21,7 @@ from vattn.workers.spec.worker_config import KV_STREAM_KEY_BYTES
 POSITION_BYTES = 4
 MAX_RECEIVED_PIECES = 4  # of one stream, that wait in host memory. Beyond that, TCP makes the sender wait.
 KEY_SECONDS = 10  # how long a new connection has to show its key
+MAX_WITHOUT_KEY = 64  # connections that have yet to show one; further ones are closed at once
 
 Report = Callable[[KvProgress], None]
 
@@ -125,7 +126,7 @@ class Listener:
         self.expected: dict[bytes, Receiver] = {}
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address = f"{host}:{self._socket.getsockname()[1]}"
-        self._closed = threading.Event()
+        self._closed, self._room = threading.Event(), threading.Semaphore(MAX_WITHOUT_KEY)
         threading.Thread(target=self._accept_all, name="vattn-kv-listener", daemon=True).start()
 
     def close(self) -> None:
@@ -140,15 +141,23 @@ class Listener:
                 except OSError:  # It is closed, or the process has no file descriptor left for now.
                     self._closed.wait(0.1)
                     continue
+                if not self._room.acquire(blocking=False):
+                    connection.close()
+                    continue
                 try:
                     threading.Thread(target=self._serve, args=(connection,), name="vattn-kv-in", daemon=True).start()
                 except RuntimeError:  # The process has no thread left for now.
+                    self._room.release()
                     connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
-            connection.settimeout(KEY_SECONDS)
-            if receiver := self.expected.pop(_read(connection, KV_STREAM_KEY_BYTES), None):
+            try:
+                connection.settimeout(KEY_SECONDS)
+                key = _read(connection, KV_STREAM_KEY_BYTES)
+            finally:
+                self._room.release()
+            if receiver := self.expected.pop(key, None):
                 connection.settimeout(None)  # The driver closes a stream that makes no progress.
                 receiver.receive_all(connection)
 
