@@ -130,15 +130,13 @@ class Sampler:
             self._last_tokens[req_index] = tokens
             return tokens, max_logits, raw, logits
 
-        is_plain = not (len(scored) or self.masks or self._penalties.apply_to_any(req_ids))
-        graphs = self.graphs if is_plain and len(rows) <= MAX_GRAPH_ROWS else None
+        graphs = self._graphs_for(req_ids)
         if graphs and (buffer := graphs.buffer_of(hidden)) is not None:
 
             def choose_into_results(inputs: Sequence[Tensor]) -> None:
                 self._results[0, : len(rows)], self._results[1, : len(rows)] = choose(buffer, inputs)[:2]
 
-            variant = (_top_k_limit(settings), settings["min_p"].any()) if random else None
-            graphs.replay(("sample", variant), arrays, choose_into_results)
+            graphs.replay(graph_name(settings), arrays, choose_into_results)
             out.sampled.append(SampledRows(rows, *download(self._results)[:, : len(rows)]))
             return
         scored_index, *inputs = upload(self._device, scored, *arrays)
@@ -151,6 +149,12 @@ class Sampler:
                 out.scored.append(
                     ScoredRow(rows[at], positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
                 )
+
+    def _graphs_for(self, req_ids: Ints) -> Replays | None:
+        """The graphs, if these rows are few, and have no penalty, no mask and no log-probabilities."""
+        if not self.graphs or len(req_ids) > MAX_GRAPH_ROWS or self.masks or self._penalties.apply_to_any(req_ids):
+            return None
+        return None if (self._settings["logprobs"][req_ids] >= 0).any() else self.graphs
 
     def _score(self, raw: Tensor, penalized: Tensor, tokens: Tensor, rows: Tensor, settings: np.ndarray) -> Scores:
         """The scores of some rows' new tokens. `settings` are those rows'."""
@@ -177,6 +181,11 @@ class Sampler:
             out.scored.append(ScoredRow(row, first, scores, slice(None), top_count))
         if end == wanted.stop:
             del self._prompts[req_id]
+
+
+def graph_name(settings: np.ndarray) -> Hashable:
+    """Rows whose settings have the same name are sampled by the same kernels."""
+    return "sample", (_top_k_limit(settings), settings["min_p"].any()) if settings["temperature"].any() else None
 
 
 def _top_k_limit(settings: np.ndarray) -> int:
