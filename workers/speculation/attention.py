@@ -14,6 +14,7 @@ from vattn.workers.attention.inputs import AttentionInputs, DecodeInputs
 from vattn.workers.attention.sdpa import attend_one
 from vattn.workers.attention.step import Attention, AttentionLayer
 from vattn.workers.batch import SharedPrefix
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 from vattn.workers.transfer import Ints
 
 
@@ -39,29 +40,15 @@ def _decode(heads: int, dtype: torch.dtype, group: AttentionGroup, layer: Attent
 
 def at_positions(attention: Attention, inputs: AttentionInputs[Tensor], positions: Tensor) -> AttentionInputs[Tensor]:
     """The inputs for the tokens' true positions. A decode's may lie after the planned one, but never before it."""
-    groups = []
+    groups, kernels = [], speculation_kernels_for(positions.device)
     for group, planned in zip(attention.groups, inputs.groups, strict=True):
         if decode := planned.decode:
-            segments = lengthened(decode.segments, inputs.positions, positions, group.window)
+            segments = kernels.lengthened(decode.segments, inputs.positions, positions, group.window)
             decode = decode._replace(segments=segments)
         groups.append(planned._replace(decode=decode))
     if inputs.rope_positions is not None:
         inputs = inputs._replace(rope_positions=inputs.rope_positions + (positions - inputs.positions))
     return inputs._replace(positions=positions, groups=tuple(groups))
-
-
-def lengthened(segments: Tensor, planned: Tensor, positions: Tensor, window: int | None) -> Tensor:
-    """A query's last segment grows to its true length. Under a window, all of its segments also move along."""
-    segments = segments.clone()
-    rows, starts, ends = segments[:, 0], segments[:, 2], segments[:, 3]
-    planned_last, last = planned[rows], positions[rows]
-    growth = (ends > planned_last) * (last - planned_last)
-    if window:
-        shifts = last.clamp(min=window - 1) - planned_last.clamp(min=window - 1)
-        starts += shifts
-        growth = torch.maximum(growth, shifts)
-    ends += growth
-    return segments
 
 
 class _Group(AttentionGroup):

@@ -1,9 +1,23 @@
 """The device's tensors that outlive a phase. CUDA graphs hold their addresses, so none is ever replaced."""
 
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
 from vattn.workers.spec.worker_config import WorkerConfig
+
+
+class Outcomes(NamedTuple):
+    """The columns of `Buffers.outcomes`."""
+
+    num_new_tokens: Tensor  # the request's accepted drafts and one more, or 0 if it does not sample
+    is_finite: Tensor  # 1 if the logits of all those tokens were
+    new_tokens: Tensor  # [requests, 1 + max_drafts]: those tokens, and then zeros
+
+    @classmethod
+    def of(cls, table: Tensor) -> Self:
+        return cls(table[:, 0], table[:, 1], table[:, 2:])
 
 
 class Buffers:
@@ -28,5 +42,5 @@ class Buffers:
         self.sampled = torch.zeros(rows, dtype=torch.int64, device=device)
         self.max_logits = torch.zeros(rows, dtype=torch.float32, device=device)
 
-        # For each request of the current step: its accepted drafts and one more, or 0 if it does not sample.
-        self.num_new_tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+        # For each request of the current step. It is one table, so that it reaches the host in one copy.
+        self.outcomes = torch.zeros(rows, 3 + self.max_drafts, dtype=torch.int32, device=device)  # see `Outcomes`

@@ -14,9 +14,12 @@ from vattn.workers.execution.graphs import StepInputs
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.attention import at_positions, for_speculation
 from vattn.workers.speculation.batch import DraftedBatch
+from vattn.workers.speculation.buffers import Outcomes
 from vattn.workers.speculation.drafters.base import Drafter, Drafting, Verified
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
+from vattn.workers.speculation.kernels.operands import AcceptInputs
 from vattn.workers.speculation.target import TargetRunner
-from vattn.workers.speculation.verifier import Noise, Verifier, keys_at
+from vattn.workers.speculation.verifier import Noise, Verifier
 from vattn.workers.transfer import Array, Ints, padded
 
 
@@ -26,18 +29,9 @@ class DraftInputs(NamedTuple, Generic[Array]):
     req_ids: Array
     drafts: Array
     least_starts: Array
+    min_logits: Array  # all minus infinity, since a drafter applies no top_k and no min_p
     noise: Noise[Array] | None
     attention: AttentionInputs[Array] | None  # the drafter's
-
-
-class AcceptInputs(NamedTuple, Generic[Array]):
-    next_token_ids: Array  # this and the next, for each token
-    token_req_ids: Array
-    req_ids: Array  # from here on, for each request
-    first_rows: Array
-    drafts: Array
-    synthetic: "Array | None"  # how many drafts to accept, whatever they are
-    runs: "Array | None"
 
 
 class SpeculativeRunner:
@@ -46,7 +40,8 @@ class SpeculativeRunner:
     ) -> None:
         assert config.speculative_config
         self._speculation, self.target, self._drafter = config.speculative_config, target, drafter
-        self.buffers, self._kernels, self._device = target.buffers, target.attention.kernels, target.device
+        self.buffers, self._kernels = target.buffers, target.attention.kernels
+        self._bookkeeping, self._vocab_size = speculation_kernels_for(target.device), config.model.vocab_size
         dtype, drafts = getattr(torch, config.dtype), self._speculation.max_drafts
         heads = drafter.config.model.heads // drafter.shard.size
         self._draft_attention = draft_attention and for_speculation(draft_attention, heads, dtype, drafts)
@@ -54,6 +49,8 @@ class SpeculativeRunner:
         self.verifier = Verifier(
             target.plain.logits, config.model.vocab_size, self._kernels, self.buffers, config.logprobs_mode
         )
+        if not config.model.runs_on_transformers:  # there the head may be code that no graph can capture
+            self.verifier.graphs = target.graphs
         self._random = np.random.default_rng(0)  # for synthetic acceptance; the same on every rank
 
     def catch_up(self, batch: Batch, graph: BatchShape | None = None) -> None:
@@ -83,6 +80,7 @@ class SpeculativeRunner:
             req_ids,
             padded(drafts, size),
             starts,
+            np.full(size, -np.inf),
             self.verifier.noise(req_ids, starts + 1, self.buffers.max_drafts + most),
             self._draft_attention.plan(decodes, graph, every_token=True) if self._draft_attention else None,
         )
@@ -108,64 +106,46 @@ class SpeculativeRunner:
     # The rest runs on the device, and must never wait for it.
 
     def _draft(self, batch: Batch, graph: BatchShape | None, count: int, inputs: DraftInputs[Tensor]) -> None:
-        buffers, kernels, req_ids, noise = self.buffers, self._kernels, inputs.req_ids, inputs.noise
-        starts = buffers.num_computed_tokens[req_ids] * (req_ids >= 0)
+        buffers, bookkeeping, req_ids, noise = self.buffers, self._bookkeeping, inputs.req_ids, inputs.noise
+        last_tokens, starts, positions = bookkeeping.start_drafts(buffers, req_ids, inputs.drafts, self._lag, 1 + count)
 
         def attention(nth: int) -> StepAttention:
-            # A request with fewer drafts than the others has no pages further on, so it stays at its last position.
-            positions = (starts - self._lag).clamp(min=0) + inputs.drafts.clamp(max=nth)
             assert self._draft_attention
             assert inputs.attention
             return self._draft_attention.for_step(
-                batch, graph, at_positions(self._draft_attention, inputs.attention, positions)
+                batch, graph, at_positions(self._draft_attention, inputs.attention, positions[nth])
             )
 
-        def choose(logits: Tensor, nth: int) -> Tensor:
+        def choose(logits: Tensor, nth: int, token_ids: Tensor | None) -> Tensor:
             if not noise:
-                return kernels.max_logit(logits)[1]
-            keys = keys_at(noise, starts - inputs.least_starts + nth)
-            return kernels.sample(
-                logits, torch.full_like(noise.top_p, -torch.inf), noise.temperature, noise.top_p, keys
-            )
+                columns = self._kernels.max_logit(logits)[1]
+                return columns if token_ids is None else token_ids[columns]
+            if token_ids is not None:  # A token's noise goes by its column, which must be the same as in the target.
+                logits = logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, token_ids, logits)
+            keys = bookkeeping.keys_at(noise.keys, inputs.least_starts, starts, None, nth)
+            return self._kernels.sample(logits, inputs.min_logits, noise.temperature, noise.top_p, keys)
 
-        drafts = self._drafter.propose(
-            Drafting(req_ids, buffers.proposals[req_ids, 0], starts, count, inputs.drafts, attention, choose)
-        )
-        buffers.proposals[req_ids, 1 : 1 + count] = drafts
+        drafts = self._drafter.propose(Drafting(req_ids, last_tokens, starts, count, inputs.drafts, attention, choose))
+        bookkeeping.copy_rows(drafts, buffers.proposals[:, 1 : 1 + count], target_rows=req_ids)
 
     def _accept(self, inputs: AcceptInputs[Tensor]) -> None:
-        buffers, req_ids, first_rows = self.buffers, inputs.req_ids, inputs.first_rows
-        tokens = len(inputs.next_token_ids)
-        token_ids, positions = buffers.token_ids[:tokens], buffers.positions[:tokens]
-        is_sampled = inputs.next_token_ids == LAST_SAMPLED
-        next_token_ids = torch.where(is_sampled, buffers.sampled[:tokens], inputs.next_token_ids)
-        nth = torch.arange(1 + buffers.max_drafts, device=self._device)
-        rows = (first_rows[:, None] + nth).clamp(max=tokens - 1)
-        new_tokens = next_token_ids[rows]
-        accepted = inputs.synthetic
-        if accepted is None:
-            accepted = (token_ids[rows[:, 1:]] == new_tokens[:, :-1]).cumprod(1).sum(1).int()
-        accepted = torch.minimum(accepted, inputs.drafts)
-        last_rows, counts = first_rows + accepted, (accepted + 1) * is_sampled[first_rows] * (req_ids >= 0)
-        buffers.num_new_tokens[: len(counts)] = counts
-        buffers.num_computed_tokens[req_ids] = positions[last_rows] + 1
-        buffers.proposals[req_ids, 0] = next_token_ids[last_rows]
+        buffers, tokens = self.buffers, len(inputs.next_token_ids)
+        accepted = self._bookkeeping.accept(buffers, inputs)
+        outcomes = Outcomes.of(buffers.outcomes[: len(inputs.req_ids)])
         if inputs.runs is not None:
-            runs = inputs.runs.clone()
-            runs[:, 1] = torch.minimum(runs[:, 1], counts)
-            self.target.commit_states(runs)
+            self.target.commit_states(inputs.runs)
         self._drafter.observe(
             Verified(
-                token_ids,
-                next_token_ids,
+                buffers.token_ids[:tokens],
+                accepted.next_token_ids,
                 buffers.hidden[:tokens],
                 buffers.residuals[:tokens],
-                functools.partial(self._write_drafters_cache, inputs.token_req_ids, positions),
-                req_ids,
-                last_rows,
-                new_tokens,
-                counts,
-                positions[first_rows] + 1,
+                functools.partial(self._write_drafters_cache, inputs.token_req_ids, buffers.positions[:tokens]),
+                inputs.req_ids,
+                accepted.last_rows,
+                outcomes.new_tokens,
+                outcomes.num_new_tokens,
+                accepted.new_positions,
             )
         )
 

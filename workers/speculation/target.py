@@ -28,6 +28,7 @@ from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.attention import at_positions, for_speculation
 from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.buffers import Buffers
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 from vattn.workers.speculation.recurrent import DraftedStates
 from vattn.workers.transfer import Array, Ints, Nested, padded, upload_nested
 
@@ -58,7 +59,7 @@ class _TargetAttention(StepAttention):
     def output_rows(self, layer: int, x: Tensor) -> Tensor:
         """Every token goes on. A model's last call for a layer has the residual stream, before the layer adds to it."""
         if layer in self.taps and x.shape == self.taps[layer].shape:
-            self.taps[layer].copy_(x)
+            speculation_kernels_for(x.device).copy_rows(x, self.taps[layer])
         return x
 
 
@@ -80,7 +81,7 @@ class TargetRunner:
             self.shapes = GraphShapes(decode_rows, rows if self.attention.prefills_in_graphs else 0)
             rows = max(rows, *(shape.tokens for shape in self.shapes.all))
         self.buffers = Buffers(config, len(plain.last_tokens), rows, plain.model.vocabulary.embedding)
-        self._graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
+        self.graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
         self._max_drafted_rows = min(decode_rows, MAX_DRAFTED_ROWS)
         self._states = {
             n: _drafted_states(layer, saved_steps * self._max_drafted_rows, drafts)
@@ -115,8 +116,8 @@ class TargetRunner:
         return padded(runs, graph.requests) if graph else runs
 
     def run(self, phase: str, graph: BatchShape | None, inputs: Nested, work: Callable[[Any], None]) -> None:
-        if self._graphs and graph:
-            self._graphs.replay((phase, graph), inputs, work)
+        if self.graphs and graph:
+            self.graphs.replay((phase, graph), inputs, work)
         else:
             work(upload_nested(self.device, inputs))
 
@@ -128,11 +129,10 @@ class TargetRunner:
             states.commit(runs)
 
     def _forward(self, batch: Batch, graph: BatchShape | None, model: CallModel, inputs: ForwardInputs[Tensor]) -> None:
-        buffers, planned, offsets, tokens = self.buffers, inputs.attention, inputs.offsets, len(inputs.token_ids)
-        from_host, req_ids = offsets < 0, planned.req_ids
-        token_ids = torch.where(from_host, inputs.token_ids, buffers.proposals[req_ids, offsets])
-        positions = torch.where(from_host, planned.positions, buffers.num_computed_tokens[req_ids] + offsets)
-        buffers.token_ids[:tokens], buffers.positions[:tokens] = token_ids, positions
+        buffers, planned, tokens = self.buffers, inputs.attention, len(inputs.token_ids)
+        kernels = speculation_kernels_for(self.device)
+        kernels.resolve_tokens(buffers, inputs.token_ids, inputs.offsets, planned.req_ids, planned.positions)
+        token_ids, positions = buffers.token_ids[:tokens], buffers.positions[:tokens]
         step = self.attention.for_step(batch, graph, at_positions(self.attention, planned, positions))
         taps = {layer: buffers.residuals[:tokens, nth] for nth, layer in enumerate(self._tapped_layers)}
         attention = _TargetAttention(step.attention, step.inputs, step.spans, inputs.runs, self._states, taps)

@@ -4,6 +4,7 @@ The noise is keyed on the seed and the position, and the penalties count the dra
 drafts are accepted has sampled just the token that it would have without speculation.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,9 +21,10 @@ from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.sampling.masks import apply_masks
 from vattn.workers.sampling.output import SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import MAX_COUNT, Penalties
-from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, least_logits, noise_keys
+from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, graph_name, least_logits, noise_keys
 from vattn.workers.speculation.batch import DraftedBatch
-from vattn.workers.speculation.buffers import Buffers
+from vattn.workers.speculation.buffers import Buffers, Outcomes
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 from vattn.workers.transfer import Array, Ints, upload, upload_nested
 
 
@@ -34,36 +36,36 @@ class Noise(NamedTuple, Generic[Array]):
     keys: Array  # [rows, positions, 2]: for each position that the row may turn out to sample at, from the least on
 
 
-def keys_at(noise: Noise[Tensor], index: Tensor) -> Tensor:
-    return noise.keys[torch.arange(len(index), device=index.device), index]
+class _SampleInputs(NamedTuple, Generic[Array]):
+    rows: Array  # among the step's tokens
+    least_positions: Array  # of the tokens that are sampled
+    top_k: Array
+    min_p: Array
+    noise: Noise[Array] | None
 
 
 @dataclass
 class VerifierOutput(SamplerOutput):
-    """The tensors are the host's copies of those of `Buffers`. `scored` has only the prompts' log-probabilities."""
+    """`scored` has only the prompts' log-probabilities."""
 
-    first_rows: Ints = field(default_factory=lambda: np.zeros(0, int))
-    results: tuple[Tensor, ...] = ()  # num_new_tokens, sampled and max_logits
+    outcomes: Tensor | None = None  # the host's copy of `Buffers.outcomes`
     # Each sampled row that wants log-probabilities, and the drafts before it. The positions are the least possible.
     scored_outputs: list[tuple[ScoredRow, int]] = field(default_factory=list)
     marks: tuple[Mark, ...] = ()  # the step's start and end
     catch_up_start: Mark | None = None  # if a draft model caught up before that start
 
     def write(self, result: StepResult) -> None:
-        if not self.results:
+        if self.outcomes is None:
             return
-        counts, sampled, max_logits = (each.numpy() for each in self.results)
+        counts, finite, tokens = (each.numpy() for each in Outcomes.of(self.outcomes))
         scored = self.scored + [each for each, drafts in self.scored_outputs if drafts < counts[each.row]]
         logprobs = self._logprobs(scored)
         in_step_order = np.argsort(self.order)
-        counts, first_rows = counts[in_step_order], self.first_rows[in_step_order]
-        indices = np.repeat(np.arange(len(counts)), counts)
-        rows = np.arange(len(indices)) + (first_rows + counts - np.cumsum(counts))[indices]
-        finite = np.ones(len(counts), bool)
-        finite[indices[~np.isfinite(max_logits[rows])]] = False
+        finite = finite[in_step_order] > 0
         finite[[each.index for each in logprobs if any(map(math.isnan, each.values))]] = False
-        result.counts.extend((counts * finite).tolist())
-        result.token_ids.extend(sampled[rows[finite[indices]]].tolist())
+        counts = counts[in_step_order] * finite
+        result.counts.extend(counts.tolist())
+        result.token_ids.extend(tokens[in_step_order][np.arange(tokens.shape[1]) < counts[:, None]].tolist())
         result.not_finite.extend(np.flatnonzero(~finite).tolist())
         result.logprobs.extend(each for each in logprobs if finite[each.index])
         result.seconds = self.marks[0].elapsed_time(self.marks[1]) / 1e3
@@ -91,11 +93,9 @@ class _DraftPenalties(Penalties):
     def record_accepted(self, batch: DraftedBatch, buffers: Buffers) -> None:
         if not (penalised := self._penalised(self._rows(batch.requests.req_ids))):
             return
-        first_rows = upload(self._history.device, batch.first_rows)[0][penalised.rows]
-        nth = torch.arange(1 + buffers.max_drafts, device=first_rows.device)
-        tokens = buffers.sampled[(first_rows[:, None] + nth).clamp(max=len(buffers.sampled) - 1)]
-        is_new = nth < buffers.num_new_tokens[penalised.rows, None]
-        history = self._history[penalised.history_rows].scatter_add_(1, tokens, 2 * is_new.short())
+        counts, _, tokens = Outcomes.of(buffers.outcomes[penalised.rows])
+        is_new = torch.arange(tokens.shape[1], device=tokens.device) < counts[:, None]
+        history = self._history[penalised.history_rows].scatter_add_(1, tokens.long(), 2 * is_new.short())
         self._history[penalised.history_rows] = history.clamp_(max=2 * MAX_COUNT + 2)
 
 
@@ -112,6 +112,7 @@ class Verifier(Sampler):
     ) -> None:
         super().__init__(logits, vocab_size, kernels, buffers.proposals[:, 0], logprobs_mode)
         self._penalties, self._buffers = _DraftPenalties(vocab_size, self._device), buffers
+        self._bookkeeping = speculation_kernels_for(self._device)
 
     def noise(self, req_ids: Ints, least_positions: Ints, count: int) -> Noise[Ints] | None:
         """For `count` positions of each row. The reqId -1 is greedy."""
@@ -135,40 +136,49 @@ class Verifier(Sampler):
 
     def finish(self, batch: DraftedBatch, out: VerifierOutput) -> None:
         """Call it once the drafts have been accepted or rejected."""
-        buffers, tokens = self._buffers, len(batch.token_ids)
-        self._penalties.record_accepted(batch, buffers)
-        results = buffers.num_new_tokens[: len(batch.drafts)], buffers.sampled[:tokens], buffers.max_logits[:tokens]
-        out.first_rows = batch.first_rows
-        out.results = tuple(each.to("cpu", non_blocking=True, copy=True) for each in results)
+        self._penalties.record_accepted(batch, self._buffers)
+        out.outcomes = self._buffers.outcomes[: len(batch.drafts)].to("cpu", non_blocking=True, copy=True)
 
     def _sample(self, batch: DraftedBatch, rows: Ints, owners: Ints, out: VerifierOutput) -> None:
         """`rows` index the step's tokens, and `owners` has the index of each one's request."""
-        buffers, kernels, req_ids = self._buffers, self._kernels, batch.requests.req_ids[owners]
+        buffers, req_ids = self._buffers, batch.requests.req_ids[owners]
         settings, drafts_before = self._settings[req_ids], rows - batch.first_rows[owners]
         least_positions = batch.requests.lengths[owners] + drafts_before
+        noise = self.noise(req_ids, least_positions, 1 + buffers.max_drafts)
+        planned = _SampleInputs(rows, least_positions, settings["top_k"], settings["min_p"], noise)
+        if graphs := self._graphs_for(req_ids):
+            graphs.replay(graph_name(settings), planned, functools.partial(self._choose_plainly, settings))
+            return
         scored = np.flatnonzero(settings["logprobs"] >= 0)
-        arrays = rows, req_ids, drafts_before, least_positions, scored, settings["top_k"], settings["min_p"]
-        row_index, req_index, before, least, scored_index, top_k, min_p, noise = upload_nested(
-            self._device, (*arrays, self.noise(req_ids, least_positions, 1 + buffers.max_drafts))
-        )
-        logits = raw = self._logits(buffers.hidden.index_select(0, row_index))
+        inputs, req_index, before, scored_index = upload_nested(self._device, (planned, req_ids, drafts_before, scored))
+        logits = raw = self._logits(buffers.hidden.index_select(0, inputs.rows))
         if self._penalties.apply_to_any(req_ids):
             is_later = torch.arange(buffers.max_drafts, device=self._device) >= before[:, None]
             drafts = buffers.proposals[req_index, 1:].masked_fill(is_later, -1)
-            logits = self._penalties.apply_at(raw, req_ids, least_positions, buffers.positions[row_index] + 1, drafts)
+            logits = self._penalties.apply_at(raw, req_ids, least_positions, buffers.positions[inputs.rows] + 1, drafts)
         if self.masks:
             logits = apply_masks(logits, req_ids, self.masks)
-        if noise:
-            min_logit = least_logits(logits, settings, noise.temperature, top_k, min_p)
-            keys = keys_at(noise, buffers.positions[row_index] + 1 - least)
-            tokens = kernels.sample(logits, min_logit, noise.temperature, noise.top_p, keys)
-        else:
-            max_logits, tokens = kernels.max_logit(logits)
-        if noise or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
-            max_logits = kernels.max_logit(raw)[0]
-        buffers.sampled[row_index], buffers.max_logits[row_index] = tokens, max_logits.float()
+        tokens = self._choose(settings, inputs, raw, logits)
         if len(scored):
             scores = self._score(raw, logits, tokens, scored_index, settings[scored])
             for nth, at in enumerate(scored):
                 row = ScoredRow(owners[at], least_positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
                 out.scored_outputs.append((row, drafts_before[at]))
+
+    def _choose_plainly(self, settings: np.ndarray, inputs: _SampleInputs[Tensor]) -> None:
+        logits = self._logits(self._buffers.hidden.index_select(0, inputs.rows))
+        self._choose(settings, inputs, logits, logits)
+
+    def _choose(self, settings: np.ndarray, inputs: _SampleInputs[Tensor], raw: Tensor, logits: Tensor) -> Tensor:
+        """Sample from `logits`, which are the `raw` ones after penalties and masks, into `Buffers`."""
+        buffers, kernels, noise = self._buffers, self._kernels, inputs.noise
+        if noise:
+            min_logit = least_logits(logits, settings, noise.temperature, inputs.top_k, inputs.min_p)
+            keys = self._bookkeeping.keys_at(noise.keys, inputs.least_positions, buffers.positions, inputs.rows, 1)
+            tokens = kernels.sample(logits, min_logit, noise.temperature, noise.top_p, keys)
+        else:
+            max_logits, tokens = kernels.max_logit(logits)
+        if noise or logits is not raw:  # a mask could hide a NaN, and a penalty may overflow
+            max_logits = kernels.max_logit(raw)[0]
+        self._bookkeeping.store_samples(buffers, inputs.rows, tokens, max_logits)
+        return tokens

@@ -19,6 +19,7 @@ FILES = [
         "packed_kernels",
         "delta_kernels",
         "draft_kernels",
+        "speculation_kernels",
         "experts",
         "held_experts",
         "attention_variants",

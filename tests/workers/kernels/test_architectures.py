@@ -4,6 +4,7 @@ The launchers choose the constants, the tiles and the options, as they do in the
 Llama 3.1 8B, and of Qwen3 30B-A3B for the experts. Each variant takes about a second for each architecture.
 """
 
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -25,6 +26,7 @@ from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.kernels.triton_ops.activation import activate
 from vattn.workers.kernels.triton_ops.moe import sorted_pairs
+from vattn.workers.layers.norm import Normed
 from vattn.workers.lora.kernels import add_lora
 from vattn.workers.lora.operands import LoraOperands
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
@@ -33,6 +35,8 @@ from vattn.workers.recurrent.layer import Projections
 from vattn.workers.recurrent.weights import GatedDeltaWeights
 from vattn.workers.spec.model_shape import MoeShape
 from vattn.workers.speculation.attention_gpu import DraftsDecode
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
+from vattn.workers.speculation.kernels.operands import AcceptInputs
 from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates
 from vattn.workers.transfer import upload_nested
 
@@ -128,6 +132,35 @@ def launch_gated_delta(gpu):
     drafted.commit(runs)
 
 
+def launch_speculation_kernels(gpu):
+    """Each kernel is compiled once. The test of their order has their other variants."""
+    kernels, ids, x = speculation_kernels_for(gpu.device), gpu.empty(8, dtype=I32), gpu.empty(8, HIDDEN)
+    tokens, floats = gpu.empty(8, dtype=torch.int64), gpu.empty(8, dtype=F32)
+    buffers = SimpleNamespace(max_drafts=3, proposals=gpu.empty(8, 4, dtype=torch.int64), max_logits=floats)
+    vars(buffers).update(token_ids=tokens, sampled=tokens, positions=ids, num_computed_tokens=ids, outcomes=ids)
+    kernels.resolve_tokens(buffers, ids, ids, ids, ids)
+    kernels.start_drafts(buffers, ids, ids, 1, 4)
+    kernels.lengthened(gpu.empty(140, 5, dtype=I32), ids, ids, 128)
+    kernels.keys_at(gpu.empty(8, 4, 2, dtype=I32), ids, ids, ids, 1)
+    kernels.store_samples(buffers, ids, tokens, floats)
+    kernels.accept(buffers, AcceptInputs(ids, ids, ids, ids, ids, None, ids))
+    kernels.copy_rows(x, x, ids, ids)
+    kernels.join_norms(*[Normed(x, gpu.empty(HIDDEN), 1e-5)] * 2)
+    return kernels, buffers, ids, x
+
+
+def test_no_kernel_starts_before_speculations_tables_are_written(monkeypatch):
+    """Hopper's decode attention reads its segments before it waits."""
+    kernels, buffers, ids, x = launch_speculation_kernels(gpu := SimulatedGpu(90, monkeypatch))
+    kernels.lengthened(gpu.empty(140, 8, dtype=I32), ids, ids, None)
+    kernels.keys_at(gpu.empty(8, 4, 2, dtype=I32), ids, ids, None, 0)
+    kernels.accept(buffers, AcceptInputs(ids, ids, ids, ids, ids, ids, None))
+    kernels.copy_rows(x, x)
+    early = {each.name for each, _, _ in gpu.triton_launches if "griddepcontrol.launch_dependents" in each.asm["ptx"]}
+    assert early == {"_copy_rows_kernel", "_join_norms_kernel"}
+    assert_kernels_fit(gpu, 90)
+
+
 def launch_16_and_32_bit_kernels(gpu):
     kernels, x, norm = kernels_for(gpu.device), gpu.empty(8, HIDDEN), gpu.empty(HIDDEN)
     kernels.rms_norm(x, norm, 1e-5)
@@ -153,6 +186,7 @@ def launch_16_and_32_bit_kernels(gpu):
     launch_decode_with_drafts(gpu, HEADS, cache(gpu, BF16)[0])
     launch_attention_variant(gpu, 64, 8, 64, window=128, scores=Scores(sinks=gpu.empty(64, dtype=F32)))  # gpt-oss
     launch_gated_delta(gpu)
+    launch_speculation_kernels(gpu)
     tables = gpu.empty(32, 2, dtype=I32), gpu.empty(6144, dtype=I32), gpu.empty(99, 17, dtype=I32)
     add_lora(gpu.empty(8, 6144), x, LoraOperands(gpu.empty(32, 1 << 30), *tables, modules=3, max_rank=64))
 

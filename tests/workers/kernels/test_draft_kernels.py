@@ -23,8 +23,8 @@ from tests.workers.recurrent.support import Sizes, gpu_states, random_projection
 from vattn.workers.kernels.fp8 import FP8
 from vattn.workers.recurrent.gpu_layer import GpuRecurrentLayer
 from vattn.workers.recurrent.layer import RecurrentLayer
-from vattn.workers.speculation.attention import lengthened
 from vattn.workers.speculation.attention_gpu import DraftsDecode
+from vattn.workers.speculation.kernels.gpu import lengthened
 from vattn.workers.speculation.recurrent import DraftedStates
 from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates
 from vattn.workers.transfer import upload_nested

@@ -25,7 +25,14 @@ def record_drafting(monkeypatch, method):
     class Recording(drafter):
         def propose(self, step):
             logits = []
-            drafts = super().propose(step._replace(choose=lambda x, nth: logits.append(x[0]) or step.choose(x, nth)))
+
+            def choose(x, nth, token_ids):
+                whole = torch.full((VOCAB,), -torch.inf)
+                whole[slice(None) if token_ids is None else token_ids] = x[0]
+                logits.append(whole)
+                return step.choose(x, nth, token_ids)
+
+            drafts = super().propose(step._replace(choose=choose))
             seen.append((int(step.positions), drafts[0].tolist(), logits))
             return drafts
 
@@ -51,6 +58,7 @@ def test_a_heads_logits_are_those_of_its_definition_also_after_a_cache_hit(case,
             for position, drafts, logits in seen:
                 expected = draft_logits(head, tokens[: position + 1], len(drafts))
                 torch.testing.assert_close(torch.stack(logits), expected, atol=2e-3, rtol=1e-3)
+                assert drafts == expected.argmax(1).tolist()
         assert result.num_cached_tokens == len(stem) - 1
     assert "does not use" not in caplog.text
 
@@ -78,6 +86,15 @@ def test_a_draft_models_logits_are_its_own_and_it_samples_with_the_targets_noise
         expected = reference_logprobs(draft, tokens[: position + 1] + drafts[:-1])[position:]
         torch.testing.assert_close(torch.stack(logits).log_softmax(-1), expected, atol=2e-3, rtol=1e-3)
     assert stats.accepted_tokens > 0.7 * stats.draft_tokens  # with other noise, about one first draft in 20 is right
+
+
+def test_a_head_with_a_vocabulary_of_its_own_samples_with_the_targets_noise_for_each_token(tmp_path):
+    """At this temperature the noise alone decides, so a draft is right if the head has the token, as for 19 of 24."""
+    model, method, _ = with_drafter(tmp_path, "eagle3-speculators")
+    with speculating(model, method) as llm:
+        llm.generate([[1, 2, 3]], SamplingParams(temperature=1000, seed=1, max_tokens=60))
+        stats = llm.stats()
+    assert stats.accepted_tokens > 0.4 * stats.draft_tokens
 
 
 @pytest.mark.parametrize("searched", [16384, 16])

@@ -74,15 +74,18 @@ def test_preemption_and_a_changing_number_of_drafts_change_nothing(tmp_path, mon
 class ReplayedPhases:
     """Stands in for CUDA graphs: a phase keeps the function that it first ran, and only its inputs' values change."""
 
-    captures = replays = 0
+    captures = replays = samples = 0
 
     def __init__(self, shapes, like):
         self._phases, self._device = {}, like.device
 
     def replay(self, name, inputs, work):
         first = self._phases.setdefault((name, structure_of(inputs)), work)
-        ReplayedPhases.captures += first is work
-        ReplayedPhases.replays += first is not work
+        if name[0] == "sample":  # As without speculation, these are captured when they are first used.
+            ReplayedPhases.samples += first is not work
+        else:
+            ReplayedPhases.captures += first is work
+            ReplayedPhases.replays += first is not work
         first(upload_nested(self._device, inputs))
 
 
@@ -111,7 +114,7 @@ def use_replayed_phases(monkeypatch):
         self._use_graphs = True
         parts = plain(self, backends)
         warm_up_speculation(self._config, self._mapper, self._speculator)
-        ReplayedPhases.captures = ReplayedPhases.replays = 0
+        ReplayedPhases.captures = ReplayedPhases.replays = ReplayedPhases.samples = 0
         return parts
 
     monkeypatch.setattr(reference, "rope_and_cache", skipping_padding)
@@ -125,6 +128,19 @@ def test_steps_padded_for_graphs_change_nothing_after_the_gpus_warm_up(case, tmp
     assert_changes_nothing(*with_drafter(tmp_path, case)[:2], seeds=[3], attention_backend=f"{__name__}:ReplayableSdpa")
     assert ReplayedPhases.replays > 30
     assert not ReplayedPhases.captures
+
+
+def test_a_graph_samples_each_request_with_its_own_settings(tmp_path, monkeypatch):
+    """The calls have the same number of rows, so only their settings tell their graphs apart."""
+    use_replayed_phases(monkeypatch)
+    model, method, _ = with_drafter(tmp_path, "eagle3-speculators")
+    settings = {"temperature": 0}, {}, {"top_k": 2}, {"top_k": 9}, {"min_p": 0.5}, {"top_p": 0.5}
+    small = {"max_num_seqs": 1, "max_num_batched_tokens": 8}
+    with LLM(model, **ENGINE) as plain, speculating(model, method, **small) as llm:
+        for seed, each in enumerate(settings):
+            call = [[1, 2, seed]], SamplingParams(**{"temperature": 6} | each, seed=seed, max_tokens=7)
+            assert_same(llm.generate(*call), plain.generate(*call))
+    assert ReplayedPhases.samples > 10
 
 
 def test_the_warm_up_of_a_hybrid_for_one_request_saves_no_more_rows_than_it_has_room_for(tmp_path, monkeypatch):

@@ -25,8 +25,9 @@ class Drafting(NamedTuple):
     num_drafts: int  # how many to make for each
     wanted: Tensor  # how many of those each one uses. In any further passes it stays at the position of the last.
     attention: Callable[[int], StepAttention]  # for the nth pass of the drafter's own layers
-    # Samples the nth drafts from logits, with the noise that the target will use.
-    choose: Callable[[Tensor, int], Tensor]
+    # Samples the nth drafts from logits, with the noise that the target will use. The last argument has each column's
+    # token id, or is None if the logits are over the target's vocabulary.
+    choose: Callable[[Tensor, int, Tensor | None], Tensor]
 
 
 class Verified(NamedTuple):
@@ -36,7 +37,7 @@ class Verified(NamedTuple):
     next_token_ids: Tensor  # from the prompt, or as sampled
     hidden: Tensor  # the target's last hidden states
     residuals: Tensor  # [tokens, layers, hidden_size]: the inputs of `Speculation.tapped_layers`
-    write_cache: Callable[[Tensor], None]  # takes their qkv, and only writes K and V of the drafter's first layer
+    write_cache: Callable[[Tensor], None]  # writes K and V of the drafter's first layer, from a qkv that needs no Q
     req_ids: Tensor  # from here on, for each request
     last_rows: Tensor  # the index of its last token that stays
     new_tokens: Tensor  # [requests, 1 + max_drafts], of which the first `num_new_tokens` count

@@ -25,7 +25,7 @@ class DraftModelDrafter(Drafter):
         token_ids, drafts = step.last_tokens, list[Tensor]()
         for nth in range(step.num_drafts):
             hidden = self._model.forward(token_ids, step.attention(nth))
-            drafts.append(step.choose(self._model.vocabulary.logits(hidden), nth))
+            drafts.append(step.choose(self._model.vocabulary.logits(hidden), nth, None))
             token_ids = torch.where(nth < step.wanted, drafts[-1], token_ids)
         self._model.forward(token_ids, step.attention(step.num_drafts))
         return torch.stack(drafts, 1)

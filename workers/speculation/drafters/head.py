@@ -19,21 +19,24 @@ from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.shard import Shard
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.drafters.base import Drafter, Drafting, Verified
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 
 EMBEDDING = "model.embed_tokens.weight"
 Embed = Callable[[Tensor], Tensor]
 
 
 class Head(Protocol):
+    @property
+    def token_ids(self) -> Tensor | None:
+        """The token of each column of its logits, or None if those are over the target's vocabulary."""
+
     def target_states(self, step: Verified) -> Tensor: ...
 
-    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
-        """What `forward` would give to attention."""
+    def keys_and_values(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+        """What `forward` would give to attention. It may leave out the queries."""
 
-    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor: ...
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Over the target's vocabulary."""
+    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> tuple[Tensor, Tensor]:
+        """The hidden states for the next pass, and the logits. It may overwrite `hidden`."""
 
 
 class HeadDrafter(Drafter):
@@ -41,7 +44,7 @@ class HeadDrafter(Drafter):
 
     def __init__(self, config: WorkerConfig, shard: Shard, slots: int, device: torch.device) -> None:
         super().__init__(config, shard, slots, device)
-        self._target_config = config
+        self._target_config, self._kernels = config, speculation_kernels_for(device)
         # By reqId: the target's state at the last computed position.
         self._last = torch.zeros(slots + 1, config.model.hidden_size, dtype=getattr(torch, config.dtype), device=device)
 
@@ -61,13 +64,14 @@ class HeadDrafter(Drafter):
     def observe(self, step: Verified) -> None:
         """With one layer, K and V need no attention and no MLP. So a head costs little in steps without drafts."""
         states = self._head.target_states(step)
-        self._last[step.req_ids] = states[step.last_rows]
-        step.write_cache(self._head.qkv(step.next_token_ids, states))
+        self._kernels.copy_rows(states, self._last, step.last_rows, step.req_ids)
+        step.write_cache(self._head.keys_and_values(step.next_token_ids, states))
 
     def propose(self, step: Drafting) -> Tensor:
         """The first pass is at the last position that `observe` has seen, and writes the same K and V again."""
-        hidden, tokens = self._last[step.req_ids], [step.last_tokens]
+        hidden, tokens = self._last.new_empty(len(step.req_ids), self._last.shape[1]), [step.last_tokens]
+        self._kernels.copy_rows(self._last, hidden, source_rows=step.req_ids)
         for nth in range(step.num_drafts):
-            hidden = self._head.forward(tokens[-1], hidden, step.attention(nth))
-            tokens.append(step.choose(self._head.logits(hidden), nth))
+            hidden, logits = self._head.forward(tokens[-1], hidden, step.attention(nth))
+            tokens.append(step.choose(logits, nth, self._head.token_ids))
         return torch.stack(tokens[1:], 1)

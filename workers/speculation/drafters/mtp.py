@@ -4,7 +4,6 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from vattn.kvmem.arena import Arena
@@ -22,6 +21,7 @@ from vattn.workers.models.qwen3_5 import FullAttention
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.speculation.drafters.base import Verified
 from vattn.workers.speculation.drafters.head import Embed, HeadDrafter
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 
 
 class Mtp(ABC):
@@ -33,6 +33,7 @@ class Mtp(ABC):
     mlp_norm: RmsNorm
     mlp: GatedMlp | MixtureOfExperts
     norm: RmsNorm
+    token_ids = None
 
     def __init__(self, target: Model, embed: Embed, context: LayerContext, projection: str) -> None:
         checkpoint, width = context.weights.checkpoint, context.config.hidden_size
@@ -52,23 +53,21 @@ class Mtp(ABC):
     def _attend(self, x: Activations, attention: StepAttention) -> Deferred: ...
 
     def _input(self, next_token_ids: Tensor, hidden: Tensor) -> Residual:
-        embedded = self.embedding_norm(self.embed(next_token_ids)).compute()
-        return Residual(self.fc(torch.cat([embedded, self.hidden_norm(hidden).compute()], 1)))
+        norms = self.embedding_norm(self.embed(next_token_ids)), self.hidden_norm(hidden)
+        return Residual(self.fc(speculation_kernels_for(hidden.device).join_norms(*norms)))
 
     def target_states(self, step: Verified) -> Tensor:
         return step.hidden
 
-    def qkv(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
+    def keys_and_values(self, next_token_ids: Tensor, hidden: Tensor) -> Tensor:
         return self._qkv(self.attention_norm(self._input(next_token_ids, hidden)))
 
-    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> Tensor:
+    def forward(self, next_token_ids: Tensor, hidden: Tensor, attention: StepAttention) -> tuple[Tensor, Tensor]:
         x = self._input(next_token_ids, hidden)
         x += self._attend(self.attention_norm(x), attention)
         x += self.mlp(self.mlp_norm(x))
-        return self.norm(x).compute()
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden)
+        hidden = self.norm(x).compute()
+        return hidden, self.vocabulary.logits(hidden)
 
 
 class QwenMtp(Mtp):

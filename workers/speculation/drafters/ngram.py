@@ -27,7 +27,7 @@ class NgramDrafter(Drafter):
     def observe(self, step: Verified) -> None:
         nth = torch.arange(step.new_tokens.shape[1], device=self._tokens.device)
         req_ids = torch.where(nth < step.num_new_tokens[:, None], step.req_ids[:, None], -1)
-        self._tokens[req_ids, (step.new_positions[:, None] + nth) % self._size] = step.new_tokens.int()
+        self._tokens[req_ids, (step.new_positions[:, None] + nth) % self._size] = step.new_tokens
 
     def propose(self, step: Drafting) -> Tensor:
         """The longest match wins, and then the latest. With none, it repeats the last token."""
