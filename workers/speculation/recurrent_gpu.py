@@ -1,5 +1,8 @@
-"""Drafts in a Gated DeltaNet layer on a GPU. `DraftedStates` defines the outputs and the committed states."""
+"""Drafts in Gated DeltaNet layers on a GPU. `DraftedStates` defines the outputs and the committed states."""
 
+from collections.abc import Mapping
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -117,9 +120,8 @@ def delta_drafts_kernel(
 
 @triton.jit
 def delta_commit_conv_kernel(
-    saved: tl.tensor,
-    conv_state_address: tl.int64,
-    updates_address: tl.int64,
+    like: tl.tensor,  # has the dtype of the saved rows and of the convolution's state
+    addresses: tl.tensor,  # [layers, 3]: of the saved rows, the convolution's states and the deferred updates
     runs: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
     HEADS_TO_CLEAR: tl.constexpr,  # all value heads if the drafts are deferred updates, and otherwise 0
@@ -132,15 +134,17 @@ def delta_commit_conv_kernel(
     BLOCK_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The new state is the last rows of the old state and the run together. The grid is (blocks of channels, runs).
+    """The new state is the last rows of the old state and the run together.
 
-    It also clears the deferred updates of rejected drafts.
+    It also clears the deferred updates of rejected drafts. The grid is (blocks of channels, runs, layers).
     """
     run = runs + tl.program_id(1) * 4
     count = tl.load(run + 1)
     if count > 0:
         n, channel = tl.arange(0, BLOCK_WIDTH)[:, None], tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        conv_state = cache_pointer(conv_state_address, saved, CHANNELS, False)
+        layer = addresses + tl.program_id(2) * 3
+        saved = cache_pointer(tl.load(layer), like, SAVED_STRIDE, False)
+        conv_state = cache_pointer(tl.load(layer + 1), like, CHANNELS, False)
         conv_state += tl.load(run + 2).to(tl.int64) * CONV_SLOT_STRIDE
         mask, is_old = (n < WIDTH - 1) & (channel < CHANNELS), n + count < WIDTH - 1
         old = tl.load(conv_state + (n + count) * CHANNELS + channel, mask & is_old, 0.0)
@@ -148,7 +152,7 @@ def delta_commit_conv_kernel(
         new = tl.load(saved + row * SAVED_STRIDE + channel, mask & ~is_old, 0.0)
         tl.debug_barrier()
         tl.store(conv_state + n * CHANNELS + channel, tl.where(is_old, old, new), mask)
-        slot = updates_address.to(tl.pointer_type(tl.float32)) + tl.load(run + 2).to(tl.int64) * SLOT_STRIDE
+        slot = tl.load(layer + 2).to(tl.pointer_type(tl.float32)) + tl.load(run + 2).to(tl.int64) * SLOT_STRIDE
         for head in range(tl.program_id(0), HEADS_TO_CLEAR, tl.num_programs(0)):
             clear_updates(slot + head * DEFERRED_TOKENS * (K_DIM + V_DIM + SCALARS), K_DIM, V_DIM, count - 1)
 
@@ -160,57 +164,65 @@ class GpuDraftedStates(DraftedStates):
     that token, before its state is used or cached.
     """
 
-    def __init__(self, layer: RecurrentLayer, max_rows: int, max_drafts: int) -> None:
-        super().__init__(layer, max_rows)
-        assert isinstance(layer, GpuRecurrentLayer)
-        self._updates, self._hopper, tensors = layer.updates, None, (layer.conv_states, layer.states)
-        if max_drafts <= DEFERRED_TOKENS.value and delta_decode.supports(*tensors):
-            self._hopper = delta_decode.DeltaDecode(*tensors, layer.updates, reference.L2_EPS, drafts=True)
+    def __init__(self, layers: Mapping[int, RecurrentLayer], max_rows: int, max_drafts: int) -> None:
+        super().__init__(layers, max_rows)
+        self._updates: dict[int, Tensor] = {}
+        self._hopper: dict[int, delta_decode.DeltaDecode] = {}  # for all layers or for none
+        for n, layer in layers.items():
+            assert isinstance(layer, GpuRecurrentLayer)
+            self._updates[n], tensors = layer.updates, (layer.conv_states, layer.states)
+            if max_drafts <= DEFERRED_TOKENS.value and delta_decode.supports(*tensors):
+                self._hopper[n] = delta_decode.DeltaDecode(*tensors, layer.updates, reference.L2_EPS, drafts=True)
+        by_layer = [(self._saved[n], layer.conv_states, self._updates[n]) for n, layer in layers.items()]
+        assert len({tuple(each.stride() for each in row) for row in by_layer}) == 1, "one launch takes all layers"
+        addresses = [[each.data_ptr() for each in row] for row in by_layer]
+        self._addresses = by_layer[0][0].new_tensor(addresses, dtype=torch.int64)
 
-    def verify(self, x: Projections, weights: GatedDeltaWeights, runs: Tensor, out: Tensor) -> None:
-        self._weights = weights
+    def verify(self, n: int, x: Projections, weights: GatedDeltaWeights, runs: Tensor, out: Tensor) -> None:
+        self._weights[n] = weights
         if self._hopper:
-            self._hopper(x, weights, (runs, None, None), out, len(runs), self._saved)
+            self._hopper[n](x, weights, (runs, None, None), out, len(runs), self._saved[n])
         else:
-            self._launch(x, runs, out, commit=False)
+            self._launch(n, x, runs, out, commit=False)
 
     def commit(self, runs: Tensor) -> None:
         if not self._hopper:
-            qkv, b, a = self._saved.split(self._widths, 1)
-            self._launch(Projections(qkv, qkv, b, a), runs, qkv, commit=True)
-        _, v_heads, k_dim, v_dim = self._states.shape
-        _, past_tokens, channels = self._conv_states.shape
-        delta_commit_conv_kernel[(triton.cdiv(channels, CONV_BLOCK), len(runs))](
-            self._saved,
-            self._conv_states.data_ptr(),
-            self._updates.data_ptr(),
+            for n, saved in self._saved.items():
+                qkv, b, a = saved.split(self._widths, 1)
+                self._launch(n, Projections(qkv, qkv, b, a), runs, qkv, commit=True)
+        n, layer = next(iter(self._layers.items()))
+        (_, v_heads, k_dim, v_dim), (_, past_tokens, channels) = layer.states.shape, layer.conv_states.shape
+        delta_commit_conv_kernel[(triton.cdiv(channels, CONV_BLOCK), len(runs), len(self._layers))](
+            self._saved[n],
+            self._addresses,
             runs,
-            SLOT_STRIDE=self._updates.stride(0),
+            SLOT_STRIDE=self._updates[n].stride(0),
             HEADS_TO_CLEAR=v_heads if self._hopper else 0,
             K_DIM=k_dim,
             V_DIM=v_dim,
-            SAVED_STRIDE=self._saved.stride(0),
-            CONV_SLOT_STRIDE=self._conv_states.stride(0),
+            SAVED_STRIDE=self._saved[n].stride(0),
+            CONV_SLOT_STRIDE=layer.conv_states.stride(0),
             CHANNELS=channels,
             WIDTH=past_tokens + 1,
             BLOCK_WIDTH=triton.next_power_of_2(past_tokens + 1),
             BLOCK=CONV_BLOCK,
         )
 
-    def _launch(self, x: Projections, runs: Tensor, out: Tensor, commit: bool) -> None:
-        (_, v_heads, k_dim, v_dim), (_, past_tokens, channels) = self._states.shape, self._conv_states.shape
+    def _launch(self, n: int, x: Projections, runs: Tensor, out: Tensor, commit: bool) -> None:
+        layer = self._layers[n]
+        (_, v_heads, k_dim, v_dim), (_, past_tokens, channels) = layer.states.shape, layer.conv_states.shape
         delta_drafts_kernel[(v_heads, len(runs))](
             *x,
-            *self._weights,
-            self._conv_states.data_ptr(),
-            self._states.data_ptr(),
-            self._updates.data_ptr(),
+            *self._weights[n],
+            layer.conv_states.data_ptr(),
+            layer.states.data_ptr(),
+            self._updates[n].data_ptr(),
             runs,
-            self._saved,
+            self._saved[n],
             out,
             *(each.stride(0) for each in x),
-            CONV_SLOT_STRIDE=self._conv_states.stride(0),
-            SLOT_STRIDE=self._states.stride(0),
+            CONV_SLOT_STRIDE=layer.conv_states.stride(0),
+            SLOT_STRIDE=layer.states.stride(0),
             WIDTH=past_tokens + 1,
             K_HEADS=(channels - v_heads * v_dim) // (2 * k_dim),
             V_HEADS=v_heads,

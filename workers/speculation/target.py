@@ -45,15 +45,15 @@ class ForwardInputs(NamedTuple, Generic[Array]):
 @dataclass(frozen=True)
 class _TargetAttention(StepAttention):
     runs: Tensor | None
-    states: Mapping[int, DraftedStates]  # by layer
+    states: DraftedStates | None
     taps: Mapping[int, Tensor]  # by layer: where to copy the residual stream as it enters that layer
 
     def gated_delta(
         self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GatedDeltaWeights
     ) -> Tensor:
         out = super().gated_delta(layer, qkv, z, b, a, weights)
-        if self.runs is not None:
-            self.states[layer].verify(Projections(qkv, z, b, a), weights, self.runs, out)
+        if self.states and self.runs is not None:
+            self.states.verify(layer, Projections(qkv, z, b, a), weights, self.runs, out)
         return out
 
     def output_rows(self, layer: int, x: Tensor) -> Tensor:
@@ -83,11 +83,9 @@ class TargetRunner:
         self.buffers = Buffers(config, len(plain.last_tokens), rows, plain.model.vocabulary.embedding)
         self.graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
         self._max_drafted_rows = min(decode_rows, MAX_DRAFTED_ROWS)
-        self._states = {
-            n: _drafted_states(layer, saved_steps * self._max_drafted_rows, drafts)
-            for n in shard.layers or range(config.model.layers)
-            if isinstance(layer := self.attention.layers[n], RecurrentLayer)
-        }
+        layers = {n: self.attention.layers[n] for n in shard.layers or range(config.model.layers)}
+        recurrent = {n: layer for n, layer in layers.items() if isinstance(layer, RecurrentLayer)}
+        self._states = _drafted_states(recurrent, saved_steps * self._max_drafted_rows, drafts) if recurrent else None
 
     def update(self, step: Step) -> None:
         """Take note of what a step brings for the forward pass, besides its batch."""
@@ -125,8 +123,8 @@ class TargetRunner:
 
     def commit_states(self, runs: Tensor) -> None:
         """Advance the recurrent states over runs that now count only their accepted rows."""
-        for states in self._states.values():
-            states.commit(runs)
+        assert self._states
+        self._states.commit(runs)
 
     def _forward(self, batch: Batch, graph: BatchShape | None, model: CallModel, inputs: ForwardInputs[Tensor]) -> None:
         buffers, planned, tokens = self.buffers, inputs.attention, len(inputs.token_ids)
@@ -143,9 +141,9 @@ class TargetRunner:
         return self.plain.model.forward(token_ids, attention)
 
 
-def _drafted_states(layer: RecurrentLayer, max_rows: int, max_drafts: int) -> DraftedStates:
-    if layer.states.is_cuda:
+def _drafted_states(layers: Mapping[int, RecurrentLayer], max_rows: int, max_drafts: int) -> DraftedStates:
+    if any(layer.states.is_cuda for layer in layers.values()):
         from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates  # late, since it loads Triton
 
-        return GpuDraftedStates(layer, max_rows, max_drafts)
-    return DraftedStates(layer, max_rows)
+        return GpuDraftedStates(layers, max_rows, max_drafts)
+    return DraftedStates(layers, max_rows)

@@ -127,8 +127,8 @@ def launch_gated_delta(gpu):
     per_head, table = gpu.empty(48, dtype=F32), gpu.empty(32, 5, dtype=I32)
     weights = GatedDeltaWeights(gpu.empty(10240, 4), per_head, per_head, gpu.empty(128), 1e-6)
     layer(x, weights, ids, ids, RecurrentInputs(gpu.empty(3, dtype=I32), table, table))
-    drafted, runs = GpuDraftedStates(layer, 64, 4), gpu.empty(16, 4, dtype=I32)
-    drafted.verify(x, weights, runs, gpu.empty(64, 6144))
+    drafted, runs = GpuDraftedStates({0: layer}, 64, 4), gpu.empty(16, 4, dtype=I32)
+    drafted.verify(0, x, weights, runs, gpu.empty(64, 6144))
     drafted.commit(runs)
 
 

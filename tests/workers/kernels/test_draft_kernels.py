@@ -42,25 +42,28 @@ pytestmark = [] if INTERPRETED else pytest.mark.gpu
 )
 def test_committing_takes_only_the_accepted_tokens(sizes, dtype, drafts):
     torch.manual_seed(0)
-    conv_states, states, updates = gpu_states(4, sizes, dtype, randn)
-    updates /= 8
-    before = conv_states.clone(), with_updates(states, updates)
-    x, weights = random_projections(14, sizes, dtype, DEVICE), random_weights(sizes, dtype, DEVICE)
+    on_gpu = {n: gpu_states(4, sizes, dtype, randn) for n in (0, 2)}  # two layers
+    for _, _, updates in on_gpu.values():
+        updates /= 8
+    before = {n: (conv_states.clone(), with_updates(*states)) for n, (conv_states, *states) in on_gpu.items()}
+    inputs = {n: (random_projections(14, sizes, dtype, DEVICE), random_weights(sizes, dtype, DEVICE)) for n in on_gpu}
     runs = torch.tensor(
         [[0, 0, 1, 0], [1, 1 + drafts, 2, 0], [6, 2, 0, 5], [8, 4, 3, 7], [0, 0, 0, 0]], device=DEVICE
     ).int()
     accepted, results = runs.clone(), []
     accepted[:, 1] = torch.tensor([0, 4, 1, 2, 0])
     for kind, layer, tensors in [
-        (DraftedStates, RecurrentLayer, [each.clone() for each in before]),
-        (functools.partial(GpuDraftedStates, max_drafts=drafts), GpuRecurrentLayer, [conv_states, states, updates]),
+        (DraftedStates, RecurrentLayer, {n: [each.clone() for each in before[n]] for n in before}),
+        (functools.partial(GpuDraftedStates, max_drafts=drafts), GpuRecurrentLayer, on_gpu),
     ]:
-        drafted, out = kind(layer(*tensors), 11), x.z.new_zeros(x.z.shape)
-        drafted.verify(x, weights, runs, out)
-        assert torch.equal(tensors[0], before[0])
-        assert drafts <= 3 or torch.equal(with_updates(*tensors[1:]), before[1])
+        drafted, outs = kind({n: layer(*each) for n, each in tensors.items()}, 11), {}
+        for n, (x, weights) in inputs.items():
+            outs[n] = x.z.new_zeros(x.z.shape)
+            drafted.verify(n, x, weights, runs, outs[n])
+            assert torch.equal(tensors[n][0], before[n][0])
+            assert drafts <= 3 or torch.equal(with_updates(*tensors[n][1:]), before[n][1])
         drafted.commit(accepted)
-        results.append({"out": out, "conv_states": tensors[0], "states": with_updates(*tensors[1:])})
+        results.append({n: (outs[n], each[0], with_updates(*each[1:])) for n, each in tensors.items()})
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(results[1], results[0], atol=tolerance, rtol=tolerance)
 
