@@ -8,8 +8,9 @@ number falls to none.
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from operator import mul
+from statistics import fmean
 
 from vattn.protos.worker_pb2 import Step, StepResult
 from vattn.runtime.scheduling.request import Request
@@ -21,6 +22,8 @@ SIZES_PER_DOUBLING = 3  # batches within about a quarter of each other's size sh
 DECAY = 0.98  # of the counts of accepted drafts, at each step that has drafts
 TRIAL_INTERVAL = 48  # another number is tried for a step, after this many times what that step is expected to take
 FIRST_TRIAL_INTERVAL = 6  # or after this many steps, while its cost is not known
+# While the best number is none, the interval grows until trials lose this share of the time, or up to the limit.
+TRIALS_LOSS, MAX_TRIAL_INTERVAL = 0.002, 4 * TRIAL_INTERVAL
 
 
 class _Costs:
@@ -30,6 +33,7 @@ class _Costs:
         self.seconds = [deque[float](maxlen=TIMINGS) for _ in range(max_drafts + 1)]
         self.trials = 0
         self.seconds_since_trial = 0.0
+        self.interval_without_drafts: float = TRIAL_INTERVAL  # between trials, while the best number is none
 
     def add(self, drafts: Sequence[int], seconds: float) -> None:
         """If only some requests had drafts, what those added to the step's time is scaled up to all of them."""
@@ -37,6 +41,17 @@ class _Costs:
         if 0 < (drafted := len(drafts) - drafts.count(0)) < len(drafts) and self.seconds[0]:
             seconds += max(seconds - min(self.seconds[0]), 0) * (len(drafts) / drafted - 1)
         self.seconds[max(drafts)].append(seconds)
+
+    def judge_trial(self, drafts: int, mean_tokens: float) -> None:
+        """Take note of a step with drafts while the best number is none. Its requests got `mean_tokens` each.
+
+        If that was quicker than no drafts, the traffic may have changed, so the same number is soon tried again.
+        """
+        loss = 1 - mean_tokens * min(self.seconds[0], default=0) / min(self.seconds[drafts])  # of the trial's time
+        if loss < 0:
+            self.interval_without_drafts, self.trials = FIRST_TRIAL_INTERVAL, self.trials - 1
+        else:
+            self.interval_without_drafts = min(max(loss / TRIALS_LOSS, TRIAL_INTERVAL), MAX_TRIAL_INTERVAL)
 
 
 class DraftPolicy:
@@ -73,7 +88,7 @@ class DraftPolicy:
         if len(costs.seconds[trial]) < 2:  # the first timing may include the capture of a graph
             interval = FIRST_TRIAL_INTERVAL * min(costs.seconds[best])
         else:
-            interval = TRIAL_INTERVAL * min(costs.seconds[trial])
+            interval = (TRIAL_INTERVAL if best else costs.interval_without_drafts) * min(costs.seconds[trial])
         if costs.seconds_since_trial < interval:
             return best
         costs.trials, costs.seconds_since_trial = costs.trials + 1, 0
@@ -93,7 +108,10 @@ class DraftPolicy:
         """`is_valid` says for each of the step's requests whether its result is still wanted."""
         stats, all_drafts = self._stats, step.drafts[:]
         if all_drafts and sum(step.counts) == len(all_drafts) + sum(all_drafts):
-            self._costs_for(len(all_drafts)).add(all_drafts, max(result.seconds, 1e-9))
+            costs = self._costs_for(len(all_drafts))
+            costs.add(all_drafts, max(result.seconds, 1e-9))
+            if any(all_drafts) and not self.best(len(all_drafts)):
+                costs.judge_trial(max(all_drafts), fmean(compress(result.counts, all_drafts)))
         if result.catch_up_seconds and not self.best(len(all_drafts)):  # That time was spent for a trial alone.
             self._costs_for(len(all_drafts)).seconds_since_trial -= TRIAL_INTERVAL * result.catch_up_seconds
         if not any(all_drafts):

@@ -51,6 +51,23 @@ def test_it_drafts_again_when_the_traffic_becomes_predictable():
     assert run(policy, 2, 0.9, 100)[0][3] > 90
 
 
+@pytest.mark.parametrize(("requests", "acceptance"), [(50, 0), (120, 0.7)])
+def test_trials_that_lose_much_become_rare(requests, acceptance):
+    policy = DraftPolicy(3, True, Stats())
+    run(policy, requests, acceptance, 100)
+    assert run(policy, requests, acceptance, 900)[1] > 0.996
+
+
+def test_a_trial_that_wins_is_soon_repeated_until_it_outweighs_the_old_traffic():
+    policy = DraftPolicy(1, True, Stats())
+    for _ in range(100):
+        for drafts in 0, 1:
+            step = Step(counts=[1 + drafts] * 70, drafts=[drafts] * 70)
+            policy.record(step, StepResult(counts=[1] * 70, seconds=seconds(70, drafts)), [True] * 70)
+    run(policy, 70, 0.9, 700)
+    assert policy.best(70) == 1
+
+
 def test_a_step_in_which_few_requests_had_drafts_does_not_make_drafts_look_cheap():
     policy = DraftPolicy(1, True, Stats())
     for drafted in 0, 10:
