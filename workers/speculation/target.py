@@ -28,6 +28,7 @@ from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.attention import at_positions, for_speculation
 from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.buffers import Buffers
+from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
 from vattn.workers.speculation.recurrent import DraftedStates
 from vattn.workers.transfer import Array, Ints, Nested, padded, upload_nested
 
@@ -44,21 +45,21 @@ class ForwardInputs(NamedTuple, Generic[Array]):
 @dataclass(frozen=True)
 class _TargetAttention(StepAttention):
     runs: Tensor | None
-    states: Mapping[int, DraftedStates]  # by layer
+    states: DraftedStates | None
     taps: Mapping[int, Tensor]  # by layer: where to copy the residual stream as it enters that layer
 
     def gated_delta(
         self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GatedDeltaWeights
     ) -> Tensor:
         out = super().gated_delta(layer, qkv, z, b, a, weights)
-        if self.runs is not None:
-            self.states[layer].verify(Projections(qkv, z, b, a), weights, self.runs, out)
+        if self.states and self.runs is not None:
+            self.states.verify(layer, Projections(qkv, z, b, a), weights, self.runs, out)
         return out
 
     def output_rows(self, layer: int, x: Tensor) -> Tensor:
         """Every token goes on. A model's last call for a layer has the residual stream, before the layer adds to it."""
         if layer in self.taps and x.shape == self.taps[layer].shape:
-            self.taps[layer].copy_(x)
+            speculation_kernels_for(x.device).copy_rows(x, self.taps[layer])
         return x
 
 
@@ -80,13 +81,11 @@ class TargetRunner:
             self.shapes = GraphShapes(decode_rows, rows if self.attention.prefills_in_graphs else 0)
             rows = max(rows, *(shape.tokens for shape in self.shapes.all))
         self.buffers = Buffers(config, len(plain.last_tokens), rows, plain.model.vocabulary.embedding)
-        self._graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
+        self.graphs = Graphs(self.shapes, self.buffers.hidden) if self.shapes else None
         self._max_drafted_rows = min(decode_rows, MAX_DRAFTED_ROWS)
-        self._states = {
-            n: _drafted_states(layer, saved_steps * self._max_drafted_rows, drafts)
-            for n in shard.layers or range(config.model.layers)
-            if isinstance(layer := self.attention.layers[n], RecurrentLayer)
-        }
+        layers = {n: self.attention.layers[n] for n in shard.layers or range(config.model.layers)}
+        recurrent = {n: layer for n, layer in layers.items() if isinstance(layer, RecurrentLayer)}
+        self._states = _drafted_states(recurrent, saved_steps * self._max_drafted_rows, drafts) if recurrent else None
 
     def update(self, step: Step) -> None:
         """Take note of what a step brings for the forward pass, besides its batch."""
@@ -117,8 +116,8 @@ class TargetRunner:
         return padded(runs, graph.requests) if graph else runs
 
     def run(self, phase: str, graph: BatchShape | None, inputs: Nested, work: Callable[[Any], None]) -> None:
-        if self._graphs and graph:
-            self._graphs.replay((phase, graph), inputs, work)
+        if self.graphs and graph:
+            self.graphs.replay((phase, graph), inputs, work)
         else:
             work(upload_nested(self.device, inputs))
 
@@ -126,15 +125,14 @@ class TargetRunner:
 
     def commit_states(self, runs: Tensor) -> None:
         """Advance the recurrent states over runs that now count only their accepted rows."""
-        for states in self._states.values():
-            states.commit(runs)
+        assert self._states
+        self._states.commit(runs)
 
     def _forward(self, batch: Batch, graph: BatchShape | None, model: CallModel, inputs: ForwardInputs[Tensor]) -> None:
-        buffers, planned, offsets, tokens = self.buffers, inputs.attention, inputs.offsets, len(inputs.token_ids)
-        from_host, req_ids = offsets < 0, planned.req_ids
-        token_ids = torch.where(from_host, inputs.token_ids, buffers.proposals[req_ids, offsets])
-        positions = torch.where(from_host, planned.positions, buffers.num_computed_tokens[req_ids] + offsets)
-        buffers.token_ids[:tokens], buffers.positions[:tokens] = token_ids, positions
+        buffers, planned, tokens = self.buffers, inputs.attention, len(inputs.token_ids)
+        kernels = speculation_kernels_for(self.device)
+        kernels.resolve_tokens(buffers, inputs.token_ids, inputs.offsets, planned.req_ids, planned.positions)
+        token_ids, positions = buffers.token_ids[:tokens], buffers.positions[:tokens]
         step = self.attention.for_step(batch, graph, at_positions(self.attention, planned, positions))
         taps = {layer: buffers.residuals[:tokens, nth] for nth, layer in enumerate(self._tapped_layers)}
         attention = _TargetAttention(step.attention, step.inputs, step.spans, inputs.runs, self._states, taps)
@@ -145,9 +143,9 @@ class TargetRunner:
         return self.plain.model.forward(token_ids, attention)
 
 
-def _drafted_states(layer: RecurrentLayer, max_rows: int, max_drafts: int) -> DraftedStates:
-    if layer.states.is_cuda:
+def _drafted_states(layers: Mapping[int, RecurrentLayer], max_rows: int, max_drafts: int) -> DraftedStates:
+    if any(layer.states.is_cuda for layer in layers.values()):
         from vattn.workers.speculation.recurrent_gpu import GpuDraftedStates  # late, since it loads Triton
 
-        return GpuDraftedStates(layer, max_rows, max_drafts)
-    return DraftedStates(layer, max_rows)
+        return GpuDraftedStates(layers, max_rows, max_drafts)
+    return DraftedStates(layers, max_rows)
