@@ -11,7 +11,7 @@ from vattn.workers.attention.flash import FlashAttn, TorchFlash
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.attention.triton_prefill import TritonPrefill
-from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.spec.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def choose_backend(
     needs = [flag for flag, needed in zip(FEATURES, (sliding, adjusts_scores, latent), strict=True) if needed]
     half_on_gpu = device.type == "cuda" and dtype != torch.float32 and head_dim % 8 == 0
     fits = {
-        "hopper": half_on_gpu and head_dim in (64, 128, 256) and is_hopper(device),
+        "hopper": half_on_gpu and head_dim in (64, 128, 256) and has_hopper_kernels(device),
         "flash-attn": half_on_gpu and head_dim <= 128,
         "torch-flash": half_on_gpu and head_dim <= 256,
         "torch-cudnn": half_on_gpu and head_dim <= 128,

@@ -84,7 +84,7 @@ def launches(monkeypatch):
     for module in (unquantized, fp8):
         monkeypatch.setattr(module, "SkinnyMatmul", Skinny)
         monkeypatch.setattr(module, "TiledMatmul", Tiled)
-    monkeypatch.setattr(matmul, "is_hopper", lambda _: True)
+    monkeypatch.setattr(matmul, "has_hopper_kernels", lambda _: True)
     for module, names in [
         (reference, ["rms_norm", "silu_mul", "select_experts", "fused_moe"]),
         (fp8_reference, ["quantize", "rms_norm_quantize", "gated_matmul_quantize", "matmul"]),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
 
 DIM, PAST_TOKENS = 128, 3
@@ -16,7 +16,7 @@ STATE_BYTES, BLOCKS_PER_SM = 4 * DIM * DIM, 3
 def supports(conv_states: Tensor, states: Tensor) -> bool:
     has_shape = states.shape[2:] == (DIM, DIM) and conv_states.shape[1] == PAST_TOKENS
     aligned = states.shape[1] % 2 == 0  # then the projections' rows, with b and a, are multiples of 8 bytes
-    return is_hopper(states.device) and has_shape and aligned and conv_states.element_size() == 2
+    return has_hopper_kernels(states.device) and has_shape and aligned and conv_states.element_size() == 2
 
 
 @functools.cache

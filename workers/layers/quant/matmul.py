@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Activations
@@ -46,4 +46,4 @@ class Matmul(ABC):
 def suits_hopper_kernels(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
     """Whether our own matmul kernels can take this weight, with activations of `dtype`."""
     aligned = weight.shape[1] * weight.element_size() % 64 == 0
-    return is_hopper(weight.device) and bias is None and dtype.itemsize == 2 and aligned and weight.numel() > 0
+    return has_hopper_kernels(weight.device) and bias is None and dtype.itemsize == 2 and aligned and weight.numel() > 0
