@@ -15,7 +15,7 @@ from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.decode_plan import DecodeGrid, DecodePlans, outlasts_prefill, plan_decode
 from vattn.workers.attention.inputs import DecodeInputs
 from vattn.workers.batch import SharedPrefix
-from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.kernels.hopper import decode as hopper_decode
 from vattn.workers.kernels.triton_ops.decode_attention import (
     LOG2_E,
@@ -71,7 +71,8 @@ class SplitKvDecode:
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)
         self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
-        if is_hopper(keys.device) and not (adjusts_scores or rope_dim) and hopper_decode.supports(heads, dtype, keys):
+        is_plain = not (adjusts_scores or rope_dim)
+        if has_hopper_kernels(keys.device) and is_plain and hopper_decode.supports(heads, dtype, keys):
             self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale)
             self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
         self._plans = DecodePlans(self._grid)
