@@ -1,8 +1,11 @@
 """Runs the chosen experts, with the kernels that suit the number of tokens."""
 
+import functools
+
+import torch
 from torch import Tensor
 
-from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Weight
 from vattn.workers.kernels.hopper import expert_matmul
@@ -16,8 +19,18 @@ from vattn.workers.kernels.triton_ops.moe.tiles import TILES, TILES_HOPPER, Matv
 def tile_table(pairs: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> dict[float, Tiles]:
     values = unpacked(down).values
     is_plain = mlp.activation == "silu" and mlp.gate_up_bias is mlp.down_bias is None and not mlp.held
-    suits_hopper = is_plain and is_hopper(values.device) and expert_matmul.supports(values, pairs)
-    return TILES_HOPPER if suits_hopper else TILES[values.element_size()]
+    suits_hopper = is_plain and has_hopper_kernels(values.device) and expert_matmul.supports(values, pairs)
+    return _hopper_table(values.dtype) if suits_hopper else TILES[values.element_size()]
+
+
+@functools.cache
+def _hopper_table(dtype: torch.dtype) -> dict[float, Tiles]:
+    """Starts compiling every row's kernels, side by side. The warm-up may have no step that is large enough for one."""
+    for tiles in TILES_HOPPER.values():
+        if isinstance(tiles, Sorted):
+            expert_matmul.kernel_for(dtype, tiles.gate_up, True)
+            expert_matmul.kernel_for(dtype, tiles.down, False)
+    return TILES_HOPPER
 
 
 def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: ExpertMlp = PLAIN_MLP) -> Tiles:
