@@ -272,6 +272,9 @@ class EngineConfig:
         parse.text,
         "The prefill kernel: hopper, flash-attn, torch-flash, torch-cudnn, triton, torch-sdpa or module:Class.",
     )
+    hopper_kernels: bool = setting(
+        True, parse.switch, "On Hopper, use vattn's CUDA kernels if they build. Otherwise those of other GPUs run."
+    )
     enforce_eager: bool = setting(False, parse.switch, "Use no CUDA graphs.")
 
     tensor_parallel_size: int = setting(
@@ -317,6 +320,8 @@ class EngineConfig:
             raise ConfigError("--distributed-executor-backend uni runs one worker; use ray or mp for more.")
         if self.keep_memory_on_restart and self.distributed_executor_backend == "uni":
             raise ConfigError("--keep-memory-on-restart needs worker processes: --distributed-executor-backend mp.")
+        if self.attention_backend == "hopper" and not self.hopper_kernels:
+            raise ConfigError("--attention-backend hopper does not work with --no-hopper-kernels. Leave out one.")
         if self.lora_modules and not self.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora.")
         if self.enable_lora and self.speculative_config:

@@ -35,7 +35,7 @@ class LocalExecutor:
             self._worker = loading.result()
         except BaseException:  # after Ctrl-C the worker may still be loading
             self._thread.submit(lambda: loading.result().close())
-            self._thread.stop(wait=False)
+            self._thread.stop(wait=loading.done())  # Until it ends, the thread holds the error and so the worker.
             raise
         self.info = self._worker.info
 

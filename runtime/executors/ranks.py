@@ -31,7 +31,7 @@ class RankProcesses(Protocol):
 
 
 def start_failure(rank: int, error: BaseException) -> VattnError:
-    kind = ConfigError if isinstance(error, ConfigError) else EngineError
+    kind = type(error) if isinstance(error, ConfigError) else EngineError
     return kind(f"Rank {rank} failed to start: {error}")
 
 

@@ -31,6 +31,8 @@ from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
 from vattn.workers.execution.warmup import prepare_triton, warm_up
 from vattn.workers.execution.weight_store import WeightStore
+from vattn.workers.kernels.capabilities import HOPPER_KERNELS, has_hopper_kernels
+from vattn.workers.kernels.hopper.compiler import load_all_kernels, nvrtc_version
 from vattn.workers.lora.adapters import Adapters
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
@@ -60,6 +62,9 @@ class Worker:
         if config.device.startswith("cuda"):
             prepare_triton()
         self._device = device = open_device(config.device)
+        HOPPER_KERNELS.set(config.hopper_kernels)
+        if has_hopper_kernels(device):
+            nvrtc_version()  # Without a usable NVRTC, the start fails before any weights are read.
         self._parts: tuple[Runner | EncoderRunner, Sampler | Pooler] | None = None
         self._sample_with_masks: Callable[[bytes], PendingResult] | None = None  # of the step that waits for them
         self._on_gpu, specs = device.type == "cuda", cache_specs(config, shard.size)
@@ -83,6 +88,8 @@ class Worker:
         self._requests = RunningRequests(geometry.slots)
         try:
             ceiling = self._start_encoder() if config.model.encoder else self._start_decoder(backends)
+            if has_hopper_kernels(device):
+                load_all_kernels()
         except BaseException as error:
             self.close()
             if isinstance(error, torch.OutOfMemoryError | OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""The base class of vattn's errors, and the one error that both the driver and the workers raise."""
+"""The base class of vattn's errors, and the errors that both the driver and the workers raise."""
 
 
 class VattnError(Exception):
@@ -7,6 +7,10 @@ class VattnError(Exception):
 
 class ConfigError(VattnError, ValueError):
     """The model or a setting cannot work, so the engine did not start."""
+
+
+class KernelBuildError(ConfigError):
+    """A CUDA kernel for Hopper could not be compiled or loaded. Workers without those kernels may still start."""
 
 
 def one_line(error: BaseException) -> str:

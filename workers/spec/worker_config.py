@@ -35,6 +35,7 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    hopper_kernels: bool = True
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
     disable_custom_all_reduce: bool = False

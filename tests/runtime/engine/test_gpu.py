@@ -1,5 +1,6 @@
 """The whole engine on a GPU, against transformers."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from tests.workers.execution.spy import spy_on_graphs
 from vattn import LLM, SamplingParams
 from vattn.workers.execution.graphs import Graphs
 from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.hopper import compiler, decode, narrow_matmul, prefill, skinny_matmul, tiled_matmul
 
 pytestmark = pytest.mark.gpu
 SMALL = {"device": "cuda", "max_num_seqs": 16, "max_num_batched_tokens": 256}
@@ -112,6 +114,26 @@ def test_steps_with_prompts_run_in_graphs_and_are_as_close_to_float32_as_transfo
     assert {bool(decode.shared_prefixes) for decode in mixed} == {False, True}
     overlapped = {decode.reserve_sms is not None for decode in mixed if not decode.shared_prefixes}
     assert overlapped == {backend == "auto" and is_hopper(torch.device("cuda"))}
+    assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
+
+
+@pytest.mark.parametrize("broken", ["prefill", "decode", "skinny_matmul", "narrow_matmul", "tiled_matmul"])
+def test_if_a_hopper_kernel_does_not_compile_the_portable_ones_are_as_accurate(roomy, broken, monkeypatch, caplog):
+    if not is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    compile_kernel = compiler.compile_kernel
+    monkeypatch.setattr(
+        compiler, "compile_kernel", lambda name, macros: compile_kernel(name, {} if name == broken else macros)
+    )
+    monkeypatch.setattr(compiler, "_all_kernels", [])
+    # The launchers cache their kernels. Empty caches hide those of other tests, and keep the broken ones from them.
+    for module in (prefill, decode, skinny_matmul, narrow_matmul, tiled_matmul):
+        name = "_kernel" if hasattr(module, "_kernel") else "_kernels"
+        monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+    with LLM(roomy, dtype="bfloat16", **SMALL) as llm:
+        monkeypatch.setattr(compiler.Kernel, "__call__", lambda *_: pytest.fail("a Hopper kernel was launched"))
+        results = llm.generate(random_prompts([300, 1, 20, 130]), greedy(30, logprobs=5))
+    assert f"{broken}.cu did not compile" in caplog.text
     assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
 
 

@@ -14,6 +14,8 @@ from vattn.kvmem.pool import MARGIN
 from vattn.workers.attention.sdpa import TorchSdpa
 from vattn.workers.execution import worker
 from vattn.workers.execution.kv_cache import CPU_SHARE
+from vattn.workers.kernels.capabilities import HOPPER_KERNELS
+from vattn.workers.spec.errors import KernelBuildError
 
 # Prompt lengths at which `Faulty` misbehaves.
 RAISES, HANGS = 101, 102
@@ -27,6 +29,19 @@ class Faulty(TorchSdpa):
         if dist.get_rank() == 1 and spans.max_queries == HANGS:
             threading.Event().wait()
         return super().attend(q, keys, values, spans)
+
+
+class DoesNotBuild(TorchSdpa):
+    """Like the real back ends, it has another tile with Hopper's kernels than without."""
+
+    @property
+    def tile(self):
+        if not HOPPER_KERNELS.get():
+            return 8
+        if dist.get_rank() == 1:
+            raise KernelBuildError("prefill.cu did not compile")
+        dist.barrier()  # rank 1 never comes
+        return 32
 
 
 class Scripted(TorchSdpa):
