@@ -60,6 +60,13 @@ class Checkpoint:
             return torch.empty(source.local_shape)
         return source.part_of(file.get_slice(stored_name))
 
+    def peek_part(self, source: Source) -> Tensor | None:
+        """As `read_part`, but for any thread, and it does not count as read. None if it is empty or stored packed."""
+        if not (source.part and source.name in self and self.shape(source.name) == list(source.stored_shape)):
+            return None
+        file, stored_name = self._entry(source.name)
+        return source.part_of(file.get_slice(stored_name))
+
     def read_scales(self, name: str) -> Tensor:
         """A whole tensor of quantisation scales, in float32."""
         scales = self.read_whole(name)

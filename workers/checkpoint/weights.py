@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vattn.kvmem.arena import Arena
 from vattn.workers.checkpoint.parameter import Parameter, Source
+from vattn.workers.checkpoint.read_ahead import ReadAhead
 from vattn.workers.checkpoint.reader import Checkpoint
 
 # Dummy weights have the size of a trained model's. With much smaller ones every attention score is about 0, which
@@ -59,9 +60,19 @@ class Weights:
         # The list moves to the caller, as here it is part of a reference cycle that would keep the weights alive.
         declared: list[Declared] = [([*map(scaled, parameter.sources)], load) for parameter, load in self._declared]
         self._declared = []
-        for sources, load in declared:
-            load(sources)
+        if self.checkpoint:
+            self._load_with_read_ahead(self.checkpoint, declared)
+        else:
+            for sources, load in declared:
+                load(sources)
         return declared
+
+    def _load_with_read_ahead(self, checkpoint: Checkpoint, declared: Sequence[Declared]) -> None:
+        wanted = (source for sources, _ in declared for source in sources if self.is_loading(source))
+        with ReadAhead(checkpoint, wanted) as read_ahead:
+            for sources, load in declared:
+                read_ahead.advance(filter(self.is_loading, sources))
+                load(sources)
 
     def is_loading(self, source: Source) -> bool:
         """A parameter's `Load` must leave the rows of its other sources as they are."""
