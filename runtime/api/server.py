@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 import uvicorn
 import uvloop
 
@@ -110,6 +111,8 @@ class Server:
             signal.signal(each, stop)
         shorten_collections()
         gate.open(loaded)
+        if isinstance(loaded, Frontend):
+            log.info("Ready in %.1f s. %s", time.time() - psutil.Process().create_time(), loaded.start_report)
         self._announce(model_name)
         wait_until(lambda: gate.draining)
         log.info("Stopping. Running requests have %g s to finish.", gate.limits.shutdown_timeout)

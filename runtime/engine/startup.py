@@ -1,6 +1,7 @@
-"""Checks the user's settings against the model, and works out the limits that the workers' memory sets."""
+"""Checks the user's settings against the model, works out the limits that memory sets, and reports a start's times."""
 
 import logging
+from collections.abc import Mapping
 
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.sizes import format_size
@@ -146,3 +147,14 @@ def context_limit(config: EngineConfig, wanted: int, ledger: Ledger) -> int:
         "The context limit is lowered from %d to %d tokens, to fit %s. %s raises it.", wanted, fits, cause, flag
     )
     return fits
+
+
+def describe_start(seconds: Mapping[str, float], info: WorkerInfo) -> str:
+    """`seconds` has the driver's phases."""
+
+    def phases(seconds: Mapping[str, float]) -> str:
+        each = ", ".join(f"{phase} {value:.1f}" for phase, value in seconds.items())
+        return f"{sum(seconds.values()):.1f} s ({each})"
+
+    weights = format_size(info.weight_bytes)
+    return f"The engine took {phases(seconds)}. A worker with {weights} of weights took {phases(info.start_seconds)}."

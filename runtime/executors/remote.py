@@ -27,8 +27,14 @@ RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or t
 
 class RemoteExecutor:
     def __init__(
-        self, config: EngineConfig, model: ModelConfig, replica: int = 0, check: Callable[[], None] = lambda: None
+        self,
+        config: EngineConfig,
+        model: ModelConfig,
+        replica: int = 0,
+        check: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
+        """It calls `meanwhile` whenever it waits for the ranks to load, and once they have."""
         self._engine_config, self._model, self._replica = config, model, replica
         self._controlling = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
@@ -36,7 +42,7 @@ class RemoteExecutor:
         with contextlib.ExitStack() as on_failure:
             if self._keepers:
                 on_failure.callback(self._keepers.close)
-            seconds = self._start(check)
+            seconds = self._start(check, meanwhile)
             self._connection = on_failure.pop_all()
         self._load_limit = config.load_timeout or max(RELOAD_SECONDS, RELOAD_FACTOR * seconds)
         self._engine_config = replace(config, device=self.config.device)  # "auto" must not move it to a CPU later
@@ -77,14 +83,14 @@ class RemoteExecutor:
         if self._engine_config.data_parallel_size > 1:
             error.args = (f"Replica {self._replica}: {error}",)
 
-    def _start(self, check: Callable[[], None]) -> float:
+    def _start(self, check: Callable[[], None], meanwhile: Callable[[], object] = lambda: None) -> float:
         try:
-            return self._start_ranks(check)
+            return self._start_ranks(check, meanwhile)
         except EngineError as error:
             self._name_replica(error)
             raise
 
-    def _start_ranks(self, check: Callable[[], None]) -> float:
+    def _start_ranks(self, check: Callable[[], None], meanwhile: Callable[[], object]) -> float:
         """Start the workers. Returns the seconds that they took to load, not counting the wait for GPUs."""
         config, placed_at = self._engine_config, math.inf
 
@@ -92,6 +98,8 @@ class RemoteExecutor:
             check()
             if time.monotonic() - placed_at > self._load_limit:
                 raise EngineError(f"The workers did not load in {self._load_limit:.0f} s; see --load-timeout.")
+            if placed_at < math.inf:  # Before that, its time would count against --placement-timeout.
+                meanwhile()
 
         with contextlib.ExitStack() as cleanup:
             if config.executor_backend == "mp":
@@ -108,6 +116,7 @@ class RemoteExecutor:
             started = ranks.call(
                 "start", [(self.config, rank, placements, rendezvous, secret) for rank in range(len(placements))]
             )
+            meanwhile()
             self.info = _common_limits([info for info, _ in started])
             self._step_limit = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
             self.addresses = [address for _, address in started]

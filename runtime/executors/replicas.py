@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from vattn.runtime.executors.remote import RemoteExecutor
 from vattn.workers.spec.model_config import ModelConfig
 
 
-def start_replicas(config: EngineConfig, model: ModelConfig) -> list[Executor]:
+def start_replicas(
+    config: EngineConfig, model: ModelConfig, meanwhile: Callable[[], object] = lambda: None
+) -> list[Executor]:
     """The first failure, or Ctrl-C, ends the other starts, and leaves no worker behind."""
     cancelled = threading.Event()
 
@@ -31,6 +34,7 @@ def start_replicas(config: EngineConfig, model: ModelConfig) -> list[Executor]:
         try:
             for replica in range(config.data_parallel_size):
                 starts.append(threads.submit(RemoteExecutor, config, model, replica, check))
+            meanwhile()
             for start in as_completed(starts):
                 start.result()
         except BaseException:

@@ -39,6 +39,11 @@ class BaseLLM:
         return self._frontend.engine.max_model_len
 
     @property
+    def start_report(self) -> str:
+        """How long each phase of the start took, for people to read."""
+        return self._frontend.start_report
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._frontend.tokenizer and self._frontend.tokenizer.has_chat_template)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.factory import AnyEngine, replicas_of, start_engine
-from vattn.runtime.engine.startup import check_settings_for_model
+from vattn.runtime.engine.startup import check_settings_for_model, describe_start
 from vattn.runtime.errors import ConfigError, ContextLengthError, InvalidRequestError
 from vattn.runtime.executors.base import Executor
 from vattn.runtime.executors.factory import start_executors
@@ -37,6 +37,7 @@ from vattn.runtime.text.grammar import Grammar, GrammarCompiler
 from vattn.runtime.text.request_grammar import compile_request_grammar
 from vattn.runtime.text.tokenizer import Tokenizer, load_tokenizer
 from vattn.runtime.token_filter import TokenFilter
+from vattn.workers.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from vattn.runtime.images.reader import ImageReader
@@ -70,25 +71,36 @@ class Frontend:
     def __init__(
         self, config: EngineConfig, start: Callable[[EngineConfig, Sequence[Executor]], AnyEngine] = start_engine
     ) -> None:
-        self.config = config
+        self.config, stopwatch = config, Stopwatch()
         self.model = config.read_model()
         check_settings_for_model(config, self.model)
         if config.enable_lora and self.model.pooling:
             raise ConfigError(f"{config.model} is a pooling model, which takes no adapters. Leave out --enable-lora.")
         self.sampling_defaults = read_sampling_defaults(config, self.model)
         log_unused_recommendations(config, self.model)
-        self.tokenizer = load_tokenizer(config)
-        tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
-        self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
-        self._compiler = self.tokenizer and GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self.images: ImageReader | None = None
         if self.model.vision:
             from vattn.runtime.images import reader  # late, since it loads Pillow
 
             self.images = reader.ImageReader(config, self.model.vision)
         self._seeds = random.Random(config.seed)
-        executors = start_executors(config, self.model)
+        stopwatch.lap("config")
+
+        @functools.cache
+        def tokenizer() -> Tokenizer | None:
+            stopwatch.lap("workers")
+            loaded = load_tokenizer(config)
+            stopwatch.lap("tokenizer")
+            return loaded
+
+        executors = start_executors(config, self.model, meanwhile=tokenizer)
+        self.tokenizer = tokenizer()
+        tokenizer_eos = self.tokenizer and self.tokenizer.eos_token_id
+        self._eos_token_ids = self.model.eos_token_ids | ({tokenizer_eos} if isinstance(tokenizer_eos, int) else set())
+        self._compiler = self.tokenizer and GrammarCompiler(self.tokenizer, self.model.vocab_size, self._eos_token_ids)
         self.engine = start(config, executors)
+        stopwatch.lap("workers")
+        self.start_report = describe_start(stopwatch.seconds, executors[0].info)
         self.weight_updates = WeightUpdates(self.engine, self.model, executors[0].info.weights)
         self.controls = Controls(self.engine, self.weight_updates)
         self._finalizer = weakref.finalize(self, _close_unreferenced, self.engine)

@@ -52,7 +52,9 @@ def load_models(specs: Sequence[ModelSpec], settings: SharingSettings) -> Switch
                     sleep(model)
                     frontend.engine.wake_up()
             model.state = State.AWAKE
-            log.info("Loaded %s, with %s of weights.", loaded.name, format_size(loaded.copy_bytes))
+            log.info(
+                "Loaded %s, with %s of weights. %s", loaded.name, format_size(loaded.copy_bytes), frontend.start_report
+            )
         on_failure.pop_all()
     for device, budget in policy.max_awake_bytes.items():
         log.info("Awake models may have %s of weights on %s. See --max-awake-weights.", format_size(budget), device)

@@ -21,6 +21,7 @@ from vattn.workers.sampling.output import SamplerOutput
 from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.stopwatch import Stopwatch
 
 PROMPT_TOKENS = 256
 
@@ -56,18 +57,26 @@ def one_slot(mapper: Mapper, length: int) -> Iterator[int]:
     apply_plan()
 
 
-def warm_up(config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler | None) -> float:
+def warm_up(
+    config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler | None, stopwatch: Stopwatch
+) -> float:
     """Returns the seconds that a prompt token takes, if offloading is on. All rows use one short slot of the cache.
 
     A pipeline stage without the model's head has no `sampler`.
     """
     length = min(PROMPT_TOKENS, config.max_model_len)
     with one_slot(mapper, length) as req_id:
-        return _run_steps(config, mapper, runner, sampler, req_id, length)
+        return _run_steps(config, mapper, runner, sampler, req_id, length, stopwatch)
 
 
 def _run_steps(
-    config: WorkerConfig, mapper: Mapper, runner: Runner, sampler: Sampler | None, req_id: int, length: int
+    config: WorkerConfig,
+    mapper: Mapper,
+    runner: Runner,
+    sampler: Sampler | None,
+    req_id: int,
+    length: int,
+    stopwatch: Stopwatch,
 ) -> float:
     def batch(prefills: list[int], decodes: int, shared: bool = False) -> Batch:
         counts = np.array(prefills + [1] * decodes)
@@ -84,10 +93,12 @@ def _run_steps(
     del hidden, image_features
     for prefills in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
         runner.run(batch(prefills, 1))  # a back end may have other kernels for these
+    stopwatch.lap("first steps")
     for shape in reversed(runner.graphs.shapes.all if runner.graphs else ()):
         runner.run(batch([2], 0) if shape.prefills else batch([], 1), graph=shape)
         if warms_up_with_sharing(shape):
             runner.run(batch([], 2, shared=True), graph=shape)
+    stopwatch.lap("CUDA graphs")
     with matmuls:
         runner.run(largest)
     matmuls.run_at_all_sizes()
@@ -96,6 +107,7 @@ def _run_steps(
         runner.run(largest)
     end = mapper.backend.mark()
     end.synchronize()
+    stopwatch.lap("cuBLAS")
     return start.elapsed_time(end) / 1e3 / len(largest.token_ids)
 
 

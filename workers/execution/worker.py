@@ -43,6 +43,7 @@ from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.plan_messages import read_plan
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
+from vattn.workers.stopwatch import Stopwatch
 from vattn.workers.updates.tensors import TensorReader
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Worker:
     @torch.inference_mode()
     def __init__(self, config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> None:
         """With a `keeper`, its pages outlive it, and it takes over those of its predecessor."""
-        self._config, self._shard = config, shard
+        self._config, self._shard, self._stopwatch = config, shard, Stopwatch()
         if config.device.startswith("cuda"):
             prepare_triton()
         self._device = device = open_device(config.device)
@@ -86,6 +87,7 @@ class Worker:
         self._max_activation_bytes = sys.maxsize  # A trainer in this process shares the allocator, and may free more.
         self._memory_monitor = LowMemoryMonitor(memory)
         self._requests = RunningRequests(geometry.slots)
+        self._stopwatch.lap("device")
         try:
             ceiling = self._start_encoder() if config.model.encoder else self._start_decoder(backends)
             if has_hopper_kernels(device):
@@ -101,7 +103,9 @@ class Worker:
         decode_tile, host_blocks = 1 if self._on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
         manifest = replace(self._weights.loaded.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
         weights = self._weights.size, manifest, self._weights.is_inherited
-        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights)
+        self._stopwatch.lap("other")
+        seconds = dict(self._stopwatch.seconds)
+        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights, seconds)
 
     def _start_decoder(self, backends: Backends) -> int:
         """Load the model and warm it up. Returns the cache's ceiling."""
@@ -146,9 +150,9 @@ class Worker:
     def _warm_up(self, runner: Runner, sampler: Sampler | None) -> float:
         if self._adapters:  # Steps with adapters have other kernels, and graphs of their own.
             self._adapters.start_warm_up()
-            warm_up(self._config, self._mapper, runner, sampler)
+            warm_up(self._config, self._mapper, runner, sampler, self._stopwatch)
             self._adapters.in_step = False
-        return warm_up(self._config, self._mapper, runner, sampler)
+        return warm_up(self._config, self._mapper, runner, sampler, self._stopwatch)
 
     def _start_encoder(self) -> int:
         """The same for an encoder, which has no cache."""
@@ -249,7 +253,9 @@ class Worker:
 
     def _load_model(self, load: Loader[M], skipped: Collection[str] = ()) -> M:
         adapt = self._adapters.adapt if self._adapters else None
-        return self._weights.load(functools.partial(load, self._config, self._shard), skipped, adapt)
+        model = self._weights.load(functools.partial(load, self._config, self._shard), skipped, adapt)
+        self._stopwatch.lap("weights")
+        return model
 
     def _drop_model(self) -> None:
         assert self._parts, "the worker is closed"

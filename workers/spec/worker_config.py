@@ -57,3 +57,4 @@ class WorkerInfo:
     weight_bytes: int = 0
     weights: WeightManifest = field(default_factory=WeightManifest)
     is_successor: bool = False  # It has mapped the weights of the worker before it, and can map its cache.
+    start_seconds: dict[str, float] = field(default_factory=dict)  # by the phases of its start

@@ -74,7 +74,7 @@ def test_after_a_loss_in_mid_transfer_only_the_rest_is_computed_but_a_state_star
 
 def test_a_decode_engine_that_loses_its_workers_asks_for_the_prompt_again(tiny, monkeypatch):
     monkeypatch.setattr(
-        processor, "start_executors", lambda config, model: [Breakable(worker_config(config, model, "cpu"))]
+        processor, "start_executors", lambda config, model, **_: [Breakable(worker_config(config, model, "cpu"))]
     )
     with Pair(tiny) as pair:
 

@@ -45,7 +45,7 @@ class Breakable(LocalExecutor):
 
 
 def breakable(model, size=2, kind=LLM, **settings):
-    def start(config, model):
+    def start(config, model, meanwhile):
         return [Breakable(worker_config(config, model, "cpu")) for _ in range(size)]
 
     with pytest.MonkeyPatch.context() as patch:
