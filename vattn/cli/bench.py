@@ -153,7 +153,7 @@ def _time_engine(
             await time_one(timer, name, workloads.built_in(name, vocab_size), workloads.tool_results(name, vocab_size))
 
     with vattn.AsyncLLM(model, **settings | {"skip_tokenizer_init": True}) as llm:
-        log.info("Ready in %.1f s.", time.time() - psutil.Process().create_time())
+        log.info("Ready in %.1f s. %s", time.time() - psutil.Process().create_time(), llm.start_report)
         asyncio.run(time_all(Timer(llm, temperature, top_p)))
     if refused:
         raise InvalidRequestError("\n".join(refused))
