@@ -110,7 +110,7 @@ def _subprocess() -> Iterator[tuple[multiprocessing.connection.Connection, psuti
         sys.executable,
         "-P",
         "-c",
-        "from vattn.workers.transport.rank_process import main; main()",
+        "import gc; gc.disable(); from vattn.workers.transport.rank_process import main; main()",
         str(theirs.fileno()),
     ]
     with ours:

@@ -1,6 +1,7 @@
 """A process that is one rank of an engine. Ray runs it as an actor, and `main` as a plain subprocess."""
 
 import datetime
+import gc
 import os
 import socket
 import sys
@@ -161,4 +162,7 @@ def _serve_driver(driver: Connection) -> None:
 
 
 def main() -> None:
+    """The process has imported with the garbage collector off, which is quicker. No later collection walks that."""
+    gc.freeze()
+    gc.enable()
     _serve_driver(Connection(int(sys.argv[1])))
