@@ -31,7 +31,7 @@ class RankProcesses(Protocol):
 
 
 def start_failure(rank: int, error: BaseException) -> VattnError:
-    kind = ConfigError if isinstance(error, ConfigError) else EngineError
+    kind = type(error) if isinstance(error, ConfigError) else EngineError
     return kind(f"Rank {rank} failed to start: {error}")
 
 
@@ -110,7 +110,7 @@ def _subprocess() -> Iterator[tuple[multiprocessing.connection.Connection, psuti
         sys.executable,
         "-P",
         "-c",
-        "from vattn.workers.transport.rank_process import main; main()",
+        "import gc; gc.disable(); from vattn.workers.transport.rank_process import main; main()",
         str(theirs.fileno()),
     ]
     with ours:

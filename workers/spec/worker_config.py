@@ -35,6 +35,7 @@ class WorkerConfig:
     background_mapping: bool
     attention_backend: str
     enforce_eager: bool
+    hopper_kernels: bool = True
     pipeline_parallel_size: int = 1
     enable_expert_parallel: bool = False
     disable_custom_all_reduce: bool = False
@@ -56,3 +57,4 @@ class WorkerInfo:
     weight_bytes: int = 0
     weights: WeightManifest = field(default_factory=WeightManifest)
     is_successor: bool = False  # It has mapped the weights of the worker before it, and can map its cache.
+    start_seconds: dict[str, float] = field(default_factory=dict)  # by the phases of its start
