@@ -66,6 +66,7 @@ SLOW = (
     "training/",
     "vattn/test_bench",
     "vattn/test_cli",
+    "vattn/test_conversations",
     "vattn/test_load",
     "vattn/test_offline_example",
     "vattn/test_serve_flags",

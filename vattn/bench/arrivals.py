@@ -1,7 +1,9 @@
 """Which requests a load test sends, and when."""
 
+import asyncio
 import random
 import secrets
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +40,13 @@ def schedule(rows: Sequence[Row], rate: float | None, duration: float, poisson: 
     return [Arrival(time * scale, rows[index], repetition) for time, (repetition, index) in sent]
 
 
+async def sleep_until(due: float) -> float:
+    """Wait for a time of `perf_counter`, and return how late it is then."""
+    while (early := due - time.perf_counter()) > 0:
+        await asyncio.sleep(early)
+    return -early
+
+
 def trace_seconds(rows: Sequence[Row]) -> float:
     """How long a trace lasts, counting one mean gap after its last row. It is 0 if the trace has no times."""
     return rows[-1].time * len(rows) / (len(rows) - 1) if rows[-1].time else 0
@@ -61,6 +70,10 @@ class Prompts:
     def __init__(self, vocab_size: int) -> None:
         self._ids = vocab_size // 32, vocab_size  # The lowest ids are often special tokens.
         self._salt, self._rng = secrets.randbits(64), np.random.default_rng()
+
+    def random(self, length: int) -> list[int]:
+        token_ids: list[int] = self._rng.integers(*self._ids, length).tolist()
+        return token_ids
 
     def make(self, arrival: Arrival) -> list[int]:
         row, seed = arrival.row, (self._salt, arrival.repetition)

@@ -30,6 +30,8 @@ class Stream:
 
     error: VattnError | None = None
     finished: bool = False
+    token_ids: list[int] = field(default_factory=list)  # if the request asked for them
+    cached_tokens: int | None = None  # of the prompt, if the server says
     _counted: int = 0  # output tokens so far, according to the server's usage
     # The times of the events that raised that count, of those that had text, and of all.
     _with_tokens: "array[float]" = field(default_factory=lambda: array("d"))
@@ -53,11 +55,14 @@ class Stream:
         before, usage = self._counted, event.get("usage")
         if usage:
             self._counted = int(usage["completion_tokens"])
+            if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
+                self.cached_tokens = int(cached)
         for choice in event.get("choices") or ():
             if (reason := choice.get("finish_reason")) in ("error", "abort"):
                 raise UnavailableError(f"A stream ended in an error: {printable(choice.get('stop_reason') or reason)}")
             self.finished |= bool(reason)
             self._uncounted |= not usage
+            self.token_ids += choice.get("token_ids") or ()
             self._all.append(now)
             if self._counted > before:
                 self._with_tokens.append(now)
@@ -73,8 +78,11 @@ class Completions:
     options: dict[str, Any]
 
     @classmethod
-    async def connect(cls, remote: Remote, model: str | None, prompt: list[int]) -> Self:
-        """Find the model's name, and try short requests to find which optional fields the server accepts."""
+    async def connect(cls, remote: Remote, model: str | None, prompt: list[int], with_token_ids: bool = False) -> Self:
+        """Find the model's name, and try short requests to find which optional fields the server accepts.
+
+        `with_token_ids` asks for each reply's token ids, and refuses a server that sends none.
+        """
         try:
             listed = {card["id"]: card.get("max_model_len") for card in (await remote.get("/v1/models"))["data"]}
         except (InvalidRequestError, ConfigError, LookupError, TypeError):
@@ -82,13 +90,21 @@ class Completions:
         if (model := model or next(iter(listed), None)) is None:
             raise ConfigError(f"{remote.root}/v1/models lists no model. Check the URL, or give the name as MODEL.")
         for options in OPTIONS:
+            if with_token_ids and "return_token_ids" in options:
+                options = options | {"return_token_ids": True}
             server = cls(remote, model, limit if isinstance(limit := listed.get(model), int) else None, options)
-            if not isinstance(error := (await server.stream(server.body(prompt, 1))).error, InvalidRequestError):
+            probe = await server.stream(server.body(prompt, 1))
+            if not isinstance(error := probe.error, InvalidRequestError):
                 break
         if isinstance(error, InvalidRequestError) and (model in listed or not listed):  # The name was right.
             raise InvalidRequestError(f"{error}\nThe prompt had token ids up to {max(prompt)}; see --vocab-size.")
         if error:
             raise error
+        if with_token_ids and not probe.token_ids:
+            raise ConfigError(
+                f"{remote.root} sends no token ids for return_token_ids, so a conversation's next turn could not "
+                "repeat its reply. Choose another --workload."
+            )
         return server
 
     def body(self, prompt: list[int], output: int) -> bytes:

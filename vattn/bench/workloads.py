@@ -14,6 +14,7 @@ ToolResults = list[list[list[int]]]  # token ids, for each turn after the first 
 
 NAMES = ("single", "few", "mixed", "prefill", "agent", "decode", "chat", "summarize", "long", "shared_prefix")
 AGENT_CONVERSATIONS, AGENT_TURNS, TOOL_RESULT_TOKENS = 24, 6, 300
+AGENT_SYSTEM_TOKENS, AGENT_OUTPUT_TOKENS = 4096, 96
 
 
 def _with_shared_prefix(shared: int, own: int, output: int) -> Row:
@@ -24,7 +25,7 @@ _SYNTHETIC = {
     "single": [Row(128, 512)],
     "few": [Row(512, 384)] * 24,
     "prefill": [Row(16384, 8)] * 4,
-    "agent": [_with_shared_prefix(4096, TOOL_RESULT_TOKENS, 96)] * AGENT_CONVERSATIONS,
+    "agent": [_with_shared_prefix(AGENT_SYSTEM_TOKENS, TOOL_RESULT_TOKENS, AGENT_OUTPUT_TOKENS)] * AGENT_CONVERSATIONS,
     "decode": [Row(256, 1024)] * 256,
     "shared_prefix": [_with_shared_prefix(16384, 128, 256)] * 128,
 }

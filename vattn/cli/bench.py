@@ -24,6 +24,7 @@ from vattn.runtime.vllm_settings import flag_spelling
 log = logging.getLogger(__name__)
 
 SERVER_ONLY = ("rate", "trace", "poisson", "duration", "max_ttft", "max_itl", "search", "vocab_size", "timeout")
+CONVERSATIONS_ONLY = ("tool_time", "ramp_up")
 ENGINE_ONLY = ("requests", "one_call", "temperature", "top_p", "runs")
 MAX_REQUESTS_PER_RUN = 1_000_000  # All of a run's request bodies are built in memory before it starts.
 
@@ -31,6 +32,12 @@ MAX_REQUESTS_PER_RUN = 1_000_000  # All of a run's request bodies are built in m
 def _positive(value: Any) -> Any:
     if value is not None and not all(0 < each < math.inf for each in (value if isinstance(value, list) else [value])):
         raise typer.BadParameter("It must be above 0.")
+    return value
+
+
+def _seconds(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise typer.BadParameter("It must be 0 or more.")
     return value
 
 
@@ -75,6 +82,12 @@ def bench(
     trace: Annotated[Path | None, _server_flag("Request lengths, and optionally times, as CSV or JSON Lines.")] = None,
     poisson: Annotated[bool, _server_flag("Send at random times even if the trace has its own.")] = False,
     duration: Annotated[float, _server_flag("Seconds for which each run sends requests.", callback=_positive)] = 30,
+    tool_time: Annotated[
+        float, _server_flag("For agent: the mean seconds from a reply's end to the next turn.", callback=_seconds)
+    ] = 1,
+    ramp_up: Annotated[
+        float, _server_flag("For agent: seconds of load before each run is measured.", callback=_seconds)
+    ] = 10,
     max_ttft: Annotated[
         float | None, _server_flag("A target: seconds to the first token, at the 99th percentile.", callback=_positive)
     ] = None,
@@ -88,8 +101,12 @@ def bench(
     settings: dict[str, Any],
 ) -> None:
     """Time the engine on workloads, or a server under load. Prints a JSON line for each run."""
-    for name in (*SERVER_ONLY, "api_key") if url is None else (*ENGINE_ONLY, *settings):
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+
+    def is_given(name: str) -> bool:
+        return bool((source := context.get_parameter_source(name)) and source.name == "COMMANDLINE")
+
+    for name in (*SERVER_ONLY, *CONVERSATIONS_ONLY, "api_key") if url is None else (*ENGINE_ONLY, *settings):
+        if is_given(name):
             raise ConfigError(f"{flag_spelling(name)} {'needs' if url is None else 'does not go with'} --url.")
     if more_files and url is not None:
         raise ConfigError("A second argument does not go with --url.")
@@ -103,19 +120,20 @@ def bench(
 
     import uvloop
 
-    from vattn.bench import load, remote  # They load aiohttp.
+    from vattn.bench import conversations, load, remote  # They load aiohttp.
 
     if len(workload or ()) + bool(trace) > 1:
         raise ConfigError("--url takes one --workload, or a --trace.")
-    if workload == ["agent"]:
-        raise ConfigError("--workload agent does not go with --url, since each of its turns waits for the one before.")
+    shape = conversations.Conversations(tool_time, ramp_up) if workload == ["agent"] else None
+    if not shape and (given := next(filter(is_given, CONVERSATIONS_ONLY), None)):
+        raise ConfigError(f"{flag_spelling(given)} needs --workload agent.")
     rows = traces.read(trace) if trace else workloads.rows(workload[0] if workload else "chat")
     if not rate and (poisson or rows[0].time is None):
         raise ConfigError("Give a --rate in requests a second, or a --trace with timestamps to keep to.")
     if rate and max(rate) * duration > MAX_REQUESTS_PER_RUN:
         raise ConfigError(f"--rate times --duration must be at most {MAX_REQUESTS_PER_RUN:,} requests.")
     target = {name: limit for name, limit in (("ttft_p99_seconds", max_ttft), ("itl_p99_seconds", max_itl)) if limit}
-    plan = load.Load(rows, rate or [None], duration, poisson, vocab_size, target, search)
+    plan = load.Load(rows, rate or [None], duration, poisson, vocab_size, target, search, shape)
     with recording(output, label or remote.root_of(url)) as record:
         uvloop.run(load.run(url, find_api_key(api_key), timeout, model, plan, record))
 
