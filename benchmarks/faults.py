@@ -1,7 +1,8 @@
 """Kills and freezes random ranks under concurrent streams, and checks that no token is lost or repeated. Linux.
 
-Usage: python benchmarks/faults.py MODEL [--faults 20] [--streams 32] ... Prints a JSON line for each fault, and one for
-all. It exits with 1 if a request was lost or fails a check.
+Usage: python -m benchmarks.faults MODEL [--faults 20] [--streams 32] ... Prints a JSON line for each fault, and one for
+all. It exits with 1 if a request was lost or fails a check. `--setup NAME` runs one of benchmarks/setups.py in place of
+a MODEL.
 
 In float32 every output must equal that of a run without faults. In a 16-bit type, two nearly tied tokens may swap.
 So each request that ran during a fault is scored afterwards as a prompt, and each token's log-probability must be
@@ -18,30 +19,46 @@ import random
 import signal
 import statistics
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.setups import SETUPS, TWO_TOKENS, Setup, picture_marker, save_setup
 from vattn import LLM, SamplingParams
-from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.outputs import CompletionOutput, RequestOutput
 
-Case = tuple[list[int], SamplingParams]
+# These flags describe the engine for a MODEL. A setup has its own settings.
+ENGINE_FLAGS = ("device", "dtype", "load_format", "max_num_seqs", "tensor_parallel_size")
+ENGINE_FLAGS += ("distributed_executor_backend", "keep_memory_on_restart")
 
 
-def cases(count: int, prompt_tokens: int, tokens: int, rng: random.Random) -> list[Case]:
-    """Requests that alternate between greedy decoding and seeded sampling."""
-    common: dict[str, Any] = {"ignore_eos": True, "logprobs": 0, "detokenize": False}
-    return [
-        (
-            rng.choices(range(256), k=rng.randint(4, prompt_tokens)),
-            SamplingParams(temperature=index % 2, seed=index, max_tokens=rng.randint(tokens // 2, tokens), **common),
-        )
-        for index in range(count)
-    ]
+class Case(NamedTuple):
+    tokens: list[int]  # as `Setup.prompt` takes them
+    params: SamplingParams
+
+
+Answer = tuple[Case, CompletionOutput]
+
+
+def cases(setup: Setup, count: int, prompt_tokens: int, tokens: int, rng: random.Random) -> list[Case]:
+    """Requests that alternate between greedy decoding and seeded sampling. Some use each of the setup's features."""
+    found: list[Case] = []
+    for index in range(count):
+        prompt = rng.choices(range(setup.vocabulary), k=rng.randint(4, prompt_tokens))
+        params = {"temperature": index % 2, "seed": index, "max_tokens": rng.randint(tokens // 2, tokens)}
+        if setup.image_token and index % 3 == 0:
+            prompt.insert(rng.randrange(len(prompt)), picture_marker(rng))
+        if "speculative_config" in setup.settings and index % 4 == 1:
+            params |= TWO_TOKENS
+        params["lora_request"] = rng.choice([None, *setup.adapters]) if setup.adapters else None
+        found.append(Case(prompt, SamplingParams(ignore_eos=True, logprobs=0, detokenize=False, **params)))
+    return found
 
 
 def ranks() -> list[psutil.Process]:
@@ -75,28 +92,38 @@ def inject_fault(llm: LLM, fault_signal: signal.Signals, rng: random.Random, str
     return {name: round(then - start, 2) for name, then in times.items()}
 
 
-def logprob_errors(llm: LLM, results: list[RequestOutput], drop: bool = False) -> list[float]:
-    """For each result, the largest gap between a token's streamed log-probability and the one it has in a prompt.
+def logprob_errors(llm: LLM, setup: Setup, answers: list[Answer], drop: bool = False) -> list[float]:
+    """For each answer, the largest gap between a token's streamed log-probability and the one it has in a prompt.
 
     With `drop`, the prompt lacks a token in the middle of the output, which shows whether the check would notice.
     """
-    streamed = [[*zip(r.outputs[0].token_ids, r.outputs[0].logprobs or (), strict=True)] for r in results]
-    for pairs in streamed if drop else ():
+    streamed = [[*zip(setup.as_prompt(each.token_ids), each.logprobs or (), strict=False)] for _, each in answers]
+    for pairs in filter(None, streamed) if drop else ():
         del pairs[len(pairs) // 2]
-    prompts = [r.prompt_token_ids + [token for token, _ in pairs] for r, pairs in zip(results, streamed, strict=True)]
-    scored = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False), use_tqdm=False)
+    scored = llm.generate(
+        [
+            setup.prompt(case.tokens + [token for token, _ in pairs])
+            for (case, _), pairs in zip(answers, streamed, strict=True)
+        ],
+        SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False),
+        use_tqdm=False,
+        lora_request=[case.params.lora_request for case, _ in answers],
+    )
     return [
         max(
             abs(in_stream[token].logprob - found[token].logprob)
             for (token, in_stream), found in zip(pairs, result.prompt_logprobs[-len(pairs) :], strict=True)
         )
         for pairs, result in zip(streamed, scored, strict=True)
+        if pairs
     ]
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?")
+    model.add_argument("--setup", choices=list(SETUPS), help="a model with many features on, on a CPU")
     parser.add_argument("--faults", type=int, default=20, help="every fourth one freezes a rank; the others kill one")
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--prompt-tokens", type=int, default=64, help="the longest prompt")
@@ -110,25 +137,29 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--keep-memory-on-restart", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default=os.devnull, help="also write the lines to this file")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.setup and any(getattr(options, name) != parser.get_default(name) for name in ENGINE_FLAGS):
+        parser.error("a --setup has its own engine settings")
+    return options
 
 
-def measure(llm: LLM, options: argparse.Namespace, report: Callable[..., None]) -> dict[str, Any]:
+def measure(llm: LLM, setup: Setup, options: argparse.Namespace, report: Callable[..., None]) -> dict[str, Any]:
     rng, done = random.Random(options.seed), threading.Event()
-    work = cases(options.streams, options.prompt_tokens, options.tokens, rng)
-    without_faults = llm.generate([prompt for prompt, _ in work], [params for _, params in work], use_tqdm=False)
-    before, resumed = llm.stats(), []
+    work = cases(setup, options.streams, options.prompt_tokens, options.tokens, rng)
+    results = llm.generate([setup.prompt(case.tokens) for case in work], [case.params for case in work], use_tqdm=False)
+    without_faults = [(case, result.outputs[0]) for case, result in zip(work, results, strict=True)]
+    before, resumed = llm.stats(), list[Answer]()
 
-    def repeat(case: Case) -> list[RequestOutput]:
-        results = []
+    def repeat(case: Case) -> list[CompletionOutput]:
+        outputs = []
         while not done.is_set():
-            restarts = llm.stats().restarts
-            results.append(result := RequestOutput("", None, case[0]))
-            for piece in llm.stream(*case):
+            restarts, result = llm.stats().restarts, RequestOutput("", None, [])
+            for piece in llm.stream(setup.prompt(case.tokens), case.params):
                 result.add(piece)
+            outputs.append(result.outputs[0])
             if llm.stats().restarts > restarts:
-                resumed.append(result)
-        return results
+                resumed.append((case, outputs[-1]))
+        return outputs
 
     seconds: dict[str, list[float]] = {}
     with ThreadPoolExecutor(options.streams) as threads:
@@ -141,9 +172,9 @@ def measure(llm: LLM, options: argparse.Namespace, report: Callable[..., None]) 
         finally:
             done.set()
     pairs = [
-        (result.outputs[0].token_ids, wanted.outputs[0].token_ids)
-        for stream, wanted in zip(streams, without_faults, strict=True)
-        for result in stream.result()
+        (output.token_ids, wanted.token_ids)
+        for stream, (_, wanted) in zip(streams, without_faults, strict=True)
+        for output in stream.result()
     ]
     made = llm.stats().generation_tokens - before.generation_tokens
     return {
@@ -153,27 +184,29 @@ def measure(llm: LLM, options: argparse.Namespace, report: Callable[..., None]) 
         "wrong_length": sum(len(got) != len(wanted) for got, wanted in pairs),
         "tokens_made_less_received": made - sum(len(got) for got, _ in pairs),
         "changed": sum(got != wanted for got, wanted in pairs),
-        "logprob_error": max(logprob_errors(llm, resumed)) if resumed else 0,
-        "logprob_error_without_faults": max(logprob_errors(llm, without_faults)),
-        "median_logprob_error_if_a_token_is_lost": statistics.median(logprob_errors(llm, without_faults, drop=True)),
+        "logprob_error": max(logprob_errors(llm, setup, resumed)) if resumed else 0,
+        "logprob_error_without_faults": max(logprob_errors(llm, setup, without_faults)),
+        "median_logprob_error_if_a_token_is_lost": statistics.median(
+            logprob_errors(llm, setup, without_faults, drop=True)
+        ),
     } | {fault: {"median": statistics.median(each), "most": max(each)} for fault, each in seconds.items()}
 
 
 def main() -> int:
     options, began = read_options(), time.monotonic()
-    names = ("device", "dtype", "load_format", "max_num_seqs", "tensor_parallel_size", "distributed_executor_backend")
-    names += ("keep_memory_on_restart",)
 
     def report(**line: Any) -> None:
         for file in (output, sys.stdout):
             print(json.dumps(line), file=file, flush=True)
 
-    with (
-        open(options.output, "w") as output,
-        LLM(options.model, skip_tokenizer_init=True, **{name: getattr(options, name) for name in names}) as llm,
-    ):
-        report(seconds_to_start=round(time.monotonic() - began, 2))
-        report(**(summary := measure(llm, options, report)))
+    with open(options.output, "w") as output, tempfile.TemporaryDirectory() as folder:
+        if options.setup:
+            setup = save_setup(options.setup, Path(folder))
+        else:
+            setup = Setup(options.model, {name: getattr(options, name) for name in ENGINE_FLAGS})
+        with LLM(setup.model, skip_tokenizer_init=True, **setup.settings) as llm:
+            report(seconds_to_start=round(time.monotonic() - began, 2))
+            report(**(summary := measure(llm, setup, options, report)))
     changed = summary["changed"] and options.dtype == "float32"
     lost = summary["wrong_length"] or summary["tokens_made_less_received"]
     logprobs_agree = summary["logprob_error"] <= 4 * summary["logprob_error_without_faults"] + 0.01

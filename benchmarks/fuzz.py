@@ -1,7 +1,8 @@
 """Looks for input that gets a 5xx, a crash or a hang: schemathesis on HTTP, Hypothesis on gRPC and on batch files.
 
-Usage: python -m benchmarks.fuzz [http] [grpc] [batch] [--cases 10000] [--seed 0]. It makes a tiny random model, and
-starts a server of its own on 127.0.0.1. It prints a JSON line for each, or fails with the case that did it.
+Usage: python -m benchmarks.fuzz [http] [controls] [grpc] [batch] [--setup NAME] [--cases 10000] [--seed 0]. It makes
+tiny random models, and starts a server of its own on 127.0.0.1. It prints a JSON line for each target, or fails with
+the case that did it.
 """
 
 import argparse
@@ -9,12 +10,11 @@ import asyncio
 import contextlib
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from benchmarks import fuzz_cases
+from benchmarks import fuzz_cases, fuzz_controls
+from benchmarks.fuzz_cases import Names
+from benchmarks.fuzz_servers import HANG_SECONDS, SERVERS, Server, save_server, serving
 from vattn.deploy.batch.answering import Answerer
 from vattn.deploy.batch.dispatch import Dispatcher
 from vattn.deploy.batch.entries import read_entries
@@ -39,36 +41,9 @@ from vattn.protos.v1 import inference_pb2 as pb
 from vattn.runtime.api.routes import CALL_ROUTES
 from vattn.runtime.config import EngineConfig
 
-HANG_SECONDS = 120
-STARTED = re.compile(r"(http://\S+), and gRPC at (\S+)\.\n.*Only this machine can connect.*\n")
-EXPECTED_LOG_LINE = re.compile(r"Ignoring the unknown request field|^vattn: [\d.]+ [A-Z]+ [\w/.{}]+ \d+ [\d.]+ s$")
-ONE_TIME_NOTICE = re.compile(r"has no format for tool calls|A tool's result has \w+ content")
+TARGETS = ["http", "controls", "grpc", "batch"]
 CHECKS = [not_a_server_error, checks.response_schema_conformance, checks.content_type_conformance]
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 Tally = Counter[str]
-
-
-def save_model(folder: Path) -> str:
-    """One layer, a token for each byte, and a chat template."""
-    import torch
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(special)
-    whole = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=special[-1], chat_template=TEMPLATE)
-    whole.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(pieces), max_position_embeddings=768, initializer_range=0.2, **sizes)
-    LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
 
 
 def _run(cases: st.SearchStrategy[Any], send: Callable[[Any, Tally], None], count: int, seed: int) -> Tally:
@@ -121,10 +96,16 @@ STREAM_CHECKS = {
 }
 
 
-def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
+@contextlib.contextmanager
+def _session(key: str | None) -> Iterator[requests.Session]:
     with requests.Session() as session:
         session.trust_env = False
         session.headers.update({"authorization": f"Bearer {key}"} if key else {})
+        yield session
+
+
+def fuzz_http(url: str, names: Names, count: int, seed: int, key: str | None = None) -> Tally:
+    with _session(key) as session:
         schema = schemathesis.openapi.from_dict(session.get(f"{url}/openapi.json").json())
         schema.config.max_stream_events = 10**6  # read each stream to its end
         operations = [each.ok() for each in schema.get_all_operations()]
@@ -132,12 +113,15 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
         valid = {path: each.as_strategy(generation_mode=GenerationMode.POSITIVE) for path, each in with_body.items()}
         invalid = [each.as_strategy(generation_mode=GenerationMode.NEGATIVE) for each in with_body.values()]
 
+        # Most cases go to the routes that run a model of the server.
+        can_run = [path for path in with_body if path in CALL_ROUTES and names.of_route(path)]
+
         @st.composite
         def nearly_valid(draw: st.DrawFn) -> Any:
             """A body that would run, with at most one field drawn by schemathesis or spoiled."""
-            path = draw(st.sampled_from([*with_body, *[each for each in with_body if each in CALL_ROUTES] * 4]))
-            body = draw(fuzz_cases.BODIES[path])
-            if path.startswith("/v1") and draw(st.booleans()):
+            path = draw(st.sampled_from([*with_body, *can_run * 4]))
+            body = draw(fuzz_cases.body(path, names))
+            if path.startswith("/v1") and path not in fuzz_cases.POOLING and draw(st.booleans()):
                 body |= {"stream": True, "stream_options": {"include_usage": draw(st.booleans())}}
             if (change := draw(st.integers(0, 3))) == 2:
                 body |= dict([draw(st.sampled_from([*(draw(valid[path]).body or body).items()]))])
@@ -166,13 +150,23 @@ def fuzz_http(url: str, count: int, seed: int, key: str | None = None) -> Tally:
             if undo := {"/sleep": "/wake_up", "/pause": "/resume"}.get(case.path):
                 session.post(url + undo, timeout=HANG_SECONDS).raise_for_status()
             tally[str(response.status_code)] += 1
-            tally["generated"] += response.status_code == 200 and case.path in CALL_ROUTES
+            if response.status_code == 200 and case.path in CALL_ROUTES:
+                tally["pooled" if case.path in fuzz_cases.POOLING else "generated"] += 1
+                tally["with images"] += isinstance(case.body, bytes) and fuzz_cases.PNG_IN_BASE64 in case.body
             tally["from the schema alone"] += bool(case.meta)
 
         return _run(fuzz_cases.mostly(nearly_valid(), from_schema, 2), send, count, seed)
 
 
-def fuzz_grpc(address: str, count: int, seed: int) -> Tally:
+def fuzz_control_routes(
+    url: str, names: Names, adapters: Mapping[str, str], count: int, seed: int, key: str | None = None
+) -> Tally:
+    with _session(key) as session:
+        controller = fuzz_controls.Controller(session, url, adapters, HANG_SECONDS)
+        return _run(fuzz_controls.cases(names.generating, adapters), controller.send, count, seed)
+
+
+def fuzz_grpc(address: str, names: Names, count: int, seed: int) -> Tally:
     with grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)]) as channel:
 
         def send(case: tuple[str, bytes], tally: Tally) -> None:
@@ -185,16 +179,18 @@ def fuzz_grpc(address: str, count: int, seed: int) -> Tally:
                 results = [result for each in responses for result in pb.GenerateResponse.FromString(each).results]
                 assert sum(result.finished for result in results) == len(pb.GenerateRequest.FromString(data).prompts)
                 tally["generated"] += 1
+            tally["pooled"] += name in ("Embed", "Score") and call.code() == grpc.StatusCode.OK
             tally[call.code().name] += 1
 
-        return _run(fuzz_cases.grpc_calls, send, count, seed)
+        return _run(fuzz_cases.grpc_calls(names), send, count, seed)
 
 
-def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
+def fuzz_batch(served: Server, folder: Path, count: int, seed: int) -> Tally:
     """A case is a file. It goes the whole way from reading to rows, on one engine, and is then resumed."""
     source, target = folder / "in.jsonl", folder / "out.jsonl"
     identity = Identity("in", "0", "model", "0", {})
-    engine = Answerer(EngineConfig(model, device="cpu", seed=0), [model], "job")
+    ((name, setup),) = served.generating.items()
+    engine = Answerer(EngineConfig(setup.model, seed=0, **setup.settings), [name], "job")
 
     def send(data: bytes, tally: Tally) -> None:
         source.write_bytes(data)
@@ -213,51 +209,35 @@ def fuzz_batch(model: str, folder: Path, count: int, seed: int) -> Tally:
         tally["generated"] += any(not row["error"] for row in rows)
 
     with contextlib.closing(engine), asyncio.Runner() as runner:
-        return _run(fuzz_cases.batch_files, send, count, seed)
-
-
-@contextlib.contextmanager
-def serving(model: str, log: Path) -> Iterator[tuple[str, str]]:
-    """The HTTP and gRPC addresses of a server, which must exit cleanly and log only what is expected of it."""
-    command = [sys.executable, "-m", "vattn", "serve", model, "--device", "cpu", "--port", "0", "--grpc-port", "0"]
-    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
-        try:
-            while not (found := STARTED.search(log.read_text())):
-                assert server.poll() is None, log.read_text()
-                time.sleep(0.1)
-            yield found[1], found[2]
-            lines = Counter(log.read_text()[found.end() :].splitlines())
-            lines -= Counter(set(filter(ONE_TIME_NOTICE.search, lines)))
-            assert not (odd := [line for line in lines if not EXPECTED_LOG_LINE.search(line)]), odd
-            server.terminate()
-            assert server.wait(HANG_SECONDS) == 0
-        except BaseException:
-            print(log.read_text(), file=sys.stderr)
-            raise
-        finally:
-            server.kill()
+        return _run(fuzz_cases.batch_files(served.names), send, count, seed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=["http", "grpc", "batch"])
-    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("targets", nargs="*")
+    parser.add_argument("--setup", choices=SERVERS, help="models with many features on, in place of a plain Llama")
+    parser.add_argument("--cases", type=int, default=10_000, help="for each target; controls gets a tenth")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if unknown := set(arguments.targets) - {"http", "grpc", "batch"}:
-        parser.error(f"the targets are http, grpc and batch, not {', '.join(unknown)}")
-    with tempfile.TemporaryDirectory() as name:
-        folder, run = Path(name), (arguments.cases, arguments.seed)
-        model = save_model(folder / "model")
-        for target in arguments.targets:
-            start = time.monotonic()
-            if target == "batch":
-                tally = fuzz_batch(model, folder, *run)
-            else:
-                with serving(model, folder / "log") as (url, address):
-                    tally = fuzz_http(url, *run) if target == "http" else fuzz_grpc(address, *run)
+    possible = [each for each in TARGETS if (each, arguments.setup) != ("batch", "several")]  # A job has one model.
+    if unknown := set(targets := arguments.targets or possible) - set(possible):
+        parser.error(f"the targets are {', '.join(possible)}, not {', '.join(unknown)}")
+
+    def report(target: str, fuzz: Callable[[], Tally]) -> None:
+        if target in targets:
+            start, tally = time.monotonic(), fuzz()
             figures = {"target": target, "seconds": round(time.monotonic() - start), **dict(sorted(tally.items()))}
             print(json.dumps(figures), flush=True)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, count, seed = Path(name), arguments.cases, arguments.seed
+        names = (served := save_server(arguments.setup, folder / "models")).names
+        if set(targets) != {"batch"}:
+            with serving(served, folder) as (url, address):
+                report("http", lambda: fuzz_http(url, names, count, seed))
+                report("controls", lambda: fuzz_control_routes(url, names, served.adapters, max(count // 10, 1), seed))
+                report("grpc", lambda: fuzz_grpc(address, names, count, seed))
+        report("batch", lambda: fuzz_batch(served, folder, count, seed))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,31 @@
 """What benchmarks/fuzz.py sends. Wholly random requests are nearly all refused, so many of these are nearly right."""
 
+import base64
 import codecs
+import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from hypothesis import strategies as st
 
+from tests.images.models import file_of, picture
 from vattn.protos.v1 import inference_pb2 as pb
 
 Strategy = st.SearchStrategy[Any]
 VOCABULARY = 259
+POOLING = ("/v1/embeddings", "/v1/score", "/v1/rerank")
+
+
+class Names(NamedTuple):
+    """What a request's `model` may be, and whether those that generate take images."""
+
+    generating: list[str]  # models and adapters
+    pooling: list[str]
+    take_images: bool
+
+    def of_route(self, path: str) -> list[str]:
+        return self.pooling if path in POOLING else self.generating
 
 
 def mostly(good: Strategy, odd: Strategy, one_in: int = 12) -> Strategy:
@@ -28,7 +43,21 @@ def merged(*parts: Strategy) -> Strategy:
     return st.tuples(*parts).map(lambda dicts: {name: value for each in dicts for name, value in each.items()})
 
 
+def model_field(path: str, names: Names) -> Strategy:
+    """Mostly a model that can serve the route."""
+    anyone = st.sampled_from([*names.generating, *names.pooling])
+    name = mostly(st.sampled_from(fitting), anyone) if (fitting := names.of_route(path)) else anyone
+    return mostly(st.fixed_dictionaries({"model": name}), st.just({}))
+
+
+@st.composite
+def damaged(draw: st.DrawFn, data: bytes) -> bytes:
+    start = draw(st.integers(0, len(data)))
+    return data[:start] + draw(st.binary(max_size=3)) + data[start + draw(st.integers(0, 3)) :]
+
+
 PIECES = ["a", " b", "\n", "é", "\0", "\u2028", "😀", "<|im_end|>", "<|im_", "<tool_call>", "</think>", "{{ 1 }}", "%s"]
+PIECES += ["<image>", "<start_of_image>"]
 text = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join) | st.text(min_size=1, max_size=8)
 token = mostly(st.integers(0, VOCABULARY - 1), st.sampled_from([-1, VOCABULARY, 2**31 - 1]), 60)
 tokens = st.lists(token, min_size=1, max_size=12)
@@ -41,6 +70,24 @@ any_json = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS) | text, inner, max_size=3),
     max_leaves=5,
 )
+
+
+@functools.cache
+def _image_file(size: tuple[int, int], mode: str, format: str) -> bytes:
+    return file_of(picture(*size).convert("RGB" if format == "JPEG" else mode), format)
+
+
+# Images are always in the request itself, so no case makes the server fetch anything.
+PNG_IN_BASE64 = b"iVBORw0KGg"
+_whole_image = st.builds(
+    _image_file,
+    st.sampled_from([(16, 16), (1, 1), (30, 9), (2, 150), (300, 1)]),
+    st.sampled_from(["RGB", "RGBA", "L", "P", "1"]),
+    mostly(st.just("PNG"), st.sampled_from(["JPEG", "WEBP", "GIF"]), 4),
+)
+image_file = mostly(_whole_image, _whole_image.flatmap(damaged), 5)
+_base64_image = image_file.map(lambda data: base64.b64encode(data).decode())
+image_url = _base64_image.map("data:image/png;base64,{}".format)
 
 REGEX = [
     "a",
@@ -135,12 +182,18 @@ _BOTH = dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], st.boo
 _BOTH["truncate_prompt_tokens"] = st.integers(-1, 9)
 _BOTH |= {"store": st.booleans(), "verbosity": text, "an_unknown_field": any_json}
 _prompt = st.fixed_dictionaries({"prompt": text | tokens | st.lists(text | tokens, min_size=1, max_size=3)})
-_messages = st.fixed_dictionaries({"messages": st.lists(merged(plain_message, extra), min_size=1, max_size=3)})
+_text_block = st.fixed_dictionaries({"type": st.just("text"), "text": text})
+_image_part = st.builds(lambda url: {"type": "image_url", "image_url": {"url": url}}, image_url)
+_in_parts = mostly(st.just({}), st.fixed_dictionaries({"content": st.lists(_image_part | _text_block, max_size=3)}))
+_chat_message = merged(plain_message, extra, _in_parts)
+_messages = st.fixed_dictionaries({"messages": st.lists(_chat_message, min_size=1, max_size=3)})
 _CHAT = dict.fromkeys(["logprobs", "continue_final_message", "parallel_tool_calls"], st.booleans())
 _CHAT["reasoning_effort"] = st.sampled_from(["none", "low", "high"]) | text
 
 # Anthropic's Messages API.
-_text_block = st.fixed_dictionaries({"type": st.just("text"), "text": text})
+_image_block = st.builds(
+    lambda data: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}, _base64_image
+)
 _plain_content = text | st.lists(_text_block, max_size=2)
 _thinking = st.fixed_dictionaries({"type": st.just("thinking"), "thinking": text, "signature": text})
 _tool_use = st.fixed_dictionaries(
@@ -153,11 +206,15 @@ _tool_use = st.fixed_dictionaries(
 )
 _tool_result = st.fixed_dictionaries(
     {"type": st.just("tool_result"), "tool_use_id": text},
-    optional={"content": _plain_content, "is_error": st.booleans()},
+    optional={"content": _plain_content | st.tuples(_image_block).map(list), "is_error": st.booleans()},
 )
 _turn = st.one_of(
     st.fixed_dictionaries({"role": st.just(role), "content": text | st.lists(_text_block | blocks, max_size=3)})
-    for role, blocks in {"user": _tool_result, "assistant": _thinking | _tool_use, "system": _text_block}.items()
+    for role, blocks in {
+        "user": _tool_result | _image_block,
+        "assistant": _thinking | _tool_use,
+        "system": _text_block,
+    }.items()
 )
 _custom_tool = st.fixed_dictionaries(
     {"name": st.just("f"), "input_schema": parameters}, optional={"description": text, "strict": st.booleans()}
@@ -183,7 +240,9 @@ _anthropic_body = merged(
 
 # OpenAI's Responses API.
 LAST_STORED = b"resp_last"  # The fuzzer replaces this with the id of the last response.
-_parts = st.lists(st.fixed_dictionaries({"type": st.just("input_text"), "text": text}), max_size=2)
+_input_text = st.fixed_dictionaries({"type": st.just("input_text"), "text": text})
+_input_image = st.fixed_dictionaries({"type": st.just("input_image"), "image_url": image_url})
+_parts = st.lists(mostly(_input_text, _input_image, 4), max_size=2)
 _named = st.fixed_dictionaries({"name": st.just("f"), "call_id": st.just("c")}, optional={"namespace": text})
 _item = st.one_of(
     st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "developer"]), "content": text | _parts}),
@@ -217,7 +276,30 @@ _responses_body = merged(
     some_of(_RESPONSES, 3),
 )
 
+# The routes of pooling models.
+_long_text = st.integers(700, 800).map("x".__mul__)  # about as long as the context
+_pooled = mostly(text | tokens, _long_text | st.just(""))
+_pooled_inputs = _pooled | st.lists(_pooled, min_size=1, max_size=3)
+_POOLING_FIELDS = {name: SAMPLING[name] for name in ("priority", "cache_salt")} | {
+    "truncate_prompt_tokens": st.integers(-1, 9),
+    "truncation_side": st.sampled_from(["left", "right"]),
+    "use_activation": st.booleans(),
+}
+_EMBEDDING_FIELDS = _POOLING_FIELDS | {"dimensions": st.integers(0, 130), "add_special_tokens": st.booleans()}
+_documents = st.lists(mostly(text | st.fixed_dictionaries({"text": text}), _long_text), min_size=1, max_size=3)
+
 BODIES = {
+    "/v1/embeddings": merged(
+        st.fixed_dictionaries({"input": _pooled_inputs}, optional={"encoding_format": st.just("base64")}),
+        some_of(_EMBEDDING_FIELDS, 3),
+    ),
+    "/v1/score": merged(
+        st.fixed_dictionaries({"queries": _pooled_inputs, "documents": _pooled_inputs}), some_of(_POOLING_FIELDS, 3)
+    ),
+    "/v1/rerank": merged(
+        st.fixed_dictionaries({"query": text, "documents": _documents}),
+        some_of(_POOLING_FIELDS | {"top_n": st.integers(0, 4), "return_documents": st.booleans()}, 3),
+    ),
     "/v1/completions": merged(
         _prompt, sampling, some_of(_BOTH | {"echo": st.booleans(), "logprobs": st.integers(0, 20)}, 3)
     ),
@@ -228,6 +310,24 @@ BODIES = {
     "/tokenize": st.fixed_dictionaries({"prompt": text}) | merged(_messages, tool_fields),
     "/detokenize": st.fixed_dictionaries({"tokens": tokens}),
 }
+
+
+_USER_IMAGES = {  # for each route: the field with the conversation, and a part of a user's message
+    "/v1/chat/completions": ("messages", _image_part),
+    "/v1/messages": ("messages", _image_block),
+    "/v1/responses": ("input", _input_image),
+}
+
+
+@st.composite
+def body(draw: st.DrawFn, path: str, names: Names) -> dict[str, Any]:
+    """A body for one of the server's models. If they take images, many conversations end with some."""
+    fields = draw(BODIES[path]) | draw(model_field(path, names))
+    if names.take_images and path in _USER_IMAGES and draw(st.booleans()):
+        name, part = _USER_IMAGES[path]
+        earlier = fields[name] if isinstance(fields[name], list) else []
+        fields[name] = [*earlier, {"role": "user", "content": draw(st.lists(part, min_size=1, max_size=2))}]
+    return fields
 
 
 @st.composite
@@ -267,68 +367,88 @@ def any_message(kind: Descriptor) -> Strategy:
     return some_of({field.name: values(field) for field in kind.fields}, 4) if kind.fields else st.just({})
 
 
-_message = merged(plain_message, st.fixed_dictionaries({"extra_json": _json_text(extra)}))
+_image = st.fixed_dictionaries({"data": image_file}) | st.fixed_dictionaries({"url": image_url})
+_part = st.fixed_dictionaries({"image": _image}) | st.fixed_dictionaries({"text": text})
+_message = merged(
+    plain_message,
+    st.fixed_dictionaries({"extra_json": _json_text(extra)}),
+    mostly(st.just({}), st.fixed_dictionaries({"content": st.just(""), "parts": st.lists(_part, max_size=3)}), 3),
+)
 _tool_fields = st.fixed_dictionaries(
     {"tools_json": _json_text(st.tuples(tool).map(list)), "tool_choice_json": _json_text(choice)}
 )
 _chat = merged(
     st.fixed_dictionaries({"messages": st.lists(_message, min_size=1, max_size=2)}), st.just({}) | _tool_fields
 )
-_input = st.one_of(
-    st.fixed_dictionaries(each)
-    for each in ({"text": text}, {"token_ids": st.fixed_dictionaries({"ids": tokens})}, {"chat": _chat})
+_plain_input = st.one_of(
+    st.fixed_dictionaries(each) for each in ({"text": text}, {"token_ids": st.fixed_dictionaries({"ids": tokens})})
+)
+_input = merged(
+    _plain_input | st.fixed_dictionaries({"chat": _chat}),
+    mostly(st.just({}), st.fixed_dictionaries({"images": st.lists(_image, max_size=2)})),
 )
 _params = merged(
     sampling,
     some_of({"logprobs": st.integers(0, 20), "detokenize": st.booleans()}, 1),
     mostly(st.just({}), any_message(pb.SamplingParams.DESCRIPTOR), 6),
 )
-_generate = st.builds(
-    pb.GenerateRequest,
-    prompts=st.lists(merged(_input, some_of({"sampling_params": _params}, 1)), min_size=1, max_size=2),
-    sampling_params=_params,
-    whole_outputs=st.booleans(),
-).map(pb.GenerateRequest.SerializeToString)
+_generate = st.fixed_dictionaries(
+    {
+        "prompts": st.lists(merged(_input, some_of({"sampling_params": _params}, 1)), min_size=1, max_size=2),
+        "sampling_params": _params,
+        "whole_outputs": st.booleans(),
+    }
+)
+_plain_inputs = st.lists(_plain_input, min_size=1, max_size=3)
+_embed = st.fixed_dictionaries({"inputs": _plain_inputs, "params": some_of(_EMBEDDING_FIELDS, 3)})
+_score = st.fixed_dictionaries(
+    {"queries": _plain_inputs, "documents": _plain_inputs, "params": some_of(_POOLING_FIELDS, 3)}
+)
+_NEARLY_VALID = {  # each method's fields, and the HTTP route that takes the same models
+    "Generate": (_generate, "/v1/completions"),
+    "GenerateStream": (_generate, "/v1/completions"),
+    "Embed": (_embed, "/v1/embeddings"),
+    "Score": (_score, "/v1/score"),
+}
 METHODS = pb.DESCRIPTOR.services_by_name["Inference"].methods_by_name
 
 
-@st.composite
-def damaged(draw: st.DrawFn, data: bytes) -> bytes:
-    start = draw(st.integers(0, len(data)))
-    return data[:start] + draw(st.binary(max_size=3)) + data[start + draw(st.integers(0, 3)) :]
+def _call(name: str, fields: Strategy, damaged_one_in: int) -> Strategy:
+    sent = fields.map(lambda each: getattr(pb, METHODS[name].input_type.name)(**each).SerializeToString())
+    return st.tuples(st.just(name), mostly(sent, sent.flatmap(damaged), damaged_one_in))
 
 
-def _any_call(name: str) -> Strategy:
-    kind = METHODS[name].input_type
-    sent = any_message(kind).map(lambda fields: getattr(pb, kind.name)(**fields).SerializeToString())
-    return st.tuples(st.just(name), mostly(sent, sent.flatmap(damaged), 4))
+def grpc_calls(names: Names) -> Strategy:
+    nearly_valid = st.one_of(
+        _call(name, merged(fields, model_field(path, names)), 8)
+        for name, (fields, path) in _NEARLY_VALID.items()
+        if names.of_route(path)
+    )
+    return mostly(nearly_valid, st.one_of(_call(name, any_message(METHODS[name].input_type), 4) for name in METHODS), 4)
 
 
-_generating = st.sampled_from(["Generate", "GenerateStream"])
-grpc_calls = mostly(
-    st.tuples(_generating, mostly(_generate, _generate.flatmap(damaged), 8)), st.one_of(map(_any_call, METHODS)), 4
-)
-
-
-def _request(url: str) -> Strategy:
+def _request(url: str, names: Names) -> Strategy:
     label = some_of({"custom_id": text | st.integers(0, 3)}, 1)
-    envelope = st.fixed_dictionaries({"method": st.just("POST"), "url": st.just(url), "body": BODIES[url]})
-    return merged(label, BODIES[url] | envelope)
+    envelope = st.fixed_dictionaries({"method": st.just("POST"), "url": st.just(url), "body": body(url, names)})
+    return merged(label, body(url, names) | envelope)
 
 
-_requests = st.one_of(map(_request, ["/v1/completions", "/v1/chat/completions", "/v1/responses"]))
 _ODD_LINES = ["", " \t", "\ufeff", "\x1a", "{", "[" * 2000, '{"prompt": NaN}', '{"prompt": 1e999}', "9" * 5000]
 _DEEP = '{"messages": [{"role": "user", "content": "a", "x": %s}], "max_tokens": 1}'
-_line = mostly(
-    st.builds(json.dumps, mostly(_requests, _requests.flatmap(spoiled), 4), ensure_ascii=st.booleans()),
-    st.sampled_from(_ODD_LINES) | text | st.integers(1, 1100).map(lambda depth: _DEEP % ("[" * depth + "]" * depth)),
-    5,
-)
-_saved = st.builds(
-    lambda lines, end, last, encoding: codecs.encode(end.join(lines) + end * last, encoding, "surrogatepass"),
-    st.lists(_line, min_size=1, max_size=3),
-    st.sampled_from(["\n", "\r\n", "\r"]),
-    st.booleans(),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
-)
-batch_files = mostly(_saved, _saved.flatmap(damaged), 5)
+
+
+def batch_files(names: Names) -> Strategy:
+    requests = st.one_of(_request(url, names) for url in ("/v1/completions", "/v1/chat/completions", "/v1/responses"))
+    line = mostly(
+        st.builds(json.dumps, mostly(requests, requests.flatmap(spoiled), 4), ensure_ascii=st.booleans()),
+        st.sampled_from(_ODD_LINES) | text | st.integers(1, 1100).map(lambda n: _DEEP % ("[" * n + "]" * n)),
+        5,
+    )
+    saved = st.builds(
+        lambda lines, end, last, encoding: codecs.encode(end.join(lines) + end * last, encoding, "surrogatepass"),
+        st.lists(line, min_size=1, max_size=3),
+        st.sampled_from(["\n", "\r\n", "\r"]),
+        st.booleans(),
+        st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    )
+    return mostly(saved, saved.flatmap(damaged), 5)

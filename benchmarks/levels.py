@@ -5,8 +5,10 @@ A worker's process reports its own levels over a socket.
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
+import re
 import threading
 import time
 from collections import Counter
@@ -19,10 +21,12 @@ import psutil
 import torch
 
 from vattn.kvmem.backends.devices import open_backend
+from vattn.kvmem.backends.host import ExportingHostBackend
 from vattn.workers.attention import AttentionBackend
 from vattn.workers.attention.choice import choose_backend
 
 SOCKET, DEVICE = "VATTN_LEVELS_SOCKET", "VATTN_LEVELS_DEVICE"
+PAGE_FILE = re.compile("vattn-(?:kv|page)")  # one file for the pool, or with kept memory, one for each page
 
 
 def heap_bytes(process: psutil.Process) -> int:
@@ -57,13 +61,20 @@ def _cache_levels(device: torch.device) -> dict[str, int]:
     size = 0
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            size += link.stat().st_blocks * 512 * ("vattn-kv" in os.readlink(link))
-    return {"memfd_bytes": size, "memfd_ranges": Path("/proc/self/maps").read_text().count("vattn-kv")}
+            size += link.stat().st_blocks * 512 * bool(PAGE_FILE.search(os.readlink(link)))
+    return {"memfd_bytes": size, "memfd_ranges": len(PAGE_FILE.findall(Path("/proc/self/maps").read_text()))}
 
 
 def reporting_backend() -> AttentionBackend:
-    """Passed as `attention_backend`, so that it runs in the worker's process. It counts successful memory calls."""
-    device, calls, sizes = torch.device(os.environ[DEVICE]), Counter[str](), Counter[str]()
+    """Passed as `attention_backend`, so that it runs in the worker's process."""
+    _start_reporting(device := torch.device(os.environ[DEVICE]))
+    return choose_backend("auto", device, torch.bfloat16, 128, sliding=False)
+
+
+@functools.cache  # A worker makes a back end for each kind of layer.
+def _start_reporting(device: torch.device) -> None:
+    """Count successful memory calls, and answer the driver's questions."""
+    calls, sizes = Counter[str](), Counter[str]()
 
     def counted(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -75,8 +86,10 @@ def reporting_backend() -> AttentionBackend:
         return call
 
     with contextlib.closing(open_backend(device)) as backend:
-        for name in ("create", "release", "map", "unmap"):
-            setattr(type(backend), name, counted(name, getattr(type(backend), name)))
+        kinds = {type(backend), ExportingHostBackend}
+    methods = [(kind, name, getattr(kind, name)) for kind in kinds for name in ("create", "release", "map", "unmap")]
+    for kind, name, real in methods:
+        setattr(kind, name, counted(name, real))
     driver = Client(os.environ[SOCKET])
 
     def answer() -> None:
@@ -89,4 +102,3 @@ def reporting_backend() -> AttentionBackend:
                 driver.send(own_levels() | pages | _cache_levels(device))
 
     threading.Thread(target=answer, daemon=True).start()
-    return choose_backend("auto", device, torch.bfloat16, 128, sliding=False)
