@@ -22,8 +22,8 @@ def start_executors(config: EngineConfig, model: ModelConfig, meanwhile: Callabl
     A worker cannot change kernels by itself. They decide how its cache is laid out, which must be alike on all ranks,
     and by the time that one fails, the other ranks may be waiting for it in a collective.
 
-    `meanwhile` is work of the driver's that can overlap with the start of worker processes. It is called on this thread,
-    once or more, so it must cache its result. If it raises, no worker is left.
+    `meanwhile` is work of the driver's that can overlap with the start of worker processes. It is called on this
+    thread, once or more, so it must cache its result. If it raises, no worker is left.
     """
     try:
         return _start(config, model, meanwhile)

@@ -64,7 +64,7 @@ class Expansion:
         starts, lengths = np.array(spans.query_starts), np.array(spans.lengths)
         if self.saving(np.diff(starts), lengths) <= 0:
             return []
-        passes, first = [], 0
+        passes, first = list[ExpansionPass](), 0
         while first < len(lengths):
             # A slot has several requests only for a back end that finds them by the spans' tensors.
             fitting = (self._heads * (np.cumsum(lengths[first:]) + self._backend.tile) <= self._rows).sum()

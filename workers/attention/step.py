@@ -131,7 +131,7 @@ class StepAttention:
         out = q.new_empty(len(q), *weights.to_values.shape[:2])
         if spans and group.expansion and self._expansion_passes:
             group.expansion.attend(self._expansion_passes, qkv, queries, cache.keys, out)
-            spans, first_absorbed = None, spans.query_starts[-1]
+            first_absorbed, spans = spans.query_starts[-1], None
         if spans or decode:
             absorb(q[first_absorbed:], weights, queries[first_absorbed:])
             attended = group.attend(queries, cache.keys, cache.values, spans, decode, mixed)

@@ -1,7 +1,7 @@
 """Reads the checkpoint's files ahead of the loader, on several threads.
 
 The files are mapped, and the loader copies from one tensor at a time. Left to itself, it would stop at every page
-fault, and the storage would get one short read at a time. An SSD or a network file system needs many to reach its speed.
+fault, and the storage would get one short read at a time. SSDs and network file systems need many at once.
 """
 
 import contextlib
