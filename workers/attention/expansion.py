@@ -19,6 +19,8 @@ from vattn.workers.transfer import Ints, upload
 
 SCRATCH_ROWS = 1 << 18  # a row is one head of one token; with fewer, a pass would not fill a GPU
 ABSORBED_SLOWDOWN = 2  # its heads are too wide for the fastest kernels
+# A prefill kernel works on tiles of one head's queries, and needs this many of them to keep all of a GPU busy.
+QUERY_TILE, TILES_THAT_FILL_A_GPU = 256, 64
 # Multiply-adds in one layer. A GPU does this many in about the time that launching a layer without a graph takes.
 SAVING_THAT_PAYS_FOR_NO_GRAPH = 10**11
 
@@ -51,13 +53,16 @@ class Expansion:
         """The multiply-adds that this form saves a layer, for prefills of these sizes. It may be negative.
 
         Both forms apply the two matrices once for each new token. Expanding an earlier token counts twice, since its
-        K and V must also be written and read.
+        K and V must also be written and read. Of a very long context only a few heads fit the scratch, and the part
+        of a GPU that their passes leave idle counts as work too.
         """
-        latent = self._latent
-        for_a_pair = ABSORBED_SLOWDOWN * (2 * latent.kv_rank + self._rope_dim) - 2 * self._dim
+        latent, heads_in_pass = self._latent, np.minimum(self._rows // (lengths + self._backend.tile), self._heads)
+        tiles_in_pass = heads_in_pass * np.ceil(counts / QUERY_TILE)
+        slowdown = np.clip(TILES_THAT_FILL_A_GPU / tiles_in_pass, 1, self._heads / heads_in_pass)
+        for_a_pair = ABSORBED_SLOWDOWN * (2 * latent.kv_rank + self._rope_dim) - 2 * self._dim * slowdown
         for_a_token = 2 * latent.kv_rank * (latent.plain_dim + latent.value_dim)
-        pairs, earlier_tokens = counts @ (lengths - counts / 2), float((lengths - counts).sum())
-        return self._heads * (float(pairs) * for_a_pair - earlier_tokens * for_a_token)
+        pairs, earlier_tokens = counts * (lengths - counts / 2), float((lengths - counts).sum())
+        return self._heads * (float(pairs @ for_a_pair) - earlier_tokens * for_a_token)
 
     def plan(self, spans: Spans) -> list[ExpansionPass]:
         """No passes if the absorbed form is the cheaper."""

@@ -109,13 +109,15 @@ def test_random_steps_equal_the_definition_in_either_form_and_in_any_passes(monk
         ([256] * 32, [256] * 32, True, False),  # the warm-up's largest step, which must count the scratch
         ([1536], [20_000], True, True),
         ([512], [512], True, False),
+        ([512], [64_000], False, False),  # each pass would have only 8 tiles of queries
+        ([8192], [64_000], True, True),
         ([128] * 64, [16_512] * 64, False, False),
         ([1, 1], [9000, 9000], False, False),
     ],
 )
 def test_few_queries_after_a_long_context_stay_absorbed(counts, lengths, expands, leaves_the_graph):
-    expanded, batch = Expansion(TorchSdpa(), GLM, 64, 20, 32768), batch_of(counts, lengths)
-    attention = Attention([], [AttentionGroup(None, 32768, TorchSdpa(), TorchDecode(), expansion=expanded)], reference)
+    expanded, batch = Expansion(TorchSdpa(), GLM, 64, 20, 65536), batch_of(counts, lengths)
+    attention = Attention([], [AttentionGroup(None, 65536, TorchSdpa(), TorchDecode(), expansion=expanded)], reference)
     assert (expanded.saving(batch.counts, batch.lengths) > 0) == expands
     assert attention.prefers_no_graph(batch) == leaves_the_graph
     assert not replace(attention, groups=[replace(attention.groups[0], expansion=None)]).prefers_no_graph(batch)
