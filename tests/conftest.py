@@ -171,6 +171,15 @@ def _ranks_are_forked(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_gpu_test_falls_back(request, caplog):
+    """If a Hopper kernel did not build, an engine would pass its test on the portable kernels."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        messages = [record.getMessage() for phase in ("setup", "call") for record in caplog.get_records(phase)]
+        assert not [message for message in messages if "kernels for Hopper cannot be built" in message]
+
+
 @pytest.fixture
 def monkeypatch(monkeypatch):
     """Python 3.11 frees a class's old method before it tells its caches, and an engine's thread may call it between."""

@@ -134,6 +134,7 @@ def test_if_a_hopper_kernel_does_not_compile_the_portable_ones_are_as_accurate(r
         monkeypatch.setattr(compiler.Kernel, "__call__", lambda *_: pytest.fail("a Hopper kernel was launched"))
         results = llm.generate(random_prompts([300, 1, 20, 130]), greedy(30, logprobs=5))
     assert f"{broken}.cu did not compile" in caplog.text
+    caplog.clear()  # conftest.py fails any other test that has this notice
     assert logprob_error(roomy, results) <= logprob_error(roomy, results, torch.bfloat16)
 
 
