@@ -43,8 +43,6 @@ struct alignas(16) Shared {
   float log_decay[TOKENS], beta[TOKENS];
 };
 
-INLINE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
-
 INLINE float warp_sum(float x) {
   for (int offset = 16; offset; offset /= 2) x += __shfl_xor_sync(~0u, x, offset);
   return x;

@@ -29,7 +29,7 @@ class Watched:
 
             def propose(self, step):
                 logits = []
-                drafts = super().propose(step._replace(choose=lambda x, nth: logits.append(x) or step.choose(x, nth)))
+                drafts = super().propose(step._replace(choose=lambda x, *at: logits.append(x) or step.choose(x, *at)))
                 for row, req_id in enumerate(step.req_ids.tolist()):
                     watched._seen.append((watched._prompts[req_id], int(step.positions[row]), logits[0][row]))
                 return drafts
