@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
+from vattn.workers.kernels.triton_ops.norm import normalized
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 
@@ -64,7 +65,7 @@ def _latent_rope_and_cache_kernel(
         tl.store(key + half + d, k2, d < half)
         r = tl.arange(0, BLOCK_RANK)
         latent = tl.load(kv + token * KV_STRIDE + r, r < RANK, 0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * tl.load(norm + r, r < RANK).to(tl.float32)
+        latent = normalized(latent, eps, RANK) * tl.load(norm + r, r < RANK).to(tl.float32)
         tl.store(key + ROPE_DIM + r, latent, r < RANK)
 
 

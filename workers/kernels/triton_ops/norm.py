@@ -11,11 +11,11 @@ BLOCK_HEADS = 8  # heads for each program of `qk_norm`
 
 
 @triton.jit
-def _normalized(row: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def normalized(row: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     return row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
 
 
-def _row_options(x: Tensor) -> dict[str, int]:
+def row_options(x: Tensor) -> dict[str, int]:
     """For a kernel that has a program for each row of x."""
     block = triton.next_power_of_2(x.shape[1])
     return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16), **pdl_options(x.device)}
@@ -47,12 +47,12 @@ def _rms_norm_kernel(
         rounded = hidden.to(x.dtype.element_ty)
         tl.store(x + offsets, rounded, mask)
         hidden = rounded.to(tl.float32)
-    tl.store(out + offsets, _normalized(hidden, eps, WIDTH) * scale, mask)
+    tl.store(out + offsets, normalized(hidden, eps, WIDTH) * scale, mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor:
     out, count = torch.empty_like(x), 0 if partial_sums is None else len(partial_sums)
-    _rms_norm_kernel[(len(x),)](x, weight, partial_sums, out, eps, NUM_PARTIALS=count, **_row_options(x))
+    _rms_norm_kernel[(len(x),)](x, weight, partial_sums, out, eps, NUM_PARTIALS=count, **row_options(x))
     return out
 
 
@@ -74,13 +74,13 @@ def _add_norm_kernel(
     columns, row, rows = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     mask, offsets = columns < WIDTH, row * WIDTH + columns
     total, factors = tl.load(x + offsets, mask, 0.0).to(tl.float32), tl.load(weight + columns, mask, 0.0)
-    total += _normalized(tl.load(update + offsets, mask, 0.0).to(tl.float32), eps, WIDTH) * factors.to(tl.float32)
+    total += normalized(tl.load(update + offsets, mask, 0.0).to(tl.float32), eps, WIDTH) * factors.to(tl.float32)
     if scale is not None:
         total *= tl.load(scale)
     rounded = total.to(x.dtype.element_ty)
     tl.store(x + offsets, rounded, mask)
     if NUM_NEXT:
-        normed = _normalized(rounded.to(tl.float32), eps, WIDTH)
+        normed = normalized(rounded.to(tl.float32), eps, WIDTH)
         for nth in tl.static_range(NUM_NEXT):
             next_factors = tl.load(next_weights + nth * WIDTH + columns, mask).to(tl.float32)
             tl.store(out + nth * rows * WIDTH + offsets, normed * next_factors, mask)
@@ -96,7 +96,7 @@ def add_norm(
 ) -> Tensor | None:
     count = 0 if next_weights is None else len(next_weights)
     out = x.new_empty(count, *x.shape) if count else None
-    _add_norm_kernel[(len(x),)](x, update, weight, scale, next_weights, out, eps, NUM_NEXT=count, **_row_options(x))
+    _add_norm_kernel[(len(x),)](x, update, weight, scale, next_weights, out, eps, NUM_NEXT=count, **row_options(x))
     return out
 
 
@@ -116,14 +116,14 @@ def _sum_of_norms_kernel(
     columns = tl.arange(0, BLOCK)
     mask, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     first, second = tl.load(a + offsets, mask, 0.0).to(tl.float32), tl.load(b + offsets, mask, 0.0).to(tl.float32)
-    total = _normalized(first, eps, WIDTH) * tl.load(a_weight + columns, mask).to(tl.float32)
-    total += _normalized(second, eps, WIDTH) * tl.load(b_weight + columns, mask).to(tl.float32)
+    total = normalized(first, eps, WIDTH) * tl.load(a_weight + columns, mask).to(tl.float32)
+    total += normalized(second, eps, WIDTH) * tl.load(b_weight + columns, mask).to(tl.float32)
     tl.store(out + offsets, total, mask)
 
 
 def sum_of_norms(a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(a)
-    _sum_of_norms_kernel[(len(a),)](a, a_weight, b, b_weight, out, eps, **_row_options(a))
+    _sum_of_norms_kernel[(len(a),)](a, a_weight, b, b_weight, out, eps, **row_options(a))
     return out
 
 

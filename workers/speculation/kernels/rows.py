@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.triton_ops.norm import normalized, row_options
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 from vattn.workers.layers.norm import Normed
 
@@ -60,7 +61,7 @@ def _norm_row(
     column = tl.arange(0, BLOCK)
     mask = column < WIDTH
     hidden, scale = tl.load(x + column, mask, 0.0).to(tl.float32), tl.load(weight + column, mask).to(tl.float32)
-    tl.store(out + column, hidden * tl.rsqrt(tl.sum(hidden * hidden) / WIDTH + eps) * scale, mask)
+    tl.store(out + column, normalized(hidden, eps, WIDTH) * scale, mask)
 
 
 @triton.jit
@@ -87,18 +88,8 @@ def _join_norms_kernel(
 
 def join_norms(left: Normed, right: Normed) -> Tensor:
     rows, width = left.x.shape
-    out, block = left.x.new_empty(rows, 2 * width), triton.next_power_of_2(width)
+    out = left.x.new_empty(rows, 2 * width)
     _join_norms_kernel[(rows, 2)](
-        left.x,
-        left.weight,
-        left.eps,
-        right.x,
-        right.weight,
-        right.eps,
-        out,
-        WIDTH=width,
-        BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
-        **pdl_options(out.device),
+        left.x, left.weight, left.eps, right.x, right.weight, right.eps, out, **row_options(left.x)
     )
     return out
