@@ -1,8 +1,6 @@
 // One of the experts' two matmuls on Hopper. workers/kernels/hopper/expert_matmul.py launches it.
 //
-// A *pair* is a token with one of its experts. The pairs are sorted by expert, and the output has a row for each. An
-// expert's pairs are cut into equal *blocks* of up to MAX_ROWS, and a tile is one block times 128 * MMAS rows of the
-// expert's weights.
+// expert_tiles.cuh explains pairs and blocks. A tile is one block times 128 * MMAS rows of the expert's weights.
 //
 // The weights are wgmma's A operand and the pairs are B, which may have any multiple of 16 rows. So a block pays for
 // little padding, however few pairs it has. The kernel is persistent and warp-specialised: one thread loads the weights
@@ -11,7 +9,7 @@
 // The launcher defines GATED, ACTIVATE (silu_mul or gelu_mul), MAX_ROWS, MMAS, STAGES, MAX_EXPERTS, and
 // WGMMA(a, b, accumulate), which is a wgmma into `acc` for the template argument ROWS.
 
-#include "hopper.cuh"
+#include "expert_tiles.cuh"
 
 constexpr int K_BYTES = 128;  // of each row, in a stage
 // A stage holds the weights as [MMAS, 8 warps, 2 halves, 8 rows], and then MAX_ROWS rows of x.
@@ -19,58 +17,6 @@ constexpr int MMA_BYTES = 128 * K_BYTES, X_OFFSET = MMAS * MMA_BYTES, STAGE_BYTE
 // TMA orders the weights' rows so that a thread's results for a pair are this many adjacent outputs.
 constexpr int RUN = GATED ? MMAS : 2 * MMAS, TILE_OUTPUTS = 64 * RUN;
 constexpr int GATHER_THREADS = 64;
-
-// The compiler then knows that the whole warp has this value. It keeps wgmma's descriptors in uniform registers only if
-// it knows that of every branch on the way.
-INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-struct WorkTile {
-  int expert, first_pair, rows, first_output;
-  bool is_only_block;
-};
-
-struct TileScheduler {
-  const int2* ranges;  // for each expert: its first pair, and how many it has
-  int* block_ends;     // in shared memory; for each expert: the blocks of all experts up to it
-  int experts, width, tiles_n;
-
-  INLINE void count_blocks() const {
-    for (int expert = threadIdx.x; expert < experts; expert += blockDim.x)
-      block_ends[expert] = (__ldcg(ranges + expert).y + MAX_ROWS - 1) / MAX_ROWS;
-    __syncthreads();
-    for (int first = 0, before = 0; uniform(threadIdx.x) == 0 && first < experts; first += 32) {
-      const int expert = first + threadIdx.x;
-      int sum = expert < experts ? block_ends[expert] : 0;
-      for (int offset = 1; offset < 32; offset *= 2) {
-        const int earlier = __shfl_up_sync(~0u, sum, offset);
-        if (threadIdx.x >= offset) sum += earlier;
-      }
-      block_ends[expert] = before + sum;
-      before += __shfl_sync(~0u, sum, 31);
-    }
-    __syncthreads();
-  }
-
-  // Calls `work` for each tile of this thread block. All threads of a warp must call it together.
-  template <typename Work>
-  INLINE void for_each(Work work) const {
-    // Only as many thread blocks work as need no more waves. Each then gets more of the memory's bandwidth.
-    const int tiles = uniform(block_ends[experts - 1]) * tiles_n, waves = (tiles + gridDim.x - 1) / gridDim.x;
-    const int workers = uniform((tiles + waves - 1) / waves);
-    for (int index = blockIdx.x < workers ? blockIdx.x : tiles; index < tiles; index += workers) {
-      const int block = index / tiles_n;
-      int expert = 0;
-      for (int each = 0; each < experts; each += 32) expert += block_ends[each + threadIdx.x % 32] <= block;
-      expert = __reduce_add_sync(~0u, expert);
-      const int2 range = __ldcg(ranges + expert);
-      const int blocks = (range.y + MAX_ROWS - 1) / MAX_ROWS, size = (range.y + 16 * blocks - 1) / (16 * blocks) * 16;
-      const int first = (block - block_ends[expert] + blocks) * size;
-      // A tile that would reach past the last output is moved back to overlap its neighbour.
-      work(WorkTile{expert, range.x + first, uniform(min(size, range.y - first)),
-                    min(index % tiles_n * TILE_OUTPUTS, width - TILE_OUTPUTS), blocks == 1});
-    }
-  }
-};
 
 INLINE void load_weights(const TensorMap& weights, const TileScheduler& scheduler, int k_steps, u32 smem,
                          Pipeline<STAGES> pipeline) {
@@ -177,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   __shared__ int block_ends[MAX_EXPERTS];
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
-  const TileScheduler scheduler{ranges, block_ends, experts, width, (width + TILE_OUTPUTS - 1) / TILE_OUTPUTS};
+  const TileScheduler scheduler{ranges, block_ends, experts, width, TILE_OUTPUTS};
   if (threadIdx.x == 0) pipeline.init(8, 1 + GATHER_THREADS), prefetch_map(weights);
   // The second matmul starts only after the first has waited for the sorting. So it may read `ranges`, and begin to
   // load its weights, without waiting itself.

@@ -23,6 +23,7 @@ from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 from vattn.workers.kernels.hopper import delta_decode
 from vattn.workers.kernels.packed import gpu as packed
+from vattn.workers.kernels.packed import hopper as packed_hopper
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
 from vattn.workers.kernels.triton_ops.activation import activate
 from vattn.workers.kernels.triton_ops.moe import sorted_pairs
@@ -236,6 +237,16 @@ def launch_4_bit_kernels(gpu):
     packed.matmul(gpu.empty(2048, INNER), packed_weight(gpu, Encoding.NVFP4, 16, HIDDEN, INNER, ordered=True), None)
     gate_up = packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN)
     launch_moe(gpu, packed, 8, gate_up, packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, EXPERT_HIDDEN, EXPERT_INNER))
+    packed_hopper.gather_rows(gpu.empty(8, HIDDEN), gpu.empty(64, dtype=I32))
+
+
+def test_hoppers_4_bit_matmul_compiles(monkeypatch):
+    gpu = SimulatedGpu(90, monkeypatch)
+    packed_hopper.partial_sums(gpu.empty(24, INNER), packed_weight(gpu, Encoding.INT4, 128, HIDDEN, INNER), None)
+    gate_up = packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, 2 * EXPERT_INNER, EXPERT_HIDDEN)
+    down = packed_weight(gpu, Encoding.MXFP4, 32, EXPERTS, EXPERT_HIDDEN, EXPERT_INNER)
+    launch_moe(gpu, packed_hopper, 2048, gate_up, down)
+    assert [kernel._code.result()[:4] for kernel, _, _ in gpu.cuda_launches] == [b"\x7fELF"] * 3
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import MAX_SHARED_BYTES, PTX_TYPES, Kernel, dtype_macros, num_sms
-from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, wgmma_macro
+from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, groups_map, wgmma_macro_by_rows
 
 ACTIVATIONS = ("silu", "gelu")
 MAX_EXPERTS = 768
@@ -29,14 +29,9 @@ def supports(down: Tensor, pairs: int) -> bool:
 
 @functools.cache
 def kernel_for(dtype: torch.dtype, tile: ExpertTile, activation: str | None) -> Kernel:
-    name = "WGMMA(a, b, accumulate)"
-    cases = (
-        f"if constexpr (ROWS == {rows}) {wgmma_macro('WGMMA', dtype, 'acc', rows)[name]};"
-        for rows in range(16, tile.max_rows + 1, 16)
-    )
-    macros = dtype_macros(dtype, dtype) | {name: " ".join(cases), "MAX_EXPERTS": MAX_EXPERTS}
+    macros = dtype_macros(dtype, dtype) | wgmma_macro_by_rows(dtype, range(16, tile.max_rows + 1, 16))
     macros |= {"GATED": int(bool(activation)), "ACTIVATE": f"{activation or 'silu'}_mul"}
-    macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas}
+    macros |= {"MAX_ROWS": tile.max_rows, "MMAS": tile.mmas, "MAX_EXPERTS": MAX_EXPERTS}
     stage_bytes = (128 * tile.mmas + tile.max_rows) * SWIZZLE_BYTES
     return Kernel("expert_matmul", 384, stage_bytes, macros, MAX_SHARED_BYTES - 4 * MAX_EXPERTS)
 

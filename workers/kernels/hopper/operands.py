@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Iterable
 
 import torch
 from cuda.bindings import driver as cu
@@ -84,3 +85,10 @@ def wgmma_macro(
     outputs = ", ".join(f'"+f"({result}[{i}])' for i in range(registers))
     text = f"{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; {instruction} }}"
     return {f"{macro}(a, b, accumulate)": f'asm volatile("{text}" : {outputs} : {", ".join(inputs)})'}
+
+
+def wgmma_macro_by_rows(dtype: torch.dtype, all_rows: Iterable[int], a_in_registers: bool = False) -> dict[str, str]:
+    """Defines WGMMA(a, b, accumulate) into `acc`, for a template whose argument ROWS is the number of b's rows."""
+    name = "WGMMA(a, b, accumulate)"
+    cases = {rows: wgmma_macro("WGMMA", dtype, "acc", rows, a_in_registers)[name] for rows in all_rows}
+    return {name: " ".join(f"if constexpr (ROWS == {rows}) {case};" for rows, case in cases.items())}

@@ -165,7 +165,7 @@ def _config(rows: float) -> MatmulConfig:
     return next((config for config in CONFIGS if rows <= config.block_m), CONFIGS[-1])
 
 
-def _in_order(
+def in_order(
     x: Tensor, weight: PackedWeight, topk_ids: Tensor | None = None, held: HeldExperts | None = None
 ) -> Tensor:
     """x with its inputs in the order of the weight's columns. Experts with an order get a row for each pair."""
@@ -260,7 +260,7 @@ def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     rows, splits = len(x), _splits(len(x), weight)
     if not rows:
         return x.new_empty(0, weight.outputs)
-    x = _in_order(x, weight)
+    x = in_order(x, weight)
     if rows >= MIN_ROWS_FOR_CUBLAS:
         return F.linear(x, _widened(weight, x), bias)
     out = x.new_empty(rows, splits, weight.outputs, dtype=torch.float32 if splits > 1 else x.dtype)
@@ -272,14 +272,14 @@ def silu_gated(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if not 0 < len(x) < MIN_ROWS_FOR_CUBLAS or _splits(len(x), weight) > MAX_SPLITS_TO_GIVE_UP:
         return silu_mul(matmul(x, weight, bias))
     out = x.new_empty(len(x), 1, weight.outputs // 2)
-    return _launch(_in_order(x, weight), weight, out, _config(len(x)), bias, activates=PLAIN_MLP)[:, 0]
+    return _launch(in_order(x, weight), weight, out, _config(len(x)), bias, activates=PLAIN_MLP)[:, 0]
 
 
 def partial_sums(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if (splits := _splits(len(x), weight)) == 1:
         return matmul(x, weight, bias)[None]
     out = x.new_empty(splits, len(x), weight.outputs, dtype=torch.float32)
-    _launch(_in_order(x, weight), weight, out.transpose(0, 1), _config(len(x)), bias)
+    _launch(in_order(x, weight), weight, out.transpose(0, 1), _config(len(x)), bias)
     return out
 
 
@@ -301,9 +301,9 @@ def fused_moe(
 
     tables = blocks, block_pairs, held
     inner, pair_outputs = x.new_empty(pairs, 1, gate_up.outputs // 2), x.new_empty(pairs, 1, down.outputs)
-    _launch(_in_order(x, gate_up, topk_ids, held), gate_up, inner, config, mlp.gate_up_bias, None, *tables, mlp)
+    _launch(in_order(x, gate_up, topk_ids, held), gate_up, inner, config, mlp.gate_up_bias, None, *tables, mlp)
     _launch(
-        _in_order(inner[:, 0], down, topk_ids, held), down, pair_outputs, config, mlp.down_bias, topk_weights, *tables
+        in_order(inner[:, 0], down, topk_ids, held), down, pair_outputs, config, mlp.down_bias, topk_weights, *tables
     )
     out = x.new_empty(x.shape) if residual is None else residual
     return sum_pairs(pair_outputs[:, 0], out, residual is not None, topk_ids, held)

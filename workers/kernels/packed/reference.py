@@ -12,7 +12,7 @@ from vattn.workers.kernels.packed.layout import PackedWeight
 
 
 class PackedKernels(Protocol):
-    """This module, or gpu.py."""
+    """This module, gpu.py or hopper.py."""
 
     def matmul(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import Checkpoint
 from vattn.workers.checkpoint.weights import DUMMY_STD, Weights
-from vattn.workers.kernels.capabilities import has_fp8
+from vattn.workers.kernels.capabilities import has_fp8, has_hopper_kernels
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight, widen
 from vattn.workers.kernels.packed.reference import PackedKernels
 from vattn.workers.layers.deferred import Activations, computed
@@ -170,9 +170,9 @@ def packed_kernels(config: WorkerConfig, shard: Shard) -> PackedKernels | None:
     """None, with a notice, if this device cannot multiply by packed weights."""
     on_gpu = torch.device(config.device).type == "cuda"
     if on_gpu and config.dtype != "float32":
-        from vattn.workers.kernels.packed import gpu
+        from vattn.workers.kernels.packed import gpu, hopper
 
-        return gpu
+        return hopper if has_hopper_kernels(torch.device(config.device)) else gpu
     cause = "their kernels need --dtype bfloat16 or float16" if on_gpu else "only a GPU has kernels for them"
     notice = log.warning if shard.rank == 0 else log.debug
     notice("The 4-bit weights of %s are widened to %s, since %s.", config.model.name, config.dtype, cause)
