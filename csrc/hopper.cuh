@@ -235,3 +235,9 @@ INLINE float2 unpack(u32 pair) {
       : "r"(pair));
   return floats;
 }
+
+// The dense matmuls take their activation as an argument, `gated`: 0 for none, 1 for SiLU and 2 for GELU.
+INLINE float gated_mul(int gated, float gate, float up) {
+  const float slope = gated == 2 ? 1.595769122f + 0.071354816f * gate * gate : 1;
+  return gate * sigmoid(slope * gate) * up;
+}

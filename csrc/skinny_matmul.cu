@@ -1,7 +1,7 @@
 // out = x @ weights.T for up to MAX_ROWS rows of x. workers/kernels/hopper/skinny_matmul.py launches it.
 //
 // Such a matmul takes as long as reading the weights does, and is so short that every launch shows. So the RMSNorm
-// before it, and the activation or the residual after it, are fused in.
+// before it, and the bias and the activation or the residual after it, are fused in.
 //
 // A block takes a tile of 16 rows of the weights at a time, and a pipeline stage holds K_BYTES of each of them. In a
 // gated matmul, the tile has 8 rows of gate and their 8 rows of up. One producer thread copies, and the consumer warps
@@ -18,8 +18,9 @@ constexpr int STAGE_BYTES = NORM_OFFSET + X_RATIO * K_BYTES;
 constexpr int ROW_GROUPS = (MAX_ROWS + 7) / 8;  // one MMA takes 8 rows of x
 
 struct Params {
-  const float* scales;  // one for each row of FP8 weights
-  unsigned short* out;  // [rows, width]
+  const float* scales;         // one for each row of FP8 weights
+  const unsigned short* bias;  // one for each row of the weights, or null
+  unsigned short* out;         // [rows, width]
   int rows, width, weight_row_bytes, apply_norm, gated, add_to_out;
   float eps;
 
@@ -128,12 +129,12 @@ INLINE void consumer(const Params& params, u32 smem, Pipeline<STAGES> pipeline) 
     for (int i = 0; i < ROW_GROUPS * 4; ++i)
       if (params.add_to_out && runs_epilogue && is_stored(i))
         residual[i] = __ldcg(params.out + row(i) * params.width + column(i));
+    const int last = params.width - 1, upper = min(column(0), last);
+    const int lower = params.gated ? params.width + upper : min(column(2), last);
     float scales[2] = {1, 1};
-    if (FP8 && runs_epilogue) {
-      const int last = params.width - 1, upper = min(column(0), last);
-      scales[0] = params.scales[upper];
-      scales[1] = params.scales[params.gated ? params.width + upper : min(column(2), last)];
-    }
+    unsigned short bias[2] = {};
+    if (FP8 && runs_epilogue) scales[0] = params.scales[upper], scales[1] = params.scales[lower];
+    if (params.bias && runs_epilogue) bias[0] = params.bias[upper], bias[1] = params.bias[lower];
 
     float acc[ROW_GROUPS][2][4] = {}, squares[ROW_GROUPS] = {};
     if (sum_squares) mainloop<true, true>(params, smem, pipeline, n, acc, squares);
@@ -156,13 +157,14 @@ INLINE void consumer(const Params& params, u32 smem, Pipeline<STAGES> pipeline) 
       float total = 0, square = 0;
       for (int each = 0; each < CONSUMER_WARPS; ++each)
         total += warp_sums[tile % 2][each][i][lane], square += warp_squares[each][row(i)];
-      return total * scales[i / 2 % 2] *
-             (params.apply_norm ? rsqrtf(square / (X_RATIO * params.weight_row_bytes / 2) + params.eps) : 1);
+      if (params.apply_norm) total *= rsqrtf(square / (X_RATIO * params.weight_row_bytes / 2) + params.eps);
+      return total * scales[i / 2 % 2] + unpack(bias[i / 2 % 2]).x;
     };
 #pragma unroll
     for (int i = 0; i < ROW_GROUPS * 4; ++i)
       if (is_stored(i)) {
-        const float result = params.gated ? silu_mul(reduced(i), reduced(i | 2)) : reduced(i) + unpack(residual[i]).x;
+        const float result =
+            params.gated ? gated_mul(params.gated, reduced(i), reduced(i | 2)) : reduced(i) + unpack(residual[i]).x;
         params.out[row(i) * params.width + column(i)] = pack(result, 0);
       }
   }
@@ -170,10 +172,11 @@ INLINE void consumer(const Params& params, u32 smem, Pipeline<STAGES> pipeline) 
 
 extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
     skinny_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
-                  const __grid_constant__ TensorMap norm, const float* scales, unsigned short* out, int rows, int width,
-                  int weight_row_bytes, int apply_norm, int gated, int add_to_out, float eps) {
+                  const __grid_constant__ TensorMap norm, const float* scales, const unsigned short* bias,
+                  unsigned short* out, int rows, int width, int weight_row_bytes, int apply_norm, int gated,
+                  int add_to_out, float eps) {
   pdl_launch_dependents();
-  const Params params{scales, out, rows, width, weight_row_bytes, apply_norm, gated, add_to_out, eps};
+  const Params params{scales, bias, out, rows, width, weight_row_bytes, apply_norm, gated, add_to_out, eps};
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
   if (threadIdx.x == 0) pipeline.init(CONSUMER_WARPS);

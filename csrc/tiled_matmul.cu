@@ -1,7 +1,7 @@
 // x @ weights.T on Hopper, for 128 rows of x or more. workers/kernels/hopper/tiled_matmul.py launches it.
 //
 // The product has two halves, each `width` columns wide. It is written in one of two ways:
-// - Gated: silu(first half) * second half.
+// - Gated: activation(first half) * second half.
 // - Split-K, where there are too few tiles to fill the GPU: one partial sum for each slice of K.
 //
 // The kernel is persistent and warp-specialised. A tile has 128 rows and TILE_N columns of each half. One producer
@@ -111,9 +111,9 @@ struct Epilogue {
     store_strip(origin + column + strip % 2 * 8 * stride + strip / 2 * 16, values.x, values.y);
   }
 
-  INLINE void store_gated(int strip, int width) const {
-    const auto activate = [](u32 gates, u32 ups) {
-      return pack(silu_mul(unpack(gates).x, unpack(ups).x), silu_mul(unpack(gates).y, unpack(ups).y));
+  INLINE void store_gated(int strip, int width, int gated) const {
+    const auto activate = [&](u32 gates, u32 ups) {
+      return pack(gated_mul(gated, unpack(gates).x, unpack(ups).x), gated_mul(gated, unpack(gates).y, unpack(ups).y));
     };
     const uint2 gates = halves[strip][0], ups = halves[strip][1];
     store(strip, 0, width, {activate(gates.x, ups.x), activate(gates.y, ups.y)});
@@ -142,7 +142,7 @@ struct Scales {
 
 // The tensor cores would be idle during a tile's activation and its stores. So a gated tile's epilogue overlaps the
 // next tile's mainloop: the tile waits in registers, and each of the next one's first steps stores one strip of it.
-INLINE void consumer(const TileScheduler& scheduler, Scales scales, bool gated, unsigned short* out, u32 smem,
+INLINE void consumer(const TileScheduler& scheduler, Scales scales, int gated, unsigned short* out, u32 smem,
                      Pipeline<STAGES> pipeline) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   pdl_wait();
@@ -167,7 +167,7 @@ INLINE void consumer(const TileScheduler& scheduler, Scales scales, bool gated, 
 #pragma unroll
       for (int step = 0; step < Epilogue::STRIPS; ++step) {
         if (step < scheduler.k_steps) mma_step(step);
-        epilogue.store_gated(step, scheduler.width);
+        epilogue.store_gated(step, scheduler.width, gated);
       }
     }
     for (int step = pending_strips; step < tile.end_step - tile.first_step; ++step) mma_step(step);
@@ -185,7 +185,7 @@ INLINE void consumer(const TileScheduler& scheduler, Scales scales, bool gated, 
   }
   if (gated) {
 #pragma unroll
-    for (int strip = 0; strip < Epilogue::STRIPS; ++strip) epilogue.store_gated(strip, scheduler.width);
+    for (int strip = 0; strip < Epilogue::STRIPS; ++strip) epilogue.store_gated(strip, scheduler.width, gated);
   }
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.fp8 import Fp8Activations, Fp8Weight
+from vattn.workers.kernels.norm_operands import NormedQkv, SumOfNorms
 from vattn.workers.spec.model_shape import MoeShape
 
 
@@ -20,14 +21,12 @@ class Kernels(Protocol):
     def add_norm(
         self,
         x: Tensor,
-        update: Tensor,
+        update: Tensor | SumOfNorms,
         weight: Tensor,
         eps: float,
         scale: Tensor | None = None,
         next_weights: Tensor | None = None,
     ) -> Tensor | None: ...
-
-    def sum_of_norms(self, a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor: ...
 
     def qk_norm(self, qkv: Tensor, scales: Tensor, eps: float) -> Tensor: ...
 
@@ -36,6 +35,10 @@ class Kernels(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor: ...
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None: ...
+
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
     def select_experts(
         self, logits: Tensor, top_k: int, renormalize: bool, shared: bool = False, scales: Tensor | None = None
@@ -58,7 +61,7 @@ class Kernels(Protocol):
 
     def rope_and_cache(
         self,
-        qkv: Tensor,
+        qkv: Tensor | NormedQkv,
         rope: Tensor,
         req_ids: Tensor,
         positions: Tensor,

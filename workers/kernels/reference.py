@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vattn.workers.kernels.expert_mlp import CLAMPED_SLOPE, PLAIN_MLP, ExpertMlp, HeldExperts
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX
+from vattn.workers.kernels.norm_operands import NormedQkv, SumOfNorms
 from vattn.workers.spec.model_shape import MoeShape
 
 
@@ -21,7 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None 
 
 def add_norm(
     x: Tensor,
-    update: Tensor,
+    update: Tensor | SumOfNorms,
     weight: Tensor,
     eps: float,
     scale: Tensor | None = None,
@@ -29,15 +30,14 @@ def add_norm(
 ) -> Tensor | None:
     """Add the norm of `update` to x, and multiply the sum by the one number in `scale`, in place.
 
+    An `update` that is a tensor holds partial sums, [any number, *x.shape].
     With `next_weights`, [count, width], it returns the new x's norm by each of those, as [count, *x.shape].
     """
-    total = x + rms_norm(update.float(), weight, eps)
+    if isinstance(update, SumOfNorms):
+        update = torch.stack([rms_norm(each.float().sum(0), own, eps) for each, own in (update[:2], update[2:])])
+    total = x + rms_norm(update.float().sum(0), weight, eps)
     x.copy_(total if scale is None else total * scale)
     return None if next_weights is None else rms_norm(x, next_weights[:, None], eps)
-
-
-def sum_of_norms(a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor:
-    return (rms_norm(a.float(), a_weight, eps) + rms_norm(b.float(), b_weight, eps)).to(a.dtype)
 
 
 def qk_norm(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
@@ -69,6 +69,20 @@ def activate(gate_up: Tensor, mlp: ExpertMlp) -> Tensor:
     return (gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up + 1)).to(gate_up.dtype)
 
 
+def cap_logits(logits: Tensor, cap: float) -> None:
+    """In place."""
+    logits.copy_((logits.float() / cap).tanh() * cap)
+
+
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Partial sums of x @ weight.T + bias in float32, [any number, tokens, experts]."""
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float())[None]
+
+
+def _summed(logits: Tensor) -> Tensor:
+    return logits.sum(0) if logits.dim() == 3 else logits
+
+
 def select_experts(
     logits: Tensor, top_k: int, renormalize: bool, shared: bool = False, scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -76,8 +90,9 @@ def select_experts(
 
     If `shared`, the last column of `logits` is the gate of a shared expert, which is the last expert. Every token gets
     it as one more choice, and its weight is the gate's sigmoid. `scales` has a factor for each other expert's weight.
+    `logits` is [tokens, experts], or else the partial sums that `router_logits` returns.
     """
-    experts = logits.shape[1] - shared
+    logits, experts = _summed(logits), logits.shape[-1] - shared
     topk_weights, topk_ids = logits[:, :experts].float().softmax(-1).topk(top_k)
     if renormalize:
         topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
@@ -95,7 +110,7 @@ def select_grouped_experts(logits: Tensor, bias: Tensor, moe: MoeShape, shared: 
     The choice goes by that plus `bias`, among the groups whose two best experts have the greatest sum. A shared expert
     has no column in `logits`, and a weight of 1.
     """
-    weights = logits.float().sigmoid()
+    weights = _summed(logits).float().sigmoid()
     scores = (weights + bias).unflatten(1, (moe.groups, -1))
     if moe.top_groups < moe.groups:
         worst = scores.topk(2).values.sum(2).topk(moe.groups - moe.top_groups, largest=False).indices
@@ -138,7 +153,7 @@ def fused_moe(
 
 
 def rope_and_cache(
-    qkv: Tensor,
+    qkv: Tensor | NormedQkv,
     rope: Tensor,
     req_ids: Tensor,
     positions: Tensor,
@@ -151,6 +166,7 @@ def rope_and_cache(
     If `rope` is narrower than a head, only that many of each head's first dimensions are rotated. `qkv` may be some of
     the columns of a wider tensor. `rope_positions` are the tokens' rows of `rope`, if those are not their positions.
     """
+    qkv = qk_norm(qkv.qkv.clone(), qkv.scales, qkv.eps) if isinstance(qkv, NormedQkv) else qkv
     kv_heads, head_dim = keys.shape[2:]
     heads = qkv.unflatten(1, (-1, head_dim))
     q_heads = heads.shape[1] - 2 * kv_heads

@@ -5,7 +5,7 @@ parallelism a rank holds some experts whole, and computes only the tokens that c
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,8 +18,6 @@ from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Activations, Deferred, computed
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.quant.matmul import ExpertsMatmul
-
-ROUTER_ALIGNMENT = 16  # the fast matmul kernels need a number of outputs that is a multiple of this
 
 
 class MixtureOfExperts:
@@ -57,7 +55,7 @@ class MixtureOfExperts:
             if not self._shared_is_expert:
                 unreduced = replace(context, shard=replace(context.shard, reduces=False))
                 self._shared_mlp = GatedMlp(unreduced, shared_name, size=moe.shared_size)
-        self._router = self._declare_router(context, name)
+        self._router = [quant.declare_tensor(each) for each in self._router_parameters(context, name)]
         self._experts: ExpertsMatmul = _no_experts
         if experts:
             held = HeldExperts(self._held.start, len(self._held), moe.experts) if self._expert_parallel else None
@@ -78,19 +76,17 @@ class MixtureOfExperts:
         """The experts' activation, and this rank's biases."""
         return PLAIN_MLP
 
-    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
+    def _router_parameters(self, context: LayerContext, name: str) -> list[Parameter]:
+        """The router's weight, and then its bias if it has one."""
         moe, hidden = self._moe, context.config.hidden_size
-        router, padding = [whole(f"{name}.gate.weight", moe.experts, hidden)], 0
-        if moe.shared_size:
-            router.append(whole(f"{name}.shared_expert_gate.weight", 1, hidden))
-            padding = -(moe.experts + 1) % ROUTER_ALIGNMENT
-        return context.quant.declare_unquantized_matmul(Parameter(router, padding=padding))
+        shared_gate = [whole(f"{name}.shared_expert_gate.weight", 1, hidden)] if moe.shared_size else []
+        return [Parameter([whole(f"{name}.gate.weight", moe.experts, hidden), *shared_gate])]
 
     def __call__(self, x: Activations) -> Deferred:
         return _Mixed(self, x)
 
     def compute(self, x: Tensor) -> Tensor:
-        logits = self._router(x)
+        logits = self._logits(x)
         out = self._experts(x, *self._routes(logits))
         if self._shared_mlp:
             out += self._gated(self._shared_mlp(x).compute(), logits)
@@ -100,15 +96,19 @@ class MixtureOfExperts:
         """Add the result to `residual` in place, or else return it as a partial sum for the next norm to add."""
         if self._shard.size > 1 or self._shared_mlp:
             return self.compute(x)[None]
-        self._experts(x, *self._routes(self._router(x)), residual=residual)
+        self._experts(x, *self._routes(self._logits(x)), residual=residual)
         return None
 
+    def _logits(self, x: Tensor) -> Tensor:
+        """Partial sums, in float32: the scores that decide the choice may be closer than 16 bits can tell."""
+        return self._kernels.router_logits(x, *self._router)
+
     def _gated(self, shared_output: Tensor, logits: Tensor) -> Tensor:
-        return shared_output * logits[:, self._moe.experts, None].sigmoid()
+        return shared_output.mul_(logits[:, :, self._moe.experts, None].sum(0).sigmoid())
 
     def _routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         moe, shared = self._moe, self._shared_is_expert
-        return self._kernels.select_experts(logits[:, : moe.experts + shared], moe.top_k, moe.renormalize, shared)
+        return self._kernels.select_experts(logits[:, :, : moe.experts + shared], moe.top_k, moe.renormalize, shared)
 
 
 def _no_experts(

@@ -37,6 +37,9 @@ class ColumnParallelLinear:
         """The first half of the outputs, through SiLU, times the second half."""
         return _SiluGated(self._matmul, x)
 
+    def gelu_gated(self, x: Activations) -> Tensor:
+        return self._matmul.gelu_gated(x)
+
 
 def replicated_linear(
     context: LayerContext, inputs: int, outputs: Mapping[str, int], bias: bool = False
@@ -88,6 +91,9 @@ class _SumOverRanks(Deferred):
 
     def compute(self) -> Tensor:
         return self.shard.all_reduce(self.matmul(self.x))
+
+    def compute_partial_sums(self) -> Tensor:
+        return self.matmul.partial_sums(self.x) if self.shard.size == 1 else self.compute()[None]
 
     def add_to_residual(self, residual: Tensor) -> Tensor | None:
         return self.matmul.add_to_residual(residual, self.x, self.shard)

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Activations, Deferred
 from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
@@ -19,12 +18,10 @@ class GatedMlp:
         gate_and_up = self._gate_and_up(name, intermediate)
         self._gate_up = ColumnParallelLinear(context, config.hidden_size, gate_and_up, config.mlp_bias)
         self._down = RowParallelLinear(context, f"{name}.down_proj", intermediate, config.hidden_size, config.mlp_bias)
-        self._activation, self._kernels = activation, kernels_for(context.weights.device)
+        self._gated = self._gate_up.silu_gated if activation == "silu" else self._gate_up.gelu_gated
 
     def _gate_and_up(self, name: str, intermediate: Split) -> list[tuple[str, Split]]:
         return [(f"{name}.gate_proj", intermediate), (f"{name}.up_proj", intermediate)]
 
     def __call__(self, x: Activations) -> Deferred:
-        if self._activation == "silu":
-            return self._down(self._gate_up.silu_gated(x))
-        return self._down(self._kernels.gelu_mul(self._gate_up(x)))
+        return self._down(self._gated(x))

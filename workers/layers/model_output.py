@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from vattn.workers.layers.context import LayerContext
@@ -26,5 +25,4 @@ class _WholeResidual(Deferred):
         return len(self.x.tensor)
 
     def compute(self) -> Tensor:
-        partial_sums = self.x.take_partial_sums()
-        return self.x.tensor if partial_sums is None else self.x.tensor.add_(partial_sums.sum(0, dtype=torch.float32))
+        return self.x.whole()

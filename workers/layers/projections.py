@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.kernels.dispatch import kernels_for
+from vattn.workers.kernels.norm_operands import NormedQkv
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Activations, Deferred
 from vattn.workers.layers.linear import ColumnParallelLinear, RowParallelLinear, Split
@@ -53,6 +54,10 @@ class NormedQkvProjection(QkvProjection):
 
     def __call__(self, x: Activations) -> Tensor:
         return self._kernels.qk_norm(super().__call__(x), self._scales, self._eps)
+
+    def for_attention(self, x: Activations) -> NormedQkv:
+        """The same, but it leaves the norms to the kernel of RoPE."""
+        return NormedQkv(super().__call__(x), self._scales, self._eps)
 
 
 class GatedQkvProjection(NormedQkvProjection):

@@ -1,9 +1,6 @@
 """A mixture of experts with DeepSeek V3's routing, which GLM has too. `select_grouped_experts` defines it."""
 
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.checkpoint.parameter import Parameter, Source, whole
@@ -16,13 +13,14 @@ class SigmoidMixtureOfExperts(MixtureOfExperts):
 
     shared_name = "shared_experts"
 
-    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
-        """It runs in float32, as in training: the scores that decide the choice are closer than 16 bits can tell."""
-        experts, declare = self._moe.experts, context.quant.declare_tensor
-        weight = declare(Parameter([whole(f"{name}.gate.weight", experts, context.config.hidden_size)], torch.float32))
+    def __init__(self, context: LayerContext, name: str) -> None:
+        super().__init__(context, name)
+        experts = self._moe.experts
         bias = Source(f"{name}.gate.e_score_correction_bias", (experts,), range(experts), dummy_value=0)
-        self._bias = declare(Parameter([bias], torch.float32))
-        return lambda x: F.linear(x.float(), weight)
+        self._bias = context.quant.declare_tensor(Parameter([bias], torch.float32))
+
+    def _router_parameters(self, context: LayerContext, name: str) -> list[Parameter]:
+        return [Parameter([whole(f"{name}.gate.weight", self._moe.experts, context.config.hidden_size)])]
 
     def _gated(self, shared_output: Tensor, logits: Tensor) -> Tensor:
         return shared_output

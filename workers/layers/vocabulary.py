@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.checkpoint.parameter import Parameter, Source
+from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.quant.unquantized import matmul_with
 
@@ -62,7 +63,7 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head(hidden)
         if self._softcap:
-            logits.div_(self._softcap).tanh_().mul_(self._softcap)
+            kernels_for(logits.device).cap_logits(logits, self._softcap)
         return self._shard.join_columns(logits)[:, : self._size]
 
 

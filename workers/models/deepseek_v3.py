@@ -39,7 +39,7 @@ class LatentProjection:
     def __call__(self, x: Activations) -> LatentQkv:
         x = x if self._q_norm else computed(x)  # it is then read twice
         kv, q_latent = self._compress(x).tensor_split([self._kv_size], 1)
-        q = self._q_proj(self._q_norm(q_latent.contiguous()) if self._q_norm else x)
+        q = self._q_proj(self._q_norm(q_latent) if self._q_norm else x)
         return LatentQkv(q.unflatten(1, (len(self._weights.to_keys), -1)), kv, self._weights)
 
 

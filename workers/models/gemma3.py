@@ -9,7 +9,7 @@ from vattn.workers.layers.deferred import Residual
 from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.model_output import final_norm
-from vattn.workers.layers.norm import RmsNorm
+from vattn.workers.layers.norm import OutputNorm, RmsNorm
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, QkvProjection
 from vattn.workers.layers.vocabulary import Vocabulary
 
@@ -24,10 +24,10 @@ class Block:
             else QkvProjection(context, attention, bias)
         )
         self.o_proj = OutputProjection(context, attention, bias)
-        self.post_attention_norm = RmsNorm(context, f"{name}.post_attention_layernorm", offset=1)
+        self.post_attention_norm = OutputNorm(context, f"{name}.post_attention_layernorm", offset=1)
         self.pre_mlp_norm = RmsNorm(context, f"{name}.pre_feedforward_layernorm", offset=1)
         self.mlp = GatedMlp(context, f"{name}.mlp", activation="gelu")
-        self.post_mlp_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm", offset=1)
+        self.post_mlp_norm = OutputNorm(context, f"{name}.post_feedforward_layernorm", offset=1)
 
 
 def rounded_sqrt(size: int, dtype: torch.dtype) -> float:

@@ -4,7 +4,6 @@ The large models use one projection for K and V in those layers, and one of them
 ones give each layer an embedding of its own, and their last layers read the cache of earlier ones.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,7 +20,7 @@ from vattn.workers.layers.image_features import ImageFeatures
 from vattn.workers.layers.linear import Split, replicated_linear
 from vattn.workers.layers.mlp import GatedMlp
 from vattn.workers.layers.model_output import final_norm
-from vattn.workers.layers.norm import Normed, RmsNorm
+from vattn.workers.layers.norm import NormedOutput, OutputNorm, RmsNorm
 from vattn.workers.layers.projections import NormedQkvProjection, OutputProjection, split_by_head
 from vattn.workers.layers.vocabulary import Vocabulary
 from vattn.workers.models.gemma3 import embedding_scale, rounded_sqrt
@@ -64,13 +63,15 @@ class Experts(MixtureOfExperts):
     def _declare_mlp(self, context: LayerContext, name: str) -> ExpertMlp:
         return ExpertMlp("gelu")
 
-    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
-        weight = whole(f"{name}.router.proj.weight", self._moe.experts, context.config.hidden_size)
-        return context.quant.declare_unquantized_matmul(Parameter([weight]))
+    def _router_parameters(self, context: LayerContext, name: str) -> list[Parameter]:
+        return [Parameter([whole(f"{name}.router.proj.weight", self._moe.experts, context.config.hidden_size)])]
 
-    def mix(self, for_router: Tensor, x: Tensor) -> Tensor:
-        """The router and the experts each have a norm of their own."""
-        return self._shard.all_reduce(self._experts(x, *self._routes(self._router(for_router))))
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The router and the experts each have a norm of their own, so their inputs differ."""
+        return self._routes(self._logits(x))
+
+    def mix(self, x: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
+        return self._shard.all_reduce(self._experts(x, *routes))
 
     def _routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return self._kernels.select_experts(logits, self._moe.top_k, self._moe.renormalize, scales=self._expert_scales)
@@ -103,9 +104,9 @@ class LayerInput:
         hidden = context.config.hidden_size
         self._gate = replicated_linear(context, hidden, {f"{name}.per_layer_input_gate": size})
         self._projection = replicated_linear(context, size, {f"{name}.per_layer_projection": hidden})
-        self._norm = RmsNorm(context, f"{name}.post_per_layer_input_norm")
+        self._norm = OutputNorm(context, f"{name}.post_per_layer_input_norm")
 
-    def __call__(self, x: Tensor, embedding: Tensor) -> Normed:
+    def __call__(self, x: Tensor, embedding: Tensor) -> NormedOutput:
         return self._norm(self._projection(F.gelu(self._gate(x), approximate="tanh") * embedding))
 
 
@@ -117,7 +118,7 @@ class Block:
         self.pre_attention_norm = RmsNorm(context, f"{name}.input_layernorm")
         self.qkv_proj = QkvProjection(context, f"{name}.self_attn", layer)
         self.o_proj = OutputProjection(context, f"{name}.self_attn", config.attention_bias)
-        self.post_attention_norm = RmsNorm(context, f"{name}.post_attention_layernorm")
+        self.post_attention_norm = OutputNorm(context, f"{name}.post_attention_layernorm")
         hidden = config.hidden_size
         norms = [_scale(f"{name}.pre_feedforward_layernorm.weight", hidden)]
         if config.moe:
@@ -127,24 +128,26 @@ class Block:
         self.mlp = GatedMlp(context, f"{name}.mlp", "gelu", config.intermediate_size * (2 if is_wide else 1))
         self.experts = Experts(context, name) if config.moe else None
         if self.experts:
-            self.dense_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm_1")
-            self.experts_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm_2")
-        self.post_mlp_norm = RmsNorm(context, f"{name}.post_feedforward_layernorm")
+            self.dense_norm = OutputNorm(context, f"{name}.post_feedforward_layernorm_1")
+            self.experts_norm = OutputNorm(context, f"{name}.post_feedforward_layernorm_2")
+        self.post_mlp_norm = OutputNorm(context, f"{name}.post_feedforward_layernorm")
         self.layer_input = LayerInput(context, name, input_size) if input_size else None
         self.scale = _in_float32(context, _scale(f"{name}.layer_scalar", 1))
 
-    def after_attention(self, x: Tensor, attended: Tensor, embedding: Tensor | None) -> None:
+    def after_attention(self, x: Residual, attended: Tensor, embedding: Tensor | None) -> None:
         """The rest of the block, in place on the residual x."""
-        normed = self.post_attention_norm(self.o_proj(attended)).add_to(x, next_weights=self.pre_mlp_norms)
+        normed = self.post_attention_norm(self.o_proj(attended)).add_to(x.tensor, self.pre_mlp_norms)
         assert normed is not None
-        update = self.mlp(normed[0]).compute()
         if self.experts:
-            update = self.dense_norm(update) + self.experts_norm(self.experts.mix(normed[1], normed[2]))
-        last = self.post_mlp_norm(update)
+            routes = self.experts.route(normed[1])  # first, so that the MLP's weights can be loading meanwhile
+            dense = self.dense_norm(self.mlp(normed[0]))
+            last = self.post_mlp_norm(dense + self.experts_norm(self.experts.mix(normed[2], routes)))
+        else:
+            last = self.post_mlp_norm(self.mlp(normed[0]))
         if self.layer_input and embedding is not None:
-            last.add_to(x)
-            last = self.layer_input(x, embedding)
-        last.add_to(x, self.scale)
+            x += last
+            last = self.layer_input(x.whole(), embedding)
+        x += last.then_scale_residual(self.scale)
 
 
 class Gemma4:
@@ -159,15 +162,15 @@ class Gemma4:
         self.embedding_scale = embedding_scale(context)
 
     def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:
-        """Every addition is a norm's result, which leaves no partial sums. So `x.tensor` is always the whole sum."""
         x = Residual(self.vocabulary.embed(token_ids) * self.embedding_scale)
         if images:
             images.replace_embeddings(x.tensor)
             token_ids = token_ids.index_fill(0, images.rows.long(), self.padding_id)  # for the layers' own embeddings
         embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
         for layer, block in enumerate(self.blocks, self.first_layer):
-            attended = attention(layer, block.qkv_proj(block.pre_attention_norm(x)))
+            qkv = block.qkv_proj.for_attention(block.pre_attention_norm(x))
+            attended = attention(layer, qkv)  # type: ignore[arg-type]
             embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
             x.tensor = attention.output_rows(layer, x.tensor)
-            block.after_attention(x.tensor, attended, embedding)
+            block.after_attention(x, attended, embedding)
         return self.norm(x).compute()

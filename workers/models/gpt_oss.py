@@ -42,10 +42,10 @@ class Experts(MixtureOfExperts):
             Source(f"{name}.down_proj", (hidden, size), self._part, dim=1, stacked=place),
         ]
 
-    def _declare_router(self, context: LayerContext, name: str) -> Callable[[Tensor], Tensor]:
+    def _router_parameters(self, context: LayerContext, name: str) -> list[Parameter]:
         weight = whole(f"{name}.router.weight", self._moe.experts, context.config.hidden_size)
         bias = whole(f"{name}.router.bias", self._moe.experts)
-        return context.quant.declare_unquantized_matmul(Parameter([weight]), Parameter([bias]))
+        return [Parameter([weight]), Parameter([bias])]
 
 
 class GptOss(Llama):

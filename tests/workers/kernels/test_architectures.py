@@ -22,6 +22,7 @@ from vattn.workers.kernels.dispatch import fp8_kernels_for, kernels_for
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, Fp8Weight
 from vattn.workers.kernels.hopper import delta_decode
+from vattn.workers.kernels.norm_operands import NormedQkv, SumOfNorms
 from vattn.workers.kernels.packed import gpu as packed
 from vattn.workers.kernels.packed import hopper as packed_hopper
 from vattn.workers.kernels.packed.layout import Encoding, PackedWeight
@@ -62,8 +63,9 @@ def fp8_weight(gpu, *shape, group_size=0):
     return Fp8Weight(gpu.empty(*shape, dtype=FP8), gpu.empty(*shape[:-2], groups, shape[-2], dtype=F32), group_size)
 
 
-def launch_rope(gpu, cache_dtype, rotary_dim=DIM):
+def launch_rope(gpu, cache_dtype, rotary_dim=DIM, normed=False):
     qkv, rope, ids = gpu.empty(8, 48 * 128), gpu.empty(8192, rotary_dim, dtype=F32), gpu.empty(8, dtype=I32)
+    qkv = NormedQkv(qkv, gpu.empty(40, DIM, dtype=F32), 1e-6) if normed else qkv
     kernels_for(gpu.device).rope_and_cache(qkv, rope, ids, ids, *cache(gpu, cache_dtype))
 
 
@@ -77,7 +79,7 @@ def launch_latent_rope(gpu):
 
 
 def launch_moe(gpu, kernels, tokens, gate_up, down):
-    routes = kernels_for(gpu.device).select_experts(gpu.empty(tokens, EXPERTS), TOP_K, True)
+    routes = kernels_for(gpu.device).select_experts(gpu.empty(2, tokens, EXPERTS, dtype=F32), TOP_K, True)
     kernels.fused_moe(gpu.empty(tokens, EXPERT_HIDDEN), *routes, gate_up, down)
 
 
@@ -175,14 +177,17 @@ def launch_16_and_32_bit_kernels(gpu):
     kernels, x, norm = kernels_for(gpu.device), gpu.empty(8, HIDDEN), gpu.empty(HIDDEN)
     kernels.rms_norm(x, norm, 1e-5)
     kernels.rms_norm(x, norm, 1e-5, gpu.empty(4, 8, HIDDEN))
-    kernels.add_norm(x, x, norm, 1e-6, gpu.empty(1, dtype=F32), gpu.empty(3, HIDDEN, dtype=F32))
-    kernels.sum_of_norms(x, norm, x, norm, 1e-6)
+    both = SumOfNorms(gpu.empty(2, 8, HIDDEN), norm, x[None], norm)
+    kernels.add_norm(x, both, norm, 1e-6, gpu.empty(1, dtype=F32), gpu.empty(3, HIDDEN, dtype=F32))
+    kernels.cap_logits(gpu.empty(8, VOCAB), 30.0)
+    for tokens in 8, 8192:
+        kernels.router_logits(gpu.empty(tokens, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN), gpu.empty(EXPERTS))
     kernels.qk_norm(gpu.empty(8, 40 * 128), gpu.empty(36, 128, dtype=F32), 1e-6)
     kernels.silu_mul(gpu.empty(8, 2 * INNER))
     kernels.gelu_mul(gpu.empty(8, 2 * INNER))
     kernels.sigmoid_mul(gpu.empty(8, 3 * HIDDEN)[:, -HIDDEN:], x)
     launch_rope(gpu, BF16)
-    launch_rope(gpu, BF16, rotary_dim=32)
+    launch_rope(gpu, BF16, rotary_dim=32, normed=True)
     launch_latent_rope(gpu)
     setting = gpu.empty(8, dtype=F32)
     kernels.max_logit(gpu.empty(8, VOCAB))

@@ -100,6 +100,24 @@ def test_grouped_routing_with_a_padding_row(gpu, experts, groups, top_groups, to
     assert len(set(topk_ids[5].tolist()) & set(range(experts + shared))) == top_k + shared
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "width", "dtype"),
+    [(1, 32, 2880, HALF), (37, 7, 300, F32), (129, 65, 576, HALF), (1030, 128, 200, HALF)],
+)
+def test_the_routers_partial_sums_choose_the_experts_that_their_total_does(gpu, tokens, experts, width, dtype):
+    x, weight = randn(tokens, width, dtype=dtype), randn(experts, width, dtype=dtype) / width**0.5
+    for bias in None, randn(experts, dtype=dtype):
+        logits = gpu.router_logits(x, weight, bias)
+        assert_near(logits.sum(0), reference.router_logits(x, weight, bias)[0])
+    logits, moe = logits[:, :3].contiguous(), MoeShape(experts, 4, True, 0, frozenset())
+    for select in (
+        lambda kernels: kernels.select_experts(logits, 4, True, shared=True),
+        lambda kernels: kernels.select_grouped_experts(logits, bias.float(), moe, False),
+    ):
+        assert select(gpu)[0].tolist() == select(reference)[0].tolist()
+        assert_near(select(gpu)[1], select(reference)[1])
+
+
 def test_each_expert_may_scale_its_weight(gpu):
     logits, scales = randn(3, 20, dtype=F32), randn(20, dtype=F32)
     topk_ids, unscaled = reference.select_experts(logits, 4, True)

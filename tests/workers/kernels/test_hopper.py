@@ -104,6 +104,9 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
     matmul, plain = skinny_matmul.SkinnyMatmul(dtype, weight, scales), x.float() @ exact.T
     assert_near(matmul(x), plain)
     assert_near(matmul(x, gated=True), reference.silu_mul(plain))
+    biased = skinny_matmul.SkinnyMatmul(dtype, weight, scales, bias := randn(outputs, dtype=dtype))
+    assert_near(biased(x), plain + bias)
+    assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
 
     residual = randn(rows + 1, outputs, dtype=dtype)
     want = residual + torch.nn.functional.pad(plain, (0, 0, 0, 1))
@@ -118,12 +121,15 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("rows", [3, 32, 41, 64, 90])
 def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(randn, dtype, rows):
-    for outputs, inputs in (16, 64), (272, 2048), (1200, 448), (5120, 6144), (16480, 5120), (70000, 704):
+    for outputs, inputs in (16, 64), (272, 2048), (1200, 448), (5120, 6144), (16480, 5120), (70000, 704), (2880, 2880):
         x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype) / inputs**0.5
         matmul, plain = narrow_matmul.NarrowMatmul(weight), x.float() @ weight.float().T
         assert_near(matmul(x), plain)
         assert_near(matmul(x, gated=True), reference.silu_mul(plain))
         assert_near(matmul.partial_sums(x).float().sum(0), plain)
+        biased = narrow_matmul.NarrowMatmul(weight, bias := randn(outputs, dtype=dtype))
+        assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
+        assert_near(biased.partial_sums(x).float().sum(0), plain + bias)
 
 
 @pytest.mark.gpu
@@ -135,9 +141,9 @@ def test_tiled_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edges(ra
         x, x_scales, exact_x = stored_as(randn(rows, inputs, dtype=dtype), stored)
         weight, scales, exact = stored_as(randn(2 * width, inputs, dtype=dtype) / inputs**0.5, stored)
         matmul, plain = tiled_matmul.TiledMatmul(dtype, weight, scales), exact_x @ exact.T
-        assert_near(
-            matmul(x, tiled_matmul.make_tiling(rows, width, 66, tile_n, 1), True, x_scales), reference.silu_mul(plain)
-        )
+        unsplit = tiled_matmul.make_tiling(rows, width, 66, tile_n, 1)
+        assert_near(matmul(x, unsplit, True, x_scales), reference.silu_mul(plain))
+        assert_near(matmul(x, unsplit, True, x_scales, gelu=True), reference.gelu_mul(plain))
         for split_k in tiled_matmul.SPLIT_K_CHOICES if inputs > 512 else (1,):
             got = matmul(x, tiled_matmul.make_tiling(rows, width, 66, tile_n, split_k), False, x_scales)
             assert_near(got.float().sum(0), plain)

@@ -30,7 +30,7 @@ def test_the_setting_reaches_every_choice_of_a_hopper_kernel(enabled, monkeypatc
         return [
             isinstance(choose_backend("auto", gpu.device, BF16, 256, sliding=False), HopperPrefill),
             bool(SplitKvDecode(32, BF16, gpu.empty(256, 8192, 8, 128), SMS)._hopper),
-            suits_hopper_kernels(gpu.empty(4096, 4096), None, BF16),
+            suits_hopper_kernels(gpu.empty(4096, 4096), BF16),
             experts.tile_table(8, gpu.empty(128, 2048, 768)) is TILES_HOPPER,
             delta_decode.supports(*gpu_states(256, Sizes(16, 48, 128, 128), BF16, gpu.empty)[:2]),
         ]

@@ -21,6 +21,7 @@ from tests.workers.kernels.support import (
 from vattn.workers.attention.choice import BUILT_IN
 from vattn.workers.kernels import reference
 from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.norm_operands import NormedQkv, SumOfNorms
 from vattn.workers.transfer import upload_nested
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -39,6 +40,7 @@ def test_norm_and_activation(gpu, rows, width, dtype):
     x, weight = randn(rows, width, dtype=dtype), randn(width, dtype=dtype)
     assert_near(gpu.rms_norm(x, weight, 0.1), reference.rms_norm(x, weight, 0.1))
     gate_up = randn(rows, 2 * width, dtype=dtype)
+    assert_near(gpu.rms_norm(gate_up[:, width:], weight, 0.1), reference.rms_norm(gate_up[:, width:], weight, 0.1))
     assert_near(gpu.silu_mul(gate_up), reference.silu_mul(gate_up))
     assert_near(gpu.gelu_mul(gate_up), reference.gelu_mul(gate_up))
     assert_near(gpu.sigmoid_mul(gate_up[:, width:], x), reference.sigmoid_mul(gate_up[:, width:], x))
@@ -56,9 +58,9 @@ def test_a_norm_first_adds_partial_sums_to_its_input(gpu, count, rows, width, dt
 
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 2816, HALF), (5, 577, torch.float32)])
 def test_norms_that_are_added_to_the_residual_or_to_each_other(gpu, rows, width, dtype):
-    x, update, other = randn(3, rows, width, dtype=dtype)
+    x, update, other = (randn(*count, rows, width, dtype=dtype) for count in ((), (3,), (1,)))
     weight, next_weights = randn(width, dtype=dtype), randn(3, width, dtype=torch.float32)
-    total, scale = x + reference.rms_norm(update.float(), weight, 0.1), torch.tensor([0.3], device=DEVICE)
+    total, scale = x + reference.rms_norm(update.float().sum(0), weight, 0.1), torch.tensor([0.3], device=DEVICE)
     for kernels in gpu, reference:
         changed = x.clone()
         assert kernels.add_norm(changed, update, weight, 0.1) is None
@@ -66,8 +68,19 @@ def test_norms_that_are_added_to_the_residual_or_to_each_other(gpu, rows, width,
         normed = kernels.add_norm(changed := x.clone(), update, weight, 0.1, scale, next_weights)
         assert_near(changed, 0.3 * total)
         assert_near(normed.flatten(0, 1), torch.cat([reference.rms_norm(0.3 * total, w, 0.1) for w in next_weights]))
-        both = kernels.sum_of_norms(update, weight, 3 * other, next_weights[0], 0.1)
-        assert_near(both, total - x + reference.rms_norm(3 * other.float(), next_weights[0], 0.1))
+        both = SumOfNorms(update, weight, 3 * other, next_weights[0])
+        kernels.add_norm(changed := x.clone(), both, next_weights[1], 0.1)
+        summed = total - x + reference.rms_norm(3 * other[0].float(), next_weights[0], 0.1)
+        assert_near(changed, x + reference.rms_norm(summed, next_weights[1], 0.1))
+
+
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(9000, HALF), (300, torch.float32)])
+def test_capped_logits(gpu, vocabulary, dtype):
+    logits = 20 * randn(3, vocabulary, dtype=dtype)
+    logits[0, :2] = torch.tensor([-1e3, 1e3])
+    for kernels in gpu, reference:
+        kernels.cap_logits(changed := logits.clone(), 30)
+        assert_near(changed, 30 * torch.tanh(logits.float() / 30))
 
 
 @pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
@@ -103,6 +116,18 @@ def test_rope_writes_the_cache_but_not_for_padding(gpu, heads, kv_heads, dim, ro
         real = qkv[:4], rope, req_ids[:4], positions[:4], *want[1:].unbind(2), None if rows is None else rows[:4]
         assert_near(q[:4], reference.rope_and_cache(*real))
         assert_near(got.flatten(0, 3), want.flatten(0, 3))
+
+
+@pytest.mark.parametrize(
+    ("normed_heads", "dim", "rotary_dim", "dtype"), [(10, 512, 512, HALF), (8, 40, 10, torch.float32)]
+)
+def test_rope_applies_the_norms_of_the_first_heads(gpu, normed_heads, dim, rotary_dim, dtype):
+    qkv = NormedQkv(3 * randn(2, 10 * dim, dtype=dtype), randn(normed_heads, dim, dtype=torch.float32), 0.1)
+    places = randn(16, rotary_dim, dtype=torch.float32), ints([2, 0]), ints([3, 15])
+    want = randn(3, 16, 2, 2, dim, dtype=dtype)
+    q = gpu.rope_and_cache(qkv, *places, *(got := want.clone()).unbind(2))
+    assert_near(q, reference.rope_and_cache(qkv, *places, *want.unbind(2)))
+    assert_near(got.flatten(0, 3), want.flatten(0, 3))
 
 
 def test_rope_for_a_layer_that_reads_anothers_cache(gpu):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tests.families import FULL, LINEAR, save_family
+from tests.families import FULL, GEMMA4_MOE, LINEAR, save_family
 from vattn.workers.execution.loader import load_model
 from vattn.workers.kernels import fp8_reference, reference
 from vattn.workers.layers.deferred import Residual
@@ -16,6 +16,7 @@ from vattn.workers.shard import Shard
 from vattn.workers.spec.model_config import read_model_config
 
 HIDDEN, INTERMEDIATE = 128, 256
+ACTIVATIONS = ("+silu", "+gelu")
 
 
 class Launches(TorchFunctionMode):
@@ -45,37 +46,37 @@ def launches(monkeypatch):
     launches = Launches()
 
     class Skinny:
-        def __init__(self, dtype, weight, scales=None):
-            self.dtype, self.weight, self.scales = dtype, weight, scales
+        def __init__(self, dtype, weight, scales=None, bias=None):
+            self.dtype, self.weight, self.scales, self.bias = dtype, weight, scales, 0 if bias is None else bias
 
-        def multiply(self, x, gated):
-            result = x.float() @ self.weight.float().T * (1 if self.scales is None else self.scales)
-            return (reference.silu_mul(result) if gated else result).to(self.dtype)
+        def multiply(self, x, gated, gelu=False):
+            result = x.float() @ self.weight.float().T * (1 if self.scales is None else self.scales) + self.bias
+            return ((reference.gelu_mul if gelu else reference.silu_mul)(result) if gated else result).to(self.dtype)
 
-        def __call__(self, x, gated=False, residual=None):
+        def __call__(self, x, gated=False, residual=None, gelu=False):
             normed = isinstance(x, tuple)
-            name = "norm+" * normed + "skinny" + "+silu" * gated + "+add" * (residual is not None)
-            result = launches.run(name, lambda: self.multiply(reference.rms_norm(*x) if normed else x, gated))
+            name = "norm+" * normed + "skinny" + ACTIVATIONS[gelu] * gated + "+add" * (residual is not None)
+            result = launches.run(name, lambda: self.multiply(reference.rms_norm(*x) if normed else x, gated, gelu))
             return result if residual is None else residual.add_(result)
 
     class Tiled(Skinny):
         def tiling_for(self, x, gated):
             return len(x) == 256 and (gated or x.shape[1] == INTERMEDIATE)
 
-        def __call__(self, x, tiling, gated, scales=None):
+        def __call__(self, x, tiling, gated, scales=None, gelu=False):
             x = x if scales is None else x.float() * scales
-            result = launches.run("tiled+silu" if gated else "split_k", self.multiply, x, gated)
+            result = launches.run("tiled" + ACTIVATIONS[gelu] if gated else "split_k", self.multiply, x, gated, gelu)
             return result if gated else torch.stack([result / 2] * 2)
 
     class Narrow(Skinny):
-        def __init__(self, weight):
-            super().__init__(weight.dtype, weight)
+        def __init__(self, weight, bias):
+            super().__init__(weight.dtype, weight, bias=bias)
 
         def suits(self, rows, may_split=False):
             return 16 < rows <= 96
 
-        def __call__(self, x, gated=False):
-            return launches.run("narrow" + "+silu" * gated, self.multiply, x, gated)
+        def __call__(self, x, gated=False, gelu=False):
+            return launches.run("narrow" + ACTIVATIONS[gelu] * gated, self.multiply, x, gated, gelu)
 
         def partial_sums(self, x):
             return torch.stack([launches.run("narrow_split_k", self.multiply, x, False) / 2] * 2)
@@ -86,7 +87,8 @@ def launches(monkeypatch):
         monkeypatch.setattr(module, "TiledMatmul", Tiled)
     monkeypatch.setattr(matmul, "has_hopper_kernels", lambda _: True)
     for module, names in [
-        (reference, ["rms_norm", "silu_mul", "select_experts", "fused_moe"]),
+        (reference, ["rms_norm", "add_norm", "silu_mul", "gelu_mul"]),
+        (reference, ["router_logits", "select_experts", "select_grouped_experts", "fused_moe"]),
         (fp8_reference, ["quantize", "rms_norm_quantize", "gated_matmul_quantize", "matmul"]),
     ]:
         for name in names:
@@ -155,7 +157,7 @@ def test_a_block_fuses_what_it_can_and_computes_the_same(config, launches, dtype
     [
         ("qwen3_5_text", None, "norm+skinny", "norm+skinny+silu skinny+add"),
         ("qwen3_5_text", "fp8", "rms_norm skinny skinny", "norm+skinny+silu skinny+add"),
-        ("qwen3_5_moe_text", None, "norm+skinny", "rms_norm skinny select_experts fused_moe"),
+        ("qwen3_5_moe_text", None, "norm+skinny", "rms_norm router_logits select_experts fused_moe"),
     ],
 )
 def test_a_hybrid_has_as_few_kernels_around_its_attention(tmp_path, launches, family, quantization, in_proj, mlp):
@@ -169,6 +171,33 @@ def test_a_hybrid_has_as_few_kernels_around_its_attention(tmp_path, launches, fa
     rest = f"skinny+add {mlp}"
     assert launches.names == f"{in_proj} {rest} norm+skinny rms_norm {rest} rms_norm".split()  # one is Q's and K's
     assert (got - want).norm() / want.norm() < (0.15 if quantization else 0.02)
+
+
+class ConstantAttention(NoAttention):
+    def __init__(self, config):
+        self.config = config
+
+    def __call__(self, layer, qkv, scores=None):
+        shape, rows = self.config.at_layer(layer), len(qkv if isinstance(qkv, torch.Tensor) else qkv[0])
+        return torch.ones(rows, shape.heads * shape.head_dim, dtype=torch.bfloat16)
+
+
+GEMMA4_LAYER = "add_norm narrow narrow_split_k add_norm router_logits select_experts narrow+gelu narrow_split_k"
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "rows", "last_layer"),
+    [
+        ("gpt_oss", {}, 1, "norm+skinny skinny+add rms_norm router_logits select_experts fused_moe rms_norm"),
+        ("gemma4_text", GEMMA4_MOE | {"intermediate_size": INTERMEDIATE}, 24, f"{GEMMA4_LAYER} fused_moe add_norm"),
+    ],
+)
+def test_biases_gelu_and_norms_of_outputs_are_fused_too(tmp_path, launches, family, shape, rows, last_layer):
+    config = read_model_config(save_family(tmp_path, family, **shape))
+    model = load(config, "bfloat16")
+    with launches:
+        model.forward(torch.arange(rows), ConstantAttention(config))
+    assert launches.names[-len(last_layer.split()) :] == last_layer.split()
 
 
 def test_partial_sums_that_no_norm_has_added_are_never_dropped(config):

@@ -92,3 +92,8 @@ def wgmma_macro_by_rows(dtype: torch.dtype, all_rows: Iterable[int], a_in_regist
     name = "WGMMA(a, b, accumulate)"
     cases = {rows: wgmma_macro("WGMMA", dtype, "acc", rows, a_in_registers)[name] for rows in all_rows}
     return {name: " ".join(f"if constexpr (ROWS == {rows}) {case};" for rows, case in cases.items())}
+
+
+def gating(gated: bool, gelu: bool) -> int:
+    """The dense matmuls' argument `gated`. The activation is SiLU unless `gelu`."""
+    return gated * (1 + gelu)

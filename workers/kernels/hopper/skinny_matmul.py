@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
-from vattn.workers.kernels.hopper.operands import tensor_map
+from vattn.workers.kernels.hopper.operands import gating, tensor_map
 
 ROW_LIMITS = (2, 8, 16)  # a kernel is compiled for each; each block fetches all of x, so more rows are slow
 MAX_SKINNY_ROWS = ROW_LIMITS[-1]
@@ -38,12 +38,16 @@ def _kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
 
 
 class SkinnyMatmul:
-    def __init__(self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None, bias: Tensor | None = None
+    ) -> None:
         """`dtype` is x's. A row of `weight` must be a multiple of 64 bytes. In FP8, `scales` has one for each row."""
-        self._weight, self._scales, self._kernels = weight, scales, _kernels(dtype, weight.dtype)
+        self._weight, self._scales, self._bias, self._kernels = weight, scales, bias, _kernels(dtype, weight.dtype)
 
-    def __call__(self, x: Tensor | DeferredNorm, gated: bool = False, residual: Tensor | None = None) -> Tensor:
-        """x @ weight.T, put through `silu_mul` if `gated`, or added in place to `residual` if that is given."""
+    def __call__(
+        self, x: Tensor | DeferredNorm, gated: bool = False, residual: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
+        """x @ weight.T + bias, put through `silu_mul` or `gelu_mul` if `gated`, or added in place to `residual`."""
         x, norm_weight, eps = x if isinstance(x, DeferredNorm) else (x, None, 0)
         x, weight, element_size = x.contiguous(), self._weight, self._weight.element_size()
         rows, width, tiles = len(x), len(weight) // (1 + gated), -(-len(weight) // 16)
@@ -53,7 +57,7 @@ class SkinnyMatmul:
         x_map, weight_map = tensor_map(x, rows, 2 * TILE_K), tensor_map(weight, 8, element_size * TILE_K)
         norm_map = x_map if norm_weight is None else tensor_map(norm_weight[None], 1, 2 * TILE_K)
         shape = (rows, width, element_size * weight.shape[1])
-        fusions = (norm_weight is not None, gated, residual is not None)
+        fusions = (norm_weight is not None, gating(gated, gelu), residual is not None)
         kernel = next(kernel for max_rows, kernel in self._kernels.items() if rows <= max_rows)
-        kernel(blocks, x_map, weight_map, norm_map, self._scales, out, *shape, *fusions, float(eps))
+        kernel(blocks, x_map, weight_map, norm_map, self._scales, self._bias, out, *shape, *fusions, float(eps))
         return out

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
-from vattn.workers.kernels.hopper.operands import tensor_map, wgmma_macro
+from vattn.workers.kernels.hopper.operands import gating, tensor_map, wgmma_macro
 
 TILE_M = 128
 TILE_N_CHOICES = (64, 96, 112, 128)  # outputs from each half of the weight; a kernel is compiled for each
@@ -82,8 +82,10 @@ class TiledMatmul:
         supported = x.dtype == self._weight.dtype and len(self._weight) % 2 == 0
         return _best_tiling(len(x), self._width, self._clusters, self._k_steps, gated) if supported else None
 
-    def __call__(self, x: Tensor, tiling: Tiling, gated: bool, scales: Tensor | None = None) -> Tensor:
-        """silu_mul(x @ weight.T) if `gated`. Otherwise the partial sums of x @ weight.T, [split_k, rows, outputs].
+    def __call__(
+        self, x: Tensor, tiling: Tiling, gated: bool, scales: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
+        """x @ weight.T, put through `silu_mul` or `gelu_mul` if `gated`, or else as [split_k, rows, outputs] to add up.
 
         x has the weight's dtype, and its rows are a multiple of 16 bytes. In FP8, `scales` has one for each row of x.
         """
@@ -92,6 +94,6 @@ class TiledMatmul:
         out = x.new_empty((rows, width) if gated else (tiling.split_k, rows, 2 * width), dtype=self._dtype)
         for kernel in self._kernels.values():  # so all are loaded in the warm-up, and none when a step first needs it
             kernel.load()
-        problem = (rows, width, self._k_steps, tiling.split_k, gated)
+        problem = (rows, width, self._k_steps, tiling.split_k, gating(gated, gelu))
         self._kernels[tiling.tile_n](tiling.blocks, *maps, out, scales, self._scales, *problem)
         return out

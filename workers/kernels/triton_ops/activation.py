@@ -1,4 +1,4 @@
-"""The activations of a gated MLP, and the gate on attention's output."""
+"""The activations of a gated MLP, the gate on attention's output, and the cap on the logits."""
 
 import triton
 import triton.language as tl
@@ -102,3 +102,24 @@ def sigmoid_mul(gate: Tensor, x: Tensor) -> Tensor:
         gate, x.contiguous(), out, GATE_STRIDE=gate.stride(0), WIDTH=width, BLOCK=BLOCK, **pdl_options(x.device)
     )
     return out
+
+
+@triton.jit
+def _cap_logits_kernel(
+    logits: tl.tensor,  # [rows, WIDTH]
+    CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_and_wait(USE_PDL)
+    row, columns = logits + tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(row + columns, columns < WIDTH).to(tl.float32)
+    tl.store(row + columns, CAP * (2 * tl.sigmoid(x * (2 / CAP)) - 1), columns < WIDTH)  # tanh(z) = 2 sigmoid(2z) - 1
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    (rows, width), block = logits.shape, 4 * BLOCK
+    _cap_logits_kernel[(rows, triton.cdiv(width, block))](
+        logits, float(cap), width, block, **pdl_options(logits.device)
+    )

@@ -1,10 +1,10 @@
 """RMSNorm, over a token's hidden state or over each head of Q and K."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.norm_operands import SumOfNorms
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
 
 BLOCK_HEADS = 8  # heads for each program of `qk_norm`
@@ -15,6 +15,15 @@ def normalized(row: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
     return row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
 
 
+@triton.jit
+def _added_up(partial_sums: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """`partial_sums` points at this program's row of the first, in [COUNT, programs, WIDTH]."""
+    total = tl.load(partial_sums, mask, 0.0).to(tl.float32)
+    for nth in tl.static_range(1, COUNT):
+        total += tl.load(partial_sums + nth * tl.num_programs(0).to(tl.int64) * WIDTH, mask, 0.0).to(tl.float32)
+    return total
+
+
 def row_options(x: Tensor) -> dict[str, int]:
     """For a kernel that has a program for each row of x."""
     block = triton.next_power_of_2(x.shape[1])
@@ -23,11 +32,12 @@ def row_options(x: Tensor) -> dict[str, int]:
 
 @triton.jit
 def _rms_norm_kernel(
-    x: tl.tensor,  # [rows, WIDTH]
+    x: tl.tensor,  # [rows, WIDTH], whose rows are X_STRIDE apart
     weight: tl.tensor,
     partial_sums: tl.tensor,  # [NUM_PARTIALS, rows, WIDTH], or None
     out: tl.tensor,
     eps: float,
+    X_STRIDE: tl.constexpr,
     NUM_PARTIALS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -35,95 +45,83 @@ def _rms_norm_kernel(
 ) -> None:
     columns = tl.arange(0, BLOCK)
     mask = columns < WIDTH
-    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
-    offsets = row * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
+    offsets, x = row * WIDTH + columns, x + row * X_STRIDE + columns
     pdl_launch_dependents(USE_PDL)
     scale = tl.load(weight + columns, mask).to(tl.float32)  # no kernel writes the weight, so this need not wait
     pdl_wait(USE_PDL)
-    hidden = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    hidden = tl.load(x, mask, 0.0).to(tl.float32)
     if NUM_PARTIALS:
-        for partial in tl.static_range(NUM_PARTIALS):
-            hidden += tl.load(partial_sums + partial * rows * WIDTH + offsets, mask, 0.0).to(tl.float32)
+        hidden += _added_up(partial_sums + offsets, mask, NUM_PARTIALS, WIDTH)
         rounded = hidden.to(x.dtype.element_ty)
-        tl.store(x + offsets, rounded, mask)
+        tl.store(x, rounded, mask)
         hidden = rounded.to(tl.float32)
     tl.store(out + offsets, normalized(hidden, eps, WIDTH) * scale, mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor:
-    out, count = torch.empty_like(x), 0 if partial_sums is None else len(partial_sums)
-    _rms_norm_kernel[(len(x),)](x, weight, partial_sums, out, eps, NUM_PARTIALS=count, **row_options(x))
+    out, count = x.new_empty(x.shape), 0 if partial_sums is None else len(partial_sums)
+    _rms_norm_kernel[(len(x),)](x, weight, partial_sums, out, eps, x.stride(0), count, **row_options(x))
     return out
 
 
 @triton.jit
 def _add_norm_kernel(
     x: tl.tensor,  # [rows, WIDTH]
-    update: tl.tensor,
+    first: tl.tensor,  # This and the next three are a `SumOfNorms`, or else the update and three times None.
+    first_weight: tl.tensor,
+    second: tl.tensor,
+    second_weight: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,  # [1], or None
     next_weights: tl.tensor,  # [NUM_NEXT, WIDTH], or None
     out: tl.tensor,  # [NUM_NEXT, rows, WIDTH], or None
     eps: float,
+    NUM_FIRST: tl.constexpr,
+    NUM_SECOND: tl.constexpr,
     NUM_NEXT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_launch_and_wait(USE_PDL)
+    """Every load comes before the first sum over the row, so that they are all in flight together."""
+    pdl_launch_dependents(USE_PDL)
     columns, row, rows = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     mask, offsets = columns < WIDTH, row * WIDTH + columns
-    total, factors = tl.load(x + offsets, mask, 0.0).to(tl.float32), tl.load(weight + columns, mask, 0.0)
-    total += normalized(tl.load(update + offsets, mask, 0.0).to(tl.float32), eps, WIDTH) * factors.to(tl.float32)
-    if scale is not None:
-        total *= tl.load(scale)
+    factors, factor = tl.load(weight + columns, mask, 0.0), 1.0 if scale is None else tl.load(scale)
+    next_factors = ()  # type: tuple[tl.tensor, ...]
+    for nth in tl.static_range(NUM_NEXT):
+        next_factors += (tl.load(next_weights + nth * WIDTH + columns, mask),)
+    if NUM_SECOND:
+        first_factors = tl.load(first_weight + columns, mask, 0.0)
+        second_factors = tl.load(second_weight + columns, mask, 0.0)
+    pdl_wait(USE_PDL)
+    residual, update = tl.load(x + offsets, mask, 0.0), _added_up(first + offsets, mask, NUM_FIRST, WIDTH)
+    if NUM_SECOND:
+        other = _added_up(second + offsets, mask, NUM_SECOND, WIDTH)
+        update = normalized(update, eps, WIDTH) * first_factors.to(tl.float32)
+        update += normalized(other, eps, WIDTH) * second_factors.to(tl.float32)
+    total = (residual.to(tl.float32) + normalized(update, eps, WIDTH) * factors.to(tl.float32)) * factor
     rounded = total.to(x.dtype.element_ty)
     tl.store(x + offsets, rounded, mask)
     if NUM_NEXT:
         normed = normalized(rounded.to(tl.float32), eps, WIDTH)
         for nth in tl.static_range(NUM_NEXT):
-            next_factors = tl.load(next_weights + nth * WIDTH + columns, mask).to(tl.float32)
-            tl.store(out + nth * rows * WIDTH + offsets, normed * next_factors, mask)
+            tl.store(out + nth * rows * WIDTH + offsets, normed * next_factors[nth].to(tl.float32), mask)
 
 
 def add_norm(
     x: Tensor,
-    update: Tensor,
+    update: Tensor | SumOfNorms,
     weight: Tensor,
     eps: float,
     scale: Tensor | None = None,
     next_weights: Tensor | None = None,
 ) -> Tensor | None:
-    count = 0 if next_weights is None else len(next_weights)
-    out = x.new_empty(count, *x.shape) if count else None
-    _add_norm_kernel[(len(x),)](x, update, weight, scale, next_weights, out, eps, NUM_NEXT=count, **row_options(x))
-    return out
-
-
-@triton.jit
-def _sum_of_norms_kernel(
-    a: tl.tensor,  # [rows, WIDTH]
-    a_weight: tl.tensor,
-    b: tl.tensor,
-    b_weight: tl.tensor,
-    out: tl.tensor,
-    eps: float,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    pdl_launch_and_wait(USE_PDL)
-    columns = tl.arange(0, BLOCK)
-    mask, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    first, second = tl.load(a + offsets, mask, 0.0).to(tl.float32), tl.load(b + offsets, mask, 0.0).to(tl.float32)
-    total = normalized(first, eps, WIDTH) * tl.load(a_weight + columns, mask).to(tl.float32)
-    total += normalized(second, eps, WIDTH) * tl.load(b_weight + columns, mask).to(tl.float32)
-    tl.store(out + offsets, total, mask)
-
-
-def sum_of_norms(a: Tensor, a_weight: Tensor, b: Tensor, b_weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(a)
-    _sum_of_norms_kernel[(len(a),)](a, a_weight, b, b_weight, out, eps, **row_options(a))
+    terms = update if isinstance(update, SumOfNorms) else (update, None, None, None)
+    counts = [0 if each is None else len(each) for each in (terms[0], terms[2], next_weights)]
+    out = x.new_empty(counts[2], *x.shape) if counts[2] else None
+    _add_norm_kernel[(len(x),)](x, *terms, weight, scale, next_weights, out, eps, *counts, **row_options(x))
     return out
 
 

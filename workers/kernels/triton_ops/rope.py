@@ -1,13 +1,14 @@
-"""Rotary position embedding, fused with the write of K and V into the cache."""
+"""Rotary position embedding, fused with the write of K and V into the cache, and with any norms of the heads."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from vattn.workers.kernels.norm_operands import NormedQkv
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
-BLOCK_HEADS = 16  # heads for each program
+BLOCK_ELEMENTS = 2048  # of a token's heads, for each program
 
 
 @triton.jit
@@ -20,6 +21,9 @@ def _rope_and_cache_kernel(
     key_address: tl.int64,
     value_address: tl.int64,
     q: tl.tensor,  # the output, [tokens, HEADS, DIM]
+    scales: tl.tensor,  # [NORMED_HEADS, DIM], or None
+    eps: float,
+    NORMED_HEADS: tl.constexpr,  # how many of the first heads have a norm
     QKV_STRIDE: tl.constexpr,
     SLOT_TOKENS: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
@@ -47,9 +51,18 @@ def _rope_and_cache_kernel(
     mask = (head < HEADS + 2 * KV_HEADS) & (d < half)
     offsets = head * DIM
     source = qkv + token * QKV_STRIDE + offsets
-    x1, x2 = tl.load(source + first, mask).to(tl.float32), tl.load(source + second, mask).to(tl.float32)
+    x1, x2 = tl.load(source + first, mask, 0.0).to(tl.float32), tl.load(source + second, mask, 0.0).to(tl.float32)
     cos = tl.load(angles + d, is_rotated, 1.0)
     sin = tl.load(angles + rotary_half + d, is_rotated, 0.0)
+    if NORMED_HEADS:
+        has_norm = mask & (head < NORMED_HEADS)
+        scale1, scale2 = (
+            tl.load(scales + offsets + first, has_norm, 1.0),
+            tl.load(scales + offsets + second, has_norm, 1.0),
+        )
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / DIM + eps)
+        inverse_rms = tl.where(head < NORMED_HEADS, inverse_rms, 1.0)
+        x1, x2 = x1 * inverse_rms * scale1, x2 * inverse_rms * scale2
     rotated1, rotated2 = x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
     is_q = mask & (head < HEADS)
@@ -66,7 +79,7 @@ def _rope_and_cache_kernel(
 
 
 def rope_and_cache(
-    qkv: Tensor,
+    qkv: Tensor | NormedQkv,
     rope: Tensor,
     req_ids: Tensor,
     positions: Tensor,
@@ -74,10 +87,12 @@ def rope_and_cache(
     values: Tensor,
     rope_positions: Tensor | None = None,
 ) -> Tensor:
+    qkv, scales, eps = qkv if isinstance(qkv, NormedQkv) else (qkv, None, 0)
     _, slot_tokens, kv_heads, dim = keys.shape
+    block_heads = min(16, triton.cdiv(BLOCK_ELEMENTS, triton.next_power_of_2(dim)))
     tokens, qkv_heads = qkv.shape[0], qkv.shape[1] // dim
     q = qkv.new_empty(tokens, qkv_heads - 2 * kv_heads, dim)
-    _rope_and_cache_kernel[(tokens, triton.cdiv(qkv_heads, BLOCK_HEADS))](
+    _rope_and_cache_kernel[(tokens, triton.cdiv(qkv_heads, block_heads))](
         qkv,
         rope,
         req_ids,
@@ -86,6 +101,9 @@ def rope_and_cache(
         keys.data_ptr() or q.data_ptr(),  # a tensor of no heads has no address
         values.data_ptr() or q.data_ptr(),
         q,
+        scales,
+        float(eps),
+        NORMED_HEADS=0 if scales is None else len(scales),
         QKV_STRIDE=qkv.stride(0),
         SLOT_TOKENS=slot_tokens,
         TOKEN_STRIDE=keys.stride(1),
@@ -93,7 +111,7 @@ def rope_and_cache(
         KV_HEADS=kv_heads,
         DIM=dim,
         ROTARY_DIM=rope.shape[1],
-        BLOCK_HEADS=BLOCK_HEADS,
+        BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
         FP8=keys.element_size() == 1,
         **pdl_options(q.device),

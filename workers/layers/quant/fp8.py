@@ -59,7 +59,7 @@ class Fp8Method(QuantMethod):
         if group_size is None:
             return super().declare_matmul(weight, bias)
         matrix, bias_tensor = self._fp8_weight(weight, group_size), self.declare_tensor(bias) if bias else None
-        if not group_size and suits_hopper_kernels(matrix.values, bias_tensor, self._weights.dtype):
+        if not group_size and not bias and suits_hopper_kernels(matrix.values, self._weights.dtype):
             return HopperFp8Matmul(matrix, self._weights.dtype)
         return Fp8Matmul(matrix, bias_tensor)
 

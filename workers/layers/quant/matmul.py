@@ -28,7 +28,7 @@ class ExpertsMatmul(Protocol):
 
 
 class Matmul(ABC):
-    """x @ weight.T + bias, on one rank. A subclass overrides the last two methods if it has fused kernels for them."""
+    """x @ weight.T + bias, on one rank. A subclass overrides the other methods if it has fused kernels for them."""
 
     @abstractmethod
     def __call__(self, x: Activations) -> Tensor: ...
@@ -38,12 +38,21 @@ class Matmul(ABC):
         gate_up = self(x)
         return kernels_for(gate_up.device).silu_mul(gate_up)
 
+    def gelu_gated(self, x: Activations) -> Tensor:
+        """The same with GELU."""
+        gate_up = self(x)
+        return kernels_for(gate_up.device).gelu_mul(gate_up)
+
+    def partial_sums(self, x: Activations) -> Tensor:
+        """[any number, rows, outputs], which add up to the result."""
+        return self(x)[None]
+
     def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
         """Add the ranks' results to `residual` in place, or else return partial sums for the next norm to add."""
         return shard.all_reduce(self(x))[None]
 
 
-def suits_hopper_kernels(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+def suits_hopper_kernels(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether our own matmul kernels can take this weight, with activations of `dtype`."""
     aligned = weight.shape[1] * weight.element_size() % 64 == 0
-    return has_hopper_kernels(weight.device) and bias is None and dtype.itemsize == 2 and aligned and weight.numel() > 0
+    return has_hopper_kernels(weight.device) and dtype.itemsize == 2 and aligned and weight.numel() > 0

@@ -12,7 +12,6 @@ from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import FLOAT_DTYPES, Checkpoint
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels.dispatch import kernels_for
-from vattn.workers.kernels.fp8 import Fp8Activations
 from vattn.workers.kernels.hopper.narrow_matmul import NarrowMatmul
 from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, SkinnyMatmul
 from vattn.workers.kernels.hopper.tiled_matmul import TiledMatmul
@@ -123,8 +122,8 @@ class QuantMethod:
 
 def matmul_with(weight: Tensor, bias: Tensor | None = None) -> Matmul:
     """The fastest matmul for a weight, [outputs, inputs], that stays where it is."""
-    if suits_hopper_kernels(weight, bias, weight.dtype):
-        return HopperMatmul(weight)
+    if suits_hopper_kernels(weight, weight.dtype):
+        return HopperMatmul(weight, bias)
     return OneDnnMatmul(weight, bias) if _suits_one_dnn(weight.device, weight.dtype) else TorchMatmul(weight, bias)
 
 
@@ -147,35 +146,52 @@ class TorchMatmul(Matmul):
 class HopperMatmul(TorchMatmul):
     """Runs our own kernels on the shapes where they are faster than cuBLAS, and leaves the rest to the base class."""
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight, None)
-        self._skinny, self._tiled = SkinnyMatmul(weight.dtype, weight), TiledMatmul(weight.dtype, weight)
-        self._narrow = NarrowMatmul(weight)
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._skinny, self._narrow = SkinnyMatmul(weight.dtype, weight, bias=bias), NarrowMatmul(weight, bias)
+        self._tiled = TiledMatmul(weight.dtype, weight) if bias is None else None
 
     def __call__(self, x: Activations) -> Tensor:
         if self._narrow.suits(len(x)):
             return self._narrow(computed(x))
         return self._skinny(computed_for_skinny_matmul(x)) if len(x) <= MAX_SKINNY_ROWS else super().__call__(x)
 
-    def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
-        if self._narrow.suits(len(x)):
-            return self._narrow(computed(x), gated=True)
-        if len(x) <= MAX_SKINNY_ROWS:
-            return self._skinny(computed_for_skinny_matmul(x), gated=True)
-        x = computed(x)
-        tiling = self._tiled.tiling_for(x, gated=True)
-        return self._tiled(x, tiling, gated=True) if tiling else super().silu_gated(x, for_fp8)
+    def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor:
+        return self._gated(x, gelu=False)
+
+    def gelu_gated(self, x: Activations) -> Tensor:
+        return self._gated(x, gelu=True)
+
+    def partial_sums(self, x: Activations) -> Tensor:
+        partial_sums = self._split_k(x := computed(x))
+        return self(x)[None] if partial_sums is None else partial_sums
 
     def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
         x = computed(x)
-        if shard.size == 1 and self._narrow.suits(len(x), may_split=True):
-            return self._narrow.partial_sums(x)
+        if shard.size == 1 and (partial_sums := self._split_k(x)) is not None:
+            return partial_sums
         if shard.size == 1 and len(x) <= MAX_SKINNY_ROWS:
             self._skinny(x, residual=residual)
             return None
-        if shard.size == 1 and (tiling := self._tiled.tiling_for(x, gated=False)):
-            return self._tiled(x, tiling, gated=False)  # the partial sums of a split-K matmul
         return super().add_to_residual(residual, x, shard)
+
+    def _gated(self, x: Activations, gelu: bool) -> Tensor:
+        if self._narrow.suits(len(x)):
+            return self._narrow(computed(x), gated=True, gelu=gelu)
+        if len(x) <= MAX_SKINNY_ROWS:
+            return self._skinny(computed_for_skinny_matmul(x), gated=True, gelu=gelu)
+        x, kernels = computed(x), kernels_for(self._weight.device)
+        if self._tiled and (tiling := self._tiled.tiling_for(x, gated=True)):
+            return self._tiled(x, tiling, gated=True, gelu=gelu)
+        return kernels.gelu_mul(self(x)) if gelu else kernels.silu_mul(self(x))
+
+    def _split_k(self, x: Tensor) -> Tensor | None:
+        """The partial sums of a split-K matmul, or None if that is not the fastest."""
+        if self._narrow.suits(len(x), may_split=True):
+            return self._narrow.partial_sums(x)
+        if self._tiled and (tiling := self._tiled.tiling_for(x, gated=False)):
+            return self._tiled(x, tiling, gated=False)
+        return None
 
 
 def _suits_one_dnn(device: torch.device, dtype: torch.dtype) -> bool:

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
+from vattn.workers.kernels.triton_ops.moe.router import load_logits, split_options
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from vattn.workers.spec.model_shape import MoeShape
 
 
@@ -21,10 +22,12 @@ def _ranks(scores: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _select_grouped_experts_kernel(
-    logits: tl.tensor,  # [tokens, GROUPS * GROUP_SIZE]
+    logits: tl.tensor,  # [SPLITS, tokens, GROUPS * GROUP_SIZE]
     bias: tl.tensor,
     topk_ids: tl.tensor,  # [tokens, TOP_K + SHARED]
     topk_weights: tl.tensor,  # [tokens, TOP_K + SHARED]
+    SPLITS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
@@ -36,12 +39,14 @@ def _select_grouped_experts_kernel(
     SHARED: tl.constexpr,  # 1 if there is a shared expert, and otherwise 0
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_launch_and_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     token, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)
     expert = place // BLOCK_SIZE * GROUP_SIZE + place % BLOCK_SIZE
     exists = (place // BLOCK_SIZE < GROUPS) & (place % BLOCK_SIZE < GROUP_SIZE)
-    weights = tl.sigmoid(tl.load(logits + token * GROUPS * GROUP_SIZE + expert, exists, 0.0).to(tl.float32))
-    scores = weights + tl.load(bias + expert, exists, 0.0)
+    biases = tl.load(bias + expert, exists, 0.0)
+    pdl_wait(USE_PDL)
+    weights = tl.sigmoid(load_logits(logits, expert, exists, SPLITS, ROW_STRIDE))
+    scores = weights + biases
     # The padding rows of a CUDA graph may hold anything, and they too must choose distinct experts that exist.
     scores = tl.where(exists, tl.where(tl.abs(scores) < 1e30, scores, 0.0), float("-inf"))
     if TOP_GROUPS < GROUPS:
@@ -61,13 +66,14 @@ def _select_grouped_experts_kernel(
 
 
 def select_grouped_experts(logits: Tensor, bias: Tensor, moe: MoeShape, shared: bool) -> tuple[Tensor, Tensor]:
-    topk_ids = logits.new_empty(len(logits), moe.top_k + shared, dtype=torch.int32)
+    topk_ids = logits.new_empty(logits.shape[-2], moe.top_k + shared, dtype=torch.int32)
     topk_weights = logits.new_empty(topk_ids.shape, dtype=torch.float32)
-    _select_grouped_experts_kernel[(len(logits),)](
+    _select_grouped_experts_kernel[(len(topk_ids),)](
         logits,
         bias,
         topk_ids,
         topk_weights,
+        **split_options(logits),
         GROUPS=moe.groups,
         GROUP_SIZE=moe.experts // moe.groups,
         BLOCK_GROUPS=triton.next_power_of_2(moe.groups),
