@@ -17,7 +17,16 @@ def step(starts, count, prefixes=()):
 
 
 @pytest.mark.parametrize(
-    ("shape", "gigabytes"), [("llama-3.1-8b", 15.01), ("qwen3-30b-a3b", 6.08), ("qwen3.5-27b", 51.24 + 0.15)]
+    ("shape", "gigabytes"),
+    [
+        ("llama-3.1-8b", 15.01),
+        ("qwen3-30b-a3b", 6.08),
+        ("qwen3.5-27b", 51.24 + 0.15),
+        ("llama-3.1-8b-w4a16", 6.98 * 4.25 / 8 + 1.05),
+        ("gpt-oss-20b", 2.437 + 2.389 * 4.25 / 8),
+        ("gemma-4-26b-a4b", 7.64),
+        ("glm-4.7-flash", 7.16),
+    ],
 )
 def test_one_token_takes_as_long_as_reading_the_weights_that_it_uses(shape, gigabytes):
     assert floor_of(shape).seconds(step([0], 1)) == pytest.approx(gigabytes / 3100, rel=0.002)
@@ -26,6 +35,15 @@ def test_one_token_takes_as_long_as_reading_the_weights_that_it_uses(shape, giga
 def test_a_long_chunk_takes_as_long_as_its_arithmetic():
     matmuls, attention = 2 * 6.98e9 * 8192, 32 * 4 * 4096 * 8192**2 / 2
     assert floor_of("llama-3.1-8b").seconds(step([0], 8192)) == pytest.approx((matmuls + attention) / 700e12, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cache_bytes"),
+    [("gemma-4-26b-a4b", 25 * 1023 * 8192 + 5 * 9000 * 4096), ("glm-4.7-flash", 47 * 9000 * 1152)],
+)
+def test_decoding_reads_only_a_window_or_a_latent_vector(shape, cache_bytes):
+    floor = floor_of(shape)
+    assert floor.seconds(step([9000], 1)) - floor.seconds(step([0], 1)) == pytest.approx(cache_bytes / 3.1e12)
 
 
 def test_a_shared_prefix_is_read_once():

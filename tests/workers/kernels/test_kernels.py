@@ -57,7 +57,8 @@ def test_a_norm_first_adds_partial_sums_to_its_input(gpu, count, rows, width, dt
 
 
 @pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 2816, HALF), (5, 577, torch.float32)])
-def test_norms_that_are_added_to_the_residual_or_to_each_other(gpu, rows, width, dtype):
+def test_norms_that_are_added_to_the_residual_or_to_each_other(gpu, rows, width, dtype, monkeypatch):
+    monkeypatch.setattr("vattn.workers.kernels.triton_ops.norm.MAX_ROWS_FOR_EARLY_LOADS", 4)
     x, update, other = (randn(*count, rows, width, dtype=dtype) for count in ((), (3,), (1,)))
     weight, next_weights = randn(width, dtype=dtype), randn(3, width, dtype=torch.float32)
     total, scale = x + reference.rms_norm(update.float().sum(0), weight, 0.1), torch.tensor([0.3], device=DEVICE)

@@ -8,6 +8,9 @@ from vattn.workers.kernels.norm_operands import SumOfNorms
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
 
 BLOCK_HEADS = 8  # heads for each program of `qk_norm`
+# Up to this many rows, `add_norm` loads its weights while the kernel before it still runs. With more rows, the
+# registers that this takes would leave too few programs on an SM to keep the memory busy.
+MAX_ROWS_FOR_EARLY_LOADS = 256
 
 
 @triton.jit
@@ -66,6 +69,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None 
 
 
 @triton.jit
+def _factors(weight: tl.tensor, loaded: tl.tensor, EARLY: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A norm's weight in float32. Unless EARLY it is loaded here, and the compiler drops the first load."""
+    columns = tl.arange(0, loaded.shape[0])
+    return (loaded if EARLY else tl.load(weight + columns, columns < WIDTH, 0.0)).to(tl.float32)
+
+
+@triton.jit
 def _add_norm_kernel(
     x: tl.tensor,  # [rows, WIDTH]
     first: tl.tensor,  # This and the next three are a `SumOfNorms`, or else the update and three times None.
@@ -80,11 +90,11 @@ def _add_norm_kernel(
     NUM_FIRST: tl.constexpr,
     NUM_SECOND: tl.constexpr,
     NUM_NEXT: tl.constexpr,
+    EARLY: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Every load comes before the first sum over the row, so that they are all in flight together."""
     pdl_launch_dependents(USE_PDL)
     columns, row, rows = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     mask, offsets = columns < WIDTH, row * WIDTH + columns
@@ -99,15 +109,16 @@ def _add_norm_kernel(
     residual, update = tl.load(x + offsets, mask, 0.0), _added_up(first + offsets, mask, NUM_FIRST, WIDTH)
     if NUM_SECOND:
         other = _added_up(second + offsets, mask, NUM_SECOND, WIDTH)
-        update = normalized(update, eps, WIDTH) * first_factors.to(tl.float32)
-        update += normalized(other, eps, WIDTH) * second_factors.to(tl.float32)
-    total = (residual.to(tl.float32) + normalized(update, eps, WIDTH) * factors.to(tl.float32)) * factor
-    rounded = total.to(x.dtype.element_ty)
+        update = normalized(update, eps, WIDTH) * _factors(first_weight, first_factors, EARLY, WIDTH)
+        update += normalized(other, eps, WIDTH) * _factors(second_weight, second_factors, EARLY, WIDTH)
+    update = normalized(update, eps, WIDTH) * _factors(weight, factors, EARLY, WIDTH)
+    rounded = ((residual.to(tl.float32) + update) * factor).to(x.dtype.element_ty)
     tl.store(x + offsets, rounded, mask)
     if NUM_NEXT:
         normed = normalized(rounded.to(tl.float32), eps, WIDTH)
         for nth in tl.static_range(NUM_NEXT):
-            tl.store(out + nth * rows * WIDTH + offsets, normed * next_factors[nth].to(tl.float32), mask)
+            own = _factors(next_weights + nth * WIDTH, next_factors[nth], EARLY, WIDTH)
+            tl.store(out + nth * rows * WIDTH + offsets, normed * own, mask)
 
 
 def add_norm(
@@ -121,7 +132,8 @@ def add_norm(
     terms = update if isinstance(update, SumOfNorms) else (update, None, None, None)
     counts = [0 if each is None else len(each) for each in (terms[0], terms[2], next_weights)]
     out = x.new_empty(counts[2], *x.shape) if counts[2] else None
-    _add_norm_kernel[(len(x),)](x, *terms, weight, scale, next_weights, out, eps, *counts, **row_options(x))
+    early = len(x) <= MAX_ROWS_FOR_EARLY_LOADS
+    _add_norm_kernel[(len(x),)](x, *terms, weight, scale, next_weights, out, eps, *counts, early, **row_options(x))
     return out
 
 
