@@ -5,49 +5,51 @@
 // serves long reads best. Each consumer warp attends with one KV head. The MMAs are transposed: tokens are the rows,
 // and the KV head's queries, at most 8, are the columns.
 //
-// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), SLOT_TOKENS, and
+// If three tiles of whole tokens would not fit an SM, the KV heads are divided into PARTS, and each partition has a
+// block for each part.
+//
+// The launcher defines HEADS, KV_HEADS, PARTS, DIM, STAGES, SCALE (which includes log2(e)), SLOT_TOKENS, and
 // ADJUSTS_SCORES. Unless that is 1, the kernel ignores its `Scores`.
 
 #if FP8
 #define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
 #endif
 #include "hopper.cuh"
+#include "segments.cuh"
 
 constexpr int TILE = 16, GROUP = HEADS / KV_HEADS;  // tokens in a stage, and query heads for each KV head
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
-constexpr int TOKEN_BYTES = KV_HEADS * HEAD_BYTES;  // of K, and again of V
+constexpr int WARPS = KV_HEADS / PARTS;           // the consumers, one for each of the block's KV heads
+constexpr int TOKEN_BYTES = WARPS * HEAD_BYTES;  // of K, and again of V
 // In a stage, a token has its K, its V and 128 bytes of padding, with which the swizzle puts eight tokens in different
 // banks. 16 bytes of padding would do that with no swizzle, but copies are slower unless they are aligned to 128 bytes.
 constexpr int PITCH = 2 * TOKEN_BYTES + 128;
 constexpr int STAGE_BYTES = TILE * PITCH;
-
-struct Segment {
-  int row, req_id, start, end;
-  int partial;  // or -1, to write straight to the output
-};
 
 struct Scores {
   const float* sinks;  // or null. They count only for a whole request; the merge adds them for the others.
   float softcap;       // or 0
 };
 
-// Which loads of K and V must wait for the kernels before this one.
-enum Waits {
-  LAST_TOKENS,  // only each segment's last tile, since this step has written no other
-  ALL,
-  NOTHING,  // the kernel before is prefill.cu, which has waited for the others and writes nothing that this one reads
-};
-
 INLINE u32 swizzled(u32 address) { return address ^ address >> 3 & 0x70; }
 
-// The map's box is one token's bytes, in rows of 128.
+// The map's box is the block's part of one token's bytes, in rows of 128.
+INLINE int first_row_of_part() { return blockIdx.x % PARTS * (TOKEN_BYTES / 128); }
+
 INLINE void tma_load_token(u32 to, const TensorMap& map, int token, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, 0, %2}], [%3], %4;"
+      " [%0], [%1, {0, %2, %3}], [%4], %5;"
       :
-      : "r"(to), "l"(&map), "r"(token), "r"(barrier), "l"(policy)
+      : "r"(to), "l"(&map), "r"(first_row_of_part()), "r"(token), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+INLINE void prefetch_token(const TensorMap& map, int token) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {0, %1, %2}];"
+               :
+               : "l"(&map), "r"(first_row_of_part()), "r"(token)
+               : "memory");
 }
 
 #define LDMATRIX(modifier, a, address)                                                     \
@@ -70,12 +72,16 @@ INLINE void producer(const TensorMap& keys, const TensorMap& values, bool adjace
   for (u32 n = 0; next < end; ++next) {
     const Segment segment = *next;
     for (int start = segment.start; start < segment.end; start += TILE, ++n) {
-      if (waits == ALL || (waits == LAST_TOKENS && start + TILE >= segment.end)) pdl_wait();
+      // A short tile repeats its last token: what lies beyond may be unmapped, and what the stage held may be NaN.
+      const int token = segment.req_id * SLOT_TOKENS + min(start + lane % TILE, segment.end - 1);
+      if (waits == ALL || (waits == LAST_TOKENS && start + TILE >= segment.end)) {
+        // L2 may fetch a tile early, since it sees the writes that follow. A short context then waits for no memory.
+        if (n == 0 && (lane < TILE || !adjacent)) prefetch_token(lane < TILE ? keys : values, token);
+        pdl_wait();
+      }
       pipeline.producer_acquire(n);
       if (lane == 0) pipeline.producer_expect(n, 2 * TILE * TOKEN_BYTES);
       __syncwarp();
-      // A short tile repeats its last token: what lies beyond may be unmapped, and what the stage held may be NaN.
-      const int token = segment.req_id * SLOT_TOKENS + min(start + lane % TILE, segment.end - 1);
       const u32 to = smem + n % STAGES * STAGE_BYTES + lane % TILE * PITCH;
       if (lane < TILE) tma_load_token(to, keys, token, pipeline.full_barrier(n), policy);
       else if (!adjacent) tma_load_token(to + TOKEN_BYTES, values, token, pipeline.full_barrier(n), policy);
@@ -87,7 +93,7 @@ INLINE void producer(const TensorMap& keys, const TensorMap& values, bool adjace
 // lane / 4 + 8, which are tokens in the scores and dimensions in the output.
 INLINE void consumer(const Segment segment, const u32* q, float* partial_out, float* partial_lse, unsigned short* out,
                      Scores adjust, u32 smem, Pipeline<STAGES> pipeline, u32& n) {
-  const int lane = threadIdx.x % 32, kv_head = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, kv_head = blockIdx.x % PARTS * WARPS + warp;
   u32 queries[DIM / 8];
   q += (segment.row * HEADS + kv_head * GROUP + lane / 4) * (DIM / 2);
 #pragma unroll
@@ -97,8 +103,8 @@ INLINE void consumer(const Segment segment, const u32* q, float* partial_out, fl
   }
 
   const float neg_inf = __int_as_float(0xff800000);
-  const u32 key = smem + lane % 16 * PITCH + kv_head * HEAD_BYTES + lane / 16 * 16;
-  const u32 value = smem + (lane % 8 + lane / 16 * 8) * PITCH + TOKEN_BYTES + kv_head * HEAD_BYTES + lane / 8 % 2 * 16;
+  const u32 key = smem + lane % 16 * PITCH + warp * HEAD_BYTES + lane / 16 * 16;
+  const u32 value = smem + (lane % 8 + lane / 16 * 8) * PITCH + TOKEN_BYTES + warp * HEAD_BYTES + lane / 8 % 2 * 16;
   float row_max[2] = {neg_inf, neg_inf}, row_sum[2] = {}, acc[DIM / 16][4] = {};
   for (int start = segment.start; start < segment.end; start += TILE, ++n) {
     const u32 stage = n % STAGES * STAGE_BYTES;
@@ -176,7 +182,7 @@ INLINE void consumer(const Segment segment, const u32* q, float* partial_out, fl
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * KV_HEADS + 32, 1)
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, 1)
     decode(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, int adjacent, const u32* q,
            float* partial_out, float* partial_lse, unsigned short* out, const int* partition_starts,
            const Segment* segments, Waits waits, const float* sinks, float softcap) {
@@ -184,10 +190,11 @@ extern "C" __global__ void __launch_bounds__(32 * KV_HEADS + 32, 1)
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
   if (threadIdx.x == 32) prefetch_map(keys), prefetch_map(values);
-  const Segment *next = segments + partition_starts[blockIdx.x], *end = segments + partition_starts[blockIdx.x + 1];
-  if (threadIdx.x == 0) pipeline.init(KV_HEADS);
+  partition_starts += blockIdx.x / PARTS;
+  const Segment *next = segments + partition_starts[0], *end = segments + partition_starts[1];
+  if (threadIdx.x == 0) pipeline.init(WARPS);
   __syncthreads();
-  if (threadIdx.x >= 32 * KV_HEADS) return producer(keys, values, adjacent, next, end, waits, smem, pipeline);
+  if (threadIdx.x >= 32 * WARPS) return producer(keys, values, adjacent, next, end, waits, smem, pipeline);
   if (next < end && waits != NOTHING) pdl_wait();
   for (u32 n = 0; next < end; ++next)
     consumer(*next, q, partial_out, partial_lse, out, {sinks, softcap}, smem, pipeline, n);

@@ -25,7 +25,10 @@ constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
 constexpr int PANEL_BYTES = TILE * 128;  // a tile is laid out in panels, each with 128 bytes of every token
 constexpr int TILE_BYTES = TILE * HEAD_BYTES, UPCAST_TILE_BYTES = TILE * DIM * 2;
 constexpr int STAGE_BYTES = 2 * TILE_BYTES + (FP8 ? UPCAST_TILE_BYTES : 0);
-constexpr int L2_TOKENS = (16 << 20) / (2 * KV_HEADS * HEAD_BYTES);  // tokens that stay in L2 with all their heads
+constexpr int WORK_ROWS = 256, TOKEN_BYTES = 2 * KV_HEADS * HEAD_BYTES;
+
+#include "softmax.cuh"
+#include "tile_scheduler.cuh"
 
 // A stage has a buffer for a tile's K, one for its V as the cache stores it, and in FP8 a third for V in float16.
 // Each buffer has a pipeline of its own.
@@ -36,46 +39,6 @@ struct Stages {
   INLINE Pipeline<STAGES> pipeline(int buffer) const { return {memory + STAGES * (STAGE_BYTES + 16 * buffer)}; }
 };
 constexpr int K = 0, STORED_V = 1, V = FP8 ? 2 : 1;
-
-// 256 rows of one span and one KV head. A row is one query head of one token, as with FlashAttention's pack_gqa.
-struct WorkTile {
-  int query_start, queries, key_start, length;  // of the span
-  int kv_head, first_row;
-  int first_tile, end_tile;  // the tiles of K and V that the rows attend to
-
-  INLINE int position(int row) const { return length - queries + min(row / GROUP, queries - 1); }
-};
-
-// Hands a cluster its work. Within a span the longest work comes first, and every other wave goes through the clusters
-// backwards, which evens out their loads.
-struct TileScheduler {
-  const int *query_starts, *key_starts, *lengths;
-  int spans, window, clusters;
-  int wave = 0, span = 0, span_first_index = 0;
-
-  INLINE bool next(WorkTile& work) {
-    const int cluster = blockIdx.x / 2;
-    const int index = wave * clusters + (wave % 2 ? clusters - 1 - cluster : cluster);
-    for (++wave; span < spans; ++span) {
-      work.query_start = query_starts[span], work.queries = query_starts[span + 1] - work.query_start;
-      const int m_blocks = (work.queries * GROUP + 255) / 256, in_span = index - span_first_index;
-      if (in_span >= m_blocks * KV_HEADS) {
-        span_first_index += m_blocks * KV_HEADS;
-        continue;
-      }
-      work.key_start = key_starts[span], work.length = lengths[span];
-      // Taken head by head, a context that is too long for L2 is read from memory only once. But the work is then not
-      // sorted by length, so the clusters' loads even out only if its lengths differ little.
-      const bool by_head = work.length > max(L2_TOKENS, 4 * work.queries);
-      work.kv_head = by_head ? in_span / m_blocks : in_span % KV_HEADS;
-      work.first_row = (m_blocks - 1 - (by_head ? in_span % m_blocks : in_span / KV_HEADS)) * 256;
-      work.first_tile = max(work.position(work.first_row) - window + 1, 0) / TILE;
-      work.end_tile = work.position(work.first_row + 255) / TILE + 1;
-      return true;
-    }
-    return false;
-  }
-};
 
 // A tile is loaded in copies of COPY_TOKENS tokens, and the two blocks take turns at them. Copies that lie wholly past
 // the span's end are left out, because that memory may be unmapped.
@@ -182,71 +145,6 @@ INLINE void stage_queries(RowAddress row_address, u32 tile, int warp) {
 }
 #endif
 
-// Online softmax with conditional rescaling. A thread has two rows, 8 apart, and two columns in every eight.
-//
-// A row's P is relative to `row_max`, its greatest score at the time of the last rescale. It is rescaled again only
-// when P grows past RESCALE_THRESHOLD, so most tiles need neither a maximum nor a rescale. Below that, P fits float16.
-struct Softmax {
-  static constexpr float RESCALE_THRESHOLD = 1 << 14;
-
-  int positions[2], window;
-  float scales[2];
-  float row_max[2] = {-1e30f, -1e30f}, row_sum[2] = {};
-
-  INLINE void cap(float (&scores)[TILE / 2]) const {
-    const float caps[2] = {SOFTCAP * LOG2_E / scales[0], SOFTCAP * LOG2_E / scales[1]};  // for the unscaled scores
-#pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) scores[i] = capped(scores[i], caps[i / 2 % 2]);
-  }
-
-  // The distance is unsigned, so one comparison masks both the future and what lies before the window.
-  INLINE void mask(float (&scores)[TILE / 2], int first_token) const {
-#pragma unroll
-    for (int i = 0; i < TILE / 2; ++i) {
-      const u32 distance = positions[i / 2 % 2] - first_token - threadIdx.x % 4 * 2 - (i / 4 * 8 + i % 2);
-      if (distance >= u32(window)) scores[i] = __int_as_float(0xff800000);
-    }
-  }
-
-  INLINE void rescale(const float (&scores)[TILE / 2], float (&acc)[DIM / 2]) {
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      float new_max = row_max[j];
-#pragma unroll
-      for (int i = 2 * j; i < TILE / 2; i += 4) new_max = fmaxf(new_max, fmaxf(scores[i], scores[i + 1]));
-      for (int offset = 1; offset < 4; offset *= 2) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, offset));
-      const float factor = fast_exp2((row_max[j] - new_max) * scales[j]);
-      row_max[j] = new_max, row_sum[j] *= factor;
-#pragma unroll
-      for (int i = 2 * j; i < DIM / 2; i += 4) acc[i] *= factor, acc[i + 1] *= factor;
-    }
-  }
-
-  // Computes P from the scores. Returns its sums over the thread's columns, for each of the two rows.
-  INLINE float2 exponentiate(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4]) const {
-    float sums[2];
-#pragma unroll
-    for (int i = 0; i < TILE / 4; ++i) {
-      const float scale = scales[i % 2], shift = -row_max[i % 2] * scale;
-      const float left = fast_exp2(fmaf(scores[2 * i], scale, shift));
-      const float right = fast_exp2(fmaf(scores[2 * i + 1], scale, shift));
-      sums[i % 2] = i < 2 ? left + right : sums[i % 2] + (left + right);
-      p[i] = pack_for_mma(left, right);
-    }
-    return {sums[0], sums[1]};
-  }
-
-  INLINE void update(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4], float (&acc)[DIM / 2], bool is_first) {
-    float2 sums;
-    if (!is_first) sums = exponentiate(scores, p);
-    if (is_first || __any_sync(~0u, sums.x + sums.y > RESCALE_THRESHOLD)) {
-      rescale(scores, acc);
-      sums = exponentiate(scores, p);
-    }
-    row_sum[0] += sums.x, row_sum[1] += sums.y;
-  }
-};
-
 // Zeroes a tile of V from that token on. What lies past a span's end may be NaN, which a P of 0 would not cancel.
 INLINE void zero_tail(int token, u32 tile, int warpgroup) {
   for (int byte = token * 128 + threadIdx.x % 128 * 16; byte < PANEL_BYTES; byte += 128 * 16)
@@ -307,7 +205,7 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, const float
     if (tile + 1 < work.end_tile) stages.pipeline(K).consumer_wait(n + 1);
   };
   const auto softmax_step = [&](int tile, bool is_first) {
-    if (SOFTCAP > 0) softmax.cap(scores);
+    if (SOFTCAP > 0) softmax.cap(scores, SOFTCAP);
     if (tile * TILE + TILE - 1 > min_position || max_position - tile * TILE >= window)
       softmax.mask(scores, tile * TILE);
     softmax.update(scores, p, acc, is_first);
@@ -358,7 +256,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* q,
             unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths,
             const int* reserve_sms, int spans, int window, const float* sinks) {
-  const int clusters = gridDim.x / 2 - (reserve_sms && *reserve_sms ? gridDim.x / 6 : 0);
+  const int clusters = working_clusters(reserve_sms);
   if (blockIdx.x / 2 >= clusters) return;
   const Stages stages{shared_memory() + QUERY_BYTES};
   TileScheduler scheduler{query_starts, key_starts, lengths, spans, window, clusters};

@@ -38,13 +38,15 @@ def choose_backend(
     head_dim: int,
     sliding: bool,
     adjusts_scores: bool = False,
-    latent: bool = False,
+    rope_dim: int = 0,
 ) -> AttentionBackend:
-    """With `latent` attention, `head_dim` is the values'."""
-    needs = [flag for flag, needed in zip(FEATURES, (sliding, adjusts_scores, latent), strict=True) if needed]
+    """With latent attention, `head_dim` is the values', and the keys have `rope_dim` more."""
+    needs = [flag for flag, needed in zip(FEATURES, (sliding, adjusts_scores, rope_dim), strict=True) if needed]
     half_on_gpu = device.type == "cuda" and dtype != torch.float32 and head_dim % 8 == 0
     fits = {
-        "hopper": half_on_gpu and head_dim in (64, 128, 256) and has_hopper_kernels(device),
+        "hopper": half_on_gpu
+        and has_hopper_kernels(device)
+        and HopperPrefill.supports(head_dim, rope_dim, adjusts_scores),
         "flash-attn": half_on_gpu and head_dim <= 128,
         "torch-flash": half_on_gpu and head_dim <= 256,
         "torch-cudnn": half_on_gpu and head_dim <= 128,

@@ -17,6 +17,7 @@ from vattn.workers.attention.inputs import DecodeInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.capabilities import has_hopper_kernels
 from vattn.workers.kernels.hopper import decode as hopper_decode
+from vattn.workers.kernels.hopper import wide_attention
 from vattn.workers.kernels.triton_ops.decode_attention import (
     LOG2_E,
     merge_kernel,
@@ -27,10 +28,14 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_options
 from vattn.workers.transfer import Ints
 
 MAX_LATENT_HEADS = 32  # for one program, whose registers must hold their outputs
+WIDE_TILE = 32  # csrc/wide_decode.cu takes segments of any length, so its work is cut more finely than it reads
 
 
 class SplitKvDecode:
-    """It runs csrc/decode.cu where that fits, and Triton kernels elsewhere and in steps with shared prefixes."""
+    """It runs csrc/wide_decode.cu or csrc/decode.cu where one fits, and Triton kernels elsewhere.
+
+    csrc/decode.cu leaves no room for the shared prefixes' kernel beside it, so Triton takes the steps that have those.
+    """
 
     def __init__(
         self,
@@ -66,14 +71,25 @@ class SplitKvDecode:
         if dim_block > 256:  # the outputs need the registers of more warps, and the stages must fit
             for options in self._options, self._prefix_options:
                 options |= {"num_warps": 8, "num_stages": 3 if large_smem and dtype.itemsize == 2 else 1}
-        self._merge_constants = (heads, dim, dim_block)
+        self._dim_block = dim_block
         self._gqa_ratio, self._fp8 = gqa_ratio, fp8
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)
-        self._hopper = None  # it is quicker, but leaves no room for the shared prefixes' kernel beside it
+        self._prefix_grid = self._triton_grid  # for the steps that have shared prefixes
+        self._hopper: hopper_decode.DecodeAttention | None = None
+        self._wide: wide_attention.WideDecode | None = None
         if has_hopper_kernels(keys.device) and not rope_dim and hopper_decode.supports(heads, dtype, keys):
             self._hopper = hopper_decode.DecodeAttention(heads, dtype, keys, scale, adjusts_scores)
-            self._grid = DecodeGrid(num_sms, hopper_decode.TILE)
+            self._grid = DecodeGrid(max(num_sms // self._hopper.parts, 1), hopper_decode.TILE)
+        elif (
+            has_hopper_kernels(keys.device)
+            and keys.element_size() == 2
+            and gqa_ratio <= wide_attention.ROWS
+            and wide_attention.supports(dim, rope_dim, adjusts_scores)
+        ):
+            self._wide = wide_attention.WideDecode(heads, keys)
+            partitions = max(num_sms // self._wide.parts, 1)
+            self._grid = self._prefix_grid = DecodeGrid(partitions, WIDE_TILE, partitions, self._wide.prefix_requests)
         self._plans = DecodePlans(self._grid)
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
@@ -92,12 +108,12 @@ class SplitKvDecode:
         `prefills` has the query counts and the lengths of the step's prefills, if `HopperPrefill` runs them. If the two
         kernels can then overlap, the result has `reserve_sms`. Prefill must be given that, and be launched just before.
         """
-        shared = not window and any(length >= self._triton_grid.tile for length, _ in prefixes)
+        shared = not window and any(length >= self._prefix_grid.tile for length, _ in prefixes)
         if not (shared or window or first_row or prefills):
             return self._plans(req_ids, lengths, padded_requests)
-        grid = self._triton_grid if shared else self._grid
+        grid = self._prefix_grid if shared else self._grid
         inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
-        if not (prefills and self._hopper) or shared:
+        if not prefills or not (self._wide or (self._hopper and not shared)):
             return inputs
         # Reserving SMs helps only while decode is bound by memory. With an FP8 cache, each SM is busy converting it.
         reserve = not self._fp8 and outlasts_prefill(lengths, *prefills, window, self._gqa_ratio)
@@ -115,16 +131,17 @@ class SplitKvDecode:
     ) -> None:
         """q and out are [rows, heads, head_dim]. A `mixed` step has prefills, so it wrote more than the last tokens."""
         shared, merges = inputs.shared_prefixes is not None, inputs.merges
-        grid, pdl = self._triton_grid if shared else self._grid, pdl_options(q.device)
-        partial_out = q.new_empty(grid.max_partial_results(len(merges), shared), *out.shape[1:], dtype=torch.float32)
-        partial_lse = partial_out.new_empty(partial_out.shape[:2])
-        if self._hopper and not shared:
-            waits = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS
-            waits = waits if inputs.reserve_sms is None else hopper_decode.Waits.NOTHING
-            results = partial_out, partial_lse, out
-            self._hopper(
-                q, keys, values, results, inputs.partition_starts, inputs.segments, waits, *(scores or Scores())
-            )
+        grid, pdl = self._prefix_grid if shared else self._grid, pdl_options(q.device)
+        partials = grid.max_partial_results(len(merges), shared)
+        partial_out = q.new_empty(partials, *out.shape[1:], dtype=q.dtype if self._wide else torch.float32)
+        partial_lse = q.new_empty(partial_out.shape[:2], dtype=torch.float32)
+        waits = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS
+        waits = waits if inputs.reserve_sms is None else hopper_decode.Waits.NOTHING
+        results, tables = (partial_out, partial_lse, out), (inputs.partition_starts, inputs.segments)
+        if self._wide:
+            self._wide(q, keys, values, results, *tables, waits, inputs.shared_prefixes)
+        elif self._hopper and not shared:
+            self._hopper(q, keys, values, results, *tables, waits, *(scores or Scores()))
         else:
             common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
             pdl = self._run_triton(split_kv_kernel, self._options, common, out, inputs, scores)
@@ -145,13 +162,17 @@ class SplitKvDecode:
         scores: Scores | None,
     ) -> None:
         sinks = scores.sinks if scores else None
-        merge_kernel[(out.shape[1], len(merges))](
+        block_dim = min(
+            self._dim_block, 128 if block > 8 else 256
+        )  # a program's partial results must fit its registers
+        merge_kernel[(out.shape[1], len(merges), self._dim_block // block_dim)](
             partial_out,
             partial_lse,
             out,
             sinks,
             merges,
-            *self._merge_constants,
+            *out.shape[1:],
+            block_dim,
             block,
             num_warps=max(block // 16, 1),
             **pdl,

@@ -8,7 +8,6 @@ Prefill is bound by arithmetic, and mostly takes the form in expansion.py.
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from vattn.workers.kernels.dispatch import Kernels
@@ -35,34 +34,9 @@ Qkv = Tensor | LatentQkv
 
 
 def rotate_and_cache(
-    kernels: Kernels, qkv: LatentQkv, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor
+    kernels: Kernels, qkv: LatentQkv, rope: Tensor, req_ids: Tensor, positions: Tensor, keys: Tensor, absorbs: bool
 ) -> Tensor:
-    """Write the cache. Returns the absorbed queries, [tokens, heads, rope_dim + rank], with only their rotated part."""
-    q, kv, weights = qkv
-    rope_dim, queries = rope.shape[1], q.new_empty(*q.shape[:2], kv.shape[1])
-    kernels.latent_rope_and_cache(
-        q[:, :, -rope_dim:],
-        kv,
-        weights.norm,
-        weights.eps,
-        rope,
-        weights.interleaved,
-        req_ids,
-        positions,
-        keys,
-        queries[:, :, :rope_dim],
-        weights.q_scale,
-    )
-    return queries
-
-
-def absorb(q: Tensor, weights: LatentWeights, queries: Tensor) -> None:
-    """Fill in the rest of the absorbed `queries`, from the same rows of a `LatentQkv`'s q."""
-    plain_dim, rank = weights.to_keys.shape[1:]
-    by_head = queries[:, :, -rank:].transpose(0, 1)
-    by_head.baddbmm_(q[:, :, :plain_dim].transpose(0, 1), weights.to_keys, beta=0, alpha=weights.q_scale)
-
-
-def to_values(attended: Tensor, weights: LatentWeights, out: Tensor) -> None:
-    """From the absorbed form's result, [tokens, heads, rank], to [tokens, heads, value_dim]."""
-    torch.bmm(attended.transpose(0, 1), weights.to_values.mT, out=out.transpose(0, 1))
+    """Write the cache, and return the absorbed queries. Unless it `absorbs`, they have only their rotated part."""
+    q, kv, (to_keys, _, norm, eps, interleaved, q_scale) = qkv
+    places = req_ids, positions, keys
+    return kernels.latent_rope_and_cache(q, kv, norm, eps, rope, interleaved, *places, to_keys, q_scale, absorbs)

@@ -12,9 +12,10 @@ from vattn.workers.attention.backend import Scores, Spans
 from vattn.workers.attention.expansion import SAVING_THAT_PAYS_FOR_NO_GRAPH, ExpansionPass
 from vattn.workers.attention.group import AttentionGroup
 from vattn.workers.attention.inputs import AttentionInputs, LastLayerInputs
-from vattn.workers.attention.latent import LatentQkv, Qkv, absorb, rotate_and_cache, to_values
+from vattn.workers.attention.latent import LatentQkv, Qkv, rotate_and_cache
 from vattn.workers.batch import Batch, BatchShape
 from vattn.workers.kernels.dispatch import Kernels
+from vattn.workers.kernels.reference import latent_absorb
 from vattn.workers.recurrent.inputs import plan_recurrent
 from vattn.workers.recurrent.layer import Projections, RecurrentLayer
 from vattn.workers.recurrent.weights import GatedDeltaWeights
@@ -125,17 +126,20 @@ class StepAttention:
         inputs, kernels, group = self.inputs, self.attention.kernels, self.attention.groups[cache.group]
         spans, decode, last = self.spans[cache.group], inputs.groups[cache.group].decode, self._last_layer(layer)
         q, weights, mixed, first_absorbed = qkv.q, qkv.weights, spans is not None, 0
-        queries = rotate_and_cache(kernels, qkv, cache.rope, inputs.req_ids, inputs.positions, cache.keys)
+        absorbs_all = not (last and last.decode) and not self._expansion_passes
+        queries = rotate_and_cache(kernels, qkv, cache.rope, inputs.req_ids, inputs.positions, cache.keys, absorbs_all)
         if last and last.decode:
             q, queries, spans, decode = q[last.output_rows], queries[last.output_rows], None, last.decode
         out = q.new_empty(len(q), *weights.to_values.shape[:2])
         if spans and group.expansion and self._expansion_passes:
             group.expansion.attend(self._expansion_passes, qkv, queries, cache.keys, out)
             first_absorbed, spans = spans.query_starts[-1], None
+            decode = decode._replace(reserve_sms=None) if decode else None  # it follows no prefill kernel now
         if spans or decode:
-            absorb(q[first_absorbed:], weights, queries[first_absorbed:])
+            if not absorbs_all:
+                latent_absorb(q[first_absorbed:], weights.to_keys, weights.q_scale, queries[first_absorbed:])
             attended = group.attend(queries, cache.keys, cache.values, spans, decode, mixed)
-            to_values(attended[first_absorbed:], weights, out[first_absorbed:])
+            kernels.latent_to_values(attended[first_absorbed:], weights.to_values, out[first_absorbed:])
         return out[last.output_rows] if last and not last.decode else out
 
     @cached_property

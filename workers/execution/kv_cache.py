@@ -39,7 +39,7 @@ def choose_backends(config: WorkerConfig, specs: tuple[LayerSpec, ...], device: 
     for head_dim in dict.fromkeys(spec.head_dim for spec in kv_specs):
         alike = [spec for spec in kv_specs if spec.head_dim == head_dim]
         windows, rope_dim = [spec.window for spec in alike], max(map(_rope_dim, alike))
-        needs = any(windows), adjusts_scores, bool(rope_dim)
+        needs = any(windows), adjusts_scores, rope_dim
         backend = choose_backend(config.attention_backend, device, dtype, head_dim - rope_dim, *needs)
         if config.kv_cache_dtype == "fp8":
             backend = for_fp8_cache(backend, config, device, head_dim, windows)

@@ -81,9 +81,12 @@ class Kernels(Protocol):
         req_ids: Tensor,
         positions: Tensor,
         keys: Tensor,
-        out: Tensor,
+        to_keys: Tensor,
         q_scale: float,
-    ) -> None: ...
+        absorbs: bool,
+    ) -> Tensor: ...
+
+    def latent_to_values(self, attended: Tensor, to_values: Tensor, out: Tensor) -> None: ...
 
     def max_logit(self, logits: Tensor) -> tuple[Tensor, Tensor]: ...
 

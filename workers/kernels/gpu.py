@@ -1,7 +1,7 @@
 """The kernels of `reference`, for a GPU. All are in Triton."""
 
 from vattn.workers.kernels.triton_ops.activation import cap_logits, gelu_mul, sigmoid_mul, silu_mul
-from vattn.workers.kernels.triton_ops.latent import latent_rope_and_cache
+from vattn.workers.kernels.triton_ops.latent import latent_rope_and_cache, latent_to_values
 from vattn.workers.kernels.triton_ops.max_logit import max_logit
 from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
 from vattn.workers.kernels.triton_ops.moe.grouped_routing import select_grouped_experts
@@ -17,6 +17,7 @@ __all__ = [
     "fused_moe",
     "gelu_mul",
     "latent_rope_and_cache",
+    "latent_to_values",
     "max_logit",
     "qk_norm",
     "rms_norm",

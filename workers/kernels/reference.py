@@ -189,13 +189,15 @@ def latent_rope_and_cache(
     req_ids: Tensor,
     positions: Tensor,
     keys: Tensor,
-    out: Tensor,
+    to_keys: Tensor,
     q_scale: float,
-) -> None:
+    absorbs: bool,
+) -> Tensor:
     """Write each token's vector at [req_id, position]: its rotated key, and then its normed latent vector.
 
-    q is the queries' part to rotate, [tokens, heads, rope_dim], and `out` gets it rotated and scaled. `kv` has the
-    latent vector first and the key second. All three may be some of the last dimension of a wider tensor.
+    q is [tokens, heads, plain_dim + rope_dim]. `kv` has the latent vector first and the key second, and may be some of
+    the columns of a wider tensor. Returns the absorbed queries, [tokens, heads, rope_dim + rank], times `q_scale`.
+    Unless it `absorbs`, only their rotated part is filled in.
     """
     cos, sin = rope[positions, None].chunk(2, dim=-1)
     latent, key = kv.tensor_split([len(norm)], 1)
@@ -204,8 +206,23 @@ def latent_rope_and_cache(
         x1, x2 = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
         return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
 
-    out.copy_(rotated(q) * q_scale)
+    out, rope_dim = q.new_empty(*q.shape[:2], kv.shape[1]), rope.shape[1]
+    out[:, :, :rope_dim] = rotated(q[:, :, -rope_dim:]) * q_scale
     keys[req_ids, positions] = torch.cat([rotated(key[:, None]).to(kv.dtype), rms_norm(latent, norm, eps)[:, None]], 2)
+    if absorbs:
+        latent_absorb(q, to_keys, q_scale, out)
+    return out
+
+
+def latent_absorb(q: Tensor, to_keys: Tensor, q_scale: float, out: Tensor) -> None:
+    """Fill in the part of the absorbed queries that is not rotated. `to_keys` is [heads, plain_dim, rank]."""
+    plain_dim, rank = to_keys.shape[1:]
+    out[:, :, -rank:].transpose(0, 1).baddbmm_(q[:, :, :plain_dim].transpose(0, 1), to_keys, beta=0, alpha=q_scale)
+
+
+def latent_to_values(attended: Tensor, to_values: Tensor, out: Tensor) -> None:
+    """From the absorbed form's result, [tokens, heads, rank], to [tokens, heads, value_dim]. Both are contiguous."""
+    torch.bmm(attended.transpose(0, 1), to_values.mT, out=out.transpose(0, 1))
 
 
 def max_logit(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -154,6 +154,6 @@ class SpeculativeRunner:
         layer = self._draft_attention and self._draft_attention.layers[0]
         assert isinstance(layer, AttentionLayer)
         if isinstance(qkv, LatentQkv):
-            rotate_and_cache(self._kernels, qkv, layer.rope, req_ids, positions, layer.keys)
+            rotate_and_cache(self._kernels, qkv, layer.rope, req_ids, positions, layer.keys, absorbs=False)
         else:
             self._kernels.rope_and_cache(qkv, layer.rope, req_ids, positions, layer.keys, layer.values)

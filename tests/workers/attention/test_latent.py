@@ -142,7 +142,7 @@ def test_real_sizes_on_a_gpu(latent, heads, counts, lengths, passes):
     from vattn.workers.attention.decode import SplitKvDecode
 
     device, dtype = torch.device("cuda"), torch.bfloat16
-    absorbed = choose_backend("auto", device, dtype, 512, False, latent=True)
+    absorbed = choose_backend("auto", device, dtype, 512, False, rope_dim=64)
     fastest = choose_backend("auto", device, dtype, expanded_dim(latent, 64), False)
 
     def decode(keys):

@@ -71,11 +71,11 @@ def launch_rope(gpu, cache_dtype, rotary_dim=DIM, normed=False):
 
 def launch_latent_rope(gpu):
     """With the shapes of GLM-4.7-Flash."""
-    q, kv, ids = gpu.empty(8, 20, 256)[:, :, 192:], gpu.empty(8, 1344)[:, :576], gpu.empty(8, dtype=I32)
-    places = ids, ids, gpu.empty(256, 8192, 47, 1, 576)[:, :, 1], gpu.empty(8, 20, 576)[:, :, :64]
-    kernels_for(gpu.device).latent_rope_and_cache(
-        q, kv, gpu.empty(512), 1e-6, gpu.empty(8192, 64, dtype=F32), True, *places, 1.5
-    )
+    q, kv, ids = gpu.empty(8, 20, 256), gpu.empty(8, 1344)[:, :576], gpu.empty(8, dtype=I32)
+    places, rope = (ids, ids, gpu.empty(256, 8192, 47, 1, 576)[:, :, 1]), gpu.empty(8192, 64, dtype=F32)
+    kernels, (to_keys, to_values) = kernels_for(gpu.device), gpu.empty(20, 448, 512).tensor_split([192], 1)
+    kernels.latent_rope_and_cache(q, kv, gpu.empty(512), 1e-6, rope, True, *places, to_keys, 1.5, True)
+    kernels.latent_to_values(gpu.empty(8, 20, 512), to_values, gpu.empty(8, 20, 256))
 
 
 def launch_moe(gpu, kernels, tokens, gate_up, down):

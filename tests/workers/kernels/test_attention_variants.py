@@ -21,6 +21,7 @@ from tests.workers.kernels.support import (
 )
 from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.triton_prefill import TritonPrefill
+from vattn.workers.kernels.capabilities import HOPPER_KERNELS
 from vattn.workers.transfer import upload_nested
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -32,6 +33,13 @@ VARIANTS = {  # heads, KV heads, a key's size, its part before the value, the ca
     "latent": (3, 1, 48, 16, None, False) if INTERPRETED else (20, 1, 576, 64, None, False),
     "latent, in parts": (34, 1, 48, 16, None, False) if INTERPRETED else (128, 1, 576, 64, None, False),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_hopper_kernels():
+    token = HOPPER_KERNELS.set(False)
+    yield
+    HOPPER_KERNELS.reset(token)
 
 
 @pytest.fixture(params=VARIANTS)

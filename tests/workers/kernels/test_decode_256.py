@@ -1,4 +1,4 @@
-"""csrc/decode.cu with heads of 256."""
+"""csrc/decode.cu with heads of 256. Eight of those are divided between two blocks."""
 
 from dataclasses import replace
 
@@ -16,7 +16,12 @@ from vattn.workers.transfer import upload_nested
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "stored", "layout"),
-    [(24, 4, HALF, "interleaved"), (16, 2, HALF, "per-layer"), (24, 4, FP8, "interleaved")],
+    [
+        (24, 4, HALF, "interleaved"),
+        (16, 2, HALF, "per-layer"),
+        (24, 4, FP8, "interleaved"),
+        (16, 8, HALF, "interleaved"),
+    ],
 )
 def test_ragged_lengths_and_a_window(heads, kv_heads, stored, layout):
     from vattn.workers.attention.decode import SplitKvDecode

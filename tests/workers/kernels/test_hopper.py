@@ -25,6 +25,7 @@ from vattn.workers.kernels.hopper import (
     prefill,
     skinny_matmul,
     tiled_matmul,
+    wide_attention,
 )
 from vattn.workers.layers.norm import Normed
 from vattn.workers.layers.quant.unquantized import matmul_with
@@ -73,6 +74,8 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1, types[1] == FP8))
             kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
         kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256, softcap=50, sinks=True))
+        kernels.append(wide_attention._kernel.__wrapped__("wide_prefill", F16, 16, 2, 512))
+        kernels.append(wide_attention._kernel.__wrapped__("wide_decode", BF16, 20, 1, 576, 4096))
         kernels += narrow_matmul._kernels.__wrapped__(F16).values()
         for dtype, activation in (BF16, "gelu"), (F16, None):
             kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), activation))
@@ -82,7 +85,7 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
-    assert [code[:4] for code in first] == [b"\x7fELF"] * 16
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 18
     monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 

@@ -142,21 +142,32 @@ def test_rope_for_a_layer_that_reads_anothers_cache(gpu):
 
 
 @pytest.mark.parametrize(
-    ("heads", "rank", "rope_dim", "interleaved", "dtype"),
-    [(20, 512, 64, True, HALF), (3, 40, 12, False, torch.float32)],
+    ("heads", "plain_dim", "rank", "rope_dim", "interleaved", "dtype"),
+    [(3 if INTERPRETED else 20, 192, 512, 64, True, HALF), (3, 24, 40, 12, False, torch.float32)],
 )
-def test_latent_rope_writes_the_cache_but_not_for_padding(gpu, heads, rank, rope_dim, interleaved, dtype):
-    q, kv = randn(4, heads, 24 + rope_dim, dtype=dtype)[:, :, 24:], randn(4, rank + rope_dim + 48, dtype=dtype)[:, :-48]
+def test_latent_rope_absorbs_and_writes_the_cache_but_not_for_padding(
+    gpu, heads, plain_dim, rank, rope_dim, interleaved, dtype
+):
+    q, kv = randn(4, heads, plain_dim + rope_dim, dtype=dtype), randn(4, rank + rope_dim + 48, dtype=dtype)[:, :-48]
     norm, rope = randn(rank, dtype=dtype), randn(16, rope_dim, dtype=torch.float32)
-    req_ids, positions = ints([2, 2, 0, -1]), ints([3, 4, 15, 0])
-    got, got_q = randn(4, 16, 2, 1, rope_dim + rank, dtype=dtype), randn(4, heads, rope_dim + rank, dtype=dtype)
-    want, want_q = got.clone(), got_q.clone()
-    for kernels, cache, out, n in (gpu, got, got_q, 4), (reference, want, want_q, 3):
-        places = req_ids[:n], positions[:n], cache[1:, :, 1], out[:n, :, :rope_dim]
-        kernels.latent_rope_and_cache(q[:n], kv[:n], norm, 0.1, rope, interleaved, *places, 1.5)
+    req_ids, positions, to_keys = ints([2, 2, 0, -1]), ints([3, 4, 15, 0]), randn(heads, 200, rank, dtype=dtype)
+    got = randn(4, 16, 2, 1, rope_dim + rank, dtype=dtype)
+    want, queries = got.clone(), []
+    for kernels, cache, n in (gpu, got, 4), (reference, want, 3):
+        rest = req_ids[:n], positions[:n], cache[1:, :, 1], to_keys[:, :plain_dim], 1.5, True
+        queries.append(kernels.latent_rope_and_cache(q[:n], kv[:n], norm, 0.1, rope, interleaved, *rest))
     for part in slice(rope_dim), slice(rope_dim, None):
-        assert_near(got_q[:3, :, part].flatten(0, 1), want_q[:3, :, part].flatten(0, 1))
+        assert_near(*(each[:3, :, part].flatten(0, 1) for each in queries))
         assert_near(got[..., part].flatten(0, 3), want[..., part].flatten(0, 3))
+
+
+@pytest.mark.parametrize(("tokens", "rank", "dim"), [(1, 512, 128), (19, 40, 24), (129, 40, 24)])
+def test_each_heads_latent_result_becomes_its_values(gpu, tokens, rank, dim):
+    attended, to_values = randn(tokens, 3, rank, dtype=HALF), randn(3, 8 + dim, rank, dtype=HALF)[:, 8:]
+    got, want = randn(tokens, 3, dim, dtype=HALF), randn(tokens, 3, dim, dtype=torch.float32)
+    gpu.latent_to_values(attended, to_values, got)
+    reference.latent_to_values(attended.float(), to_values.float(), want)
+    assert_near(got.flatten(0, 1), want.flatten(0, 1))
 
 
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(9001, HALF), (300, torch.float32)])

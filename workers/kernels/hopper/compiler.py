@@ -18,7 +18,6 @@ from vattn.csrc import cache_dir, keep
 from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.spec.errors import KernelBuildError, one_line
 
-HEADERS = ("hopper.cuh", "expert_tiles.cuh")
 MAX_STAGES = 12
 BARRIER_BYTES = 48  # for each stage, which may be in up to three pipelines, with two mbarriers in each
 MAX_SHARED_BYTES = 226 << 10
@@ -62,7 +61,9 @@ def nvrtc_version() -> tuple[int, int]:
 
 def compile_kernel(name: str, macros: dict[str, object]) -> bytes:
     """The cubin of csrc/`name`.cu with these macros defined. It is kept in the cache folder."""
-    source, *headers = (files("vattn.csrc").joinpath(file).read_bytes() for file in (f"{name}.cu", *HEADERS))
+    folder = files("vattn.csrc")
+    names = sorted(file.name for file in folder.iterdir() if file.name.endswith(".cuh"))
+    source, *headers = (folder.joinpath(file).read_bytes() for file in (f"{name}.cu", *names))
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
     source = f"{defines}#line 1\n".encode() + source
     version = nvrtc_version()
@@ -70,8 +71,8 @@ def compile_kernel(name: str, macros: dict[str, object]) -> bytes:
     path = cache_dir() / f"{name}-{digest[:16]}.cubin"
     with contextlib.suppress(OSError):
         return path.read_bytes()
-    header_names = [each.encode() for each in HEADERS]
-    program = checked(nvrtc.nvrtcCreateProgram, source, f"{name}.cu".encode(), len(headers), headers, header_names)
+    includes = len(headers), headers, [each.encode() for each in names]
+    program = checked(nvrtc.nvrtcCreateProgram, source, f"{name}.cu".encode(), *includes)
 
     def read(what: str) -> bytes:
         buffer = bytearray(checked(getattr(nvrtc, f"nvrtcGet{what}Size"), program))

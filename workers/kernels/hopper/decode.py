@@ -10,10 +10,11 @@ from vattn.workers.kernels.hopper.compiler import PTX_TYPES, Kernel, dtype_macro
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, token_map
 
 TILE = 16  # tokens
+MAX_TOKEN_BYTES = 2048  # of K, in one block. With more, three tiles would not fit an SM.
 
 
 class Waits(IntEnum):
-    """What must wait for the kernels before this one. csrc/decode.cu has the same enum, and explains it."""
+    """What must wait for the kernels before this one. csrc/segments.cuh has the same enum, and explains it."""
 
     LAST_TOKENS = 0
     ALL = 1
@@ -21,10 +22,15 @@ class Waits(IntEnum):
 
 
 def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
-    """A token's heads must be large enough to read efficiently, and small enough for three tiles to fit an SM."""
-    kv_heads, dim = keys.shape[2:]
-    fits = 1024 <= kv_heads * dim * keys.element_size() <= 2048 and kv_heads <= 16
-    return fits and dim in (64, 128, 256) and heads <= 8 * kv_heads and dtype in PTX_TYPES
+    """A token's heads must be large enough to read efficiently, and must divide evenly among the blocks."""
+    (kv_heads, dim), parts = keys.shape[2:], _parts(keys)
+    fits = kv_heads * dim * keys.element_size() >= 1024 and kv_heads % parts == 0 and kv_heads <= 16 * parts
+    return fits and parts <= 4 and dim in (64, 128, 256) and heads <= 8 * kv_heads and dtype in PTX_TYPES
+
+
+def _parts(keys: Tensor) -> int:
+    """How many blocks share a token's KV heads."""
+    return -(-keys.shape[2:].numel() * keys.element_size() // MAX_TOKEN_BYTES)
 
 
 @functools.cache
@@ -37,22 +43,24 @@ def _kernel(
     dim: int,
     scale: float,
     adjusts_scores: bool,
+    parts: int = 1,
 ) -> Kernel:
     macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
-    stage_bytes = TILE * (2 * kv_heads * dim * stored.itemsize + SWIZZLE_BYTES)
+    stage_bytes = TILE * (2 * kv_heads // parts * dim * stored.itemsize + SWIZZLE_BYTES)
     return Kernel(
         "decode",
-        32 * kv_heads + 32,
+        32 * kv_heads // parts + 32,
         stage_bytes,
-        macros | {"SLOT_TOKENS": tokens, "ADJUSTS_SCORES": int(adjusts_scores)},
+        macros | {"PARTS": parts, "SLOT_TOKENS": tokens, "ADJUSTS_SCORES": int(adjusts_scores)},
     )
 
 
 class DecodeAttention:
     def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float, adjusts_scores: bool) -> None:
         """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
-        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale, adjusts_scores)
-        self._token_bytes = keys.shape[2:].numel() * keys.element_size()
+        self.parts = _parts(keys)  # the blocks for each partition
+        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale, adjusts_scores, self.parts)
+        self._part_bytes = keys.shape[2:].numel() * keys.element_size() // self.parts
 
     def __call__(
         self,
@@ -67,8 +75,8 @@ class DecodeAttention:
         sinks: Tensor | None,
     ) -> None:
         """As `SplitKvDecode`, before its merge. `results` are partial_out, partial_lse and the output."""
-        size = self._token_bytes
-        adjacent = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout
-        maps = token_map(keys, 2 * size if adjacent else size), token_map(values, size)
+        size, parts = self._part_bytes, self.parts
+        adjacent = values.data_ptr() == keys.data_ptr() + size  # as in the interleaved layout, with one part
+        maps = token_map(keys, 2 * size if adjacent else size, parts), token_map(values, size, parts)
         tables, scores = (partition_starts, segments, waits), (sinks, float(softcap or 0))
-        self._kernel(len(partition_starts) - 1, *maps, adjacent, q, *results, *tables, *scores)
+        self._kernel((len(partition_starts) - 1) * parts, *maps, adjacent, q, *results, *tables, *scores)

@@ -235,12 +235,15 @@ def merge_kernel(
     BLOCK_PARTIALS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Averages a row's partial outputs, weighted by their softmax denominators. The grid is (heads, merges)."""
+    """Averages a row's partial outputs, weighted by their softmax denominators.
+
+    The grid is (heads, merges, blocks of dimensions).
+    """
     head, merge = tl.program_id(0), merges + tl.program_id(1) * 3
     row, first_partial, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
     pdl_launch_and_wait(USE_PDL)
     if count > 0:
-        d = tl.arange(0, BLOCK_DIM)
+        d = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
         max_lse, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
         acc = tl.zeros([BLOCK_DIM], tl.float32)
         for start in range(0, count, BLOCK_PARTIALS):
