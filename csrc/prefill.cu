@@ -11,21 +11,21 @@
 // This kernel lets the next one start only after its own inputs are ready, so decode.cu can run beside it without
 // waiting. If `reserve_sms` says so, a third of the clusters exit at once and leave their SMs to decode.cu.
 //
-// The launcher defines HEADS, KV_HEADS, DIM, STAGES, SCALE (which includes log2(e)), TILE (the tokens in a stage),
-// COPY_TOKENS, QUERY_BYTES (the queries' shared memory, or 0), SOFTCAP (or 0), SINKS (1 if there are any), and two
-// wgmmas: WGMMA_QK into `scores`, and WGMMA_PV into `acc`.
+// The launcher defines GROUP (the query heads for each KV head), DIM, STAGES, SCALE (which includes log2(e)), TILE (the
+// tokens in a stage), COPY_TOKENS, QUERY_BYTES (the queries' shared memory, or 0), SOFTCAP (or 0), SINKS (1 if there
+// are any), and two wgmmas: WGMMA_QK into `scores`, and WGMMA_PV into `acc`. The number of KV heads is an argument,
+// since it varies from step to step in latent attention's expanded form.
 
 #if FP8
 #define MMA_DTYPE "f16"  // the hardware converts FP8 only to float16
 #endif
 #include "hopper.cuh"
 
-constexpr int GROUP = HEADS / KV_HEADS;  // query heads for each KV head
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
 constexpr int PANEL_BYTES = TILE * 128;  // a tile is laid out in panels, each with 128 bytes of every token
 constexpr int TILE_BYTES = TILE * HEAD_BYTES, UPCAST_TILE_BYTES = TILE * DIM * 2;
 constexpr int STAGE_BYTES = 2 * TILE_BYTES + (FP8 ? UPCAST_TILE_BYTES : 0);
-constexpr int WORK_ROWS = 256, TOKEN_BYTES = 2 * KV_HEADS * HEAD_BYTES;
+constexpr int WORK_ROWS = 256, KV_BYTES = 2 * HEAD_BYTES;
 
 #include "softmax.cuh"
 #include "tile_scheduler.cuh"
@@ -157,14 +157,13 @@ INLINE void zero_tail(int token, u32 tile, int warpgroup) {
 INLINE void wait_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
 INLINE void end_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
-INLINE void consumer(const WorkTile& work, int window, const u32* q, const float* sinks, unsigned short* out,
-                     Stages stages, u32& n) {
+INLINE void consumer(const WorkTile& work, int kv_heads, int window, const u32* q, const float* sinks,
+                     unsigned short* out, Stages stages, u32& n) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4, lane = threadIdx.x % 32;
   const int first_row = work.first_row + blockIdx.x % 2 * 128 + 16 * warp, row = first_row + lane / 4;
   const auto row_offset = [&](int row) {  // in Q and in the output
-    return ((long long)(work.query_start + min(row / GROUP, work.queries - 1)) * HEADS + work.kv_head * GROUP +
-            row % GROUP) *
-           DIM;
+    const int token = work.query_start + min(row / GROUP, work.queries - 1);
+    return (long long)((token * kv_heads + work.kv_head) * GROUP + row % GROUP) * DIM;
   };
   u32 p[TILE / 4];
   float scores[TILE / 2], acc[DIM / 2] = {};
@@ -255,11 +254,11 @@ INLINE void consumer(const WorkTile& work, int window, const u32* q, const float
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* q,
             unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths,
-            const int* reserve_sms, int spans, int window, const float* sinks) {
+            const int* reserve_sms, int spans, int kv_heads, int window, const float* sinks) {
   const int clusters = working_clusters(reserve_sms);
   if (blockIdx.x / 2 >= clusters) return;
   const Stages stages{shared_memory() + QUERY_BYTES};
-  TileScheduler scheduler{query_starts, key_starts, lengths, spans, window, clusters};
+  TileScheduler scheduler{query_starts, key_starts, lengths, spans, kv_heads, window, clusters};
   if (threadIdx.x == 0) {  // the counts are of warps: those of both blocks for a buffer that is multicast
     stages.pipeline(K).init(16), stages.pipeline(STORED_V).init(FP8 ? 6 : 16);
     if (FP8) stages.pipeline(V).init(8, 3);
@@ -277,7 +276,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
     warpgroup_reg_alloc();
     if (threadIdx.x >= 128) end_turn(1);  // warpgroup 0 has the first turn
     WorkTile work;
-    for (u32 n = 0; scheduler.next(work);) consumer(work, window, q, sinks, out, stages, n);
+    for (u32 n = 0; scheduler.next(work);) consumer(work, kv_heads, window, q, sinks, out, stages, n);
     cluster_sync();  // this block must not exit while the other may still arrive on its barriers
   }
 }

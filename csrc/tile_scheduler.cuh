@@ -1,9 +1,9 @@
 // Divides a prefill kernel's work among its clusters of two blocks. A span is one request's queries in this step.
 //
-// The kernel defines KV_HEADS, GROUP (the query heads for each), TILE (the tokens in a stage), WORK_ROWS (the rows that
-// a cluster takes at a time) and TOKEN_BYTES (what a token has in the cache) before it includes this file.
+// Before it includes this file, the kernel defines GROUP (the query heads for each KV head), TILE (the tokens in a
+// stage), WORK_ROWS (the rows that a cluster takes at a time) and KV_BYTES (one KV head's K and V for one token).
 
-constexpr int L2_TOKENS = (16 << 20) / TOKEN_BYTES;  // tokens that stay in L2 with all their heads
+constexpr int L2_HEADS = (16 << 20) / KV_BYTES;  // how many of those stay in L2
 
 // WORK_ROWS rows of one span and one KV head. A row is one query head of one token, as with FlashAttention's
 // pack_gqa.
@@ -19,7 +19,7 @@ struct WorkTile {
 // backwards, which evens out their loads.
 struct TileScheduler {
   const int *query_starts, *key_starts, *lengths;
-  int spans, window, clusters;
+  int spans, kv_heads, window, clusters;
   int wave = 0, span = 0, span_first_index = 0;
 
   INLINE bool next(WorkTile& work) {
@@ -28,16 +28,16 @@ struct TileScheduler {
     for (++wave; span < spans; ++span) {
       work.query_start = query_starts[span], work.queries = query_starts[span + 1] - work.query_start;
       const int m_blocks = (work.queries * GROUP + WORK_ROWS - 1) / WORK_ROWS, in_span = index - span_first_index;
-      if (in_span >= m_blocks * KV_HEADS) {
-        span_first_index += m_blocks * KV_HEADS;
+      if (in_span >= m_blocks * kv_heads) {
+        span_first_index += m_blocks * kv_heads;
         continue;
       }
       work.key_start = key_starts[span], work.length = lengths[span];
       // Taken head by head, a context that is too long for L2 is read from memory only once. But the work is then not
       // sorted by length, so the clusters' loads even out only if its lengths differ little.
-      const bool by_head = work.length > max(L2_TOKENS, 4 * work.queries);
-      work.kv_head = by_head ? in_span / m_blocks : in_span % KV_HEADS;
-      work.first_row = (m_blocks - 1 - (by_head ? in_span % m_blocks : in_span / KV_HEADS)) * WORK_ROWS;
+      const bool by_head = work.length * kv_heads > L2_HEADS && work.length > 4 * work.queries;
+      work.kv_head = by_head ? in_span / m_blocks : in_span % kv_heads;
+      work.first_row = (m_blocks - 1 - (by_head ? in_span % m_blocks : in_span / kv_heads)) * WORK_ROWS;
       work.first_tile = max(work.position(work.first_row) - window + 1, 0) / TILE;
       work.end_tile = work.position(work.first_row + WORK_ROWS - 1) / TILE + 1;
       return true;

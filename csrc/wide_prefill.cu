@@ -8,7 +8,7 @@
 constexpr int CLUSTER = 2;
 #include "wide_attention.cuh"
 
-constexpr int WORK_ROWS = CLUSTER * ROWS, TOKEN_BYTES = LOADS * KV_HEADS * 2 * KEY_DIM;
+constexpr int WORK_ROWS = CLUSTER * ROWS, KV_BYTES = LOADS * 2 * KEY_DIM;
 #include "tile_scheduler.cuh"
 
 // This block's half of a work tile.
@@ -49,7 +49,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
   const int clusters = working_clusters(reserve_sms);
   if (blockIdx.x / CLUSTER >= clusters) return;
   const SharedMemory smem{shared_memory()};
-  PrefillScheduler scheduler{{query_starts, key_starts, lengths, spans, window, clusters}, out};
+  PrefillScheduler scheduler{{query_starts, key_starts, lengths, spans, KV_HEADS, window, clusters}, out};
   if (threadIdx.x == 0) smem.init();
   cluster_sync();
   pdl_wait();

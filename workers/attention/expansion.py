@@ -1,8 +1,7 @@
 """Latent attention's prefill in the *expanded* form: each head's K and V are computed from the cache, into a scratch.
 
 That costs a matmul for each token of the context, and saves more than half of the arithmetic for each pair of a query
-and a key. Any back end can then run the attention. It sees one head, and each head of each request as a span, so one
-kernel serves however many heads fit the scratch.
+and a key. Any back end can then run the attention. It sees the scratch as one slot, with as many heads as fit there.
 """
 
 from collections.abc import Iterator
@@ -10,14 +9,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
-from vattn.workers.attention.latent import LatentQkv
+from vattn.workers.attention.latent import LatentQkv, LatentWeights
 from vattn.workers.spec.model_shape import LatentShape
 from vattn.workers.transfer import Ints, upload
 
-SCRATCH_ROWS = 1 << 18  # a row is one head of one token; with fewer, a pass would not fill a GPU
+SCRATCH_ROWS = 1 << 19  # a row is one head of one token; a step that needs several passes must copy their queries
 ABSORBED_SLOWDOWN = 2  # its heads are too wide for the fastest kernels
 # A prefill kernel works on tiles of one head's queries, and needs this many of them to keep all of a GPU busy.
 QUERY_TILE, TILES_THAT_FILL_A_GPU = 256, 64
@@ -81,45 +81,54 @@ class Expansion:
     def _passes_for(self, spans: Spans, first: int, end: int) -> Iterator[ExpansionPass]:
         starts, lengths = np.array(spans.query_starts[first : end + 1]), np.array(spans.lengths[first:end])
         requests, counts = list(zip(spans.req_ids[first:end], spans.lengths[first:end], strict=True)), np.diff(starts)
-        slot_tokens = int(lengths.sum()) + self._backend.tile
-        num_passes = -(-self._heads // (self._rows // slot_tokens))
-        for heads in np.array_split(np.arange(self._heads), num_passes):
-            slots, used = np.arange(len(heads)), np.tile(lengths, len(heads))
-            query_starts = np.append(0, np.cumsum(np.tile(counts, len(heads))))
-            key_starts = (slots[:, None] * slot_tokens + np.cumsum(lengths) - lengths).ravel()
-            tables = query_starts, np.append(key_starts, len(heads) * slot_tokens), used
-            cu_seqlens_q, cu_seqlens_k, seqused_k = upload(spans.seqused_k.device, *tables)
-            within = Spans([], [], [], int(counts.max()), int(lengths.max()), cu_seqlens_q, cu_seqlens_k, seqused_k)
-            if len(requests) == 1:
-                within = replace(
-                    within, req_ids=slots.tolist(), query_starts=query_starts.tolist(), lengths=used.tolist()
-                )
-            queries = slice(int(starts[0]), int(starts[-1]))
+        query_starts, key_starts = starts - starts[0], np.append(0, np.cumsum(lengths))
+        tables = upload(spans.seqused_k.device, query_starts, key_starts, lengths)
+        within = Spans([], [], [], int(counts.max()), int(lengths.max()), tables[0], tables[1], tables[2])
+        if len(requests) == 1:
+            within = replace(within, req_ids=[0], query_starts=query_starts.tolist(), lengths=lengths.tolist())
+        slot_tokens, queries = int(key_starts[-1]) + self._backend.tile, slice(int(starts[0]), int(starts[-1]))
+        for heads in np.array_split(np.arange(self._heads), -(-self._heads // (self._rows // slot_tokens))):
             yield ExpansionPass(requests, queries, slice(int(heads[0]), int(heads[-1]) + 1), slot_tokens, within)
 
-    def attend(self, passes: list[ExpansionPass], qkv: LatentQkv, rotated: Tensor, keys: Tensor, out: Tensor) -> None:
-        """Fill the passes' rows of `out`, [tokens, heads, value_dim]. `rotated` is from `rotate_and_cache`."""
-        weights, dim, rope_dim, plain_dim = qkv.weights, self._dim, self._rope_dim, self._latent.plain_dim
-        key_dim, value_dim = plain_dim + rope_dim, self._latent.value_dim
-        rescale = (dim / keys.shape[3]) ** 0.5  # each form's attention divides by the square root of its keys' size
-        # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
-        rows = self._rows if out.is_cuda else max(len(range(self._heads)[p.heads]) * p.slot_tokens for p in passes)
-        scratch = out.new_empty(2, rows, dim)
-        for part in passes:
-            cached = [keys[req_id, :length, 0] for req_id, length in part.requests]
-            rope_keys, latents = (torch.cat(cached) if len(cached) > 1 else cached[0]).tensor_split([rope_dim], 1)
-            to_keys, to_values = weights.to_keys[part.heads], weights.to_values[part.heads]
-            heads, tokens = len(to_keys), len(latents)
-            k, v = scratch[:, : heads * part.slot_tokens].unflatten(1, (heads, -1))
-            torch.bmm(latents.expand(heads, -1, -1), to_keys.mT, out=k[:, :tokens, :plain_dim])
-            torch.bmm(latents.expand(heads, -1, -1), to_values.mT, out=v[:, :tokens, :value_dim])
-            k[:, :tokens, plain_dim:key_dim] = rope_keys
+    def attend(self, passes: list[ExpansionPass], qkv: LatentQkv, rotated: Tensor, keys: Tensor) -> Tensor:
+        """The result is [tokens, heads, value_dim], of which only the passes' rows are filled in.
 
-            plain, turned = (each[part.queries, part.heads].transpose(0, 1) for each in (qkv.q, rotated))
-            q = out.new_empty(*plain.shape[:2], dim)
-            torch.mul(plain[:, :, :plain_dim], weights.q_scale * rescale, out=q[:, :, :plain_dim])
-            torch.mul(turned[:, :, :rope_dim], rescale, out=q[:, :, plain_dim:key_dim])
-            # The values' padding may hold anything, since it reaches only the outputs that are dropped.
-            q[:, :, key_dim:], k[:, :tokens, key_dim:] = 0, 0
-            attended = self._backend.attend(q.view(-1, 1, dim), k[:, :, None], v[:, :, None], part.spans)
-            out[part.queries, part.heads] = attended.unflatten(0, (heads, -1))[:, :, 0, :value_dim].transpose(0, 1)
+        `rotated` is from `rotate_and_cache`. It may replace the same part of those rows of `qkv.q`.
+        """
+        q, plain_dim, value_dim, end = qkv.q, self._latent.plain_dim, self._latent.value_dim, passes[-1].queries.stop
+        rescale = (
+            self._dim / keys.shape[3]
+        ) ** 0.5  # each form's attention divides by the square root of its keys' size
+        q = F.pad(q, (0, self._dim - q.shape[2])) if q.shape[2] < self._dim else q
+        torch.mul(rotated[:end, :, : self._rope_dim], rescale, out=q[:end, :, plain_dim : plain_dim + self._rope_dim])
+        # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
+        rows = self._rows if q.is_cuda else max(len(range(self._heads)[p.heads]) * p.slot_tokens for p in passes)
+        scratch = q.new_empty(2, rows, self._dim)
+
+        def attend_in(part: ExpansionPass, queries: Tensor) -> Tensor:
+            k, v = self._expand(part, qkv.weights, rescale, keys, scratch)
+            return self._backend.attend(queries, k[None], v[None], part.spans)[:, :, :value_dim]
+
+        if len(passes) == 1:
+            return attend_in(passes[0], q).contiguous()
+        out = q.new_empty(*q.shape[:2], value_dim)
+        for part in passes:
+            out[part.queries, part.heads] = attend_in(part, q[part.queries, part.heads])
+        return out
+
+    def _expand(
+        self, part: ExpansionPass, weights: LatentWeights, rescale: float, keys: Tensor, scratch: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """K and V as [slot_tokens, heads, dim]. The plain part of K takes the scale that the queries' would have."""
+        plain_dim, key_dim = self._latent.plain_dim, self._latent.plain_dim + self._rope_dim
+        cached = [keys[req_id, :length, 0] for req_id, length in part.requests]
+        rope_keys, latents = (torch.cat(cached) if len(cached) > 1 else cached[0]).tensor_split([self._rope_dim], 1)
+        to_keys, to_values = weights.to_keys[part.heads], weights.to_values[part.heads]
+        heads, tokens = len(to_keys), len(latents)
+        k, v = scratch[:, : heads * part.slot_tokens].unflatten(1, (-1, heads))
+        latents, by_head = latents.expand(heads, -1, -1), [each[:tokens].transpose(0, 1) for each in (k, v)]
+        by_head[0][:, :, :plain_dim].baddbmm_(latents, to_keys.mT, beta=0, alpha=weights.q_scale * rescale)
+        torch.bmm(latents, to_values.mT, out=by_head[1][:, :, : self._latent.value_dim])
+        # The values' padding may hold anything, since it reaches only the outputs that are dropped.
+        k[:tokens, :, plain_dim:key_dim], k[:tokens, :, key_dim:] = rope_keys[:, None], 0
+        return k, v

@@ -130,11 +130,12 @@ class StepAttention:
         queries = rotate_and_cache(kernels, qkv, cache.rope, inputs.req_ids, inputs.positions, cache.keys, absorbs_all)
         if last and last.decode:
             q, queries, spans, decode = q[last.output_rows], queries[last.output_rows], None, last.decode
-        out = q.new_empty(len(q), *weights.to_values.shape[:2])
         if spans and group.expansion and self._expansion_passes:
-            group.expansion.attend(self._expansion_passes, qkv, queries, cache.keys, out)
+            out = group.expansion.attend(self._expansion_passes, qkv, queries, cache.keys)
             first_absorbed, spans = spans.query_starts[-1], None
             decode = decode._replace(reserve_sms=None) if decode else None  # it follows no prefill kernel now
+        else:
+            out = q.new_empty(len(q), *weights.to_values.shape[:2])
         if spans or decode:
             if not absorbs_all:
                 latent_absorb(q[first_absorbed:], weights.to_keys, weights.q_scale, queries[first_absorbed:])

@@ -23,6 +23,7 @@ from vattn.workers.speculation.attention import TorchDecode
 from vattn.workers.transfer import upload_nested
 
 SMALL, GLM, DEEPSEEK = LatentShape(None, 64, 12, 10), LatentShape(None, 512, 192, 256), LatentShape(None, 512, 128, 128)
+UNPADDED = LatentShape(None, 64, 8, 16)
 
 
 class ReadsOnlyTensors(TorchSdpa):
@@ -82,7 +83,7 @@ def check_step(latent, rope_dim, heads, batch, backends, decode, device="cpu", d
     group = AttentionGroup(None, keys.shape[1], backends[0], decode(keys), expansion=expanded)
     attention = Attention([AttentionLayer(keys, keys[..., rope_dim:], rope, 0)], [group], kernels_for(keys.device))
     step = attention.for_step(batch, None, upload_nested(keys.device, attention.plan(batch, None, every_token)))
-    got, want = step(0, qkv).float(), by_definition(qkv, keys, rope, batch)
+    got, want = step(0, qkv._replace(q=qkv.q.clone())).float(), by_definition(qkv, keys, rope, batch)
     want = want if every_token else want[np.cumsum(batch.counts) - 1]
     assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < (1e-5 if dtype == torch.float32 else 0.02)
     last = keys[batch.req_ids[-1], batch.lengths[-1] - 1, 0, rope_dim:]
@@ -98,7 +99,8 @@ def test_random_steps_equal_the_definition_in_either_form_and_in_any_passes(monk
         batch = batch_of(counts, [count + draw.choice([0, 0, 7, 60]) for count in counts])
         backend, decode = draw.choice([TorchSdpa, ReadsOnlyTensors])(), draw.choice([None, TorchDecode()])
         every_token = draw.random() < 0.7
-        passes = check_step(SMALL, 8, 5, batch, (backend, backend), lambda _, d=decode: d, every_token=every_token)
+        latent = draw.choice([SMALL, UNPADDED])
+        passes = check_step(latent, 8, 5, batch, (backend, backend), lambda _, d=decode: d, every_token=every_token)
         seen |= {(len(each.requests) > 1, each.heads == slice(0, 5)) for each in passes} or {"absorbed"}
     assert seen == {"absorbed", (False, False), (False, True), (True, True)}
 
@@ -109,14 +111,14 @@ def test_random_steps_equal_the_definition_in_either_form_and_in_any_passes(monk
         ([256] * 32, [256] * 32, True, False),  # the warm-up's largest step, which must count the scratch
         ([1536], [20_000], True, True),
         ([512], [512], True, False),
-        ([512], [64_000], False, False),  # each pass would have only 8 tiles of queries
+        ([512], [120_000], False, False),  # each pass would have only 8 tiles of queries
         ([8192], [64_000], True, True),
         ([128] * 64, [16_512] * 64, False, False),
         ([1, 1], [9000, 9000], False, False),
     ],
 )
 def test_few_queries_after_a_long_context_stay_absorbed(counts, lengths, expands, leaves_the_graph):
-    expanded, batch = Expansion(TorchSdpa(), GLM, 64, 20, 65536), batch_of(counts, lengths)
+    expanded, batch = Expansion(TorchSdpa(), GLM, 64, 20, 131072), batch_of(counts, lengths)
     attention = Attention([], [AttentionGroup(None, 65536, TorchSdpa(), TorchDecode(), expansion=expanded)], reference)
     assert (expanded.saving(batch.counts, batch.lengths) > 0) == expands
     assert attention.prefers_no_graph(batch) == leaves_the_graph
@@ -136,7 +138,7 @@ def test_a_step_in_a_graph_is_never_expanded():
 @pytest.mark.parametrize(("latent", "heads"), [(GLM, 20), (DEEPSEEK, 16)])
 @pytest.mark.parametrize(
     ("counts", "lengths", "passes"),
-    [([700, 3, 257, 1, 1], [700, 40, 1001, 5000, 1], 1), ([900, 1], [20_001, 77], 2), ([9, 1], [3000, 5], 0)],
+    [([700, 3, 257, 1, 1], [700, 40, 1001, 5000, 1], 1), ([900, 1], [40_001, 77], 2), ([9, 1], [3000, 5], 0)],
 )
 def test_real_sizes_on_a_gpu(latent, heads, counts, lengths, passes):
     from vattn.workers.attention.decode import SplitKvDecode

@@ -72,8 +72,8 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
                 *tiled_matmul._kernels.__wrapped__(*types).values(),
             ]
             kernels.append(decode._kernel.__wrapped__(*types, 32, 4096, 8, 128, 0.1, types[1] == FP8))
-            kernels.append(prefill._kernel.__wrapped__(*types, 28, 4, 128))
-        kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 24, 4, 256, softcap=50, sinks=True))
+            kernels.append(prefill._kernel.__wrapped__(*types, 7, 128))
+        kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 6, 256, softcap=50, sinks=True))
         kernels.append(wide_attention._kernel.__wrapped__("wide_prefill", F16, 16, 2, 512))
         kernels.append(wide_attention._kernel.__wrapped__("wide_decode", BF16, 20, 1, 576, 4096))
         kernels += narrow_matmul._kernels.__wrapped__(F16).values()

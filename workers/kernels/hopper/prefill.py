@@ -18,8 +18,7 @@ NO_WINDOW = 2**31 - 1
 def _kernel(
     dtype: torch.dtype,
     stored: torch.dtype,
-    heads: int,
-    kv_heads: int,
+    gqa_ratio: int,
     dim: int,
     softcap: float = 0,
     sinks: bool = False,
@@ -27,7 +26,7 @@ def _kernel(
     pv_dtype = dtype if stored == dtype else torch.float16  # the kernel converts an FP8 V to float16
     # The tokens in a stage, and the shared memory for queries that are too long for the registers.
     tile, query_bytes = (128, 0) if dim <= 128 else (64, BLOCK_ROWS * dim * dtype.itemsize)
-    macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim}
+    macros = dtype_macros(dtype, stored) | {"GROUP": gqa_ratio, "DIM": dim}
     macros |= {"TILE": tile, "QUERY_BYTES": query_bytes, "SOFTCAP": f"{float(softcap)}f", "SINKS": int(sinks)}
     macros |= {"COPY_TOKENS": COPY_TOKENS, "SCALE": f"{dim**-0.5 * math.log2(math.e)}f"}
     macros |= wgmma_macro("WGMMA_QK", stored, "scores", tile, a_in_registers=not query_bytes)
@@ -51,7 +50,8 @@ def prefill(
     """
     q, out = q.contiguous(), q.new_empty(q.shape)
     maps = (tensor_map(cache.view(-1, cache.shape[2:].numel()), COPY_TOKENS) for cache in (keys, values))
-    kernel = _kernel(q.dtype, keys.dtype, q.shape[1], keys.shape[2], keys.shape[3], softcap or 0, sinks is not None)
+    kv_heads, dim = keys.shape[2:]
+    kernel = _kernel(q.dtype, keys.dtype, q.shape[1] // kv_heads, dim, softcap or 0, sinks is not None)
     blocks = num_sms(q.device) // 2 * 2  # in clusters of two
-    kernel(blocks, *maps, q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW, sinks)
+    kernel(blocks, *maps, q, out, *tables, reserve_sms, len(tables[2]), kv_heads, window or NO_WINDOW, sinks)
     return out

@@ -22,20 +22,19 @@ OTHER_TILES = {64: (128, 64, 4, 3), 128: (128, 32, 8, 3), 256: (64, 32, 4, 2), 5
 # A step's tables are slices of one buffer, so their alignment varies.
 @triton.jit(do_not_specialize=["num_spans", "cu_seqlens_q", "cu_seqlens_k", "seqused_k"])
 def _prefill_attention_kernel(
-    q: tl.tensor,  # [tokens, HEADS, ROPE_DIM + DIM]
+    q: tl.tensor,  # [tokens, heads, ROPE_DIM + DIM]
     key_address: tl.int64,
     value_address: tl.int64,
-    sinks: tl.tensor,  # [HEADS], or None
-    out: tl.tensor,  # [tokens, HEADS, DIM]
+    sinks: tl.tensor,  # [heads], or None
+    out: tl.tensor,  # [tokens, heads, DIM]
     cu_seqlens_q: tl.tensor,  # this and the next two are as in `Spans`
     cu_seqlens_k: tl.tensor,
     seqused_k: tl.tensor,
     num_spans: tl.int32,
+    token_stride: tl.int32,  # it is not a constant, since the heads vary in latent attention's expanded form
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,  # 0 for none
-    TOKEN_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
@@ -58,13 +57,14 @@ def _prefill_attention_kernel(
     if first_row < count * GROUP:
         row, d, token = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_DIM)[None, :], tl.arange(0, BLOCK_N)
         query, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
-        place, position = ((first_query + query).to(tl.int64) * HEADS + head)[:, None], length - count + query
+        heads = tl.num_programs(1) * GROUP
+        place, position = ((first_query + query).to(tl.int64) * heads + head)[:, None], length - count + query
         queries = tl.load(q + place * (ROPE_DIM + DIM) + ROPE_DIM + d, d < DIM, 0.0)
         if ROPE_DIM:
             rope_queries = tl.load(q + place * (ROPE_DIM + DIM) + tl.arange(0, ROPE_DIM)[None, :])
-        slot = tl.load(cu_seqlens_k + span).to(tl.int64) * TOKEN_STRIDE + kv_head * DIM
-        keys = cache_pointer(key_address, q, DIM, False) + slot + token[:, None] * TOKEN_STRIDE
-        values = cache_pointer(value_address, q, DIM, False) + slot + token[:, None] * TOKEN_STRIDE
+        slot = tl.load(cu_seqlens_k + span).to(tl.int64) * token_stride + kv_head * DIM
+        keys = cache_pointer(key_address, q, DIM, False) + slot + token[:, None] * token_stride
+        values = cache_pointer(value_address, q, DIM, False) + slot + token[:, None] * token_stride
 
         # A row may see nothing of its first tile, so its maximum starts at a finite number.
         row_max, row_sum = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_M], tl.float32)
@@ -74,7 +74,7 @@ def _prefill_attention_kernel(
         first_position, end = tl.min(position), tl.max(position) + 1
         start = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW else 0
         for tile_start in range(start, end, BLOCK_N):
-            base, exists = tl.cast(tile_start, tl.int64) * TOKEN_STRIDE, (token < end - tile_start)[:, None]
+            base, exists = tl.cast(tile_start, tl.int64) * token_stride, (token < end - tile_start)[:, None]
             v = tl.load(values + base + d, exists & (d < DIM), 0.0)
             if ROPE_DIM:
                 rope_k = tl.load(keys + base + tl.arange(0, ROPE_DIM)[None, :], exists, 0.0)
@@ -112,11 +112,10 @@ def prefill(
         out,
         *tables,
         num_spans,
+        keys.stride(1),
         SCALE=key_dim**-0.5 * LOG2_E.value,
         SOFTCAP=(softcap or 0) * key_dim**0.5,
         WINDOW=window or 0,
-        TOKEN_STRIDE=keys.stride(1),
-        HEADS=heads,
         GROUP=heads // kv_heads,
         DIM=dim,
         ROPE_DIM=key_dim - dim,
