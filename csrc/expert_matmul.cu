@@ -18,18 +18,24 @@ constexpr int MMA_BYTES = 128 * K_BYTES, X_OFFSET = MMAS * MMA_BYTES, STAGE_BYTE
 constexpr int RUN = GATED ? MMAS : 2 * MMAS, TILE_OUTPUTS = 64 * RUN;
 constexpr int GATHER_THREADS = 64;
 
-INLINE void load_weights(const TensorMap& weights, const TileScheduler& scheduler, int k_steps, u32 smem,
-                         Pipeline<STAGES> pipeline) {
+// If the last tile was moved back by half its outputs or more, the first warpgroup's are all its neighbour's too.
+INLINE bool is_half(WorkTile tile) { return u32(tile.first_output % TILE_OUTPUTS - 1) < TILE_OUTPUTS / 2; }
+
+// The box of `half_weights` has only one warpgroup's rows.
+INLINE void load_weights(const TensorMap& weights, const TensorMap& half_weights, const TileScheduler& scheduler,
+                         int k_steps, u32 smem, Pipeline<STAGES> pipeline) {
   u32 n = 0;
   scheduler.for_each([&](WorkTile tile) {
     const int first_warp = (tile.expert * (GATED ? 2 : 1) * scheduler.width + tile.first_output) / (8 * RUN);
     const u64 policy = tile.is_only_block ? evict_first() : evict_normal();
+    const int half = is_half(tile);
     for (int step = 0; step < k_steps && threadIdx.x % 32 == 0; ++step, ++n) {
       pipeline.producer_acquire(n);
-      pipeline.producer_expect(n, X_OFFSET);
+      pipeline.producer_expect(n, X_OFFSET >> half);
       for (int mma = 0; mma < MMAS; ++mma)  // a later row of the weights is reached as panels beyond the first's end
-        tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES, weights, mma * RUN / MMAS * k_steps + step,
-                        first_warp, pipeline.full_barrier(n), policy);
+        tma_load_groups(smem + n % STAGES * STAGE_BYTES + mma * MMA_BYTES + half * MMA_BYTES / 2,
+                        half ? half_weights : weights, mma * RUN / MMAS * k_steps + step, first_warp + 4 * half,
+                        pipeline.full_barrier(n), policy);
     }
     __syncwarp();
   });
@@ -116,10 +122,19 @@ INLINE void multiply(WorkTile tile, int k_steps, int width, unsigned short* out,
   }
 }
 
+INLINE void skip(int k_steps, Pipeline<STAGES> pipeline, u32& n) {
+  for (int step = 0; step < k_steps; ++step, ++n) {
+    pipeline.consumer_wait(n);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) pipeline.consumer_release(n);
+  }
+}
+
 // With GATED, x has a row for each token, and `x_rows` has each pair's. Otherwise x is the first matmul's output.
 extern "C" __global__ void __launch_bounds__(384, 1)
-    expert_matmul(const __grid_constant__ TensorMap weights, const char* x, const int* x_rows, const int2* ranges,
-                  unsigned short* out, int experts, int width, int k_steps) {
+    expert_matmul(const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap half_weights,
+                  const char* x, const int* x_rows, const int2* ranges, unsigned short* out, int experts, int width,
+                  int k_steps) {
   __shared__ int block_ends[MAX_EXPERTS];
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
@@ -134,11 +149,14 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   if (warp >= 8) {
     warpgroup_reg_dealloc();
     if (warp < 8 + GATHER_THREADS / 32) gather(x, x_rows, scheduler, k_steps, smem, pipeline);
-    else if (warp == 11) load_weights(weights, scheduler, k_steps, smem, pipeline);
+    else if (warp == 11) load_weights(weights, half_weights, scheduler, k_steps, smem, pipeline);
   } else {
     warpgroup_reg_alloc();
     pdl_wait();
     u32 n = 0;
-    scheduler.for_each([&](WorkTile tile) { multiply(tile, k_steps, width, out, smem, pipeline, n); });
+    scheduler.for_each([&](WorkTile tile) {
+      if (uniform(warp < 4 && is_half(tile))) skip(k_steps, pipeline, n);
+      else multiply(tile, k_steps, width, out, smem, pipeline, n);
+    });
   }
 }

@@ -53,9 +53,11 @@ struct TileScheduler {
       const int2 range = __ldcg(ranges + expert);
       const int blocks = (range.y + MAX_ROWS - 1) / MAX_ROWS, size = (range.y + 16 * blocks - 1) / (16 * blocks) * 16;
       const int first = (block - block_ends[expert] + blocks) * size;
+      // The last of a block's tiles may be cheaper, so each wave turns their order to give every worker its share.
+      const int nth = (index - block * tiles_n / workers * (workers - 1)) % tiles_n;
       // A tile that would reach past the last output is moved back to overlap its neighbour.
       work(WorkTile{expert, range.x + first, uniform(min(size, range.y - first)),
-                    min(index % tiles_n * tile_outputs, width - tile_outputs), blocks == 1});
+                    min(nth * tile_outputs, width - tile_outputs), blocks == 1});
     }
   }
 };

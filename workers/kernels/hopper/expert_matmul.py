@@ -48,7 +48,7 @@ def expert_matmul(
     width, run = (channels // 2, tile.mmas) if gated else (channels, 2 * tile.mmas)
     k_steps = inputs * weight.element_size() // SWIZZLE_BYTES
     out = x.new_empty(len(tokens), width)
-    weight_map = groups_map(weight.flatten(0, 1), 8, 1, width if gated else 1, run)
+    maps = (groups_map(weight.flatten(0, 1), warps, 1, width if gated else 1, run) for warps in (8, 4))
     kernel = kernel_for(x.dtype, tile, activation)
-    kernel(num_sms(x.device), weight_map, x.contiguous(), tokens, ranges, out, experts, width, k_steps)
+    kernel(num_sms(x.device), *maps, x.contiguous(), tokens, ranges, out, experts, width, k_steps)
     return out
