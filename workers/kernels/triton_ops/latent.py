@@ -62,12 +62,17 @@ def _multiply_tile(
 
 @triton.jit
 def _rotated(
-    source: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
+    source: tl.tensor, exists: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two halves of the rows that begin at `source`."""
-    d = tl.arange(0, cos.shape[1])[None, :]
-    x1 = tl.load(source + (2 * d if INTERLEAVED else d), mask).to(tl.float32)
-    x2 = tl.load(source + (2 * d + 1 if INTERLEAVED else d + HALF), mask).to(tl.float32)
+    if INTERLEAVED:  # whole rows are loaded, since every other element could be loaded only one at a time
+        d = tl.arange(0, 2 * cos.shape[1])[None, :]
+        x = tl.load(source + d, exists & (d < 2 * HALF)).to(tl.float32)
+        x1, x2 = tl.split(tl.reshape(x, [x.shape[0], cos.shape[1], 2]))
+    else:
+        d = tl.arange(0, cos.shape[1])[None, :]
+        x1 = tl.load(source + d, exists & (d < HALF)).to(tl.float32)
+        x2 = tl.load(source + HALF + d, exists & (d < HALF)).to(tl.float32)
     return x1 * cos - x2 * sin, x2 * cos + x1 * sin
 
 
@@ -94,6 +99,7 @@ def _latent_rope_and_cache_kernel(
     RANK: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    ABSORBS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
@@ -102,11 +108,11 @@ def _latent_rope_and_cache_kernel(
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """There is a program for each token. Any programs after those multiply by `to_keys`."""
+    """There is a program for each token. If it ABSORBS, the programs after those multiply by `to_keys`."""
     pdl_launch_dependents(USE_PDL)
     Q_STRIDE: tl.constexpr = PLAIN_DIM + ROPE_DIM
     OUT_STRIDE: tl.constexpr = ROPE_DIM + RANK
-    if tl.program_id(0) >= tokens:
+    if ABSORBS and tl.program_id(0) >= tokens:
         _multiply_tile(
             tl.program_id(0) - tokens,
             q,
@@ -130,23 +136,24 @@ def _latent_rope_and_cache_kernel(
     pdl_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     req_id, position = tl.load(req_ids + token).to(tl.int64), tl.load(positions + token).to(tl.int64)
+    r = tl.arange(0, BLOCK_RANK)
+    latent = tl.load(kv + token * KV_STRIDE + r, r < RANK, 0.0).to(tl.float32)
+    scales = tl.load(norm + r, r < RANK).to(tl.float32)
     half: tl.constexpr = ROPE_DIM // 2
     head, d = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     angles = rope + position * ROPE_DIM + d
     cos, sin = tl.load(angles, d < half), tl.load(angles + half, d < half)
 
     row, mask = token * HEADS + head, (head < HEADS) & (d < half)
-    q1, q2 = _rotated(q + row * Q_STRIDE + PLAIN_DIM, mask, cos, sin, half, INTERLEAVED)
+    q1, q2 = _rotated(q + row * Q_STRIDE + PLAIN_DIM, head < HEADS, cos, sin, half, INTERLEAVED)
+    k1, k2 = _rotated(kv + token * KV_STRIDE + RANK, token < tokens, cos, sin, half, INTERLEAVED)
+    latent = normalized(latent, eps, RANK) * scales
     tl.store(out + row * OUT_STRIDE + d, q1 * q_scale, mask)
     tl.store(out + row * OUT_STRIDE + half + d, q2 * q_scale, mask)
     if req_id >= 0:  # the padding rows of a CUDA graph have no slot
         key = cache_pointer(key_address, out, ROPE_DIM + RANK, False) + (req_id * SLOT_TOKENS + position) * TOKEN_STRIDE
-        k1, k2 = _rotated(kv + token * KV_STRIDE + RANK, d < half, cos, sin, half, INTERLEAVED)
         tl.store(key + d, k1, d < half)
         tl.store(key + half + d, k2, d < half)
-        r = tl.arange(0, BLOCK_RANK)
-        latent = tl.load(kv + token * KV_STRIDE + r, r < RANK, 0.0).to(tl.float32)
-        latent = normalized(latent, eps, RANK) * tl.load(norm + r, r < RANK).to(tl.float32)
         tl.store(key + ROPE_DIM + r, latent, r < RANK)
 
 
@@ -189,6 +196,7 @@ def latent_rope_and_cache(
         RANK=rank,
         ROPE_DIM=rope_dim,
         INTERLEAVED=interleaved,
+        ABSORBS=absorbs and programs > 0,
         BLOCK_HEADS=triton.next_power_of_2(heads),
         BLOCK_HALF=triton.next_power_of_2(rope_dim // 2),
         BLOCK_RANK=triton.next_power_of_2(rank),
