@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vattn.workers.attention.backend import AttentionBackend, Spans
+from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.latent import LatentQkv, LatentWeights
 from vattn.workers.spec.model_shape import LatentShape
 from vattn.workers.transfer import Ints, upload
 
 SCRATCH_ROWS = 1 << 19  # a row is one head of one token; a step that needs several passes must copy their queries
-ABSORBED_SLOWDOWN = 2  # its heads are too wide for the fastest kernels
+# The absorbed form's heads are too wide for the fastest kernels, so each of its multiply-adds takes this much longer.
+ABSORBED_SLOWDOWN, HOPPER_ABSORBED_SLOWDOWN = 2, 1.2
 # A prefill kernel works on tiles of one head's queries, and needs this many of them to keep all of a GPU busy.
 QUERY_TILE, TILES_THAT_FILL_A_GPU = 256, 64
 # Multiply-adds in one layer. A GPU does this many in about the time that launching a layer without a graph takes.
@@ -48,6 +50,8 @@ class Expansion:
         """`heads` are this rank's, and `max_tokens` is the longest context."""
         self._backend, self._latent, self._rope_dim, self._heads = backend, latent, rope_dim, heads
         self._dim, self._rows = expanded_dim(latent, rope_dim), max(SCRATCH_ROWS, max_tokens + backend.tile)
+        is_wide = isinstance(backend, HopperPrefill) and backend.supports(latent.kv_rank, rope_dim, False)
+        self._absorbed_slowdown = HOPPER_ABSORBED_SLOWDOWN if is_wide else ABSORBED_SLOWDOWN
 
     def saving(self, counts: Ints, lengths: Ints) -> float:
         """The multiply-adds that this form saves a layer, for prefills of these sizes. It may be negative.
@@ -59,7 +63,7 @@ class Expansion:
         latent, heads_in_pass = self._latent, np.minimum(self._rows // (lengths + self._backend.tile), self._heads)
         tiles_in_pass = heads_in_pass * np.ceil(counts / QUERY_TILE)
         slowdown = np.clip(TILES_THAT_FILL_A_GPU / tiles_in_pass, 1, self._heads / heads_in_pass)
-        for_a_pair = ABSORBED_SLOWDOWN * (2 * latent.kv_rank + self._rope_dim) - 2 * self._dim * slowdown
+        for_a_pair = self._absorbed_slowdown * (2 * latent.kv_rank + self._rope_dim) - 2 * self._dim * slowdown
         for_a_token = 2 * latent.kv_rank * (latent.plain_dim + latent.value_dim)
         pairs, earlier_tokens = counts * (lengths - counts / 2), float((lengths - counts).sum())
         return self._heads * (float(pairs @ for_a_pair) - earlier_tokens * for_a_token)

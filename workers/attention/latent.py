@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vattn.workers.kernels.dispatch import Kernels
+from vattn.workers.kernels.norm_operands import NormedQkv
 
 
 class LatentWeights(NamedTuple):
@@ -30,7 +31,7 @@ class LatentQkv(NamedTuple):
     weights: LatentWeights
 
 
-Qkv = Tensor | LatentQkv
+Qkv = Tensor | NormedQkv | LatentQkv
 
 
 def rotate_and_cache(

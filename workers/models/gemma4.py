@@ -169,7 +169,7 @@ class Gemma4:
         embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
         for layer, block in enumerate(self.blocks, self.first_layer):
             qkv = block.qkv_proj.for_attention(block.pre_attention_norm(x))
-            attended = attention(layer, qkv)  # type: ignore[arg-type]
+            attended = attention(layer, qkv)
             embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
             x.tensor = attention.output_rows(layer, x.tensor)
             block.after_attention(x, attended, embedding)
