@@ -13,7 +13,10 @@ from vattn.workers.spec.model_shape import MoeShape
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, partial_sums: Tensor | None = None) -> Tensor:
-    """`partial_sums` is [count, *x.shape]. If it is given, its sum is first added to x, in place."""
+    """`partial_sums` is [count, *x.shape]. If it is given, its sum is first added to x, in place.
+
+    x may be some of the columns of a wider tensor.
+    """
     if partial_sums is not None:
         x += partial_sums.sum(0, dtype=torch.float32)
     hidden = x.float()

@@ -48,6 +48,8 @@ def test_rows_are_quantized_alone_and_after_a_norm(fp8_gpu, rows, width):
     x[1], x[2] = 0, 1000 * x[2]
     assert_quantized(fp8_gpu.quantize(x), x.float())
     assert_quantized(fp8_gpu.rms_norm_quantize(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
+    x, weight = x[:, 64:], weight[64:]  # as latent attention passes its compressed queries
+    assert_quantized(fp8_gpu.rms_norm_quantize(x, weight, 0.1), reference.rms_norm(x.float(), weight, 0.1))
 
 
 def test_every_fp8_number_is_upcast_exactly(fp8_gpu):

@@ -72,7 +72,7 @@ def quantize_pairs(x: Tensor, topk_ids: Tensor, held: HeldExperts | None) -> Fp8
 
 
 def rms_norm_quantize(x: Tensor, weight: Tensor, eps: float) -> Fp8Activations:
-    return _quantize(x, weight, eps)
+    return _quantize(x.contiguous(), weight, eps)
 
 
 def silu_mul_quantize(gate_up: Tensor) -> Fp8Activations:
