@@ -52,29 +52,53 @@ enum NamedBarrier { QUERIES_STAGED = 1, HANDOVER_FULL, HANDOVER_EMPTY };
 INLINE void consumers_sync(NamedBarrier id) { asm volatile("bar.sync %0, 256;" ::"r"(int(id)) : "memory"); }
 INLINE void consumers_arrive(NamedBarrier id) { asm volatile("bar.arrive %0, 256;" ::"r"(int(id)) : "memory"); }
 
-// A group's place in a map from `token_groups_map`, which explains it. It has the tokens from `first` up to `end`.
-struct GroupBox {
-  int missing, panel, end;
+// A layer's K or V. The box of its map is a group.
+struct CacheTensor {
+  const TensorMap& map;
+  const char* address;
+  int token_stride;  // in bytes
 
   template <typename Work>
-  INLINE GroupBox(const Work& work, int first) {
-    missing = min(max(first + 8 - work.tokens, 0), 8);
-    panel = LATENT ? 0 : work.kv_head * PANELS;
-    end = work.first_token + min(first + 8, work.tokens);
+  INLINE const char* head(const Work& work, int token) const {
+    return address + (long long)(work.first_token + token) * token_stride + first_panel(work) * 128;
+  }
+
+  template <typename Work>
+  static INLINE int first_panel(const Work& work) {
+    return LATENT ? 0 : work.kv_head * PANELS;
   }
 };
 
-#define TMA_4D "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define GROUP_OPERANDS "r"(to), "l"(&map), "r"(box.missing), "r"(box.panel), "r"(box.end), "r"(barrier), "l"(policy)
+#define TMA_3D "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define GROUP_OPERANDS "r"(to), "l"(&map), "r"(token), "r"(panel), "r"(barrier), "l"(policy)
 
-INLINE void tma_load_group(u32 to, const TensorMap& map, GroupBox box, u32 barrier, u64 policy) {
+INLINE void tma_load_group(u32 to, const TensorMap& map, int token, int panel, u32 barrier, u64 policy) {
   if (CLUSTER == 1)
-    asm volatile(TMA_4D ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::GROUP_OPERANDS : "memory");
+    asm volatile(TMA_3D ".L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %5;" ::GROUP_OPERANDS : "memory");
   else
-    asm volatile(TMA_4D ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %7, %6;"
+    asm volatile(TMA_3D ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, %3}], [%4], %6, %5;"
                  :
                  : GROUP_OPERANDS, "h"((unsigned short)3)
                  : "memory");
+}
+
+// A warp starts to copy a group without TMA. `address(i)` is that of the i-th row. Unless it `exists(i)`, the row is
+// not read, and gets zeros.
+template <typename Address, typename Exists>
+INLINE void copy_group(u32 group, Address address, Exists exists) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    const int row = 4 * j + lane / 8, bytes = exists(row) ? 16 : 0;
+    const u32 to = group + row * 128 + (lane % 8 ^ row) * 16;
+    const u64 from = __cvta_generic_to_global(address(row)) + lane % 8 * 16;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :
+                   : "r"(to + panel * PANEL_BYTES), "l"(from + panel * 128), "r"(bytes)
+                   : "memory");
+  }
 }
 
 // How many of a tile's steps of 16 tokens have any token. Only those are loaded, and zeros fill up the last of them.
@@ -83,40 +107,56 @@ INLINE int loaded_steps(const Work& work, int first) {
   return min((work.tokens - first + 15) / 16, TILE / 16);
 }
 
-// Loads the tile that begins at the work's token `first`. The blocks of a cluster take turns at its groups.
+// A warp loads the tile that begins at the work's token `first`. TMA copies the whole groups, at which the blocks of a
+// cluster take turns. It cannot copy the last few tokens, since what follows them may be unmapped. A box that lies
+// partly out of bounds is no way out: with a map whose first address is unmapped, such a copy faults.
 template <typename Work>
-INLINE void load_tile(const TensorMap& keys, const TensorMap& values, const Work& work, int first, SharedMemory smem,
-                      u32& n) {
-  const int groups = 2 * loaded_steps(work, first);
-  const u64 policy = work.is_read_again ? evict_normal() : evict_first();
-  for (int load = 0; load < LOADS; ++load, ++n) {
-    smem.pipeline().producer_acquire(n);
-    smem.pipeline().producer_expect(n, groups * GROUP_BYTES);
+INLINE void load_tile(CacheTensor cache, const Work& work, int first, SharedMemory smem, u32 n) {
+  const int whole_groups = min(work.tokens - first, TILE) / 8, groups = 2 * loaded_steps(work, first);
+  const u32 barrier = smem.pipeline().full_barrier(n);
+  smem.pipeline().producer_acquire(n);
+  if (whole_groups < groups) {
 #pragma unroll 1
-    for (int group = blockIdx.x % CLUSTER; group < groups; group += CLUSTER)
-      tma_load_group(smem.stage(n) + group * GROUP_BYTES, load ? values : keys, GroupBox(work, first + 8 * group),
-                     smem.pipeline().full_barrier(n), policy);
+    for (int token = first + 8 * whole_groups; token < first + 8 * groups; token += 8)
+      copy_group(
+          smem.stage(n) + (token - first) / 8 * GROUP_BYTES,
+          [&](int i) { return cache.head(work, min(token + i, work.tokens - 1)); },
+          [&](int i) { return token + i < work.tokens; });
+    // This adds an arrival to those that the barrier expects, and makes it once the thread's copies are done.
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
   }
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) {
+    const u64 policy = work.is_read_again ? evict_normal() : evict_first();
+    smem.pipeline().producer_expect(n, whole_groups * GROUP_BYTES);
+#pragma unroll 1
+    for (int group = blockIdx.x % CLUSTER; group < whole_groups; group += CLUSTER)
+      tma_load_group(smem.stage(n) + group * GROUP_BYTES, cache.map, work.first_token + first + 8 * group,
+                     cache.first_panel(work), barrier, policy);
+  }
+  __syncwarp();
 }
+
+template <typename Work>
+INLINE void load_tiles(CacheTensor keys, CacheTensor values, const Work& work, int first, SharedMemory smem, u32& n) {
+  load_tile(keys, work, first, smem, n++);
+  if (!LATENT) load_tile(values, work, first, smem, n++);
+}
+
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// wgmma sees what was copied without TMA only after this.
+INLINE void fence_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Each consumer warp copies a group of Q's rows. Nothing still reads the rows before them, since every warp of the
 // first warpgroup had their last scores when it handed over their last P.
 template <typename Work>
 INLINE void stage_queries(const Work& work, const unsigned short* q, u32 tile) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-#pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    const int row = 4 * j + lane / 8, query = work.query(8 * warp + row);
-    const u32 to = tile + warp * GROUP_BYTES + row * 128 + (lane % 8 ^ row) * 16;
-    const u64 from = __cvta_generic_to_global(q + (long long)max(query, 0) * KEY_DIM + lane % 8 * 8);
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)  // padding reads no bytes, and gets zeros
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   :
-                   : "r"(to + panel * PANEL_BYTES), "l"(from + panel * 128), "r"(query < 0 ? 0 : 16)
-                   : "memory");
-  }
-  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+  const int warp = threadIdx.x / 32;
+  copy_group(
+      tile + warp * GROUP_BYTES, [&](int i) { return q + (long long)max(work.query(8 * warp + i), 0) * KEY_DIM; },
+      [&](int i) { return work.query(8 * warp + i) >= 0; });
+  wait_for_copies(), fence_copies();
   consumers_sync(QUERIES_STAGED);
 }
 
@@ -162,10 +202,14 @@ INLINE void attend(const Work& work, const unsigned short* q, SharedMemory smem,
 
 #pragma unroll 1
   for (int first = 0; first < work.tokens; first += TILE, n += LOADS) {
+    const auto wait_for_tile = [&](u32 n) {
+      pipeline.consumer_wait(n);
+      if (first + TILE > work.tokens) fence_copies();
+    };
     if (WARPGROUP == 0) {
       float scores[TILE / 2], factors[4] = {1, 1, 1, 1};  // the softmax rescales `factors` as it would an output
       const u64 a = smem_descriptor(smem.queries, 16, GROUP_BYTES), b = smem_descriptor(smem.stage(n), 16, GROUP_BYTES);
-      pipeline.consumer_wait(n);
+      wait_for_tile(n);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < KEY_DIM / 16; ++i) {
@@ -191,7 +235,7 @@ INLINE void attend(const Work& work, const unsigned short* q, SharedMemory smem,
     const u32 v = n + LOADS - 1, columns = (ROPE_DIM + WARPGROUP * DIM / 2) / 64 * PANEL_BYTES;
     const u64 b = smem_descriptor(smem.stage(v) + columns, PANEL_BYTES, GROUP_BYTES);
     const int last_step = loaded_steps(work, first) - 1;
-    pipeline.consumer_wait(v);
+    wait_for_tile(v);
     fence_operand(acc), wgmma_fence();
     // A step that was not loaded may hold NaN, which its P of 0 would not cancel. So it takes another step's V.
 #pragma unroll

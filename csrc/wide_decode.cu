@@ -79,40 +79,38 @@ struct DecodeScheduler {
 };
 
 // L2 may fetch a tile before the kernels that write it have ended, since it sees their writes.
-INLINE void prefetch_tile(const TensorMap& keys, const TensorMap& values, const DecodeWork& work, int first) {
-  for (int load = 0; load < LOADS; ++load)
-    for (int token = first; token < min(first + TILE, work.tokens); token += 8) {
-      const GroupBox box(work, token);
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];"
-                   :
-                   : "l"(load ? &values : &keys), "r"(box.missing), "r"(box.panel), "r"(box.end)
-                   : "memory");
-    }
+INLINE void prefetch_tile(CacheTensor cache, const DecodeWork& work, int first) {
+#pragma unroll 1
+  for (int token = first + threadIdx.x % 32; token < min(first + TILE, work.tokens); token += 32)
+    for (int panel = 0; panel < PANELS; ++panel)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(cache.head(work, token) + panel * 128)));
 }
 
-INLINE void producer(const TensorMap& keys, const TensorMap& values, DecodeScheduler scheduler, Waits waits,
-                     SharedMemory smem) {
+INLINE void producer(CacheTensor keys, CacheTensor values, DecodeScheduler scheduler, Waits waits, SharedMemory smem) {
   DecodeWork work;
   for (u32 n = 0; scheduler.next(work);)
     for (int first = 0; first < work.tokens; first += TILE) {
       if (waits == ALL || (waits == LAST_TOKENS && first + TILE >= work.tokens)) {
-        prefetch_tile(keys, values, work, first);
+        prefetch_tile(keys, work, first);
+        if (!LATENT) prefetch_tile(values, work, first);
         pdl_wait();
         waits = NOTHING;
       }
-      load_tile(keys, values, work, first, smem, n);
+      load_tiles(keys, values, work, first, smem, n);
     }
+  wait_for_copies();  // they must not outlive their threads
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    wide_decode(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values,
-                const unsigned short* q, unsigned short* partial_out, float* partial_lse, unsigned short* out,
-                const int* partition_starts, const Segment* segments, const PrefixSegment* prefixes, int num_prefixes,
-                const Member* members, Waits waits) {
+    wide_decode(const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
+                const char* key_address, const char* value_address, int token_stride, const unsigned short* q,
+                unsigned short* partial_out, float* partial_lse, unsigned short* out, const int* partition_starts,
+                const Segment* segments, const PrefixSegment* prefixes, int num_prefixes, const Member* members,
+                Waits waits) {
   pdl_launch_dependents();
   const SharedMemory smem{shared_memory()};
   const int partition = blockIdx.x / KV_HEADS;
-  if (threadIdx.x == 256) prefetch_map(keys), prefetch_map(values);
+  if (threadIdx.x == 256) prefetch_map(key_map), prefetch_map(value_map);
   const Segment *first = segments + partition_starts[partition], *end = segments + partition_starts[partition + 1];
   const Outputs outputs{out, partial_out, partial_lse};
   const DecodeScheduler scheduler{first, end, prefixes, partition, num_prefixes, members, outputs};
@@ -120,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   __syncthreads();
   if (threadIdx.x >= 256) {
     warpgroup_reg_dealloc();
-    if (threadIdx.x == 256) producer(keys, values, scheduler, waits, smem);
+    const CacheTensor keys{key_map, key_address, token_stride}, values{value_map, value_address, token_stride};
+    if (threadIdx.x < 288) producer(keys, values, scheduler, waits, smem);
   } else {
     warpgroup_reg_alloc();
     DecodeWork work;

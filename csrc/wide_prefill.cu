@@ -43,9 +43,10 @@ struct PrefillScheduler {
 };
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
-    wide_prefill(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values,
-                 const unsigned short* q, unsigned short* out, const int* query_starts, const int* key_starts,
-                 const int* lengths, const int* reserve_sms, int spans, int window) {
+    wide_prefill(const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
+                 const char* key_address, const char* value_address, int token_stride, const unsigned short* q,
+                 unsigned short* out, const int* query_starts, const int* key_starts, const int* lengths,
+                 const int* reserve_sms, int spans, int window) {
   const int clusters = working_clusters(reserve_sms);
   if (blockIdx.x / CLUSTER >= clusters) return;
   const SharedMemory smem{shared_memory()};
@@ -56,10 +57,10 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
   pdl_launch_dependents();
   if (threadIdx.x >= 256) {
     warpgroup_reg_dealloc();
+    const CacheTensor keys{key_map, key_address, token_stride}, values{value_map, value_address, token_stride};
     PrefillWork work;
-    for (u32 n = 0; threadIdx.x == 256 && scheduler.next(work);)
-      for (int first = 0; first < work.tokens; first += TILE) load_tile(keys, values, work, first, smem, n);
-    __syncwarp();
+    for (u32 n = 0; threadIdx.x < 288 && scheduler.next(work);)
+      for (int first = 0; first < work.tokens; first += TILE) load_tiles(keys, values, work, first, smem, n);
     cluster_sync();
   } else {
     warpgroup_reg_alloc();

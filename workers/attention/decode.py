@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from vattn.workers.attention.backend import Scores
-from vattn.workers.attention.decode_plan import DecodeGrid, DecodePlans, outlasts_prefill, plan_decode
+from vattn.workers.attention.decode_plan import DecodeGrid, DecodePlans, outlasts_prefill, plan_decode, plan_unsplit
 from vattn.workers.attention.inputs import DecodeInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.capabilities import has_hopper_kernels
@@ -29,6 +29,8 @@ from vattn.workers.transfer import Ints
 
 MAX_LATENT_HEADS = 32  # for one program, whose registers must hold their outputs
 WIDE_TILE = 32  # csrc/wide_decode.cu takes segments of any length, so its work is cut more finely than it reads
+# Under a window of up to this many tokens, splitting a request costs more than it saves once there are this many.
+MAX_UNSPLIT_WINDOW, MIN_UNSPLIT_REQUESTS = 128, 32
 
 
 class SplitKvDecode:
@@ -112,7 +114,10 @@ class SplitKvDecode:
         if not (shared or window or first_row or prefills):
             return self._plans(req_ids, lengths, padded_requests)
         grid = self._prefix_grid if shared else self._grid
-        inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
+        if self._hopper and window and window <= MAX_UNSPLIT_WINDOW and padded_requests >= MIN_UNSPLIT_REQUESTS:
+            inputs = plan_unsplit(grid, req_ids, lengths, padded_requests, window, first_row)
+        else:
+            inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
         if not prefills or not (self._wide or (self._hopper and not shared)):
             return inputs
         # Reserving SMs helps only while decode is bound by memory. With an FP8 cache, each SM is busy converting it.
@@ -149,7 +154,8 @@ class SplitKvDecode:
         block = 64 if grid.partitions > 16 * len(merges) and not shared else 8
         if len(merges) == grid.partitions and not (shared or mixed):  # there are more requests than partitions
             block = 2
-        self._merge(partial_out, partial_lse, out, merges, block, pdl, scores)
+        if len(merges):
+            self._merge(partial_out, partial_lse, out, merges, block, pdl, scores)
 
     def _merge(
         self,

@@ -83,6 +83,18 @@ def plan_decode(
     )
 
 
+def plan_unsplit(
+    grid: DecodeGrid, req_ids: Ints, lengths: Ints, padded_requests: int, window: int, first_row: int
+) -> DecodeInputs[Ints]:
+    """`plan_decode` for a short window. Each request is one segment, so nothing is left to merge."""
+    rows = np.arange(len(lengths))
+    segments = np.stack(
+        [first_row + rows, req_ids, np.maximum(lengths - window, 0), lengths, np.full_like(rows, -1)], 1
+    )
+    partition_starts = np.arange(grid.partitions + 1) * len(rows) // grid.partitions
+    return DecodeInputs(partition_starts, padded(segments, padded_requests), np.zeros((0, 3), np.int32))
+
+
 class DecodePlans:
     """`plan_decode` for steps that only decode, with no window and no shared prefix.
 

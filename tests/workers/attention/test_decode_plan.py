@@ -2,6 +2,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,9 +12,10 @@ from vattn.workers.attention.decode_plan import (
     DecodePlans,
     outlasts_prefill,
     plan_decode,
+    plan_unsplit,
 )
 from vattn.workers.batch import SharedPrefix
-from vattn.workers.transfer import arrays_of, structure_of
+from vattn.workers.transfer import arrays_of, structure_of, upload_nested
 
 grids = st.builds(DecodeGrid, st.integers(1, 70), st.sampled_from([16, 64]), st.integers(1, 20), st.integers(1, 32))
 rows = st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 4)), min_size=1, max_size=70)
@@ -47,6 +49,17 @@ def test_each_token_is_read_once_and_every_partial_result_is_merged(grid, rows, 
     used = [part for parts in merges.values() for part in parts]
     assert len(set(used)) == len(used)
     assert max(used, default=0) < grid.max_partial_results(size, bool(tables.shared_prefixes))
+
+
+@pytest.mark.parametrize("lengths", [[], [5, 128, 129, 3000, 77]])
+def test_requests_under_a_short_window_stay_whole_and_need_no_merge(lengths):
+    lengths = np.array(lengths, int)
+    planned = plan_unsplit(DecodeGrid(3, 16), 9 - np.arange(len(lengths)), lengths, 8, 128, first_row=2)
+    starts, segments, merges, *_ = upload_nested(torch.device("cpu"), planned)
+    want = [[2 + row, 9 - row, max(length - 128, 0), length, -1] for row, length in enumerate(lengths)]
+    assert segments[starts[0] : starts[-1]].tolist() == want
+    assert starts.diff().max() <= 2
+    assert (len(segments), len(merges)) == (8, 0)
 
 
 @given(grids, rows)

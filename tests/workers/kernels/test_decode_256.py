@@ -35,8 +35,8 @@ def test_ragged_lengths_and_a_window(heads, kv_heads, stored, layout):
         q, keys, values = randn(8, heads, 256, dtype=HALF), cache.keys[1], cache.values[1]
         assert supports(heads, HALF, keys)
         decode, spans = SplitKvDecode(heads, HALF, keys, 132), spans_of(req_ids, [1] * 8, lengths, keys.shape[1])
-        for window in (None, 150):
+        for window, padded_requests in (None, 8), (150, 8), (128, 32):  # the last splits no request
             out = torch.full_like(q, torch.nan)
-            tables = decode.plan(np.array(req_ids), np.array(lengths), [], 8, window)
+            tables = decode.plan(np.array(req_ids), np.array(lengths), [], padded_requests, window)
             decode(q, keys, values, out, upload_nested(q.device, tables))
             assert_near(out, exact_attention(q, keys, values, replace(spans, window=window)))

@@ -44,16 +44,10 @@ def token_map(cache: Tensor, token_bytes: int, parts: int) -> bytes:
 
 
 def token_groups_map(cache: Tensor) -> bytes:
-    """A tensor map over a layer's K or V, whose box is one head of 8 tokens: [panels, 8 tokens, SWIZZLE_BYTES].
-
-    A copy can stop at any token. Two of the map's dimensions step through the tokens, and the first has only 8 places.
-    A box that begins at place 8 - n of it has n tokens in bounds, and zeros for the others, which are not read. The
-    second dimension then says where those n tokens end, so the map begins 8 tokens before the cache.
-    """
+    """A tensor map over a layer's K or V, whose box is one head of 8 tokens: [panels, 8 tokens, SWIZZLE_BYTES]."""
     stride, panels = cache.stride(1) * cache.element_size(), cache.shape[3] * cache.element_size() // SWIZZLE_BYTES
-    sizes = SWIZZLE_BYTES, 8, cache.shape[2] * panels, cache.shape[:2].numel() + 1
-    box = SWIZZLE_BYTES, 8, panels, 1
-    return _tensor_map(cache.data_ptr() - 8 * stride, sizes, (stride, SWIZZLE_BYTES, stride), box)
+    sizes = SWIZZLE_BYTES, cache.shape[:2].numel(), cache.shape[2] * panels
+    return _tensor_map(cache.data_ptr(), sizes, (stride, SWIZZLE_BYTES), (SWIZZLE_BYTES, 8, panels))
 
 
 @functools.lru_cache(16384)

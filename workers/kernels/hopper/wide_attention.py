@@ -32,9 +32,10 @@ def _kernel(name: str, dtype: torch.dtype, heads: int, kv_heads: int, key_dim: i
     return Kernel(name, 384, tile_bytes, macros, other_bytes=tile_bytes + HANDOVER_BYTES)
 
 
-def _maps(keys: Tensor, values: Tensor) -> tuple[bytes, bytes]:
+def _cache(keys: Tensor, values: Tensor) -> tuple[bytes, bytes, Tensor, Tensor, int]:
     """In latent attention, the kernels find the values within the keys."""
-    return token_groups_map(keys), token_groups_map(values if keys.shape[3] == DIM else keys)
+    values = values if keys.shape[3] == DIM else keys
+    return token_groups_map(keys), token_groups_map(values), keys, values, keys.stride(1) * keys.element_size()
 
 
 def wide_prefill(
@@ -49,7 +50,7 @@ def wide_prefill(
     q, out = q.contiguous(), q.new_empty(*q.shape[:2], DIM)
     kernel = _kernel("wide_prefill", q.dtype, q.shape[1], *keys.shape[2:])
     blocks = num_sms(q.device) // 2 * 2  # in clusters of two
-    kernel(blocks, *_maps(keys, values), q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW)
+    kernel(blocks, *_cache(keys, values), q, out, *tables, reserve_sms, len(tables[2]), window or NO_WINDOW)
     return out
 
 
@@ -76,4 +77,4 @@ class WideDecode:
         """As `DecodeAttention`, but with a partial_out of q's type. `shared_prefixes` are the segments and members."""
         prefixes, members = shared_prefixes or (None, None)
         tables = partition_starts, segments, prefixes, 0 if prefixes is None else len(prefixes), members
-        self._kernel((len(partition_starts) - 1) * self.parts, *_maps(keys, values), q, *results, *tables, waits)
+        self._kernel((len(partition_starts) - 1) * self.parts, *_cache(keys, values), q, *results, *tables, waits)
