@@ -206,18 +206,18 @@ INLINE void consumer(const WorkTile& work, int kv_heads, int window, const u32* 
     stages.pipeline(V).consumer_wait(n);
     if (tile + 1 < work.end_tile) stages.pipeline(K).consumer_wait(n + 1);
   };
-  const auto softmax_step = [&](int tile, bool is_first, u32(&p)[TILE / 4], auto wait_for_acc) {
+  const auto softmax_step = [&](int tile, bool is_first, u32(&p)[TILE / 4]) {
     if (SOFTCAP > 0) softmax.cap(scores, SOFTCAP);
     if (tile * TILE + TILE - 1 > min_position || max_position - tile * TILE >= window)
       softmax.mask(scores, tile * TILE);
-    softmax.update(scores, p, acc, is_first, wait_for_acc);
+    softmax.update(scores, p, acc, is_first, EARLY_SOFTMAX && !is_first);
   };
 
   stages.pipeline(K).consumer_wait(n);
   wgmma_fence(), gemm_qk(n), wgmma_commit();
   wgmma_wait<0>(scores);
   release(n, K);
-  softmax_step(work.first_tile, true, p, [] {});
+  softmax_step(work.first_tile, true, p);
   wait_for_next_turn_inputs(work.first_tile);
   for (int tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
     ++n;
@@ -233,7 +233,7 @@ INLINE void consumer(const WorkTile& work, int kv_heads, int window, const u32* 
       u32 next_p[TILE / 4];
       wgmma_wait<1>(scores);
       release(n, K);
-      softmax_step(tile, false, next_p, [&] { wgmma_wait<0>(acc); });
+      softmax_step(tile, false, next_p);
       wgmma_wait<0>(acc);
       release(n - 1, V);
       // ptxas would optimise a plain copy away, find P written under a running wgmma, and then serialise all of them.
@@ -243,7 +243,7 @@ INLINE void consumer(const WorkTile& work, int kv_heads, int window, const u32* 
     } else {
       wgmma_wait<0>(scores), fence_operand(acc);
       release(n, K), release(n - 1, V);
-      softmax_step(tile, false, p, [] {});
+      softmax_step(tile, false, p);
     }
     if (STAGES <= 2) wait_for_next_turn_inputs(tile);
   }

@@ -56,14 +56,14 @@ struct Softmax {
     return {sums[0], sums[1]};
   }
 
-  // If it must rescale `acc`, it first calls `wait_for_acc`.
-  template <int SIZE, typename Wait>
+  // If `is_accumulating`, a wgmma into `acc` may still be running, and only a rescale waits for it.
+  template <int SIZE>
   INLINE void update(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4], float (&acc)[SIZE], bool is_first,
-                     Wait wait_for_acc) {
+                     bool is_accumulating = false) {
     float2 sums;
     if (!is_first) sums = exponentiate(scores, p);
     if (is_first || __any_sync(~0u, sums.x + sums.y > RESCALE_THRESHOLD)) {
-      wait_for_acc();
+      if (is_accumulating) wgmma_wait<0>(acc);
       rescale(scores, acc);
       sums = exponentiate(scores, p);
     }

@@ -220,7 +220,7 @@ INLINE void attend(const Work& work, const unsigned short* q, SharedMemory smem,
       wgmma_wait<0>(scores);
       if (!LATENT) release(n, 2);  // also for the second warpgroup, which does not read K
       if (first + TILE - 1 > min_position || max_position - first >= work.window) softmax.mask(scores, first);
-      softmax.update(scores, handover.p, factors, first == 0, [] {});
+      softmax.update(scores, handover.p, factors, first == 0);
 #pragma unroll
       for (int j = 0; j < 2; ++j) handover.factors[j] = factors[2 * j], handover.row_sum[j] = softmax.row_sum[j];
       send(handover, smem.handover());
