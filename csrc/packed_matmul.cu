@@ -3,7 +3,7 @@
 //
 // The weights are wgmma's A operand, which comes from registers, so they are never written in 16 bits. Each of up to
 // four warpgroups widens 64 channels, and the others keep the tensor cores busy meanwhile. The rows of x are B. A
-// pipeline stage holds one block of 128 columns. One producer warp loads the weights, and another loads x.
+// pipeline stage holds one block of 128 columns. The codes, their scales and x each have a producer warp.
 //
 // The launcher defines ENCODING, GROUP_SIZE, ACTIVATION, MAX_ROWS, STAGES, STAGE_BYTES, MAX_EXPERTS, which is 0 for a
 // dense matrix, and WGMMA(a, b, accumulate), which is a wgmma into `acc` for the template argument ROWS.
@@ -61,27 +61,29 @@ INLINE void bulk_load(u32 to, const void* from, int bytes, u32 barrier) {
                : "memory");
 }
 
-// No kernel writes the weights, so they can be loading while the kernel before this one ends. A row of the map has two
-// channels, which makes it as wide as the swizzle.
+// Loads either the codes or the SCALES. No kernel writes them, so they can be loading while the kernel before this one
+// ends. A row of the codes' map has two channels, which makes it as wide as the swizzle.
+template <bool SCALES>
 INLINE void load_weights(const TensorMap& values, const Params& params, const TileScheduler& scheduler, u32 smem,
                          Pipeline<STAGES> pipeline) {
   const int channels = 64 * params.warpgroups / HALVES;  // in one copy
   u32 n = 0;
   for_each_tile(params, scheduler, [&](WorkTile tile, int split) {
     const u64 policy = tile.is_only_block ? evict_first() : evict_normal();
-    const int first = tile.expert * params.k_blocks + params.first_block(split);
-    const int end = tile.expert * params.k_blocks + params.first_block(split + 1);
-    for (int block = first; block < end && threadIdx.x % 32 == 0; ++block, ++n) {
+    const u32 first = tile.expert * params.k_blocks + params.first_block(split);
+    const u32 end = tile.expert * params.k_blocks + params.first_block(split + 1);
+    for (u32 block = first; block < end && threadIdx.x % 32 == 0; ++block, ++n) {
       const u32 stage = smem + n % STAGES * STAGE_BYTES, full = pipeline.full_barrier(n);
       pipeline.producer_acquire(n);
-      pipeline.producer_expect(n, HALVES * channels * (CHANNEL_BYTES + 4 * ENTRIES));
+      pipeline.producer_expect(n, HALVES * channels * (SCALES ? 4 * ENTRIES : CHANNEL_BYTES));
       for (int half = 0; half < HALVES; ++half) {
-        const int channel = params.first_channel(tile) + half * params.width(), slot = half * MAX_CHANNELS / 2;
-        tma_load(stage + slot * CHANNEL_BYTES, values, 0, (block * params.channels + channel) / 2, full, policy);
+        const u32 channel = params.first_channel(tile) + half * params.width(), slot = half * MAX_CHANNELS / 2;
+        if (!SCALES)
+          tma_load(stage + slot * CHANNEL_BYTES, values, 0, (block * params.channels + channel) / 2, full, policy);
 #pragma unroll 1
-        for (int entry = 0; entry < ENTRIES; ++entry)
+        for (int entry = 0; SCALES && entry < ENTRIES; ++entry)
           bulk_load(stage + SCALES_OFFSET + 4 * (entry * MAX_CHANNELS + slot),
-                    params.scales + u32((block * ENTRIES + entry) * params.channels + channel), 4 * channels, full);
+                    params.scales + ((block * ENTRIES + entry) * params.channels + channel), 4 * channels, full);
       }
     }
     __syncwarp();
@@ -193,6 +195,13 @@ INLINE void epilogue(const Params& params, WorkTile tile, int split, int warp, c
   }
 }
 
+INLINE void load_matrices(u32 (&four)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(address)
+               : "memory");
+}
+
 template <int ROWS>
 INLINE void wgmma(float (&acc)[ROWS / 2], const u32 (&a)[4], u64 b) {
   WGMMA(a, b, 1);
@@ -210,19 +219,43 @@ INLINE void multiply(const Params& params, WorkTile tile, int split, u32 smem, P
   const u32 entries_at = SCALES_OFFSET + 4 * channel_slot(warp, lane / 4);
   const int blocks = params.first_block(split + 1) - params.first_block(split);
   constexpr int STYLE = ROWS <= SMALL_ROWS ? SMALL_STYLE : LARGE_STYLE;
-  float acc[ROWS / 2] = {};
+  const u32 x_at = lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+  float acc[ROWS / 2] = {}, sums[ROWS <= MMA_ROWS ? ROWS / 8 : 1][2][4] = {};
   for (int block = 0; block < blocks; ++block, ++n) {
     const u32 stage = smem + n % STAGES * STAGE_BYTES;
     const u64 b = smem_descriptor(stage + X_OFFSET);
     pipeline.consumer_wait(n);
     u32 words[2][4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(words[i][0]), "=r"(words[i][1]), "=r"(words[i][2]), "=r"(words[i][3])
-                   : "r"(stage + (words_at ^ 32 * i))
-                   : "memory");
+    for (int i = 0; i < 2; ++i) load_matrices(words[i], stage + (words_at ^ 32 * i));
     Widener widen[2];
+    const auto widen_step = [&](int step, u32 (&a)[4]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < 2) widen[i].prepare(step, stage + entries_at + 4 * i * channel_slot(0, 8));
+        a[i] = DIAG & 1 ? words[step % 2][i] : widen[i % 2](words[step % 2][i], step / 2);
+      }
+    };
+    if constexpr (DIAG & 4) {
+      if (lane == 0) pipeline.consumer_release(n);
+      continue;
+    }
+    if constexpr (ROWS <= MMA_ROWS) {
+#pragma unroll
+      for (int step = 0; step < STEPS; step += 2) {
+        u32 a[2][4];
+        widen_step(step, a[0]), widen_step(step + 1, a[1]);
+#pragma unroll
+        for (int eight = 0; eight < ROWS / 8; ++eight) {
+          u32 x[4];
+          load_matrices(x, stage + X_OFFSET + step / 4 * PANEL_BYTES + eight * 1024 + (x_at ^ step % 4 * 32));
+          mma(sums[eight][0], a[0], x[0], x[1]), mma(sums[eight][1], a[1], x[2], x[3]);
+        }
+      }
+      __syncwarp();
+      if (lane == 0) pipeline.consumer_release(n);
+      continue;
+    }
     // A batch of steps is widened while the one before it is multiplied.
     constexpr int BATCH = ROWS <= SMALL_ROWS ? SMALL_BATCH : LARGE_BATCH;
 #pragma unroll
@@ -230,12 +263,9 @@ INLINE void multiply(const Params& params, WorkTile tile, int split, u32 smem, P
       u32 a[BATCH][4];
 #pragma unroll
       for (int step = first; step < first + BATCH; ++step) {
+        widen_step(step, a[step - first]);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (i < 2) widen[i].prepare(step, stage + entries_at + 4 * i * channel_slot(0, 8));
-          a[step - first][i] = widen[i % 2](words[step % 2][i], step / 2);
-          asm volatile("" : "+r"(a[step - first][i]));  // or the compiler may widen after the fence
-        }
+        for (u32& pair : a[step - first]) asm volatile("" : "+r"(pair));  // or the compiler may widen after the fence
       }
       if constexpr (STYLE == 1) {
         wgmma_wait<0>();
@@ -253,7 +283,10 @@ INLINE void multiply(const Params& params, WorkTile tile, int split, u32 smem, P
     }
     if (STYLE != 1 && lane == 0) pipeline.consumer_release(n);
   }
-  if constexpr (STYLE == 1) {
+  if constexpr (ROWS <= MMA_ROWS) {
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; ++i) acc[i] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
+  } else if constexpr (STYLE == 1) {
     wgmma_wait<0>(acc);
     if (lane == 0) pipeline.consumer_release(n - 1);
   }
@@ -271,7 +304,7 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1)
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
   const TileScheduler scheduler{ranges, block_ends, rows_or_experts, params.width(), params.tile_outputs()};
-  if (threadIdx.x == 0) pipeline.init(4 * warpgroups, 2), prefetch_map(values), prefetch_map(x);
+  if (threadIdx.x == 0) pipeline.init(4 * warpgroups, 3), prefetch_map(values), prefetch_map(x);
   if (MAX_EXPERTS && GATED) pdl_wait();  // for `ranges`; expert_matmul.cu says why the second matmul need not wait
   pdl_launch_dependents();
   if (MAX_EXPERTS) scheduler.count_blocks();
@@ -279,8 +312,9 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1)
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= CONSUMER_WARPS) {
     if (MAX_ROWS > 64) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
-    if (warp == CONSUMER_WARPS) load_weights(values, params, scheduler, smem, pipeline);
-    else if (warp == CONSUMER_WARPS + 1) load_x(x, params, scheduler, smem, pipeline);
+    if (warp == CONSUMER_WARPS) load_weights<false>(values, params, scheduler, smem, pipeline);
+    else if (warp == CONSUMER_WARPS + 1) load_weights<true>(values, params, scheduler, smem, pipeline);
+    else if (warp == CONSUMER_WARPS + 2) load_x(x, params, scheduler, smem, pipeline);
   } else {
     if (MAX_ROWS > 64) asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
     u32 n = 0;

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from vattn.workers.attention.backend import Scores
 from vattn.workers.attention.decode import SplitKvDecode
-from vattn.workers.attention.decode_plan import plan_decode
+from vattn.workers.attention.decode_plan import DecodeGrid, plan_decode
 from vattn.workers.attention.inputs import DecodeInputs, SharedPrefixInputs
 from vattn.workers.batch import SharedPrefix
+from vattn.workers.kernels.hopper import decode as hopper_decode
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
-from vattn.workers.kernels.triton_ops.decode_attention import attend_to_tokens, with_sinks
-from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait
+from vattn.workers.kernels.triton_ops.decode_attention import LOG2_E, attend_to_tokens, with_sinks
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 from vattn.workers.transfer import Ints, padded
 
 SEGMENT_COLUMNS = tl.constexpr(8)
@@ -112,6 +113,13 @@ class DraftsDecode(SplitKvDecode):
         self._run_grid = replace(self._triton_grid, prefix_requests=self._triton_grid.prefix_requests // self._max_run)
         queries = triton.next_power_of_2(self._max_run * self._gqa_ratio)
         self._run_options = self._options | ({"BLOCK_M": queries, "maxnreg": 255} if queries > 16 else {})
+        self._hopper_runs = None  # like the base class's, it takes the steps that have no shared prefix
+        if self._hopper and self._max_run > 1 and hopper_decode.supports(heads, dtype, keys, self._max_run):
+            scale = self._key_dim**-0.5 * LOG2_E.value
+            self._hopper_runs = hopper_decode.DecodeAttention(heads, dtype, keys, scale, adjusts_scores, self._max_run)
+
+    def _grid_for_runs(self, shared: bool) -> DecodeGrid:
+        return self._grid if self._hopper_runs and not shared else self._run_grid
 
     def plan(
         self,
@@ -131,7 +139,9 @@ class DraftsDecode(SplitKvDecode):
         begins_run = drafts_before % self._max_run == 0
         firsts, run_of = np.flatnonzero(begins_run), np.cumsum(begins_run) - 1
         prefixes = [SharedPrefix(length, run_of[members[begins_run[members]]]) for length, members in prefixes]
-        plan = plan_decode(self._run_grid, req_ids[firsts], lengths[firsts], prefixes, padded_requests)
+        prefixes = [each for each in prefixes if each.length >= self._run_grid.tile]
+        grid = self._grid_for_runs(bool(prefixes))
+        plan = plan_decode(grid, req_ids[firsts], lengths[firsts], prefixes, padded_requests)
         return self._for_every_query(plan, np.bincount(run_of), lengths[firsts], first_row, padded_requests)
 
     def _for_every_query(
@@ -178,9 +188,15 @@ class DraftsDecode(SplitKvDecode):
         if inputs.segments.shape[1] != SEGMENT_COLUMNS.value:
             return super().__call__(q, keys, values, out, inputs, mixed, scores)
         shared, merges = inputs.shared_prefixes is not None, inputs.merges
-        partials = self._max_run * self._run_grid.max_partial_results(len(merges), shared)
+        partials = self._max_run * self._grid_for_runs(shared).max_partial_results(len(merges), shared)
         partial_out = q.new_empty(partials, *out.shape[1:], dtype=torch.float32)
         partial_lse = partial_out.new_empty(partial_out.shape[:2])
-        common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
-        pdl = self._run_triton(split_kv_drafts_kernel, self._run_options, common, out, inputs, scores)
-        self._merge(partial_out, partial_lse, out, merges, 8, pdl, scores)
+        if self._hopper_runs and not shared:
+            waits, pdl = hopper_decode.Waits.ALL if mixed else hopper_decode.Waits.LAST_TOKENS, pdl_options(q.device)
+            results, tables = (partial_out, partial_lse, out), (inputs.partition_starts, inputs.segments)
+            self._hopper_runs(q, keys, values, results, *tables, waits, *(scores or Scores()))
+            block = 64 if len(merges) <= 8 else 8  # the fewer the requests, the more partial results each has
+        else:
+            common = q, keys.data_ptr(), values.data_ptr(), partial_out, partial_lse
+            pdl, block = self._run_triton(split_kv_drafts_kernel, self._run_options, common, out, inputs, scores), 8
+        self._merge(partial_out, partial_lse, out, merges, block, pdl, scores)

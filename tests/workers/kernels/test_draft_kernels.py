@@ -75,6 +75,8 @@ def test_committing_takes_only_the_accepted_tokens(sizes, dtype, drafts):
         (9, 3, 40, torch.float32, torch.float32, 7),
         pytest.param(24, 4, 256, HALF, HALF, 3, marks=pytest.mark.gpu),
         pytest.param(32, 8, 128, HALF, FP8, 7, marks=pytest.mark.gpu),
+        pytest.param(32, 8, 128, HALF, FP8, 3, marks=pytest.mark.gpu),
+        pytest.param(24, 8, 64, HALF, HALF, 4, marks=pytest.mark.gpu),  # a token's heads lie in two tiles of columns
     ],
 )
 def test_drafts_attend_causally_at_lengths_that_the_plan_did_not_know(

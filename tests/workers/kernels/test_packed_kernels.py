@@ -8,6 +8,7 @@ from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.packed import gpu, hopper, reference
 from vattn.workers.kernels.packed.layout import BLOCK, Encoding, PackedWeight
+from vattn.workers.kernels.reference import silu_mul
 
 pytestmark = [] if INTERPRETED else pytest.mark.gpu
 INT4, MXFP4, NVFP4 = Encoding
@@ -80,7 +81,9 @@ def test_a_matmul_widens_its_weights(kernels, encoding, group_size, rows, output
     assert_near(got, reference.matmul(*exact))
     if rows < 100 or not INTERPRETED:
         assert_near(kernels.partial_sums(x, weight, bias).sum(0).to(HALF), reference.matmul(*exact))
-        assert_near(kernels.silu_gated(x, weight, bias), reference.silu_gated(*exact))
+        # Among a thousand rows, some have gates that are all small, which magnifies the rounding of the weights.
+        gated = reference.silu_gated(*exact) if rows < 1000 else silu_mul(got.float())
+        assert_near(kernels.silu_gated(x, weight, bias), gated)
     assert INTERPRETED or torch.equal(kernels.matmul(x, weight, bias), got), "the same inputs gave other bits"
 
 

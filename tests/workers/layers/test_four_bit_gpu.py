@@ -25,10 +25,10 @@ def test_packed_weights_are_as_close_to_float32_as_widened_ones_also_after_sleep
     shape = SHAPE | {"num_attention_heads": 4, "intermediate_size": 256, "moe_intermediate_size": 128}
     source, folder, twin = Path(save_family(tmp_path / "model", family, **shape)), tmp_path / form, tmp_path / "twin"
     save_four_bit(source, form, folder, twin)
-    prompts, launches, launch = random_prompts([100, 5, 20]), [], gpu._launch
+    prompts, launches, launch = random_prompts([100, 5, 20]), [], gpu.in_order
     with LLM(folder, device="cpu", dtype="bfloat16", **SMALL) as llm:
         allowed = errors(str(twin), answers(llm, prompts))
-    monkeypatch.setattr(gpu, "_launch", lambda x, *more: launches.append(len(x)) or launch(x, *more))
+    monkeypatch.setattr(gpu, "in_order", lambda x, *more: launches.append(len(x)) or launch(x, *more))
     with LLM(folder, **ON_GPU | {"dtype": dtype, "max_num_batched_tokens": 16}) as llm:  # so one tile is compiled
         before = errors(str(twin), answers(llm, prompts))
         monkeypatch.delattr(Graphs, "_capture")

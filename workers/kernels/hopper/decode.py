@@ -21,11 +21,16 @@ class Waits(IntEnum):
     NOTHING = 2
 
 
-def supports(heads: int, dtype: torch.dtype, keys: Tensor) -> bool:
-    """A token's heads must be large enough to read efficiently, and must divide evenly among the blocks."""
+def supports(heads: int, dtype: torch.dtype, keys: Tensor, max_run: int = 1) -> bool:
+    """A token's heads must be large enough to read efficiently, and must divide evenly among the blocks.
+
+    The registers hold 8 queries for each KV head, or 16 if a block has at most 8 KV heads and they are not too long.
+    """
     (kv_heads, dim), parts = keys.shape[2:], _parts(keys)
+    max_queries = 16 if dim <= 128 and kv_heads <= 8 * parts else 8
     fits = kv_heads * dim * keys.element_size() >= 1024 and kv_heads % parts == 0 and kv_heads <= 16 * parts
-    return fits and parts <= 4 and dim in (64, 128, 256) and heads <= 8 * kv_heads and dtype in PTX_TYPES
+    fits &= parts <= 4 and dim in (64, 128, 256) and dtype in PTX_TYPES
+    return fits and max_run * heads <= (max_queries if max_run > 1 else 8) * kv_heads
 
 
 def _parts(keys: Tensor) -> int:
@@ -44,6 +49,7 @@ def _kernel(
     scale: float,
     adjusts_scores: bool,
     parts: int = 1,
+    max_run: int = 1,
 ) -> Kernel:
     macros = dtype_macros(dtype, stored) | {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "SCALE": f"{scale}f"}
     stage_bytes = TILE * (2 * kv_heads // parts * dim * stored.itemsize + SWIZZLE_BYTES)
@@ -51,15 +57,17 @@ def _kernel(
         "decode",
         32 * kv_heads // parts + 32,
         stage_bytes,
-        macros | {"PARTS": parts, "SLOT_TOKENS": tokens, "ADJUSTS_SCORES": int(adjusts_scores)},
+        macros | {"PARTS": parts, "MAX_RUN": max_run, "SLOT_TOKENS": tokens, "ADJUSTS_SCORES": int(adjusts_scores)},
     )
 
 
 class DecodeAttention:
-    def __init__(self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float, adjusts_scores: bool) -> None:
-        """`dtype` is the queries', and `scale` is for the scores, as exponents of 2."""
+    def __init__(
+        self, heads: int, dtype: torch.dtype, keys: Tensor, scale: float, adjusts_scores: bool, max_run: int = 1
+    ) -> None:
+        """`dtype` is the queries', and `scale` is for the scores, as exponents of 2. `max_run` is for drafts."""
         self.parts = _parts(keys)  # the blocks for each partition
-        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale, adjusts_scores, self.parts)
+        self._kernel = _kernel(dtype, keys.dtype, heads, *keys.shape[1:], scale, adjusts_scores, self.parts, max_run)
         self._part_bytes = keys.shape[2:].numel() * keys.element_size() // self.parts
 
     def __call__(

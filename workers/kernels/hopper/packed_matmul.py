@@ -18,7 +18,15 @@ FEW_ROWS, MAX_ROWS = 32, 128
 WARPGROUP_CHANNELS, MAX_WARPGROUPS = 64, 4
 EXPERT_BOX_ROWS = 16  # in one copy of sorted rows, so x needs this many spare ones at its end
 MAX_SPLIT_K, MAX_ROWS_TO_SPLIT = 8, 512
-TUNING = {"SMALL_ROWS": 64, "SMALL_BATCH": 4, "LARGE_BATCH": 2, "SMALL_STYLE": 2, "LARGE_STYLE": 0}
+TUNING = {
+    "SMALL_ROWS": 64,
+    "SMALL_BATCH": 4,
+    "LARGE_BATCH": 2,
+    "SMALL_STYLE": 2,
+    "LARGE_STYLE": 0,
+    "MMA_ROWS": 16,
+    "DIAG": 0,
+}
 
 # What a tiling costs, in an SM's cycles. A warpgroup widens a block in the first, but can start one only so often.
 WIDENING_CYCLES, MIN_BLOCK_CYCLES = 200, 450
