@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from vattn.kvmem import arena
 from vattn.kvmem.backends.devices import open_backend
+from vattn.kvmem.geometry import round_up
 from vattn.kvmem.sizes import format_size
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
@@ -49,6 +51,8 @@ def footprint_of(name: str, config: EngineConfig, worker: WorkerConfig) -> Footp
     """It is an estimate, made from the model's config."""
     devices = ["cpu"] if worker.device == "cpu" else [f"cuda:{number}" for number in gpus_of(config)]
     weights, _ = weight_bytes(worker, config.workers_per_engine)
+    if worker.device != "cpu":
+        weights = round_up(weights, arena.PAGE)
     longest = cache_sizes(worker, config.tensor_parallel_size).longest_request
     longest = min(longest, worker.kv_cache_memory or longest)
     share = config.gpu_memory_utilization or DEFAULT_GPU_SHARE
