@@ -100,10 +100,10 @@ def test_a_dry_run_says_how_many_models_are_awake_at_a_time(capsys):
     out = dry_run("--max-awake-weights", "40GiB", "--max-host-weights", "0")
     rows = dict(re.findall(r"^  (\S.*?)  +(.*)$", out, re.MULTILINE))
     assert "\nb: Memory of one worker on a GPU\n" in out
-    assert rows["weights on cuda:0"] == "about 44.87 GiB, of 3 of the models"
+    assert rows["weights on cuda:0"] == "about 44.91 GiB, of 3 of the models"
     assert rows["awake on cuda:0"] == "2 at a time, in 40 GiB"
-    assert rows["host memory for weights"] == "at most 0 B; a copy of all takes about 44.87 GiB"
-    with pytest.raises(ConfigError, match=r"weights of a take 14\.96 GiB, and --max-awake-weights is 10 GiB"):
+    assert rows["host memory for weights"] == "at most 0 B; a copy of all takes about 44.91 GiB"
+    with pytest.raises(ConfigError, match=r"weights of a take 14\.97 GiB, and --max-awake-weights is 10 GiB"):
         dry_run("--max-awake-weights", "10GiB")
 
 
