@@ -25,9 +25,6 @@ constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
 constexpr int PANEL_BYTES = TILE * 128;  // a tile is laid out in panels, each with 128 bytes of every token
 constexpr int TILE_BYTES = TILE * HEAD_BYTES, UPCAST_TILE_BYTES = TILE * DIM * 2;
 constexpr int STAGE_BYTES = 2 * TILE_BYTES + (FP8 ? UPCAST_TILE_BYTES : 0);
-// With heads of 64 the softmax takes longer than the matmuls, and there are registers for a second P. So a warpgroup
-// begins its softmax as soon as it has the scores, while it still multiplies the last P by V.
-constexpr bool EARLY_SOFTMAX = DIM == 64;
 constexpr int WORK_ROWS = 256, KV_BYTES = 2 * HEAD_BYTES;
 
 #include "softmax.cuh"
@@ -206,45 +203,30 @@ INLINE void consumer(const WorkTile& work, int kv_heads, int window, const u32* 
     stages.pipeline(V).consumer_wait(n);
     if (tile + 1 < work.end_tile) stages.pipeline(K).consumer_wait(n + 1);
   };
-  const auto softmax_step = [&](int tile, bool is_first, u32(&p)[TILE / 4]) {
+  const auto softmax_step = [&](int tile, bool is_first) {
     if (SOFTCAP > 0) softmax.cap(scores, SOFTCAP);
     if (tile * TILE + TILE - 1 > min_position || max_position - tile * TILE >= window)
       softmax.mask(scores, tile * TILE);
-    softmax.update(scores, p, acc, is_first, EARLY_SOFTMAX && !is_first);
+    softmax.update(scores, p, acc, is_first);
   };
 
   stages.pipeline(K).consumer_wait(n);
   wgmma_fence(), gemm_qk(n), wgmma_commit();
   wgmma_wait<0>(scores);
   release(n, K);
-  softmax_step(work.first_tile, true, p);
+  softmax_step(work.first_tile, true);
   wait_for_next_turn_inputs(work.first_tile);
   for (int tile = work.first_tile + 1; tile < work.end_tile; ++tile) {
     ++n;
     wait_turn(warpgroup);
-    wgmma_fence(), gemm_qk(n);
-    if (EARLY_SOFTMAX) wgmma_commit();
-    gemm_pv(n - 1), wgmma_commit();
+    wgmma_fence(), gemm_qk(n), gemm_pv(n - 1), wgmma_commit();
     end_turn(warpgroup);
     // Waiting costs nothing here, as the warp must wait for its wgmmas anyway. But with only two stages, those copies
     // have just begun.
     if (STAGES > 2) wait_for_next_turn_inputs(tile);
-    if (EARLY_SOFTMAX) {
-      u32 next_p[TILE / 4];
-      wgmma_wait<1>(scores);
-      release(n, K);
-      softmax_step(tile, false, next_p);
-      wgmma_wait<0>(acc);
-      release(n - 1, V);
-      // ptxas would optimise a plain copy away, find P written under a running wgmma, and then serialise all of them.
-      const u32 zero = u32(window) >> 31;
-#pragma unroll
-      for (int i = 0; i < TILE / 4; ++i) p[i] = next_p[i] + zero;
-    } else {
-      wgmma_wait<0>(scores), fence_operand(acc);
-      release(n, K), release(n - 1, V);
-      softmax_step(tile, false, p);
-    }
+    wgmma_wait<0>(scores), fence_operand(acc);
+    release(n, K), release(n - 1, V);
+    softmax_step(tile, false);
     if (STAGES <= 2) wait_for_next_turn_inputs(tile);
   }
   if (work.end_tile * TILE > work.length) zero_tail(work.length % TILE, stages.address(n, V), warpgroup);

@@ -56,14 +56,11 @@ struct Softmax {
     return {sums[0], sums[1]};
   }
 
-  // If `is_accumulating`, a wgmma into `acc` may still be running, and only a rescale waits for it.
   template <int SIZE>
-  INLINE void update(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4], float (&acc)[SIZE], bool is_first,
-                     bool is_accumulating = false) {
+  INLINE void update(const float (&scores)[TILE / 2], u32 (&p)[TILE / 4], float (&acc)[SIZE], bool is_first) {
     float2 sums;
     if (!is_first) sums = exponentiate(scores, p);
     if (is_first || __any_sync(~0u, sums.x + sums.y > RESCALE_THRESHOLD)) {
-      if (is_accumulating) wgmma_wait<0>(acc);
       rescale(scores, acc);
       sums = exponentiate(scores, p);
     }

@@ -108,8 +108,8 @@ INLINE int loaded_steps(const Work& work, int first) {
 }
 
 // A warp loads the tile that begins at the work's token `first`. TMA copies the whole groups, at which the blocks of a
-// cluster take turns. It cannot copy the last few tokens, since what follows them may be unmapped. A box that lies
-// partly out of bounds is no way out: with a map whose first address is unmapped, such a copy faults.
+// cluster take turns. It cannot copy the last few tokens, since what follows them may be unmapped. Its zero fill for
+// a box that is partly out of bounds is unsafe too: that copy can fault if the map's first address is unmapped.
 template <typename Work>
 INLINE void load_tile(CacheTensor cache, const Work& work, int first, SharedMemory smem, u32 n) {
   const int whole_groups = min(work.tokens - first, TILE) / 8, groups = 2 * loaded_steps(work, first);

@@ -28,7 +28,6 @@ from vattn.workers.kernels.triton_ops.pdl import pdl_options
 from vattn.workers.transfer import Ints
 
 MAX_LATENT_HEADS = 32  # for one program, whose registers must hold their outputs
-WIDE_TILE = 32  # csrc/wide_decode.cu takes segments of any length, so its work is cut more finely than it reads
 # Under a window of up to this many tokens, splitting a request costs more than it saves once there are this many.
 MAX_UNSPLIT_WINDOW, MIN_UNSPLIT_REQUESTS = 128, 32
 
@@ -91,7 +90,9 @@ class SplitKvDecode:
         ):
             self._wide = wide_attention.WideDecode(heads, keys)
             partitions = max(num_sms // self._wide.parts, 1)
-            self._grid = self._prefix_grid = DecodeGrid(partitions, WIDE_TILE, partitions, self._wide.prefix_requests)
+            self._grid = self._prefix_grid = DecodeGrid(
+                partitions, wide_attention.TILE, partitions, self._wide.prefix_requests
+            )
         self._plans = DecodePlans(self._grid)
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 

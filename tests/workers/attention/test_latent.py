@@ -138,7 +138,7 @@ def test_a_step_in_a_graph_is_never_expanded():
 @pytest.mark.parametrize(("latent", "heads"), [(GLM, 20), (DEEPSEEK, 16)])
 @pytest.mark.parametrize(
     ("counts", "lengths", "passes"),
-    [([1400, 3, 257, 1, 1], [1400, 40, 1001, 5000, 1], 1), ([1500, 1], [40_001, 77], 2), ([9, 1], [3000, 5], 0)],
+    [([1400, 3, 257, 1, 1], [1400, 40, 1001, 5000, 1], 1), ([900, 1], [33_001, 77], 2), ([9, 1], [3000, 5], 0)],
 )
 def test_real_sizes_on_a_gpu(latent, heads, counts, lengths, passes):
     from vattn.workers.attention.decode import SplitKvDecode

@@ -241,6 +241,8 @@ def merge_kernel(
     """
     head, merge = tl.program_id(0), merges + tl.program_id(1) * 3
     row, first_partial, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    if sinks is not None:  # it comes from memory, so it is loaded before the wait
+        sink = tl.load(sinks + head) * LOG2_E
     pdl_launch_and_wait(USE_PDL)
     if count > 0:
         d = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
@@ -257,5 +259,5 @@ def merge_kernel(
             max_lse, total = new_max, total * rescale + tl.sum(weights)
             acc = acc * rescale + tl.sum(partials * weights[:, None], 0)
         if sinks is not None:
-            total += tl.exp2(tl.load(sinks + head) * LOG2_E - max_lse)
+            total += tl.exp2(sink - max_lse)
         tl.store(out + (row * HEADS + head) * DIM + d, acc / total, d < DIM)
