@@ -49,7 +49,7 @@ ONE_TOKEN = Matvec(1, MatvecTile(4, 4), MatvecTile(4, 4))  # for 16 bits
 TILES_HOPPER: dict[float, Tiles] = {  # for plain experts in 16 bits
     0: ONE_TOKEN,
     32: Sorted(ExpertTile(64, 1), ExpertTile(64, 1)),
-    math.inf: Sorted(ExpertTile(160, 2), ExpertTile(160, 2)),
+    math.inf: Sorted(ExpertTile(176, 2), ExpertTile(176, 2)),
 }
 TILES_16_BIT: dict[float, Tiles] = {
     0: ONE_TOKEN,
