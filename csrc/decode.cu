@@ -22,7 +22,7 @@
 
 constexpr int TILE = 16, GROUP = HEADS / KV_HEADS;  // tokens in a stage, and query heads for each KV head
 constexpr int HEAD_BYTES = FP8 ? DIM : 2 * DIM;
-constexpr int WARPS = KV_HEADS / PARTS;           // the consumers, one for each of the block's KV heads
+constexpr int WARPS = KV_HEADS / PARTS;          // the consumers, one for each of the block's KV heads
 constexpr int TOKEN_BYTES = WARPS * HEAD_BYTES;  // of K, and again of V
 // In a stage, a token has its K, its V and 128 bytes of padding, with which the swizzle puts eight tokens in different
 // banks. 16 bytes of padding would do that with no swizzle, but copies are slower unless they are aligned to 128 bytes.
@@ -186,7 +186,8 @@ struct Columns {
     for (int j = 0; j < 2; ++j) {
       for (int offset = 4; offset < 32; offset *= 2) row_sum[j] += __shfl_xor_sync(~0u, row_sum[j], offset);
       const int nth = column(j) / GROUP, head = kv_head * GROUP + column(j) % GROUP;
-      const int place = (segment.partial < 0 ? segment.row + nth : segment.partial + nth * segment.partials) * HEADS + head;
+      const int place =
+          (segment.partial < 0 ? segment.row + nth : segment.partial + nth * segment.partials) * HEADS + head;
       if (nth >= segment.queries) continue;
       if (segment.partial >= 0 && lane < 4) partial_lse[place] = row_max[j] + __log2f(row_sum[j]);
       if (ADJUSTS_SCORES && sinks && segment.partial < 0) row_sum[j] += fast_exp2(sinks[head] * LOG2_E - row_max[j]);

@@ -98,29 +98,33 @@ INLINE void load_x(const TensorMap& x, const Params& params, const TileScheduler
   u32 n = 0;
   for_each_tile(params, scheduler, [&](WorkTile tile, int split) {
     const int boxes = (tile.rows + params.box_rows - 1) / params.box_rows, end = params.first_block(split + 1);
-    const int from = params.x_rows && lane < boxes ? __ldcg(params.x_rows + tile.first_pair + row) : tile.first_pair + row;
+    const int from =
+        params.x_rows && lane < boxes ? __ldcg(params.x_rows + tile.first_pair + row) : tile.first_pair + row;
     for (int block = params.first_block(split); block < end; ++block, ++n) {
       const u32 to = smem + n % STAGES * STAGE_BYTES + X_OFFSET + row * 128;
       pipeline.producer_acquire(n);
       if (lane == 0) pipeline.producer_expect(n, boxes * params.box_rows * 256);
       __syncwarp();
       for (int panel = 0; panel < 2 && lane < boxes; ++panel)
-        tma_load(to + panel * PANEL_BYTES, x, (2 * block + panel) * 128, from, pipeline.full_barrier(n), evict_normal());
+        tma_load(to + panel * PANEL_BYTES, x, (2 * block + panel) * 128, from, pipeline.full_barrier(n),
+                 evict_normal());
       __syncwarp();
     }
   });
 }
 
-#define PAIR_OPERATION(name)                                                 \
-  INLINE u32 name##_pairs(u32 a, u32 b) {                                    \
-    asm(#name ".rn." DTYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b));             \
-    return a;                                                                \
+#define PAIR_OPERATION(name)                                     \
+  INLINE u32 name##_pairs(u32 a, u32 b) {                        \
+    asm(#name ".rn." DTYPE "x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a;                                                    \
   }
 PAIR_OPERATION(add)
 PAIR_OPERATION(sub)
 PAIR_OPERATION(mul)
 
 // Widens the codes of one channel. The codes' bits are put in a float's places, as in packed/widen.py.
+// Unless SCALED, the numbers lack their group's scale.
+template <bool SCALED>
 struct Widener {
   // In this power of two, the mantissa's last bit counts 1.
   static constexpr u32 POWER = DTYPE[0] == 'b' ? 0x43004300 : 0x64006400;
@@ -129,7 +133,9 @@ struct Widener {
   // Call this before each step of a block, with the address of the channel's first entry.
   INLINE void prepare(int step, u32 entries) {
     if (16 * step % ENTRY_COLUMNS == 0)
-      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(entry) : "r"(entries + 16 * step / ENTRY_COLUMNS * 4 * MAX_CHANNELS));
+      asm volatile("ld.shared.b32 %0, [%1];"
+                   : "=r"(entry)
+                   : "r"(entries + 16 * step / ENTRY_COLUMNS * 4 * MAX_CHANNELS));
     if (16 * step % GROUP_SIZE) return;
     if (ENCODING == INT4) {
       factor = __byte_perm(entry, 0, 0x1010), offset = add_pairs(__byte_perm(entry, 0, 0x3232), POWER);
@@ -146,7 +152,8 @@ struct Widener {
     if (ENCODING == INT4) {
       u32 number;  // the compiler would use two instructions for the two constants
       asm("lop3.b32 %0, %1, 0xf000f, %2, 0xea;" : "=r"(number) : "r"(words >> 4 * quarter), "r"(POWER));
-      return mul_pairs(sub_pairs(number, offset), factor);
+      number = sub_pairs(number, offset);
+      return SCALED ? mul_pairs(number, factor) : number;
     }
     // One multiplication copies the code to the sign's place and the magnitude's, which lie apart.
     const int low = quarter % 2 * 4;
@@ -202,95 +209,94 @@ INLINE void load_matrices(u32 (&four)[4], u32 address) {
                : "memory");
 }
 
-template <int ROWS>
-INLINE void wgmma(float (&acc)[ROWS / 2], const u32 (&a)[4], u64 b) {
-  WGMMA(a, b, 1);
+// One warp's 16 channels of a block. It gives the A operand of each step in turn.
+template <bool SCALED>
+struct WarpBlock {
+  u32 words[2][4], entries;
+  Widener<SCALED> channels[2];
+
+  INLINE WarpBlock(u32 stage, int warp) {
+    // ldmatrix takes the address of one row from each lane. One load has the words of the even steps, or of the odd.
+    const u32 lane = threadIdx.x % 32, slot = channel_slot(warp, lane % 16);
+    const u32 offset = slot / 2 * 128 + ((slot % 2 * 4 + lane / 16) ^ slot / 2 % 8) * 16;
+    load_matrices(words[0], stage + offset), load_matrices(words[1], stage + (offset ^ 32));
+    entries = stage + SCALES_OFFSET + 4 * channel_slot(warp, lane / 4);
+  }
+
+  INLINE void widen(int step, u32 (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < 2) channels[i].prepare(step, entries + 4 * i * channel_slot(0, 8));
+      a[i] = channels[i % 2](words[step % 2][i], step / 2);
+    }
+  }
+};
+
+// These two add the product of a stage to `acc`, or unless SCALED, write it there. For eight rows, mma is the faster,
+// since a warp then waits for no other.
+template <bool SCALED>
+INLINE void multiply_with_mma(WarpBlock<SCALED>& weights, u32 stage, float (&acc)[4]) {
+  const u32 lane = threadIdx.x % 32, offset = lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+  float sums[2][4] = {};  // the MMAs alternate between two accumulators
+#pragma unroll
+  for (int step = 0; step < STEPS; step += 2) {
+    u32 a[2][4], x[4];
+    weights.widen(step, a[0]), weights.widen(step + 1, a[1]);
+    load_matrices(x, stage + X_OFFSET + step / 4 * PANEL_BYTES + (offset ^ step % 4 * 32));
+    mma(sums[0], a[0], x[0], x[1]), mma(sums[1], a[1], x[2], x[3]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) acc[i] = (SCALED ? acc[i] + sums[0][i] : sums[0][i]) + sums[1][i];
+  __syncwarp();
+}
+
+// With up to 64 rows, the registers allow a batch of steps to be widened while the one before it is multiplied. No
+// wgmma may be left in flight at the end, or the compiler makes every one wait for the one before.
+template <int ROWS, bool SCALED>
+INLINE void multiply_with_wgmma(WarpBlock<SCALED>& weights, u32 stage, float (&acc)[ROWS / 2]) {
+  constexpr int BATCH = ROWS <= 64 ? 4 : 2;
+  const u64 b = smem_descriptor(stage + X_OFFSET);
+#pragma unroll
+  for (int first = 0; first < STEPS; first += BATCH) {
+    u32 a[BATCH][4];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      weights.widen(first + i, a[i]);
+#pragma unroll
+      for (u32& pair : a[i]) asm volatile("" : "+r"(pair));  // or the compiler may widen after the fence
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int step = first; step < first + BATCH; ++step) {
+      WGMMA(a[step - first], b + step / 4 * PANEL_BYTES / 16 + step % 4 * 2, int(SCALED || step > 0));
+    }
+    wgmma_commit();
+    if (ROWS > 64 || first + BATCH == STEPS) wgmma_wait<0>(acc);
+  }
 }
 
 // Runs the tile with the fewest ROWS that hold it. What lies in a stage beyond its rows is multiplied, but not stored.
 template <int ROWS = 8>
 INLINE void multiply(const Params& params, WorkTile tile, int split, u32 smem, Pipeline<STAGES> pipeline, u32& n) {
   if constexpr (ROWS < MAX_ROWS)
-    if (tile.rows > ROWS) return multiply<ROWS / 16 * 16 + 16>(params, tile, split, smem, pipeline, n);
-  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  // ldmatrix takes the address of one row from each lane. It reads the two channels' words for a pair of steps.
-  const u32 slot = channel_slot(warp, lane % 16);
-  const u32 words_at = slot / 2 * 128 + ((slot % 2 * 4 + lane / 16) ^ slot / 2 % 8) * 16;
-  const u32 entries_at = SCALES_OFFSET + 4 * channel_slot(warp, lane / 4);
-  const int blocks = params.first_block(split + 1) - params.first_block(split);
-  constexpr int STYLE = ROWS <= SMALL_ROWS ? SMALL_STYLE : LARGE_STYLE;
-  const u32 x_at = lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
-  float acc[ROWS / 2] = {}, sums[ROWS <= MMA_ROWS ? ROWS / 8 : 1][2][4] = {};
+    if (tile.rows > ROWS) return multiply<ROWS + (ROWS < 32 ? 8 : 16)>(params, tile, split, smem, pipeline, n);
+  // Widening takes most of the time. If a block is one group, a few rows' sums are cheaper to scale than its weights.
+  constexpr bool SCALED = GROUP_SIZE < 16 * STEPS || ROWS > 32;
+  const int warp = uniform(threadIdx.x / 32), blocks = params.first_block(split + 1) - params.first_block(split);
+  float acc[ROWS / 2] = {}, scaled_sums[ROWS / 2] = {};
   for (int block = 0; block < blocks; ++block, ++n) {
     const u32 stage = smem + n % STAGES * STAGE_BYTES;
-    const u64 b = smem_descriptor(stage + X_OFFSET);
     pipeline.consumer_wait(n);
-    u32 words[2][4];
+    WarpBlock<SCALED> weights(stage, warp);
+    if constexpr (ROWS == 8) multiply_with_mma(weights, stage, acc);
+    else multiply_with_wgmma<ROWS>(weights, stage, acc);
+    if (threadIdx.x % 32 == 0) pipeline.consumer_release(n);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) load_matrices(words[i], stage + (words_at ^ 32 * i));
-    Widener widen[2];
-    const auto widen_step = [&](int step, u32 (&a)[4]) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < 2) widen[i].prepare(step, stage + entries_at + 4 * i * channel_slot(0, 8));
-        a[i] = DIAG & 1 ? words[step % 2][i] : widen[i % 2](words[step % 2][i], step / 2);
-      }
-    };
-    if constexpr (DIAG & 4) {
-      if (lane == 0) pipeline.consumer_release(n);
-      continue;
-    }
-    if constexpr (ROWS <= MMA_ROWS) {
-#pragma unroll
-      for (int step = 0; step < STEPS; step += 2) {
-        u32 a[2][4];
-        widen_step(step, a[0]), widen_step(step + 1, a[1]);
-#pragma unroll
-        for (int eight = 0; eight < ROWS / 8; ++eight) {
-          u32 x[4];
-          load_matrices(x, stage + X_OFFSET + step / 4 * PANEL_BYTES + eight * 1024 + (x_at ^ step % 4 * 32));
-          mma(sums[eight][0], a[0], x[0], x[1]), mma(sums[eight][1], a[1], x[2], x[3]);
-        }
-      }
-      __syncwarp();
-      if (lane == 0) pipeline.consumer_release(n);
-      continue;
-    }
-    // A batch of steps is widened while the one before it is multiplied.
-    constexpr int BATCH = ROWS <= SMALL_ROWS ? SMALL_BATCH : LARGE_BATCH;
-#pragma unroll
-    for (int first = 0; first < STEPS; first += BATCH) {
-      u32 a[BATCH][4];
-#pragma unroll
-      for (int step = first; step < first + BATCH; ++step) {
-        widen_step(step, a[step - first]);
-#pragma unroll
-        for (u32& pair : a[step - first]) asm volatile("" : "+r"(pair));  // or the compiler may widen after the fence
-      }
-      if constexpr (STYLE == 1) {
-        wgmma_wait<0>();
-        if (first == 0 && block > 0 && lane == 0) pipeline.consumer_release(n - 1);
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int step = first; step < first + BATCH; ++step)
-        wgmma<ROWS>(acc, a[step - first], b + step / 4 * PANEL_BYTES / 16 + step % 4 * 2);
-      wgmma_commit();
-      if constexpr (STYLE != 1) {
-        if (STYLE == 2 && first + BATCH < STEPS) wgmma_wait<1>();
-        else wgmma_wait<0>(acc);
-      }
-    }
-    if (STYLE != 1 && lane == 0) pipeline.consumer_release(n);
+    for (int i = 0; !SCALED && i < ROWS / 2; ++i)
+      scaled_sums[i] += acc[i] * unpack(weights.channels[i / 2 % 2].entry).x;
   }
-  if constexpr (ROWS <= MMA_ROWS) {
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i) acc[i] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
-  } else if constexpr (STYLE == 1) {
-    wgmma_wait<0>(acc);
-    if (lane == 0) pipeline.consumer_release(n - 1);
-  }
-  epilogue<ROWS>(params, tile, split, warp, acc);
+  if constexpr (SCALED) epilogue<ROWS>(params, tile, split, warp, acc);
+  else epilogue<ROWS>(params, tile, split, warp, scaled_sums);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1)
@@ -299,8 +305,9 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 128, 1)
                   unsigned short* out, int rows_or_experts, int channels, int k_blocks, int warpgroups, int box_rows,
                   int split_k, int row_stride, int split_stride, float limit) {
   __shared__ int block_ends[MAX_EXPERTS ? MAX_EXPERTS : 1];
-  const Params params{scales,   channel_scales, bias,     x_rows,  ranges,     out,          rows_or_experts, channels,
-                      k_blocks, warpgroups,     box_rows, split_k, row_stride, split_stride, limit};
+  const Params params{scales,   channel_scales,  bias,       x_rows,       ranges,
+                      out,      rows_or_experts, channels,   k_blocks,     warpgroups,
+                      box_rows, split_k,         row_stride, split_stride, limit};
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
   const TileScheduler scheduler{ranges, block_ends, rows_or_experts, params.width(), params.tile_outputs()};

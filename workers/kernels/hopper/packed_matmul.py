@@ -18,18 +18,10 @@ FEW_ROWS, MAX_ROWS = 32, 128
 WARPGROUP_CHANNELS, MAX_WARPGROUPS = 64, 4
 EXPERT_BOX_ROWS = 16  # in one copy of sorted rows, so x needs this many spare ones at its end
 MAX_SPLIT_K, MAX_ROWS_TO_SPLIT = 8, 512
-TUNING = {
-    "SMALL_ROWS": 64,
-    "SMALL_BATCH": 4,
-    "LARGE_BATCH": 2,
-    "SMALL_STYLE": 2,
-    "LARGE_STYLE": 0,
-    "MMA_ROWS": 16,
-    "DIAG": 0,
-}
 
-# What a tiling costs, in an SM's cycles. A warpgroup widens a block in the first, but can start one only so often.
-WIDENING_CYCLES, MIN_BLOCK_CYCLES = 200, 450
+# What a tiling costs, in an SM's cycles, as fitted to times on an H200. A block of columns takes the first pair, and the
+# second for each warpgroup. A pair is a constant, and what each row adds to it.
+BLOCK_CYCLES, WARPGROUP_CYCLES = (210, 3), (170, 2.3)
 TILE_CYCLES = 1000  # to fill the pipeline and to store the results
 L2_BYTES_PER_CYCLE = 30
 
@@ -54,7 +46,7 @@ def _kernels(
     def kernel(rows: int) -> Kernel:
         channels = MAX_WARPGROUPS * WARPGROUP_CHANNELS
         stage_bytes = BLOCK * (channels * (4 * group_size + encoding.bits_for_group) // (8 * group_size) + 2 * rows)
-        macros = dtype_macros(dtype, dtype) | wgmma_macro_by_rows(dtype, [8, *range(16, rows + 1, 16)], True) | TUNING
+        macros = dtype_macros(dtype, dtype) | wgmma_macro_by_rows(dtype, [24, *range(16, rows + 1, 16)], True)
         macros |= {"ENCODING": encoding.name, "GROUP_SIZE": group_size, "ACTIVATION": activation.upper()}
         macros |= {"MAX_ROWS": rows, "MAX_EXPERTS": experts, "STAGE_BYTES": stage_bytes}
         return Kernel("packed_matmul", 128 * (MAX_WARPGROUPS + 1), stage_bytes, macros, MAX_SHARED_BYTES - 4 * experts)
@@ -64,10 +56,12 @@ def _kernels(
 
 def _cycles(tiling: Tiling, tiles_m: int, channels: int, k_blocks: int, sms: int) -> float:
     warpgroups, rows, split_k = tiling
-    tile_channels, padded_rows = WARPGROUP_CHANNELS * warpgroups, -(-rows // 16) * 16
-    waves = -(-tiles_m * -(-channels // tile_channels) * split_k // sms)
-    loading = BLOCK * (tile_channels / 2 + 2 * rows) / L2_BYTES_PER_CYCLE
-    block = max(warpgroups * max(WIDENING_CYCLES, 4 * padded_rows), MIN_BLOCK_CYCLES, loading)
+    waves, padded_rows = (
+        -(-tiles_m * -(-channels // (WARPGROUP_CHANNELS * warpgroups)) * split_k // sms),
+        -(-rows // 16) * 16,
+    )
+    shared, each = (constant + for_row * padded_rows for constant, for_row in (BLOCK_CYCLES, WARPGROUP_CYCLES))
+    block = shared + warpgroups * each
     partial_sums = 4 * split_k * tiles_m * rows * channels / (sms * L2_BYTES_PER_CYCLE)  # written, and read again
     return waves * (-(-k_blocks // split_k) * block + TILE_CYCLES) + partial_sums
 
@@ -92,12 +86,11 @@ def dense_tiling(rows: int, channels: int, k_blocks: int, sms: int, split_cycles
 
 
 @functools.lru_cache(4096)
-def expert_tiling(pairs: int, experts: int, channels: int, k_blocks: int, sms: int) -> Tiling:
-    """For pairs that spread evenly. Its rows are the most that a tile may have."""
-    limit = FEW_ROWS if 4 * pairs <= FEW_ROWS * experts else MAX_ROWS
-    tiles_m = max(round(experts * (1 - (1 - 1 / experts) ** pairs)), -(-pairs // limit))
+def expert_tiling(max_rows: int, pairs: int, experts: int, channels: int, k_blocks: int, sms: int) -> Tiling:
+    """For pairs that spread evenly. `max_rows` is FEW_ROWS or MAX_ROWS."""
+    tiles_m = max(round(experts * (1 - (1 - 1 / experts) ** pairs)), -(-pairs // max_rows))
     tilings = (Tiling(warpgroups, -(-pairs // tiles_m)) for warpgroups in _warpgroup_choices(channels))
-    return min(tilings, key=lambda tiling: _cycles(tiling, tiles_m, channels, k_blocks, sms))._replace(rows=limit)
+    return min(tilings, key=lambda tiling: _cycles(tiling, tiles_m, channels, k_blocks, sms))._replace(rows=max_rows)
 
 
 def _launch(

@@ -8,7 +8,7 @@ from torch import Tensor
 from vattn.workers.kernels.expert_mlp import PLAIN_MLP, ExpertMlp
 from vattn.workers.kernels.hopper import packed_matmul
 from vattn.workers.kernels.hopper.compiler import num_sms
-from vattn.workers.kernels.hopper.packed_matmul import EXPERT_BOX_ROWS, FEW_ROWS, Tiling
+from vattn.workers.kernels.hopper.packed_matmul import EXPERT_BOX_ROWS, FEW_ROWS, MAX_ROWS, Tiling
 from vattn.workers.kernels.packed import gpu
 from vattn.workers.kernels.packed.layout import BLOCK, PackedWeight
 from vattn.workers.kernels.triton_ops.moe.grouped import sum_pairs
@@ -16,6 +16,7 @@ from vattn.workers.kernels.triton_ops.moe.sorted_pairs import sort_pairs, sum_so
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
 MIN_ROWS_FOR_CUBLAS = 4096  # as in gpu.py
+MAX_TOKENS_TO_COPY_BY_ROW = 8  # With more, a launch that puts the pairs' rows in order pays for itself.
 SUM_CYCLES = 3000  # of a launch that only adds partial sums up
 
 
@@ -71,13 +72,15 @@ def fused_moe(
     if mlp.held or not all(each.order is None and packed_matmul.supports(each, x.dtype) for each in (gate_up, down)):
         return gpu.fused_moe(x, topk_ids, topk_weights, gate_up, down, residual, mlp)
     x, pairs, experts = x.contiguous(), topk_ids.numel(), len(down.values)
+    by_row = len(x) <= MAX_TOKENS_TO_COPY_BY_ROW
+    load = FEW_ROWS if by_row else MAX_ROWS, pairs, experts
     first, second = (
-        packed_matmul.expert_tiling(pairs, experts, each.outputs, each.columns // BLOCK, num_sms(x.device))
+        packed_matmul.expert_tiling(*load, each.outputs, each.columns // BLOCK, num_sms(x.device))
         for each in (gate_up, down)
     )
     ranges, tokens, places = sort_pairs(topk_ids, experts)
     inner, pair_outputs = x.new_empty(pairs + EXPERT_BOX_ROWS, down.inputs), x.new_empty(pairs, down.outputs)
-    inputs, rows = (x, tokens) if first.rows == FEW_ROWS else (gather_rows(x, tokens), None)
+    inputs, rows = (x, tokens) if by_row else (gather_rows(x, tokens), None)
     packed_matmul.experts_matmul(inputs, gate_up, mlp.gate_up_bias, mlp, ranges, rows, inner, first)
     packed_matmul.experts_matmul(inner, down, mlp.down_bias, None, ranges, None, pair_outputs, second)
     return sum_sorted(pair_outputs, places, topk_weights, residual)
