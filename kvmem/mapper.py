@@ -108,7 +108,8 @@ class Mapper:
         self._fences.append((plan.step - 1, before))
         fences = list(self._fences)
         ready = self._thread.submit(self._run, plan.now, fences) if plan.now else self._last
-        self._last = self._thread.submit(self._run, plan.ahead, fences, plan.pool_bytes)
+        if plan.now or plan.ahead or not self._has_settled_at(plan.pool_bytes):
+            self._last = self._thread.submit(self._run, plan.ahead, fences, plan.pool_bytes)
         if not self._background:
             ready = self._last
         waits = not ready.done()
@@ -139,6 +140,10 @@ class Mapper:
             self._thread.stop()
         if closed.done():
             closed.result()
+
+    def _has_settled_at(self, pool_bytes: int) -> bool:
+        """Whether the thread is idle, with a pool of this size. Most steps then need not wake it."""
+        return self._last.done() and not self._failure and self._last.result() == pool_bytes == self._pool.size
 
     def _close(self, last: Mark) -> None:
         try:

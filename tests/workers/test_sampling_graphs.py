@@ -23,6 +23,6 @@ def test_a_graph_samples_the_tokens_that_plain_launches_do(tiny, monkeypatch):
         launches, least_logits = [], sampler.least_logits
         monkeypatch.setattr(sampler, "least_logits", lambda *given: launches.append(1) or least_logits(*given))
         in_graphs, with_graphs = tokens(), len(launches)
-        monkeypatch.setattr(sampler, "MAX_GRAPH_ROWS", 0)
+        monkeypatch.setattr(sampler.Sampler, "max_graph_rows", 0)
         assert tokens() == in_graphs
         assert with_graphs < len(launches) / 4

@@ -93,7 +93,7 @@ class SplitKvDecode:
             self._grid = self._prefix_grid = DecodeGrid(
                 partitions, wide_attention.TILE, partitions, self._wide.prefix_requests
             )
-        self._plans = DecodePlans(self._grid)
+        self._plans = DecodePlans()
         self._side_stream = torch.cuda.Stream(keys.device) if keys.is_cuda else None
 
     def plan(
@@ -112,13 +112,13 @@ class SplitKvDecode:
         kernels can then overlap, the result has `reserve_sms`. Prefill must be given that, and be launched just before.
         """
         shared = not window and any(length >= self._prefix_grid.tile for length, _ in prefixes)
-        if not (shared or window or first_row or prefills):
-            return self._plans(req_ids, lengths, padded_requests)
-        grid = self._prefix_grid if shared else self._grid
+        grid, prefixes = (self._prefix_grid, prefixes) if shared else (self._grid, ())
         if self._hopper and window and window <= MAX_UNSPLIT_WINDOW and padded_requests >= MIN_UNSPLIT_REQUESTS:
             inputs = plan_unsplit(grid, req_ids, lengths, padded_requests, window, first_row)
+        elif first_row or prefills:
+            inputs = plan_decode(grid, req_ids, lengths, prefixes, padded_requests, window, first_row)
         else:
-            inputs = plan_decode(grid, req_ids, lengths, prefixes if shared else (), padded_requests, window, first_row)
+            inputs = self._plans(grid, req_ids, lengths, prefixes, padded_requests, window)
         if not prefills or not (self._wide or (self._hopper and not shared)):
             return inputs
         # Reserving SMs helps only while decode is bound by memory. With an FP8 cache, each SM is busy converting it.

@@ -96,24 +96,38 @@ def plan_unsplit(
 
 
 class DecodePlans:
-    """`plan_decode` for steps that only decode, with no window and no shared prefix.
+    """`plan_decode` for steps that only decode.
 
-    Until a request reaches a new tile, a step's plan is the last one with later ends. That costs the host much less.
+    Until a request reaches a new tile, a step's plan is the last one with later ends, and under a window with later
+    starts too. That costs the host much less.
     """
 
-    def __init__(self, grid: DecodeGrid) -> None:
-        self._grid = grid
+    def __init__(self) -> None:
         self._key: object = None
         self._inputs: DecodeInputs[Ints]
+        self._starts: Ints  # for each request, the first token of its window in that plan
+        self._rows: Ints  # for each segment, its request
         self._last_segments: Ints  # for each request, the index of its last segment
 
-    def __call__(self, req_ids: Ints, lengths: Ints, padded_requests: int) -> DecodeInputs[Ints]:
-        key = req_ids.tolist(), ((lengths - 1) // self._grid.tile).tolist(), padded_requests
+    def __call__(
+        self,
+        grid: DecodeGrid,
+        req_ids: Ints,
+        lengths: Ints,
+        prefixes: Sequence[SharedPrefix],
+        padded_requests: int,
+        window: int | None,
+    ) -> DecodeInputs[Ints]:
+        own = np.minimum(lengths, window) if window else lengths
+        sharing = [(length, rows.tolist()) for length, rows in prefixes]
+        key = grid, req_ids.tolist(), ((own - 1) // grid.tile).tolist(), sharing, padded_requests, window
         if key != self._key:
-            self._key, self._inputs = key, plan_decode(self._grid, req_ids, lengths, (), padded_requests)
-            rows = self._inputs.segments[: self._inputs.partition_starts[-1], 0]
-            self._last_segments = rows.searchsorted(np.arange(len(lengths)), "right") - 1
+            self._key, self._inputs = key, plan_decode(grid, req_ids, lengths, prefixes, padded_requests, window)
+            self._starts, self._rows = lengths - own, self._inputs.segments[: self._inputs.partition_starts[-1], 0]
+            self._last_segments = self._rows.searchsorted(np.arange(len(lengths)), "right") - 1
         segments = self._inputs.segments.copy()
+        if window:
+            segments[: len(self._rows), 2:4] += (lengths - own - self._starts)[self._rows, None]
         segments[self._last_segments, 3] = lengths
         return self._inputs._replace(segments=segments)
 

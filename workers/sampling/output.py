@@ -13,9 +13,11 @@ from vattn.workers.transfer import Ints
 
 
 class SampledRows(NamedTuple):
+    """The last two are views of the memory that the device is to fill."""
+
     rows: Ints  # of the batch
-    token_ids: Tensor
-    max_logits: Tensor  # a NaN or an infinity among a row's logits shows here
+    token_ids: np.ndarray
+    max_logits: np.ndarray  # a NaN or an infinity among a row's logits shows here
 
 
 class ScoredRow(NamedTuple):
@@ -42,8 +44,8 @@ class SamplerOutput:
         """Call it once the device has finished the step."""
         token_ids, finite = np.full(len(self.order), -1), np.ones(len(self.order), bool)
         for rows, tokens, max_logits in self.sampled:
-            token_ids[self.order[rows]] = tokens.numpy()
-            finite[self.order[rows]] = np.isfinite(max_logits.float().numpy())
+            token_ids[self.order[rows]] = tokens
+            finite[self.order[rows]] = np.isfinite(max_logits)
         if self.pooled:  # A pooling request ends with one token, which is only a placeholder.
             indices, vectors = self.order[self.pooled.rows], self.pooled.vectors.numpy()
             token_ids[indices], finite[indices] = 0, np.isfinite(vectors).all(1)

@@ -1,5 +1,6 @@
 """Samples a token for each request of a batch that has reached the end of its sequence."""
 
+import bisect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
@@ -21,7 +22,7 @@ SETTINGS = np.dtype(
     [("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("seed", "u8"), ("logprobs", "i4")]
 )
 RANDOM_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
-MAX_GRAPH_ROWS = 16  # a step of more rows takes long enough to hide the launches
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64)  # a step of more rows takes long enough to hide the launches
 
 
 class Replays(Protocol):
@@ -44,6 +45,8 @@ def noise_keys(seeds: np.ndarray, positions: Ints) -> Ints:
 
 
 class Sampler:
+    max_graph_rows = GRAPH_ROWS[-1]
+
     def __init__(
         self,
         logits: Callable[[Tensor], Tensor],
@@ -63,7 +66,7 @@ class Sampler:
         self._penalties = Penalties(vocab_size, self._device)
         self.graphs: Replays | None = None  # with these, sampling a few rows costs the host one launch
         # What a graph samples, and its rows' greatest logits. They share a tensor so that they cost one copy.
-        self._results = torch.empty(2, MAX_GRAPH_ROWS, dtype=torch.float64, device=self._device)
+        self._results = torch.empty(2, GRAPH_ROWS[-1], dtype=torch.float64, device=self._device)
         self.masks: Masks = {}  # for the step that is about to be sampled
         # By reqId: the prompt's positions that are yet to be scored, and how many of the most likely tokens to give.
         self._prompts: dict[int, tuple[range, int]] = {}
@@ -132,17 +135,21 @@ class Sampler:
 
         graphs = self._graphs_for(req_ids)
         if graphs and (buffer := graphs.buffer_of(hidden)) is not None:
+            size = GRAPH_ROWS[bisect.bisect_left(GRAPH_ROWS, len(rows))]
+            if size > len(rows):  # The padding repeats the last row, so it samples and stores that row's token again.
+                repeated = np.minimum(np.arange(size), len(rows) - 1)
+                arrays = tuple([each[repeated] for each in arrays])
 
             def choose_into_results(inputs: Sequence[Tensor]) -> None:
-                self._results[0, : len(rows)], self._results[1, : len(rows)] = choose(buffer, inputs)[:2]
+                self._results[0, :size], self._results[1, :size] = choose(buffer, inputs)[:2]
 
             graphs.replay(graph_name(settings), arrays, choose_into_results)
-            out.sampled.append(SampledRows(rows, *download(self._results)[:, : len(rows)]))
+            out.sampled.append(SampledRows(rows, *download(self._results).numpy()[:, : len(rows)]))
             return
         scored_index, *inputs = upload(self._device, scored, *arrays)
         tokens, max_logits, raw, logits = choose(hidden, inputs)
         self._penalties.record(req_ids, tokens)
-        out.sampled.append(SampledRows(rows, download(tokens), download(max_logits)))
+        out.sampled.append(SampledRows(rows, download(tokens).numpy(), download(max_logits.float()).numpy()))
         if len(scored):
             scores = self._score(raw, logits, tokens, scored_index, settings[scored])
             for nth, at in enumerate(scored):
@@ -152,7 +159,7 @@ class Sampler:
 
     def _graphs_for(self, req_ids: Ints) -> Replays | None:
         """The graphs, if these rows are few, and have no penalty, no mask and no log-probabilities."""
-        if not self.graphs or len(req_ids) > MAX_GRAPH_ROWS or self.masks or self._penalties.apply_to_any(req_ids):
+        if not self.graphs or len(req_ids) > self.max_graph_rows or self.masks or self._penalties.apply_to_any(req_ids):
             return None
         return None if (self._settings["logprobs"][req_ids] >= 0).any() else self.graphs
 

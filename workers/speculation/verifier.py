@@ -100,6 +100,7 @@ class _DraftPenalties(Penalties):
 
 
 class Verifier(Sampler):
+    max_graph_rows = 16  # It has a graph for each number of rows.
     _penalties: _DraftPenalties
 
     def __init__(

@@ -93,11 +93,12 @@ def test_prefill_reserves_sms_only_for_decoding_that_outlasts_it(rows, queries, 
     assert outlasts_prefill(np.full(rows, 1200), np.array([queries]), np.array([length]), window, 4) == want
 
 
-def test_a_plan_that_is_made_from_the_last_one_equals_a_fresh_one():
-    rng, grid = np.random.default_rng(0), DecodeGrid(partitions=12, tile=16)
-    plans = DecodePlans(grid)
+@pytest.mark.parametrize(("window", "shared"), [(None, 0), (None, 70), (1, 0), (100, 0), (128, 70)])
+def test_a_plan_that_is_made_from_the_last_one_equals_a_fresh_one(window, shared):
+    rng, grid, plans = np.random.default_rng(0), DecodeGrid(12, 16, prefix_programs=4, prefix_requests=2), DecodePlans()
     for count in 1, 2, 2, 5:
-        req_ids, lengths = rng.permutation(9)[:count], rng.integers(1, 300, count)
+        req_ids, lengths = rng.permutation(9)[:count], shared + rng.integers(1, 300, count)
         for step in range(40):
-            got, want = plans(req_ids, lengths + step, 8), plan_decode(grid, req_ids, lengths + step, (), 8)
-            np.testing.assert_equal(got, want)
+            prefixes = [SharedPrefix(shared, np.arange(step // 21, count))] if shared and count > 2 else []
+            arguments = grid, req_ids, lengths + step, prefixes, 8, window
+            np.testing.assert_equal(plans(*arguments), plan_decode(*arguments))

@@ -19,8 +19,8 @@ WARPGROUP_CHANNELS, MAX_WARPGROUPS = 64, 4
 EXPERT_BOX_ROWS = 16  # in one copy of sorted rows, so x needs this many spare ones at its end
 MAX_SPLIT_K, MAX_ROWS_TO_SPLIT = 8, 512
 
-# What a tiling costs, in an SM's cycles, as fitted to times on an H200. A block of columns takes the first pair, and the
-# second for each warpgroup. A pair is a constant, and what each row adds to it.
+# What a tiling costs, in an SM's cycles, as fitted to times on an H200. A block of columns takes the first pair, and
+# the second for each warpgroup. A pair is a constant, and what each row adds to it.
 BLOCK_CYCLES, WARPGROUP_CYCLES = (210, 3), (170, 2.3)
 TILE_CYCLES = 1000  # to fill the pipeline and to store the results
 L2_BYTES_PER_CYCLE = 30

@@ -189,7 +189,8 @@ class PackedMatmul(Matmul):
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor:
         return self._kernels.silu_gated(computed(x), self._weight, self._bias)
 
-    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
-        if shard.size > 1:
-            return super().add_to_residual(residual, x, shard)
+    def partial_sums(self, x: Activations) -> Tensor:
         return self._kernels.partial_sums(computed(x), self._weight, self._bias)
+
+    def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
+        return self.partial_sums(x) if shard.size == 1 else super().add_to_residual(residual, x, shard)
