@@ -41,7 +41,7 @@ FORMATS: dict[str, tuple[Format, Encoding]] = {  # by `Quantization.format`
 }
 # For dummy weights: an entry of scales of 1, and the root mean square of the numbers that random codes stand for.
 DUMMY = {
-    Encoding.INT4: ((1, 7.5), 4.61),  # with this zero point, the mean is 0
+    Encoding.INT4: ((1, 8), 4.64),
     Encoding.MXFP4: ((127,) * 4, 2.93),
     Encoding.NVFP4: ((0x38,) * 4, 2.93),
 }
@@ -164,6 +164,12 @@ class FourBitMethod(Fp8Method):
         self._weights.fill_random_bytes(out.values)
         out.scales.copy_(out.scales.new_tensor(entry))
         out.channel_scales.fill_(DUMMY_STD / spread)
+        if self._encoding is Encoding.INT4:
+            # As in a checkpoint, the groups have the scale, since multiplying whole numbers takes less power. Half of
+            # the scales are negative, which makes the weights' mean 0.
+            out.scales[..., 0] = DUMMY_STD / spread
+            out.scales[..., ::2, :, 0] *= -1
+            out.channel_scales.fill_(1)
 
 
 def packed_kernels(config: WorkerConfig, shard: Shard) -> PackedKernels | None:
