@@ -17,8 +17,10 @@ import triton.testing
 from torch import Tensor
 
 from tests.workers.kernels.simulated_gpu import SimulatedGpu
-from vattn.workers.kernels.packed import gpu
+from vattn.workers.kernels.capabilities import is_hopper
+from vattn.workers.kernels.packed import gpu, hopper
 from vattn.workers.kernels.packed.layout import Empty, Encoding, PackedWeight
+from vattn.workers.kernels.packed.reference import PackedKernels
 from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
 
 WEIGHT_COPIES, BF16 = 4, torch.bfloat16
@@ -35,7 +37,7 @@ class Layer(NamedTuple):
 
 
 LAYERS = [
-    Layer("llama-8b gate_up", Encoding.INT4, [(28672, 4096)], (1, 32, 64, 256, 1023, 1024, 4096)),
+    Layer("llama-8b gate_up", Encoding.INT4, [(28672, 4096)], (1, 32, 64, 256, 1024, 4096)),
     Layer("llama-8b down", Encoding.INT4, [(4096, 14336)], (1, 32, 256)),
     Layer("llama-8b gate_up", Encoding.NVFP4, [(28672, 4096)], (1, 256)),
     Layer("gpt-oss-20b experts", Encoding.MXFP4, [(32, 5760, 2880), (32, 2880, 2880)], (1, 24, 2048), top_k=4),
@@ -51,7 +53,8 @@ def allocate(layer: Layer, empty: Empty) -> list[PackedWeight]:
 def run(x: Tensor, routes: tuple[Tensor, Tensor], weights: Sequence[PackedWeight] | Sequence[Tensor]) -> Tensor:
     first, last = weights[0], weights[-1]
     if isinstance(first, PackedWeight) and isinstance(last, PackedWeight):
-        return gpu.fused_moe(x, *routes, first, last) if len(weights) > 1 else gpu.matmul(x, first, None)
+        kernels: PackedKernels = hopper if is_hopper(x.device) else gpu
+        return kernels.fused_moe(x, *routes, first, last) if len(weights) > 1 else kernels.matmul(x, first, None)
     assert isinstance(first, Tensor)
     assert isinstance(last, Tensor)
     return fused_moe(x, *routes, first, last) if len(weights) > 1 else F.linear(x, first)
