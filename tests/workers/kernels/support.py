@@ -1,6 +1,7 @@
 """Inputs and comparisons for the kernels' tests, on a GPU or in Triton's interpreter."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -65,7 +66,10 @@ def spans_of(req_ids, counts, lengths, slot_tokens):
 
 
 def exact_attention(q, keys, values, spans):
-    dense = [torch.zeros(len(keys), spans.max_length, *each.shape[2:], device=DEVICE) for each in (keys, values)]
-    for req_id, length in zip(spans.req_ids, spans.lengths, strict=True):
-        dense[0][req_id, :length], dense[1][req_id, :length] = keys[req_id, :length], values[req_id, :length]
-    return TorchSdpa().attend(q.float(), *dense, spans)
+    """Only the spans' own slots are copied to float32, since all of the cache's would take gigabytes."""
+    slots = list(dict.fromkeys(spans.req_ids))
+    dense = [torch.zeros(len(slots), spans.max_length, *each.shape[2:], device=DEVICE) for each in (keys, values)]
+    places = [slots.index(req_id) for req_id in spans.req_ids]
+    for place, req_id, length in zip(places, spans.req_ids, spans.lengths, strict=True):
+        dense[0][place, :length], dense[1][place, :length] = keys[req_id, :length], values[req_id, :length]
+    return TorchSdpa().attend(q.float(), *dense, replace(spans, req_ids=places))
