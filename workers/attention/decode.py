@@ -169,9 +169,8 @@ class SplitKvDecode:
         scores: Scores | None,
     ) -> None:
         sinks = scores.sinks if scores else None
-        block_dim = min(
-            self._dim_block, 128 if block > 8 else 256
-        )  # a program's partial results must fit its registers
+        # A program's partial results must fit its registers.
+        block_dim = min(self._dim_block, 128 if block > 8 else 256)
         merge_kernel[(out.shape[1], len(merges), self._dim_block // block_dim)](
             partial_out,
             partial_lse,

@@ -100,9 +100,8 @@ class Expansion:
         `rotated` is from `rotate_and_cache`. It may replace the same part of those rows of `qkv.q`.
         """
         q, plain_dim, value_dim, end = qkv.q, self._latent.plain_dim, self._latent.value_dim, passes[-1].queries.stop
-        rescale = (
-            self._dim / keys.shape[3]
-        ) ** 0.5  # each form's attention divides by the square root of its keys' size
+        # Each form's attention divides by the square root of its keys' size.
+        rescale = (self._dim / keys.shape[3]) ** 0.5
         q = F.pad(q, (0, self._dim - q.shape[2])) if q.shape[2] < self._dim else q
         torch.mul(rotated[:end, :, : self._rope_dim], rescale, out=q[:end, :, plain_dim : plain_dim + self._rope_dim])
         # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
@@ -117,7 +116,7 @@ class Expansion:
             return attend_in(passes[0], q).contiguous()
         out = q.new_empty(*q.shape[:2], value_dim)
         for part in passes:
-            out[part.queries, part.heads] = attend_in(part, q[part.queries, part.heads])
+            out[part.queries, part.heads] = attend_in(part, q[part.queries, part.heads].contiguous())
         return out
 
     def _expand(

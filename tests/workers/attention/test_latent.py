@@ -32,6 +32,7 @@ class ReadsOnlyTensors(TorchSdpa):
     tile, replays = 4, True
 
     def attend(self, q, keys, values, spans):
+        assert q.is_contiguous()
         out, keys, values = q.new_empty(*q.shape[:2], values.shape[3]), keys.flatten(0, 1), values.flatten(0, 1)
         tables = pairwise(spans.cu_seqlens_q.tolist()), spans.cu_seqlens_k.tolist(), spans.seqused_k.tolist()
         for (first, end), start, length in zip(*tables, strict=False):

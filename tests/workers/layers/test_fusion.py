@@ -200,6 +200,15 @@ def test_biases_gelu_and_norms_of_outputs_are_fused_too(tmp_path, launches, fami
     assert launches.names[-len(last_layer.split()) :] == last_layer.split()
 
 
+def test_a_matmul_of_no_rows_launches_no_kernel_of_ours(launches):
+    """A tensor map cannot describe an empty matrix, and transformers' code may give a layer one."""
+    weight = torch.ones(INTERMEDIATE, HIDDEN, dtype=torch.bfloat16)
+    with launches:
+        out = unquantized.matmul_with(weight, weight[:, 0])(weight[:0])
+    assert out.shape == (0, INTERMEDIATE)
+    assert "skinny" not in launches.names
+
+
 def test_partial_sums_that_no_norm_has_added_are_never_dropped(config):
     (block,), x = load(config, "float16").blocks, Residual(torch.ones(2, HIDDEN, dtype=torch.float16))
     block.o_proj._shard = SimpleNamespace(size=2, all_reduce=lambda y: y)

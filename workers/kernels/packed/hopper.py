@@ -1,6 +1,5 @@
 """The kernels of reference.py on Hopper. What csrc/packed_matmul.cu cannot take goes to those of gpu.py."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -41,7 +40,9 @@ def matmul(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         return gpu.matmul(x, weight, bias)
     out = x.new_empty(len(x), tiling.split_k, weight.outputs)
     packed_matmul.dense_matmul(gpu.in_order(x, weight), weight, bias, None, out.transpose(0, 1), tiling)
-    return sum_pairs(out.flatten(0, 1), torch.empty_like(out[:, 0]), add=False) if tiling.split_k > 1 else out[:, 0]
+    if tiling.split_k == 1:
+        return out[:, 0]
+    return sum_pairs(out.flatten(0, 1), x.new_empty(len(x), weight.outputs), add=False)
 
 
 def silu_gated(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:

@@ -51,7 +51,7 @@ class QuantMethod:
         return functools.partial(fused_moe, gate_up=self.declare_tensor(gate_up), down=self.declare_tensor(down))
 
     def declare_unquantized_matmul(self, weight: Parameter, bias: Parameter | None = None) -> Matmul:
-        """For a linear layer that is never quantised, such as a router or the output head."""
+        """For a linear layer that is never quantised, such as the output head."""
         if not _suits_one_dnn(self._weights.device, self._weights.dtype):
             return matmul_with(self.declare_tensor(weight), self.declare_tensor(bias) if bias else None)
 
@@ -154,7 +154,7 @@ class HopperMatmul(TorchMatmul):
     def __call__(self, x: Activations) -> Tensor:
         if self._narrow.suits(len(x)):
             return self._narrow(computed(x))
-        return self._skinny(computed_for_skinny_matmul(x)) if len(x) <= MAX_SKINNY_ROWS else super().__call__(x)
+        return self._skinny(computed_for_skinny_matmul(x)) if 0 < len(x) <= MAX_SKINNY_ROWS else super().__call__(x)
 
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor:
         return self._gated(x, gelu=False)
