@@ -141,7 +141,10 @@ class Sampler:
                 arrays = tuple([each[repeated] for each in arrays])
 
             def choose_into_results(inputs: Sequence[Tensor]) -> None:
-                self._results[0, :size], self._results[1, :size] = choose(buffer, inputs)[:2]
+                tokens, max_logits = choose(buffer, inputs)[:2]
+                if size > 2:  # A matmul may round equal rows differently, so report the token that was stored last.
+                    tokens = self._last_tokens.index_select(0, inputs[1])
+                self._results[0, :size], self._results[1, :size] = tokens, max_logits
 
             graphs.replay(graph_name(settings), arrays, choose_into_results)
             out.sampled.append(SampledRows(rows, *download(self._results).numpy()[:, : len(rows)]))
