@@ -16,7 +16,7 @@ from vattn.workers.lora.linear import LoraMatmul
 from vattn.workers.lora.operands import TILE_TOKENS, LoraOperands, max_tiles, tiles_of
 from vattn.workers.spec.weights.lora import LinearShape
 from vattn.workers.spec.worker_config import WorkerConfig
-from vattn.workers.transfer import upload
+from vattn.workers.transfer import pack, upload
 
 
 class Adapters:
@@ -25,6 +25,7 @@ class Adapters:
     def __init__(self, config: WorkerConfig, side_memory: Tensor, req_ids: int) -> None:
         self._memory, self._max_rank = side_memory.view(getattr(torch, config.dtype)), config.max_lora_rank
         self._slots = np.full(req_ids, -1)  # by reqId
+        self._tiled_slots = b""  # each token's slot, as `_tiles` has them; decode steps seldom change it
         self._max_tokens = config.max_num_batched_tokens
         self.linears: list[LoraMatmul] = []  # empty them when the model is dropped
         self.in_step = False  # whether any token of the step that is being launched has an adapter
@@ -43,7 +44,7 @@ class Adapters:
     def start_warm_up(self) -> None:
         """The steps that follow launch the LoRA kernels, with no token for them to work on."""
         self._tiles.zero_()
-        self.in_step = True
+        self._tiled_slots, self.in_step = b"", True
 
     def start_step(self, step: Step, batch: Batch) -> None:
         """Call it once the step's pages are mapped."""
@@ -53,9 +54,10 @@ class Adapters:
             self._slots[admission.req_id] = admission.adapter_slot if admission.HasField("adapter_slot") else -1
         slots = self._slots[batch.req_ids]
         self.in_step = bool((slots >= 0).any())
-        if self.in_step:
-            (tiles,) = upload(self._memory.device, tiles_of(slots.repeat(batch.counts)))
-            self._tiles[: len(tiles)] = tiles
+        if self.in_step and (slots := slots.repeat(batch.counts)).tobytes() != self._tiled_slots:
+            tiles, self._tiled_slots = tiles_of(slots), slots.tobytes()
+            packed = pack([tiles], self._memory.device)[: tiles.size].view(tiles.shape)
+            self._tiles[: len(tiles)].copy_(packed, non_blocking=True)
 
     @functools.cached_property
     def _tiles(self) -> Tensor:
@@ -64,14 +66,14 @@ class Adapters:
 
     @functools.cached_property
     def _places(self) -> Tensor:
-        return torch.zeros(len(self.linears), len(self._memory), 2, dtype=torch.int32, device=self._memory.device)
+        return torch.zeros(len(self.linears), len(self._memory), 3, dtype=torch.int32, device=self._memory.device)
 
     def _operands(self, index: int) -> LoraOperands | None:
         if not self.in_step:
             return None
         linear = self.linears[index]
         tables = self._places[index], linear.module_of_column, self._tiles
-        return LoraOperands(self._memory, *tables, len(linear.shape.modules), self._max_rank)
+        return LoraOperands(self._memory, *tables, len(linear.shape.modules), self._max_rank, linear.module_alignment)
 
     def _load(self, message: AdapterLoad) -> None:
         tensors, device = safetensors.torch.load(message.tensors), self._memory.device
@@ -83,4 +85,7 @@ class Adapters:
             if rank:
                 linear.pack(tensors, rank, packed[start:])
         self._memory[message.slot, : len(packed)].copy_(packed)
-        self._places[:, message.slot] = upload(device, np.stack([starts[:-1], ranks], 1))[0]
+        a_elements = [len(shape.modules) * rank * shape.inputs for shape, rank in zip(self.shapes, ranks, strict=True)]
+        places = np.stack([starts[:-1], ranks, [*a_elements, 0][1:]], 1)
+        self._places[:, message.slot] = upload(device, places)[0]
+        self._tiled_slots = b""  # The tiles are copied again, and no kernel starts early across a copy.

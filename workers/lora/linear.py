@@ -1,5 +1,6 @@
 """A linear layer that adds each token's LoRA adapter to the product of the base weights, whatever their format."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -29,12 +30,13 @@ class LoraMatmul(Matmul):
         self.shape = LinearShape(modules, inputs=weight.shape[1], outputs=weight.shape[0])
         owners = [modules.index(source.name) for source in weight.sources for _ in range(source.rows)]
         self.module_of_column = weights.empty((len(owners),), torch.int32).copy_(torch.tensor(owners))
+        self.module_alignment = math.gcd(*(source.rows for source in weight.sources))
         self.step_operands: Callable[[], LoraOperands | None] = lambda: None
-        self._add_lora = operands.add_lora
+        self._add_lora, self._gated_with_lora = operands.add_lora, operands.gated_with_lora
         if weights.device.type == "cuda":
             from vattn.workers.lora import kernels  # late, since it loads Triton
 
-            self._add_lora = kernels.add_lora
+            self._add_lora, self._gated_with_lora = kernels.add_lora, kernels.gated_with_lora
 
     def __call__(self, x: Activations) -> Tensor:
         if not (lora := self.step_operands()):
@@ -44,7 +46,21 @@ class LoraMatmul(Matmul):
         return out
 
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
-        return super().silu_gated(x, for_fp8) if self.step_operands() else self._base.silu_gated(x, for_fp8)
+        if not (lora := self.step_operands()):
+            return self._base.silu_gated(x, for_fp8)
+        return self._gated_with_lora(self._base(x := computed(x)), x, lora, "silu")
+
+    def gelu_gated(self, x: Activations) -> Tensor:
+        if not (lora := self.step_operands()):
+            return self._base.gelu_gated(x)
+        return self._gated_with_lora(self._base(x := computed(x)), x, lora, "gelu")
+
+    def partial_sums(self, x: Activations) -> Tensor:
+        if not (lora := self.step_operands()):
+            return self._base.partial_sums(x)
+        partial_sums = self._base.partial_sums(x := computed(x))
+        self._add_lora(partial_sums[0], x, lora)
+        return partial_sums
 
     def add_to_residual(self, residual: Tensor, x: Activations, shard: Shard) -> Tensor | None:
         if not (lora := self.step_operands()):
