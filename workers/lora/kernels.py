@@ -243,7 +243,8 @@ def _launch(base: Tensor, out: Tensor, x: Tensor, lora: LoraOperands, activation
     (tokens, inputs), width, modules = x.shape, out.shape[1], lora.modules
     is_few, block_inputs = tokens <= MAX_FEW_TOKENS, BLOCK_INPUTS[x.element_size()]
     splits = max(min(-(-inputs // block_inputs), MAX_SPLITS if is_few else 1), 1)
-    block_outputs, max_expand_programs, max_registers = GATED if activation else PLAIN
+    fits_gated = x.element_size() == 2 and width % 16 == 0  # or its blocks would spill registers
+    block_outputs, max_expand_programs, max_registers = GATED if activation and fits_gated else PLAIN
     alignment = math.gcd(lora.module_alignment, width)
     rank_blocks, tiles = -(-lora.max_rank // BLOCK_RANK.value), max_tiles(tokens, len(lora.memory))
 

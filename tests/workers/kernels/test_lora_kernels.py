@@ -99,7 +99,7 @@ def test_an_mlp_of_real_size_gives_the_same_bits_in_every_replay_of_a_graph(toke
         return activated
 
     mlp()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         in_graph = mlp()
     for _ in range(5):
         x.normal_()
