@@ -28,6 +28,8 @@ class Ledger:
     reclamation), and its cached tokens with them. A page that several slots map is never written.
     """
 
+    min_prefix_tokens = 1  # a shorter cached prefix is not worth giving to `take`
+
     def __init__(
         self,
         geometry: Geometry,
@@ -266,10 +268,7 @@ class Ledger:
 
     def _take_fresh(self, tokens: int, known_length: int) -> Slot | None:
         """A slot for a request that reuses no tokens. One that has pages is preferred, as they cost no mapping call."""
-        mapped = [slot for slot in self._idle.premapped if slot not in self._idle.pinned]
-        slot = min(
-            mapped, key=lambda slot: (slot.capacity < known_length, abs(slot.capacity - known_length)), default=None
-        )
+        slot = self._premapped_slot(known_length)
         if slot is None:
             slot = self._idle.first_unpinned(self._idle.cached)
             missing_bytes = self.table.mapped_bytes + self.geometry.bytes_for(known_length) - self.grant.reachable_bytes
@@ -284,6 +283,13 @@ class Ledger:
                 self.table.unmap_from(slot, index, 0)
         self._idle.forget(slot)
         return self._take_in_place(slot, tokens, known_length)
+
+    def _premapped_slot(self, known_length: int) -> Slot | None:
+        """Of the slots that have pages and no tokens, the smallest that is large enough, or else the largest."""
+        mapped = [slot for slot in self._idle.premapped if slot not in self._idle.pinned]
+        return min(
+            mapped, key=lambda slot: (slot.capacity < known_length, abs(slot.capacity - known_length)), default=None
+        )
 
     def _continue(self, source: Slot, prefix_tokens: int, tokens: int, known_length: int) -> Slot | None:
         """The source itself or a branch of it. A snapshot may serve others, so it is taken only if no branch fits."""

@@ -36,6 +36,16 @@ def parse_settings(settings: Any) -> None:
             raise ConfigError(f"{each.name} ({flag}) must be {expected}, not {value!r}.") from None
 
 
+def _gpu_token_budget(model: ModelConfig | None) -> int:
+    """A GPU computes 8192 tokens of a narrow model about as fast as the host launches their kernels.
+
+    No stream waits for a pooling model's step, so it may be as large as keeps the activations to a wide model's size.
+    """
+    if not (model and model.pooling) or model.moe or model.hidden_size > 2048:
+        return 8192
+    return 16384 if model.hidden_size > 1024 else 32768
+
+
 @dataclass(frozen=True)
 class ServerLimits:
     """Limits on what a server accepts from its clients. They do not apply to a program's own calls to an engine."""
@@ -203,7 +213,7 @@ class EngineConfig:
     )
     max_num_seqs: int | None = setting(None, parse.count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
     max_num_batched_tokens: int | None = setting(
-        None, parse.token_count, "Tokens in a step: 8192 on a GPU, 512 on a CPU."
+        None, parse.token_count, "Tokens in a step: 8192 on a GPU, or up to 32768 for pooling; 512 on a CPU."
     )
     schedule_by_max_tokens: bool = setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
@@ -369,9 +379,9 @@ class EngineConfig:
         given = self.speculative_config
         return read_speculation(given, model, self.tensor_parallel_size) if given else None
 
-    def step_limits(self, on_gpu: bool) -> tuple[int, int]:
-        """The most requests and the most tokens in a step, with the device's defaults."""
-        tokens = self.max_num_batched_tokens or (8192 if on_gpu else 512)
+    def step_limits(self, on_gpu: bool, model: ModelConfig | None = None) -> tuple[int, int]:
+        """The most requests and the most tokens in a step, with the defaults for the device and for the model."""
+        tokens = self.max_num_batched_tokens or (_gpu_token_budget(model) if on_gpu else 512)
         return min(self.max_num_seqs or (1024 if on_gpu else 128), tokens), tokens
 
     @classmethod

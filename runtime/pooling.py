@@ -25,6 +25,9 @@ class PoolingParams:
             raise InvalidRequestError(f"use_activation must be true or false, not {brief(self.use_activation)}.")
 
 
+_NO_PARAMS = PoolingParams()
+
+
 @dataclass(frozen=True)
 class PoolingTask:
     """One call. With `queries` it asks for a score of each input, and without them for its embedding."""
@@ -80,4 +83,4 @@ def _normalize_input(given: Any, _: None) -> Input:
 def _checked_copy(params: PoolingParams | None) -> PoolingParams:
     if not isinstance(params, PoolingParams | None):
         raise InvalidRequestError(f"pooling_params must be one PoolingParams, not {brief(params)}.")
-    return replace(params or PoolingParams())
+    return replace(params) if params else _NO_PARAMS

@@ -144,6 +144,8 @@ def _checked_message(where: str, message: Any, images: list[ImageSource]) -> dic
 
 def as_list(value: Any) -> Any:
     """Turn an array, a tensor or a generator into a list, and return any other value unchanged."""
+    if type(value) is list:  # The commonest case needs none of the slow checks below.
+        return value.copy()
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value

@@ -98,7 +98,7 @@ class Slots:
                     best = max(best, (min(tokens, ready), False, req_id))
             else:
                 best = max(best, (tokens, ledger.slots[req_id].cached - tokens <= MAX_DISCARDED_TOKENS, req_id))
-        tokens, _, source = best
+        tokens, _, source = best if best[0] >= ledger.min_prefix_tokens else (0, False, -1)
         restores = self._host.find(key, tokens) if self._host else ()
         branch_point = max(matches.values(), default=0) if self.snapshots else 0
         if best[1] and 0 <= branch_point - tokens <= self._lookahead:  # it only goes on where an idle slot ends

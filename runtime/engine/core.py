@@ -39,7 +39,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig, executor: Executor, losses: Losses | None = None) -> None:
         try:
-            ledger = open_ledger(config, executor.info)
+            ledger = open_ledger(config, executor.config.model, executor.info)
             self.max_model_len = context_limit(config, executor.config.max_model_len, ledger)
         except BaseException:
             executor.close()

@@ -107,7 +107,7 @@ class Replica(Engine):
             others = sum(not each.error for each in self._shared.replicas)
             if others and not self._is_closing:
                 self._shared.losses.record(self._in_flight)
-                self._scheduler.start_over(open_ledger(self._config, self._executor.info))
+                self._scheduler.start_over(open_ledger(self._config, self._executor.config.model, self._executor.info))
                 self._hand_over()
                 for call in self._held.release():
                     self._shared.route(call)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.sizes import format_size
+from vattn.runtime.cache.recycling import RecyclingLedger, can_recycle
 from vattn.runtime.config import EngineConfig
 from vattn.runtime.engine.stage_checks import check_stages
 from vattn.runtime.errors import ConfigError
@@ -114,8 +115,10 @@ def _check_quantization(config: EngineConfig, model: ModelConfig) -> None:
         )
 
 
-def open_ledger(config: EngineConfig, info: WorkerInfo) -> Ledger:
-    return Ledger(
+def open_ledger(config: EngineConfig, model: ModelConfig, info: WorkerInfo) -> Ledger:
+    """A pooling model recycles its slots, unless offloading is on, which asks for every prompt to be kept."""
+    recycles = model.pooling and config.deferred_reclamation and not info.host_blocks and can_recycle(info.geometry)
+    return (RecyclingLedger if recycles else Ledger)(
         info.geometry,
         info.ceiling,
         max_mappings=info.max_mappings,

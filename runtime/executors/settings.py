@@ -58,7 +58,7 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
     # AWQ and GPTQ checkpoints usually say float16, whatever the model was trained in.
     is_float16 = model.dtype == "float16" and not model.overflows_float16
     auto_dtype = "float32" if not on_gpu else "float16" if is_float16 else "bfloat16"
-    seqs, tokens = config.step_limits(on_gpu)
+    seqs, tokens = config.step_limits(on_gpu, model)
     max_model_len = config.max_model_len or model.default_max_model_len
     if model.encoder:
         tokens = max(tokens, max_model_len)  # It computes a prompt in one step.

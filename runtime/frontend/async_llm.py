@@ -9,14 +9,22 @@ from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.frontend.chat import AsyncChatMixin
 from vattn.runtime.frontend.llm import BaseLLM
 from vattn.runtime.frontend.named_tensors import NamedTensors
-from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
+from vattn.runtime.frontend.pooling import embedding_result, is_quick_to_prepare, pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import AsyncPoolingMixin
-from vattn.runtime.frontend.streaming import collect_outputs, stream_outputs
+from vattn.runtime.frontend.streaming import (
+    ITEMS_PER_CHOICE,
+    RequestEnd,
+    collect_outputs,
+    run_output_work,
+    stream_outputs,
+)
 from vattn.runtime.lora_request import LoRARequest
 from vattn.runtime.outputs import RequestOutput
 from vattn.runtime.pooling import PoolingTask
 from vattn.runtime.prompts import Adapters, Params, normalize_prompt, normalize_prompts
 from vattn.runtime.sampling_params import SamplingParams
+
+RESULTS_PER_TURN = 32  # After reading this many of a pooling call's results, it lets the loop's other tasks run.
 
 
 class AsyncLLM(BaseLLM, AsyncChatMixin, AsyncPoolingMixin):
@@ -57,8 +65,27 @@ class AsyncLLM(BaseLLM, AsyncChatMixin, AsyncPoolingMixin):
         await asyncio.to_thread(self._update_weights, named_tensors)
 
     async def _pool(self, task: PoolingTask) -> list[Any]:
-        prompts = await asyncio.to_thread(prepare_pooling, self._frontend, task)
-        return await asyncio.to_thread(list, pooling_results(task, await collect_outputs(self._frontend, prompts)))
+        """Thousands of calls may wait at once, so each holds few objects for the garbage collector to walk."""
+        if is_quick_to_prepare(task):
+            prompts = prepare_pooling(self._frontend, task)
+        else:
+            prompts = await asyncio.to_thread(prepare_pooling, self._frontend, task)
+        results: list[Any] = []
+        try:
+            self._frontend.submit(prompts)
+            for prompt in prompts:  # An embedding becomes a list while the later prompts still run.
+                while not (output := prompt.read()):
+                    await RequestEnd(prompt.requests[0])
+                results.append(embedding_result(output) if task.queries is None else output)
+                if not len(results) % RESULTS_PER_TURN:
+                    await asyncio.sleep(0)
+        except BaseException:
+            for prompt in prompts:
+                prompt.abort()
+            raise
+        if task.queries is None:
+            return results
+        return await run_output_work(len(results) * ITEMS_PER_CHOICE, list, pooling_results(task, results))
 
     async def __aenter__(self) -> Self:
         return self

@@ -14,7 +14,7 @@ from vattn.runtime.engine.held_requests import PauseMode
 from vattn.runtime.frontend.chat import ChatMixin
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.named_tensors import NamedTensors, update_from_tensors
-from vattn.runtime.frontend.pooling import pooling_results, prepare_pooling
+from vattn.runtime.frontend.pooling import embedding_result, pooling_results, prepare_pooling
 from vattn.runtime.frontend.pooling_methods import PoolingMixin
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.lora_request import LoRARequest
@@ -145,9 +145,11 @@ class LLM(BaseLLM, ChatMixin, PoolingMixin):
 
     def _pool(self, task: PoolingTask, use_tqdm: bool) -> list[Any]:
         prompts = prepare_pooling(self._frontend, task)
+        results: list[Any] = [None] * len(prompts)
         with contextlib.closing(self._stream_outputs(prompts, streaming=False)) as pieces:
-            outputs = dict(iter(tqdm(pieces, total=len(prompts), unit="prompt", disable=None if use_tqdm else True)))
-        return list(pooling_results(task, [outputs[index] for index in range(len(prompts))]))
+            for index, output in tqdm(pieces, total=len(prompts), unit="prompt", disable=None if use_tqdm else True):
+                results[index] = embedding_result(output) if task.queries is None else output
+        return results if task.queries is None else list(pooling_results(task, results))
 
     def _stream_outputs(
         self, generations: list[Generation], streaming: bool

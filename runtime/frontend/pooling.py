@@ -4,9 +4,12 @@ To the engine, each prompt is a request for one token. The worker sends a placeh
 """
 
 import functools
-import uuid
+import math
+import os
+import random
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from vattn.runtime.engine.factory import AnyEngine
 from vattn.runtime.errors import ContextLengthError, EngineError, InvalidRequestError, RequestFailedError
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
-from vattn.runtime.frontend.token_ids import checked_ids
+from vattn.runtime.frontend.token_ids import checked_ids, plain_copy
 from vattn.runtime.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -34,6 +37,11 @@ from vattn.workers.spec.pooling.config import PoolingConfig
 from vattn.workers.spec.pooling.encoders import TOKEN_TYPE_BIT
 
 NUMBERS_PER_ITEM = 4  # Serializing this many of a vector's numbers takes about as long as one generated token.
+MAX_QUICK_PROMPTS, MAX_QUICK_TOKENS = 8, 8192
+_DEFAULT_PARAMS = SamplingParams(temperature=0, max_tokens=None)  # Checking them again for each call would be slow.
+
+_request_ids = random.Random()  # uuid4 would make a system call for each prompt.
+os.register_at_fork(after_in_child=_request_ids.seed)
 
 
 class PooledPrompt(Generation):
@@ -47,12 +55,13 @@ class PooledPrompt(Generation):
         width: int,
         activation: Callable[[Vector], Vector],
     ) -> None:
-        super().__init__(RequestOutput(uuid.uuid4().hex, None, token_ids), [request], engine, None, None)
+        request_id = f"{_request_ids.getrandbits(128):032x}"
+        super().__init__(RequestOutput(request_id, None, token_ids), [request], engine, None, None)
         self.width, self._activation = width, activation
 
     @functools.cached_property
     def prompt_token_ids(self) -> list[int]:
-        token_ids = np.array(self.requests[0].tokens[: self.prompt_length]) % (1 << TOKEN_TYPE_BIT)
+        token_ids = np.frombuffer(self.requests[0].tokens[: self.prompt_length], np.uint32) % (1 << TOKEN_TYPE_BIT)
         return list(token_ids.tolist())
 
     def unread_groups(self, max_items: int) -> list[tuple[list[int], int]]:
@@ -85,7 +94,9 @@ def prepare_pooling(
             f"truncate_prompt_tokens is {task.truncate_to}, but this model takes at most {engine.max_model_len} "
             "tokens. Send -1 for as many as fit."
         )
-    params = SamplingParams(temperature=0, max_tokens=None, priority=task.priority, cache_salt=task.cache_salt)
+    params = _DEFAULT_PARAMS
+    if task.priority or task.cache_salt is not None:
+        params = replace(params, priority=task.priority, cache_salt=task.cache_salt)
     width, activation = _width(config, task), _activation(config, task)
     tokenize = _PromptTokenizer(frontend, config, task)
 
@@ -105,6 +116,20 @@ def prepare_pooling(
     return for_each_prompt(prepare, [(None, each) for each in task.inputs]) + queries
 
 
+def is_quick_to_prepare(task: PoolingTask) -> bool:
+    """Whether `prepare_pooling` takes less time than a thread would add: it has a few token ids, and no text."""
+    if len(task.inputs) > MAX_QUICK_PROMPTS:
+        return False
+    given = [*task.inputs, *(task.queries or ())]
+    return not any(isinstance(each, str) for each in given) and sum(map(len, given)) <= MAX_QUICK_TOKENS
+
+
+def embedding_result(output: RequestOutput) -> EmbeddingRequestOutput:
+    assert output.pooled is not None
+    embedding = EmbeddingOutput(output.pooled.tolist())
+    return EmbeddingRequestOutput(output.request_id, embedding, output.prompt_token_ids, output.num_cached_tokens)
+
+
 def scores_of(task: PoolingTask, vectors: Sequence[Vector]) -> list[float]:
     """Each input's score, from the vectors of the task's prompts: a cross-encoder's own, or the cosine similarity."""
     count = len(task.inputs)
@@ -115,14 +140,10 @@ def scores_of(task: PoolingTask, vectors: Sequence[Vector]) -> list[float]:
 
 def pooling_results(task: PoolingTask, outputs: Sequence[RequestOutput]) -> Iterator[Any]:
     """What `embed` or `score` returns, from the outputs of the task's prompts."""
-    vectors = [output.pooled for output in outputs if output.pooled is not None]
     if task.queries is None:
-        for output, vector in zip(outputs, vectors, strict=True):
-            embedding = EmbeddingOutput(vector.tolist())
-            yield EmbeddingRequestOutput(
-                output.request_id, embedding, output.prompt_token_ids, output.num_cached_tokens
-            )
+        yield from map(embedding_result, outputs)
         return
+    vectors = [output.pooled for output in outputs if output.pooled is not None]
     queries = outputs[len(task.inputs) :]
     for index, score in enumerate(scores_of(task, vectors)):
         pair = [queries[task.query_index(index)], outputs[index]] if queries else [outputs[index]]
@@ -171,7 +192,8 @@ def _sigmoid(logits: Vector) -> Vector:
 
 
 def _normalized(vector: Vector) -> Vector:
-    return vector / np.float32(max(float(np.linalg.norm(vector.astype(np.float64))), 1e-12))
+    wide = vector.astype(np.float64)
+    return vector / np.float32(max(math.sqrt(wide.dot(wide)), 1e-12))
 
 
 class _PromptTokenizer:
@@ -180,11 +202,15 @@ class _PromptTokenizer:
     def __init__(self, frontend: Frontend, config: PoolingConfig, task: PoolingTask) -> None:
         self._frontend, self._config, self._task = frontend, config, task
         self._limit = frontend.engine.max_model_len
+        self._max_uncut_length = task.truncate_to if task.truncate_to and task.truncate_to > 0 else self._limit
         self._side = task.truncation_side or (frontend.tokenizer.truncation_side if frontend.tokenizer else "right")
-        self._query = functools.lru_cache(1)(lambda index: self._encode((task.queries or [])[index]))
+        self._last_query: tuple[int, tuple[list[int], bool]] | None = None  # its index, and what `_encode` gave
 
     def __call__(self, query: int | None, given: Input) -> tuple[list[int], "array[int]"]:
         """The prompt's token ids, and the same for the engine, where they carry their token types."""
+        if query is None and not isinstance(given, str) and 0 < len(given) <= self._max_uncut_length:
+            tokens = checked_ids("The input", given, self._frontend.model.vocab_size)
+            return plain_copy(given, tokens), tokens
         encoded, layout = [self._encode(given)], list(BARE)
         if query is not None:
             encoded, layout = [self._query(query), *encoded], list(self._tokenizer.pair)
@@ -213,6 +239,11 @@ class _PromptTokenizer:
     @functools.cached_property
     def _tokenizer(self) -> InputTokenizer:
         return InputTokenizer(self._frontend.need_tokenizer("Text, or a pair of inputs,"), self._limit)
+
+    def _query(self, index: int) -> tuple[list[int], bool]:
+        if not self._last_query or self._last_query[0] != index:
+            self._last_query = index, self._encode((self._task.queries or [])[index])
+        return self._last_query[1]
 
     def _encode(self, given: Input) -> tuple[list[int], bool]:
         if not isinstance(given, str):

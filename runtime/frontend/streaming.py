@@ -11,6 +11,7 @@ from typing import TypeVar, TypeVarTuple
 from vattn.runtime.frontend.generation import Generation
 from vattn.runtime.frontend.processor import Frontend
 from vattn.runtime.outputs import RequestOutput
+from vattn.runtime.scheduling.request import Request
 from vattn.runtime.thread_offload import run_in_thread
 
 # Detokenizing or serializing this many tokens and log-probabilities takes a few milliseconds. More work than that
@@ -49,6 +50,28 @@ class _LoopNotifier:
 _notifiers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopNotifier] = weakref.WeakKeyDictionary()
 
 
+def _notifier_for(loop: asyncio.AbstractEventLoop) -> _LoopNotifier:
+    return _notifiers.get(loop) or _notifiers.setdefault(loop, _LoopNotifier(loop))
+
+
+class RequestEnd(asyncio.Future[None]):
+    """Is done once a request that nobody streams has finished. It takes the place of the request's listener."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._notifier = _notifier_for(self.get_loop())
+        request.notify = self._notify
+        if request.finish_reason:  # The engine sets this before it notifies, so the end cannot be missed.
+            self._finish()
+
+    def _notify(self) -> None:
+        self._notifier.notify(self._finish)
+
+    def _finish(self) -> None:
+        if not self.done():
+            self.set_result(None)
+
+
 def count_items(piece: RequestOutput) -> int:
     """The tokens and log-probabilities in a server's piece, as a measure of the time that it takes to serialize."""
     items = len(piece.prompt_scores.tokens.values) if piece.prompt_scores else 0
@@ -72,8 +95,7 @@ async def stream_outputs(
     A reader that falls behind gets fewer and larger pieces. Whatever is unfinished when this generator is closed or
     cancelled is aborted, so use it under `contextlib.aclosing`.
     """
-    loop = asyncio.get_running_loop()
-    notifier = _notifiers.get(loop) or _notifiers.setdefault(loop, _LoopNotifier(loop))
+    notifier = _notifier_for(asyncio.get_running_loop())
     ready: dict[int, None] = {}
     has_output = asyncio.Event()
 

@@ -19,6 +19,8 @@ from vattn.runtime.token_filter import TokenFilter
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_NO_LOGPROBS = ScoredTokens()
+
 
 class CompiledGrammar(Protocol):
     """What the engine needs of `text.grammar.Grammar`."""
@@ -80,8 +82,8 @@ class Request:
         self.output_is_dropped = False  # its next turn will not repeat its output, which begins with a thought
 
         self.tokens = prompt[:]  # the prompt, then the committed output
-        self.logprobs = ScoredTokens()
-        self.prompt_logprobs = ScoredTokens()  # from the second token on
+        # `add_logprobs` makes these two, since most requests need neither. The prompt's begin with its second token.
+        self.logprobs = self.prompt_logprobs = _NO_LOGPROBS
         self.pooled = b""  # a pooling model's vector for the prompt, as float32
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
         self.engine_error: EngineError | None = None  # why the engine has failed
@@ -180,8 +182,12 @@ class Request:
 
     def add_logprobs(self, message: Logprobs) -> None:
         if message.position >= self.prompt_length:
+            if self.logprobs is _NO_LOGPROBS:
+                self.logprobs = ScoredTokens()
             self.logprobs.extend(message)
         else:  # after a preemption, some may come twice
+            if self.prompt_logprobs is _NO_LOGPROBS:
+                self.prompt_logprobs = ScoredTokens()
             self.prompt_logprobs.extend(message, skip=len(self.prompt_logprobs) + 1 - message.position)
 
     def count_as_finished(self, stats: Stats, reason: str) -> None:

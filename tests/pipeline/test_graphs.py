@@ -65,7 +65,8 @@ def test_stages_warm_up_alone_and_their_graphs_read_what_the_stage_before_sent(t
         stage._runner.links, stage._runner.graphs.replays = link, 0
     captured = [len(stage._runner.graphs.captured) for stage in stages]
 
-    scheduler = PipelineScheduler(open_ledger(config, stages[0].info), SchedulerLimits(4, 32, 256, stages=3))
+    ledger = open_ledger(config, config.read_model(), stages[0].info)
+    scheduler = PipelineScheduler(ledger, SchedulerLimits(4, 32, 256, stages=3))
     requests = [Request(array("i", each), greedy(), 6, 0, frozenset()) for each in random_prompts([50, 3, 21])]
     scheduler.add(*requests)
     while not all(each.finish_reason for each in requests):

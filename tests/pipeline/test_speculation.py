@@ -70,7 +70,7 @@ class Pipeline:
         config = worker_config(engine, engine.read_model(), "cpu")
         self.stages = [open_stage(config, Shard(stage=n), Links()) for n in range(count)]
         limits = SchedulerLimits(8, 32, VOCAB, speculation=config.speculative_config, stages=count)
-        self.scheduler = SpeculativePipelineScheduler(open_ledger(engine, self.stages[0].info), limits)
+        self.scheduler = SpeculativePipelineScheduler(open_ledger(engine, config.model, self.stages[0].info), limits)
         self.in_flight, self.drafts = deque(), []  # a request's tokens, and the drafts that were to follow them
 
     def add(self, prompt, max_tokens):

@@ -26,7 +26,10 @@ from tests.runtime.executors.support import rank_process
 from tests.support import random_prompts
 from tests.text_models import change_json, save_sentencepiece_style
 from vattn import LLM, AsyncLLM, InvalidRequestError, PoolingParams
+from vattn.runtime.cache import recycling
+from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ContextLengthError, RequestFailedError
+from vattn.runtime.executors.settings import worker_config
 
 PROMPTS = random_prompts([1, 512, 40, 2, 300, 17, 1, 90])
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -125,6 +128,48 @@ def test_a_decoder_is_prefilled_in_chunks_and_reuses_a_cached_prefix(qwen, caplo
     assert [each.num_cached_tokens for each in results] == [299, 200, 90]
     assert_close(embeddings(results), reference_embeddings(qwen, again, "LAST"))
     assert not caplog.messages
+
+
+def test_an_instruction_is_copied_into_slots_that_other_prompts_have_used(qwen, monkeypatch):
+    monkeypatch.setattr(recycling, "RECENT_PROMPTS", 2)
+    instruction, *texts = random_prompts([30, *random.Random(0).choices(range(17, 200), k=24)])
+    prompts = [*texts[:12], *(instruction + each for each in texts[12:])]
+
+    async def embed():
+        async with AsyncLLM(qwen, device="cpu", max_num_seqs=3, page_size=4096) as llm:
+            return [result for call in await asyncio.gather(*map(llm.embed, prompts)) for result in call]
+
+    results = asyncio.run(embed())
+    assert [each.prompt_token_ids for each in results] == prompts
+    assert len({each.request_id for each in results}) == len(prompts)
+    assert sum(each.num_cached_tokens >= 30 for each in results) >= 6
+    assert_close(embeddings(results), reference_embeddings(qwen, prompts, "LAST"))
+
+
+def test_cancelling_a_call_aborts_its_prompts(qwen):
+    async def cancel():
+        async with AsyncLLM(qwen, device="cpu") as llm:
+            await llm.pause_generation(mode="keep")
+            call = asyncio.create_task(llm.embed(PROMPTS))
+            await asyncio.sleep(0)
+            call.cancel()
+            await asyncio.wait([call])
+            await llm.resume_generation()
+            await llm.embed(PROMPTS[2])
+            return llm.stats()
+
+    stats = asyncio.run(cancel())
+    assert (stats.finished["abort"], stats.prompt_tokens) == (len(PROMPTS), len(PROMPTS[2]))
+
+
+@pytest.mark.parametrize(("hidden_size", "tokens"), [(1024, 32768), (2048, 16384), (4096, 8192)])
+def test_a_narrow_pooling_model_gets_larger_steps_on_a_gpu(qwen, hidden_size, tokens):
+    def budget(device, **settings):
+        config = EngineConfig(qwen, hf_overrides={"hidden_size": hidden_size}, **settings)
+        return worker_config(config, config.read_model(), device).max_num_batched_tokens
+
+    assert (budget("cuda"), budget("cpu"), budget("cuda", max_num_batched_tokens=100)) == (tokens, 512, 100)
+    assert budget("cuda", runner="generate") == 8192
 
 
 def test_a_decoder_on_the_transformers_fallback_embeds_too(tmp_path):

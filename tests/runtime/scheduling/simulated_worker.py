@@ -1,10 +1,11 @@
 """A worker with no tensors. It carries out steps on a model of pages, and asserts all that a device would need."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.geometry import round_up
-from vattn.kvmem.plan import Map
+from vattn.kvmem.plan import Map, Unmap
 from vattn.kvmem.pool import MARGIN, Pool
 from vattn.protos.worker_pb2 import StepResult
 from vattn.workers.spec.plan_messages import read_plan
@@ -58,6 +59,8 @@ class Sequence:
 
 
 class SimulatedWorker:
+    recycles = False  # whether a new request's prefix may be copied into the pages that its slot had before
+
     def __init__(self, geometry, decode_tile, device=None, draft_tokens=0, block_tokens=0):
         self.block_tokens = block_tokens
         self.geometry, self.decode_tile, self.draft_tokens = geometry, decode_tile, draft_tokens
@@ -76,6 +79,8 @@ class SimulatedWorker:
         plan, result = read_plan(step.memory), StepResult()
         self._step = plan.step
         self._admit(step, labels)
+        if self.recycles:
+            self._erase_recycled_pages(plan)
         self._call(plan.now)
         for group, req_id, start, end, source in plan.copies:
             self._write(group, req_id, start, self._read(group, source, start, end), first=True)
@@ -111,6 +116,15 @@ class SimulatedWorker:
             assert set(req_ids) <= set(self.sequences), "a group names a request that is not running"
             heads = {(each.label[0], *each.tokens[:length]) for each in map(self.sequences.get, req_ids)}
             assert [len(head) for head in heads] == [1 + length], "a group does not share its prefix"
+
+    def _erase_recycled_pages(self, plan):
+        """Those that no other slot will hold, once the plan's unmaps are done. A copy may overwrite only these."""
+        unmaps = {call[:3] for call in plan.now if isinstance(call, Unmap)}
+        dropped = Counter(self.pages.get((group, req_id), {}).get(start) for group, req_id, start in unmaps)
+        for copy in (copy for copy in plan.copies if not copy.start):
+            for start, page in self.pages.get((copy.group, copy.req_id), {}).items():
+                if page.holders - dropped[page] == 1 and (copy.group, copy.req_id, start) not in unmaps:
+                    page.content[:] = [None] * len(page.content)
 
     def _transfer(self, step):
         for each in step.restores:

@@ -18,7 +18,7 @@ from vattn import SamplingParams
 from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec, StateSpec
-from vattn.runtime.cache import snapshots
+from vattn.runtime.cache import recycling, snapshots
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
@@ -26,6 +26,7 @@ from vattn.workers.spec.speculation.config import Speculation
 
 STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
 SNAPSHOT_SIZES = {"MIN_SAVED_TOKENS": 3, "MIN_INTERVAL": 20}
+RECYCLING_SIZES = {"SHORT_TOKENS": 30, "RECENT_PROMPTS": 2}
 MOSTLY = st.sampled_from([True, True, True, False])
 GEOMETRIES = st.builds(
     Geometry,
@@ -50,7 +51,7 @@ def alone(prompt, max_length, stop_ids):
 
 
 class Engine(RuleBasedStateMachine):
-    ledger = None
+    ledger, open_ledger = None, Ledger
 
     @initialize(
         geometry=GEOMETRIES,
@@ -87,7 +88,9 @@ class Engine(RuleBasedStateMachine):
         if recurrent:  # nothing can undo a rejected draft in a state yet
             geometry, drafts = replace(geometry, specs=(StateSpec(((1,),), (1,)), *geometry.specs)), 0
         mappings = geometry.bytes_for(mapped_tokens) // geometry.page_bytes
-        self.new_ledger = partial(Ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches)
+        self.new_ledger = partial(
+            self.open_ledger, geometry, geometry.bytes_for(pool_tokens), max_mappings=mappings, **switches
+        )
         self.ledger = self.new_ledger()
         limits = SchedulerLimits(
             seqs,
@@ -255,11 +258,31 @@ class Engine(RuleBasedStateMachine):
         return scheduled
 
 
+class RecyclingEngine(Engine):
+    """A pooling model's ledger. Its requests generate too, which gives them more ways to meet in a step."""
+
+    @staticmethod
+    def open_ledger(geometry, ceiling, **options):
+        pool_tokens = ceiling // geometry.token_bytes
+        geometry = replace(geometry, specs=(replace(geometry.specs[-1], window=None),), interleaved=True).aligned()
+        options |= {"deferred_reclamation": True}
+        ledger = recycling.RecyclingLedger(geometry, geometry.bytes_for(pool_tokens), **options)
+        ledger.min_prefix_tokens = 2
+        return ledger
+
+    def new_worker(self):
+        worker = super().new_worker()
+        worker.recycles = True
+        return worker
+
+
 @pytest.fixture(autouse=True)
-def _snapshots_of_short_prompts():
-    with mock.patch.multiple(snapshots, **SNAPSHOT_SIZES):
+def _policies_for_short_prompts():
+    with mock.patch.multiple(snapshots, **SNAPSHOT_SIZES), mock.patch.multiple(recycling, **RECYCLING_SIZES):
         yield
 
 
 TestEngine = Engine.TestCase
 TestEngine.settings = settings(max_examples=max(settings().max_examples, 250))
+TestRecyclingEngine = RecyclingEngine.TestCase
+TestRecyclingEngine.settings = settings(max_examples=max(settings().max_examples, 100))
