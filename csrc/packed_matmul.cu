@@ -1,4 +1,4 @@
-// x @ weights.T on Hopper for 4-bit weights, dense or of experts. workers/kernels/hopper/packed_matmul.py launches it,
+// x @ weights.T on Hopper for 4-bit weights, dense or of experts. workers/kernels/packed/hopper_matmul.py launches it,
 // and workers/kernels/packed/layout.py describes the weights.
 //
 // The weights are wgmma's A operand, which comes from registers, so they are never written in 16 bits. Each of up to

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS
 
-ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97))
+ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97), *range(16385, 32769, 389))
 
 
 class MatmulRecorder(TorchFunctionMode):

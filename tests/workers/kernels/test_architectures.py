@@ -205,7 +205,7 @@ def launch_16_and_32_bit_kernels(gpu):
     launch_attention_variant(gpu, 64, 8, 64, window=128, scores=Scores(sinks=gpu.empty(64, dtype=F32)))  # gpt-oss
     launch_gated_delta(gpu)
     launch_speculation_kernels(gpu)
-    tables = gpu.empty(32, 2, dtype=I32), gpu.empty(6144, dtype=I32), gpu.empty(99, 17, dtype=I32)
+    tables = gpu.empty(32, 3, dtype=I32), gpu.empty(6144, dtype=I32), gpu.empty(99, 17, dtype=I32)
     add_lora(gpu.empty(8, 6144), x, LoraOperands(gpu.empty(32, 1 << 30), *tables, modules=3, max_rank=64))
 
 
