@@ -4,6 +4,7 @@ That costs a matmul for each token of the context, and saves more than half of t
 and a key. Any back end can then run the attention. It sees the scratch as one slot, with as many heads as fit there.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -25,11 +26,19 @@ ABSORBED_SLOWDOWN, HOPPER_ABSORBED_SLOWDOWN = 2, 1.2
 QUERY_TILE, TILES_THAT_FILL_A_GPU = 256, 64
 # Multiply-adds in one layer. A GPU does this many in about the time that launching a layer without a graph takes.
 SAVING_THAT_PAYS_FOR_NO_GRAPH = 10**11
+WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def expanded_dim(latent: LatentShape, rope_dim: int) -> int:
     """Back ends take keys and values of one size, so both are padded to this."""
     return 1 << (max(latent.plain_dim + rope_dim, latent.value_dim) - 1).bit_length()
+
+
+def _copy_in_words(target: Tensor, source: Tensor) -> None:
+    """Torch copies a strided tensor one element at a time, so this makes the elements as wide as both tensors allow."""
+    counts = (n for each in (target, source) for n in (each.shape[-1], each.storage_offset(), *each.stride()[:-1]))
+    word = WORDS[math.gcd(max(WORDS), target.element_size() * math.gcd(*counts))]
+    target.view(word).copy_(source.view(word))
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,7 @@ class Expansion:
         # Each form's attention divides by the square root of its keys' size.
         rescale = (self._dim / keys.shape[3]) ** 0.5
         q = F.pad(q, (0, self._dim - q.shape[2])) if q.shape[2] < self._dim else q
-        torch.mul(rotated[:end, :, : self._rope_dim], rescale, out=q[:end, :, plain_dim : plain_dim + self._rope_dim])
+        _copy_in_words(q[:end, :, plain_dim : plain_dim + self._rope_dim], rotated[:end, :, : self._rope_dim])
         # On a GPU the scratch always has its full size, so the warm-up counts it among the activations.
         rows = self._rows if q.is_cuda else max(len(range(self._heads)[p.heads]) * p.slot_tokens for p in passes)
         scratch = q.new_empty(2, rows, self._dim)
@@ -122,7 +131,7 @@ class Expansion:
     def _expand(
         self, part: ExpansionPass, weights: LatentWeights, rescale: float, keys: Tensor, scratch: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """K and V as [slot_tokens, heads, dim]. The plain part of K takes the scale that the queries' would have."""
+        """K and V as [slot_tokens, heads, dim]. K takes the scales that the queries would have."""
         plain_dim, key_dim = self._latent.plain_dim, self._latent.plain_dim + self._rope_dim
         cached = [keys[req_id, :length, 0] for req_id, length in part.requests]
         rope_keys, latents = (torch.cat(cached) if len(cached) > 1 else cached[0]).tensor_split([self._rope_dim], 1)
@@ -133,5 +142,6 @@ class Expansion:
         by_head[0][:, :, :plain_dim].baddbmm_(latents, to_keys.mT, beta=0, alpha=weights.q_scale * rescale)
         torch.bmm(latents, to_values.mT, out=by_head[1][:, :, : self._latent.value_dim])
         # The values' padding may hold anything, since it reaches only the outputs that are dropped.
-        k[:tokens, :, plain_dim:key_dim], k[:tokens, :, key_dim:] = rope_keys[:, None], 0
+        _copy_in_words(k[:tokens, :, plain_dim:key_dim], (rope_keys * rescale)[:, None])
+        k[:tokens, :, key_dim:] = 0
         return k, v
