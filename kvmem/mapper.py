@@ -68,6 +68,7 @@ class Mapper:
         self._thread = SerialThread("vattn-mapper")
         self._last: Future[int] = self._thread.submit(int)
         self._fences: deque[tuple[int, Mark]] = deque(maxlen=4)  # (step, a mark recorded after it)
+        self._step_end: Mark | None = None  # from `mark_step_end`, until the next plan
         self._failure: BaseException | None = None
 
     def tensors(self, dtype: torch.dtype) -> list[list[torch.Tensor]]:
@@ -102,7 +103,9 @@ class Mapper:
 
     def prepare(self, plan: Plan) -> PlanResult:
         """Return once the plan's step can be queued. All earlier steps must be queued already, on this stream."""
-        before = self.backend.mark()
+        may_wait = plan.now or not self._background or not self._last.done()  # A wait is timed from a new mark.
+        before = self._step_end if self._step_end and not may_wait else self.backend.mark()
+        self._step_end = None
         if self._fences and self._fences[-1][0] >= plan.step - 1:
             self._fences.clear()  # Another ledger counts steps from 0 again, as the driver's does after a warm-up.
         self._fences.append((plan.step - 1, before))
@@ -118,6 +121,11 @@ class Mapper:
         for group, req_id, start, end, source in plan.copies:
             self._buffers[group][:, req_id, start:end] = self._buffers[group][:, source, start:end]
         return plan_result
+
+    def mark_step_end(self) -> Mark:
+        """A mark after all of a step's work. The next plan may take it as that step's fence, and record none."""
+        self._step_end = self.backend.mark()
+        return self._step_end
 
     def recover(self) -> tuple[list[tuple[Map, Hashable]], int]:
         """Drop what is left of a failed plan. Returns what `Ledger.restore` takes."""

@@ -9,6 +9,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def call_now(call: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Like `SerialThread.submit`, but the call runs on the caller's thread."""
+    future: Future[T] = Future()
+    try:
+        future.set_result(call(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
+    return future
+
+
 class SerialThread:
     """A ThreadPoolExecutor will not do: it refuses work once the main thread ends, which is when engines are closed."""
 

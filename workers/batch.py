@@ -67,16 +67,20 @@ class RunningRequests:
         if step.HasField("shared_prefixes"):
             self._prefix_groups = [(group.length, np.array(group.req_ids)) for group in step.shared_prefixes.groups]
 
-        counts = np.array(step.counts[:], np.int64)
-        order = np.argsort(counts == 1, kind="stable")
-        req_ids, counts = np.array(step.req_ids[:], np.int64)[order], counts[order]
+        listed_counts = step.counts[:]
+        req_ids, counts = np.array(step.req_ids[:], np.int64), np.array(listed_counts, np.int64)
+        order = np.arange(len(counts))
+        if prefills := len(counts) - listed_counts.count(1):
+            order = np.argsort(counts == 1, kind="stable")
+            req_ids, counts = req_ids[order], counts[order]
         starts = self._num_computed_tokens[req_ids]
-        self._num_computed_tokens[req_ids] += counts
-        token_ids, ends = np.full(counts.sum(), LAST_SAMPLED), np.cumsum(counts)
-        for row in np.flatnonzero(starts < self.admitted_lengths[req_ids]):
-            start, count, end = starts[row], counts[row], ends[row]
-            token_ids[end - count : end] = self.token_ids[req_ids[row]][start : start + count]
-        prefills = int((counts > 1).sum())
+        self._num_computed_tokens[req_ids] = starts + counts
+        token_ids = np.full(sum(listed_counts), LAST_SAMPLED, np.int64)
+        if len(rows_in_prompts := (starts < self.admitted_lengths[req_ids]).nonzero()[0]):
+            ends = np.cumsum(counts)
+            for row in rows_in_prompts:
+                start, count, end = starts[row], counts[row], ends[row]
+                token_ids[end - count : end] = self.token_ids[req_ids[row]][start : start + count]
         shared = self._shared_prefixes(req_ids[prefills:], starts[prefills:])
         return Batch(req_ids, starts, counts, token_ids, len(counts) - prefills, shared), order
 

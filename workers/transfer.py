@@ -19,6 +19,8 @@ Nested = tuple[object, ...]  # a tuple, named or not, of arrays, None and other 
 
 
 def padded(table: Ints, rows: int, filler: int = 0) -> Ints:
+    if len(table) == rows:
+        return table.astype(np.int32, "C")
     out = np.full((rows, *table.shape[1:]), filler, np.int32)
     out[: len(table)] = table
     return out
@@ -63,12 +65,25 @@ def with_tensors(nested: Nested, tensors: Iterator[Tensor]) -> Any:
 
 
 def pack(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    packed = torch.empty(sum(map(_aligned_size, arrays)), dtype=torch.int32, pin_memory=device.type == "cuda")
-    words, offset = packed.numpy(), 0
-    for array in arrays:
-        words[offset : offset + array.size].view(np.float32 if array.dtype.kind == "f" else np.int32)[:] = array.ravel()
-        offset += _aligned_size(array)
+    packed = _host_buffer(sum(map(_aligned_size, arrays)), device)
+    for place, array in zip(_places(packed.numpy(), arrays), arrays, strict=True):
+        place[...] = array
     return packed
+
+
+class Packer:
+    """`pack` for arrays that have the same shapes and kinds every time. It works out their places only once."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
+        self._words, self._device = np.zeros(sum(map(_aligned_size, arrays)), np.int32), device
+        self._places = _places(self._words, arrays)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        for place, array in zip(self._places, arrays, strict=True):
+            place[...] = array
+        packed = _host_buffer(len(self._words), self._device)  # The last call's may not have been copied yet.
+        packed.numpy()[:] = self._words
+        return packed
 
 
 def unpack(packed: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
@@ -79,6 +94,21 @@ def unpack(packed: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         views.append(view.view(torch.float32) if array.dtype.kind == "f" else view)
         offset += _aligned_size(array)
     return views
+
+
+def _host_buffer(words: int, device: torch.device) -> Tensor:
+    """Torch does not hand out pinned memory again before the copies from it have run."""
+    return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def _places(words: Ints, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For each array, the view of `words` that it is packed into."""
+    places, offset = [], 0
+    for array in arrays:
+        place = words[offset : offset + array.size].reshape(array.shape)
+        places.append(place.view(np.float32) if array.dtype.kind == "f" else place)
+        offset += _aligned_size(array)
+    return places
 
 
 def _aligned_size(array: np.ndarray) -> int:

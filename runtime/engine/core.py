@@ -22,7 +22,7 @@ from vattn.runtime.engine.startup import context_limit, open_ledger
 from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.engine.weight_state import WeightState
 from vattn.runtime.errors import EngineError
-from vattn.runtime.executors.base import Executor, RestartableExecutor, WorkersLostError
+from vattn.runtime.executors.base import Executor, InProcessExecutor, RestartableExecutor, WorkersLostError
 from vattn.runtime.scheduling.pipeline_drafts import scheduler_for
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
@@ -217,7 +217,7 @@ class Engine:
             self.error = self.error or error
             self._inbox.put(lambda: None)
 
-    # The rest runs on the engine's thread.
+    # The rest runs on the engine's thread, or on the worker's while the engine's waits in `repeat_while_quick`.
 
     def _main(self) -> None:
         try:
@@ -277,46 +277,71 @@ class Engine:
             self._scheduler.finish(request, "error")
 
     def _loop(self) -> None:
-        scheduler, executor, masks = self._scheduler, self._executor, MaskBuilder(self._scheduler)
-        in_flight, stages = self._in_flight, self.limits.stages
-        busy_at, memory_low, poll = time.monotonic(), False, False
+        masks, self._busy_at = MaskBuilder(self._scheduler), time.monotonic()
+        self._busy = self._memory_low = self._poll = False
+        in_process = self._executor if isinstance(self._executor, InProcessExecutor) else None
         while not self.error:
-            self._read_inbox()
-            if self._held.wants_all and not in_flight:
-                self._held.take_all(scheduler)
-            if self._resets:  # at every turn, or what is cached meanwhile would be offloaded instead of dropped
-                scheduler.slots.reset()
-            busy = bool(scheduler.running or scheduler.waiting)
-            if busy:
-                busy_at = time.monotonic()
-            idle = not busy and (self.is_sleeping or time.monotonic() - busy_at >= self._idle_seconds)
-            shrink = memory_low or idle or bool(self._resets)
-            while len(in_flight) <= stages:  # a step for each stage to run, and one that is queued
-                if stages == 1 and in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
-                    executor.send(masks.masks_for(in_flight[0]))
-                if self._held.wants_all or not (scheduled := scheduler.schedule(shrink=shrink, force=poll)):
-                    break
-                executor.send(Command(step=scheduled.step))
-                in_flight.append(scheduled)
-                if stages > 1 and scheduled.step.masked:  # Its requests have no token in flight to wait for.
-                    executor.send(masks.masks_for(scheduled))
-                poll = False
-            if in_flight:
-                result = executor.receive().step
-                if busy:  # before `record`, which frees slots: under load, idle_bytes is never 0 after it
-                    self._answer_resets()
-                scheduler.record(in_flight.popleft(), result)
-                memory_low = result.memory_low
-            elif self._resets and not scheduler.ledger.idle_bytes:
-                self._answer_resets()
-            elif self._commands and not busy:
-                self._commands.run_next()
+            self._schedule(masks)
+            if in_process and self._in_flight:
+                in_process.repeat_while_quick(lambda: self._record_and_schedule(masks))
+            if self._in_flight:
+                self._record()
             else:
-                wait = POLL_SECONDS if busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
-                try:
-                    self._inbox.get(timeout=scheduler.poll_seconds or wait)()
-                except queue.Empty:
-                    poll = True
+                self._run_command_or_wait()
+
+    def _schedule(self, masks: MaskBuilder) -> None:
+        """Send steps until each stage has one to run, and one more is queued."""
+        scheduler, executor, in_flight, stages = self._scheduler, self._executor, self._in_flight, self.limits.stages
+        self._read_inbox()
+        if self._held.wants_all and not in_flight:
+            self._held.take_all(scheduler)
+        if self._resets:  # at every turn, or what is cached meanwhile would be offloaded instead of dropped
+            scheduler.slots.reset()
+        self._busy = bool(scheduler.running or scheduler.waiting)
+        if self._busy:
+            self._busy_at = time.monotonic()
+        idle = not self._busy and (self.is_sleeping or time.monotonic() - self._busy_at >= self._idle_seconds)
+        shrink = self._memory_low or idle or bool(self._resets)
+        while len(in_flight) <= stages:
+            if stages == 1 and in_flight and in_flight[0].step.masked:  # the step before it has just been recorded
+                executor.send(masks.masks_for(in_flight[0]))
+            if self._held.wants_all or not (scheduled := scheduler.schedule(shrink=shrink, force=self._poll)):
+                break
+            executor.send(Command(step=scheduled.step))
+            in_flight.append(scheduled)
+            if stages > 1 and scheduled.step.masked:  # Its requests have no token in flight to wait for.
+                executor.send(masks.masks_for(scheduled))
+            self._poll = False
+
+    def _record(self) -> None:
+        """Wait for the oldest step in flight, and commit its tokens."""
+        result = self._executor.receive().step
+        if self._busy:  # before `record`, which frees slots: under load, idle_bytes is never 0 after it
+            self._answer_resets()
+        self._scheduler.record(self._in_flight.popleft(), result)
+        self._memory_low = result.memory_low
+
+    def _record_and_schedule(self, masks: MaskBuilder) -> bool:
+        """One turn of the loop. Returns whether there is another step to record."""
+        self._record()
+        if self.error:
+            return False
+        self._schedule(masks)
+        return bool(self._in_flight)
+
+    def _run_command_or_wait(self) -> None:
+        """The loop's work while no step is in flight."""
+        scheduler = self._scheduler
+        if self._resets and not scheduler.ledger.idle_bytes:
+            self._answer_resets()
+        elif self._commands and not self._busy:
+            self._commands.run_next()
+        else:
+            wait = POLL_SECONDS if self._busy or scheduler.ledger.idle_bytes else HEARTBEAT_SECONDS
+            try:
+                self._inbox.get(timeout=scheduler.poll_seconds or wait)()
+            except queue.Empty:
+                self._poll = True
 
     def _recover(self, recovery: Recovery) -> None:
         """A sleeping engine starts no workers until it is woken, since another process may be using their memory."""

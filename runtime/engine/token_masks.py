@@ -25,7 +25,7 @@ MAX_THREADS = 8
 
 
 class MaskBuilder:
-    """Only the engine's thread uses it."""
+    """Only the engine's loop uses it."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler

@@ -32,6 +32,16 @@ class RestartableExecutor(Executor, Protocol):
         """Start new workers, and update `info`. While it waits it calls `check`, which may raise to cancel it."""
 
 
+@runtime_checkable
+class InProcessExecutor(Executor, Protocol):
+    def repeat_while_quick(self, turn: Callable[[], bool]) -> None:
+        """If the last step that was sent is quick to launch, call `turn` again and again on the worker's thread.
+
+        `turn` receives a result and then sends the next steps, which are launched without waking another thread. This
+        returns once `turn` has returned False, or has sent a command that may take long to launch.
+        """
+
+
 class WorkersLostError(EngineError):
     """A worker has died, hung or failed. New workers may succeed where it did not."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from vattn.kvmem.errors import MappingError
-from vattn.kvmem.serial import SerialThread
+from vattn.kvmem.serial import SerialThread, call_now
 from vattn.protos.worker_pb2 import Command, Result
 from vattn.runtime.executors.base import CHECK_SECONDS, WorkersLostError
 from vattn.workers.execution.worker import PendingResult, Worker
@@ -17,13 +17,18 @@ from vattn.workers.speculation.worker import open_worker
 class LocalExecutor:
     """The worker has a thread of its own, so that the engine reads one step's result while the next is launched.
 
-    It is replaced only after a failed memory call. Any other error may have left the process's device unusable.
+    A step that replays a CUDA graph is launched in less time than two threads take to wake each other and to pass the
+    GIL back and forth. So during a run of such steps, the engine's loop moves to the worker's thread.
+
+    The worker is replaced only after a failed memory call. Any other error may have left the device unusable.
     """
 
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
         self._launched: deque[Future[PendingResult | None]] = deque()
         self._worker: Worker | None = None
+        self._last_was_quick = False
+        self._launches_at_once = False  # `send` is called on the worker's thread, and nothing is queued there
         self.start(lambda: None)
 
     def start(self, check: Callable[[], None]) -> None:
@@ -41,7 +46,10 @@ class LocalExecutor:
 
     def send(self, command: Command) -> None:
         assert self._worker
-        self._launched.append(self._thread.submit(self._worker.launch, command))
+        self._last_was_quick = self._worker.is_quick(command)
+        self._launches_at_once &= self._last_was_quick
+        run = call_now if self._launches_at_once else self._thread.submit
+        self._launched.append(run(self._worker.launch, command))
 
     def receive(self) -> Result:
         try:
@@ -51,6 +59,18 @@ class LocalExecutor:
         except MappingError as error:
             problem = f"A memory call failed: {error}"
         raise WorkersLostError(problem)  # outside the handler, whose traceback would keep the worker's tensors alive
+
+    def repeat_while_quick(self, turn: Callable[[], bool]) -> None:
+        def repeat() -> None:
+            self._launches_at_once = True
+            try:
+                while self._launches_at_once and turn():
+                    pass
+            finally:
+                self._launches_at_once = False
+
+        if self._last_was_quick:
+            self._thread.submit(repeat).result()
 
     def stop(self) -> None:
         if self._worker:

@@ -10,6 +10,7 @@ from vattn.kvmem.backends.devices import fit_geometry, open_backend
 from vattn.kvmem.geometry import Geometry
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.mapper import Mapper
+from vattn.kvmem.plan import Map, Plan, Unmap
 from vattn.kvmem.spec import CacheSpec
 
 
@@ -50,6 +51,26 @@ def test_unmapping_waits_for_the_last_step_when_one_ledger_follows_another(monke
             ledger.free(req_id)
             assert mapper.prepare(ledger.commit()).held() == 0
             assert user in waited_for
+
+
+def test_the_mark_at_a_steps_end_is_its_fence(monkeypatch):
+    backend, marks, waited_for = open_backend(torch.device("cpu")), [], []
+
+    def mark():
+        marks.append(new := SimpleNamespace(nth=len(marks), synchronize=lambda: waited_for.append(new)))
+        return new
+
+    monkeypatch.setattr(backend, "mark", mark)
+    geometry = fit_geometry(backend, Geometry((CacheSpec(2, 64, 4),), 2, 100, 0), min_slots=2)
+    size = geometry.page_bytes
+    with contextlib.closing(Mapper(backend, geometry)) as mapper:
+        mapper.prepare(Plan(0, pool_bytes=2 * size)).held()
+        mapper.prepare(Plan(1, now=[Map(0, 0, 0, size)], pool_bytes=2 * size)).held()
+        mapper.mark_step_end()
+        mapper.prepare(Plan(2, pool_bytes=2 * size)).held()
+        end = mapper.mark_step_end()
+        mapper.prepare(Plan(3, ahead=[Unmap(0, 0, 0, fence=2)], pool_bytes=2 * size)).held()
+        assert waited_for == [end] == marks[-1:]
 
 
 @pytest.mark.gpu

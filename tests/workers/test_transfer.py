@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from vattn.workers.attention.inputs import DecodeInputs, GroupInputs, SharedPrefixInputs
-from vattn.workers.transfer import structure_of, upload, upload_nested
+from vattn.workers.transfer import Packer, structure_of, unpack, upload, upload_nested
 
 CPU = torch.device("cpu")
 
@@ -12,6 +12,13 @@ def test_arrays_arrive_as_int32_or_float32_and_aligned_to_16_bytes():
     assert (ints.tolist(), floats.tolist(), table.tolist()) == ([0, 1, 2], [0.5], [[0, 1, 2], [3, 4, 5]])
     assert (ints.dtype, floats.dtype) == (torch.int32, torch.float32)
     assert [each.data_ptr() % 16 for each in (ints, floats, table)] == [0, 0, 0]
+
+
+def test_a_packer_leaves_what_it_has_packed_before_as_it_was():
+    first = np.arange(3), np.array([0.5]), np.zeros((0, 3), int), np.arange(6).reshape(3, 2).T
+    second, pack = [each + 1 for each in first], Packer(first, CPU)
+    for arrays, packed in [(first, pack(first)), (second, pack(second))]:
+        assert [each.tolist() for each in unpack(packed, arrays)] == [each.tolist() for each in arrays]
 
 
 def test_nested_inputs_keep_their_types_and_their_gaps():

@@ -52,7 +52,7 @@ def plan_decode(
     # Lay the requests' tiles end to end, and cut that line into equal partitions.
     edges = np.concatenate([[0], np.cumsum(-(-(lengths - own_starts) // tile) + REQUEST_COST_TILES)])
     cuts = np.arange(grid.partitions + 1) * edges[-1] // grid.partitions
-    bounds = np.union1d(edges, cuts)
+    bounds = np.sort(np.concatenate([edges, cuts]))  # A bound that comes twice only makes an empty segment.
     row = np.searchsorted(edges, bounds[:-1], "right") - 1
     first_tile = np.maximum(bounds[:-1] - edges[row] - REQUEST_COST_TILES, 0)
     end_tile = bounds[1:] - edges[row] - REQUEST_COST_TILES

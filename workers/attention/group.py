@@ -63,7 +63,7 @@ class AttentionGroup:
             batch.shared_prefixes,
             shape.requests,
             self.window,
-            first_row=int(counts[:prefills].sum()),
+            first_row=sum(counts[:prefills].tolist()),
             prefills=(counts[:prefills], lengths[:prefills]) if overlaps else None,
         )
         return GroupInputs(prefill, decode)

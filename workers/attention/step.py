@@ -57,20 +57,23 @@ class Attention:
     def plan(self, batch: Batch, graph: BatchShape | None, every_token: bool) -> AttentionInputs[Ints]:
         """The step's inputs, padded for `graph`. Unless `every_token`, the model returns each request's last alone."""
         exact = self.shape_of(batch)
-        shape, ends = graph or exact, np.cumsum(batch.counts)
+        shape = graph or exact
         last_layer = recurrent = None
         if exact.prefills and not every_token and (graph or exact.tokens > exact.requests):
             decode = None
             if isinstance(last := self.layers[-1], AttentionLayer):
                 decode = self.groups[last.group].plan_last_tokens(batch, exact.prefills, shape.requests)
-            last_layer = LastLayerInputs(padded(ends - 1, shape.requests), decode)
+            last_layer = LastLayerInputs(padded(np.cumsum(batch.counts) - 1, shape.requests), decode)
         if self.recurrent_layers:
             recurrent = plan_recurrent(batch, exact.prefills, shape, self.recurrent_layers[0].block_tokens)
-        positions, rope_positions = np.arange(exact.tokens) + np.repeat(batch.lengths - ends, batch.counts), None
+        req_ids, positions, rope_positions = batch.req_ids, batch.starts, None  # for each token
+        if exact.tokens != exact.requests:
+            req_ids = np.repeat(req_ids, batch.counts)
+            positions = np.arange(exact.tokens) + np.repeat(positions - batch.first_tokens, batch.counts)
         if batch.rope_offsets is not None:
             rope_positions = padded(positions + np.repeat(batch.rope_offsets, batch.counts), shape.tokens)
         return AttentionInputs(
-            req_ids=padded(np.repeat(batch.req_ids, batch.counts), shape.tokens, -1),
+            req_ids=padded(req_ids, shape.tokens, -1),
             positions=padded(positions, shape.tokens),
             groups=tuple([group.plan(batch, exact.prefills, shape, bool(graph)) for group in self.groups]),
             last_layer=last_layer,

@@ -10,7 +10,7 @@ from torch import Tensor
 from vattn.workers.attention.inputs import AttentionInputs
 from vattn.workers.batch import BatchShape
 from vattn.workers.execution.graph_shapes import GraphShapes
-from vattn.workers.transfer import Array, Ints, Nested, arrays_of, pack, structure_of, unpack, with_tensors
+from vattn.workers.transfer import Array, Ints, Nested, Packer, arrays_of, structure_of, unpack, with_tensors
 
 
 class StepInputs(NamedTuple, Generic[Array]):
@@ -20,6 +20,12 @@ class StepInputs(NamedTuple, Generic[Array]):
     attention: AttentionInputs[Array]
 
 
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    buffer: Tensor  # on the device, where the graph reads its inputs
+    pack: Packer
+
+
 class Graphs:
     """A graph is captured the first time that inputs of its structure come. The warm-up sends the usual steps."""
 
@@ -27,7 +33,7 @@ class Graphs:
         """`like` has the dtype, the device and the width of the forward pass's result."""
         self.shapes = shapes
         self._out = like.new_empty(shapes.max_requests, like.shape[-1])
-        self._graphs: dict[tuple[Hashable, Nested], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # with its input buffer
+        self._graphs: dict[tuple[Hashable, Nested], _Captured] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(like.device)
         torch.cuda.current_blas_handle()  # cuBLAS cannot create its handle during a capture
@@ -50,16 +56,15 @@ class Graphs:
 
     def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None:
         """Run `work` on the device's copy of `inputs`. All else that its kernels depend on must be part of `name`."""
-        key, arrays, device = (name, structure_of(inputs)), arrays_of(inputs), self._out.device
-        packed = pack(arrays, device)
-        if key in self._graphs:
-            graph, buffer = self._graphs[key]
-            buffer.copy_(packed, non_blocking=True)
+        key, arrays = (name, structure_of(inputs)), arrays_of(inputs)
+        if captured := self._graphs.get(key):
+            captured.buffer.copy_(captured.pack(arrays), non_blocking=True)
         else:
-            buffer = packed.to(device, non_blocking=True)
+            pack = Packer(arrays, self._out.device)
+            buffer = pack(arrays).to(self._out.device, non_blocking=True)
             graph = self._capture(lambda: work(with_tensors(inputs, iter(unpack(buffer, arrays)))))
-            self._graphs[key] = graph, buffer
-        graph.replay()
+            captured = self._graphs[key] = _Captured(graph, buffer, pack)
+        captured.graph.replay()
 
     def _capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()

@@ -163,6 +163,18 @@ class Worker:
             runner.warm_up(self._config)
         return 0
 
+    def is_quick(self, command: Command) -> bool:
+        """Whether it is a step that only decodes, in a CUDA graph, and waits for nothing. Any thread may ask."""
+        runner, step = self._parts[0] if self._parts else None, command.step
+        if not (isinstance(runner, Runner) and runner.graphs):
+            return False
+        if step.admitted or step.masked or step.memory.now or step.saves or step.restores:
+            return False
+        if step.HasField("kv_transfers") or step.HasField("adapter_load"):
+            return False
+        counts = step.counts[:]
+        return 0 < len(counts) == sum(counts) <= runner.graphs.shapes.max_requests
+
     @torch.inference_mode()
     def launch(self, command: Command) -> PendingResult | None:
         """Queue a command on the device. A step that waits for masks returns None, and the masks return its result."""
@@ -215,7 +227,7 @@ class Worker:
 
     def _step_result(self, plan_result: PlanResult, output: SamplerOutput) -> PendingResult:
         self.kv_transfers.finish_step()
-        done = self._mapper.backend.mark()
+        done = self._mapper.mark_step_end()
 
         def wait() -> Result:
             done.synchronize()

@@ -42,10 +42,10 @@ class SamplerOutput:
 
     def write(self, result: StepResult) -> None:
         """Call it once the device has finished the step."""
-        token_ids, finite = np.full(len(self.order), -1), np.ones(len(self.order), bool)
+        token_ids, finite = np.full(len(self.order), -1, np.int64), np.ones(len(self.order), bool)
         for rows, tokens, max_logits in self.sampled:
-            token_ids[self.order[rows]] = tokens
-            finite[self.order[rows]] = np.isfinite(max_logits)
+            indices = self.order[rows]
+            token_ids[indices], finite[indices] = tokens, np.isfinite(max_logits)
         if self.pooled:  # A pooling request ends with one token, which is only a placeholder.
             indices, vectors = self.order[self.pooled.rows], self.pooled.vectors.numpy()
             token_ids[indices], finite[indices] = 0, np.isfinite(vectors).all(1)
@@ -57,7 +57,7 @@ class SamplerOutput:
         has_token = finite & (token_ids >= 0)
         result.counts.extend(has_token.astype(int).tolist())
         result.token_ids.extend(token_ids[has_token].tolist())
-        result.not_finite.extend(np.flatnonzero(~finite).tolist())
+        result.not_finite.extend((~finite).nonzero()[0].tolist())
         result.logprobs.extend(each for each in logprobs if finite[each.index])
 
     def _logprobs(self, scored: list[ScoredRow]) -> list[Logprobs]:

@@ -15,13 +15,10 @@ from vattn.workers.sampling.logprobs import Scores, as_sampled, score
 from vattn.workers.sampling.masks import Masks, apply_masks
 from vattn.workers.sampling.output import SampledRows, SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import Penalties
+from vattn.workers.sampling.settings import RANDOM_SETTINGS, SETTINGS, RowSettings, top_k_limit
 from vattn.workers.transfer import Ints, Nested, download, upload
 
 MAX_LOGITS_ROWS = 256  # logits are computed for this many rows at a time, which bounds their memory
-SETTINGS = np.dtype(
-    [("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("seed", "u8"), ("logprobs", "i4")]
-)
-RANDOM_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64)  # a step of more rows takes long enough to hide the launches
 
 
@@ -31,17 +28,6 @@ class Replays(Protocol):
     def buffer_of(self, hidden: Tensor) -> Tensor | None: ...
 
     def replay(self, name: Hashable, inputs: Nested, work: Callable[[Any], object]) -> None: ...
-
-
-def noise_keys(seeds: np.ndarray, positions: Ints) -> Ints:
-    """[rows, 2] of int32, from SplitMix64. So neither the batch nor a recompute changes what a request samples."""
-
-    def mix(x: np.ndarray) -> np.ndarray:
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return np.asarray(x ^ (x >> np.uint64(31)))
-
-    return mix(mix(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int32).reshape(-1, 2)
 
 
 class Sampler:
@@ -63,6 +49,7 @@ class Sampler:
             logprobs_mode.endswith("logits"),
         )
         self._settings = np.zeros(len(last_tokens), SETTINGS)  # by reqId
+        self._last_rows: tuple[list[int], RowSettings] | None = None  # with their reqIds; an admission drops them
         self._penalties = Penalties(vocab_size, self._device)
         self.graphs: Replays | None = None  # with these, sampling a few rows costs the host one launch
         # What a graph samples, and its rows' greatest logits. They share a tensor so that they cost one copy.
@@ -81,6 +68,7 @@ class Sampler:
             s = admission.sampling
             logprobs = s.logprobs if s.HasField("logprobs") else -1
             self._settings[admission.req_id] = (s.temperature, s.top_k, s.top_p, s.min_p, s.seed, logprobs)
+            self._last_rows = None
             self._penalties.admit(admission)
             if s.HasField("prompt_logprobs"):
                 positions = range(s.prompt_logprobs_from, admission.prompt_length)
@@ -93,27 +81,27 @@ class Sampler:
 
     def sample(self, hidden: Tensor, batch: Batch, requests: RunningRequests, out: SamplerOutput) -> None:
         """`hidden` has the state of each row's last token, or of every token if `needs_every_token`."""
-        ends, lengths = np.arange(len(batch.counts)) + 1, batch.lengths
+        last_rows: Ints = np.arange(len(batch.counts))  # of `hidden`
+        lengths = batch.lengths
         if self.needs_every_token:
             ends = np.cumsum(batch.counts)
+            last_rows = ends - 1
             for row in np.flatnonzero(np.isin(batch.req_ids, list(self._prompts))).tolist():
                 states = hidden[ends[row] - batch.counts[row] : ends[row]]
                 req_id = int(batch.req_ids[row])
                 self._score_prompt(states, int(batch.starts[row]), req_id, requests.token_ids[req_id], row, out)
-        ready = np.flatnonzero(lengths >= requests.admitted_lengths[batch.req_ids])
+        ready = (lengths >= requests.admitted_lengths[batch.req_ids]).nonzero()[0]
         for first in range(0, len(ready), MAX_LOGITS_ROWS):
             rows = ready[first : first + MAX_LOGITS_ROWS]
-            self.sample_rows(hidden, ends[rows] - 1, batch.req_ids[rows], lengths[rows], rows, out)
+            self.sample_rows(hidden, last_rows[rows], batch.req_ids[rows], lengths[rows], rows, out)
 
     def sample_rows(
         self, hidden: Tensor, hidden_rows: Ints, req_ids: Ints, positions: Ints, rows: Ints, out: SamplerOutput
     ) -> None:
         """Sample the tokens at `positions` from hidden[hidden_rows], for these `rows` of the batch."""
-        settings = self._settings[req_ids]
-        random, scored = settings["temperature"].any(), np.flatnonzero(settings["logprobs"] >= 0)
-        arrays: tuple[np.ndarray, ...] = hidden_rows, req_ids
-        if random:
-            arrays += (*(settings[name] for name in RANDOM_SETTINGS), noise_keys(settings["seed"], positions))
+        row_settings = self._row_settings(req_ids)
+        settings, random, scored = row_settings.settings, row_settings.is_random, row_settings.scored
+        arrays: tuple[np.ndarray, ...] = hidden_rows, req_ids, *row_settings.random_inputs(positions)
 
         def choose(hidden: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             """The tokens, each row's greatest logit, and the logits before and after penalties and masks."""
@@ -133,7 +121,7 @@ class Sampler:
             self._last_tokens[req_index] = tokens
             return tokens, max_logits, raw, logits
 
-        graphs = self._graphs_for(req_ids)
+        graphs = self._graphs_for(req_ids, scored)
         if graphs and (buffer := graphs.buffer_of(hidden)) is not None:
             size = GRAPH_ROWS[bisect.bisect_left(GRAPH_ROWS, len(rows))]
             if size > len(rows):  # The padding repeats the last row, so it samples and stores that row's token again.
@@ -146,8 +134,9 @@ class Sampler:
                     tokens = self._last_tokens.index_select(0, inputs[1])
                 self._results[0, :size], self._results[1, :size] = tokens, max_logits
 
-            graphs.replay(graph_name(settings), arrays, choose_into_results)
-            out.sampled.append(SampledRows(rows, *download(self._results).numpy()[:, : len(rows)]))
+            graphs.replay(row_settings.graph_name, arrays, choose_into_results)
+            results = download(self._results).numpy()
+            out.sampled.append(SampledRows(rows, results[0, : len(rows)], results[1, : len(rows)]))
             return
         scored_index, *inputs = upload(self._device, scored, *arrays)
         tokens, max_logits, raw, logits = choose(hidden, inputs)
@@ -160,11 +149,17 @@ class Sampler:
                     ScoredRow(rows[at], positions[at], scores, slice(nth, nth + 1), settings["logprobs"][at])
                 )
 
-    def _graphs_for(self, req_ids: Ints) -> Replays | None:
-        """The graphs, if these rows are few, and have no penalty, no mask and no log-probabilities."""
-        if not self.graphs or len(req_ids) > self.max_graph_rows or self.masks or self._penalties.apply_to_any(req_ids):
+    def _row_settings(self, req_ids: Ints) -> RowSettings:
+        listed = req_ids.tolist()
+        if not self._last_rows or self._last_rows[0] != listed:
+            self._last_rows = listed, RowSettings(self._settings[req_ids])
+        return self._last_rows[1]
+
+    def _graphs_for(self, req_ids: Ints, scored: Ints) -> Replays | None:
+        """The graphs, if these rows are few, have no penalty and no mask, and none of them is to be `scored`."""
+        if len(req_ids) > self.max_graph_rows or len(scored) or self.masks or self._penalties.apply_to_any(req_ids):
             return None
-        return None if (self._settings["logprobs"][req_ids] >= 0).any() else self.graphs
+        return self.graphs
 
     def _score(self, raw: Tensor, penalized: Tensor, tokens: Tensor, rows: Tensor, settings: np.ndarray) -> Scores:
         """The scores of some rows' new tokens. `settings` are those rows'."""
@@ -193,23 +188,12 @@ class Sampler:
             del self._prompts[req_id]
 
 
-def graph_name(settings: np.ndarray) -> Hashable:
-    """Rows whose settings have the same name are sampled by the same kernels."""
-    return "sample", (_top_k_limit(settings), settings["min_p"].any()) if settings["temperature"].any() else None
-
-
-def _top_k_limit(settings: np.ndarray) -> int:
-    """The greatest top_k, or 0. It is rounded up to a power of two, so that few graphs serve all values."""
-    max_k = int(settings["top_k"].max())
-    return max_k and 1 << (max_k - 1).bit_length()
-
-
 def least_logits(logits: Tensor, settings: np.ndarray, temperature: Tensor, top_k: Tensor, min_p: Tensor) -> Tensor:
     """For each row, the least logit that min_p and top_k let through."""
     least = torch.full_like(min_p, -torch.inf)
     if settings["min_p"].any():
         least = logits.amax(-1) + temperature * min_p.log()
-    if max_k := min(_top_k_limit(settings), logits.shape[1]):
+    if max_k := min(top_k_limit(settings), logits.shape[1]):
         top_k = top_k.long()
         kth = logits.topk(max_k).values.gather(1, (top_k[:, None] - 1).clamp(min=0))[:, 0]
         least = torch.where(top_k > 0, torch.fmax(least, kth), least)  # a greedy row has NaN so far

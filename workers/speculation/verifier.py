@@ -21,7 +21,8 @@ from vattn.workers.kernels.dispatch import Kernels
 from vattn.workers.sampling.masks import apply_masks
 from vattn.workers.sampling.output import SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import MAX_COUNT, Penalties
-from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, graph_name, least_logits, noise_keys
+from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, least_logits
+from vattn.workers.sampling.settings import graph_name, noise_keys
 from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.buffers import Buffers, Outcomes
 from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
@@ -147,10 +148,10 @@ class Verifier(Sampler):
         least_positions = batch.requests.lengths[owners] + drafts_before
         noise = self.noise(req_ids, least_positions, 1 + buffers.max_drafts)
         planned = _SampleInputs(rows, least_positions, settings["top_k"], settings["min_p"], noise)
-        if graphs := self._graphs_for(req_ids):
+        scored = np.flatnonzero(settings["logprobs"] >= 0)
+        if graphs := self._graphs_for(req_ids, scored):
             graphs.replay(graph_name(settings), planned, functools.partial(self._choose_plainly, settings))
             return
-        scored = np.flatnonzero(settings["logprobs"] >= 0)
         inputs, req_index, before, scored_index = upload_nested(self._device, (planned, req_ids, drafts_before, scored))
         logits = raw = self._logits(buffers.hidden.index_select(0, inputs.rows))
         if self._penalties.apply_to_any(req_ids):
