@@ -103,7 +103,7 @@ class ClockBackend:
 
 
 class _ClockMapper(Mapper):
-    """Notes the calls that steps wait for, and when the last of them ends."""
+    """Notes the calls for each `plan.now`, which its step waits for, and when the last of them ends."""
 
     backend: ClockBackend
 
@@ -126,7 +126,7 @@ class ModelledEngine:
 
     def __init__(self, model: Model, pool_bytes: int = POOL_GIB << 30) -> None:
         geometry = Geometry(model.specs, 2048, 32768, 2 << 20, tile=32, step_tokens=LIMITS.max_num_batched_tokens)
-        self.scheduler = Scheduler(Ledger(geometry.aligned(), pool_bytes), LIMITS)
+        self._scheduler = Scheduler(Ledger(geometry.aligned(), pool_bytes), LIMITS)
         self._model, self._mapper, self._chance = model, _ClockMapper(geometry.aligned()), random.Random(0)
         self._in_flight: deque[tuple[ScheduledStep, int, float]] = deque()  # with the pool's size and the step's end
         self._time = self._stalled_seconds = 0.0
@@ -144,15 +144,15 @@ class ModelledEngine:
                 for _, nth, turn, prompt, length in (each for each in due if each[0] <= self._time):
                     request = Request(array("I", prompt), SamplingParams(), length, 0, frozenset())
                     running[request] = nth, turn, length
-                    self.scheduler.add(request)
+                    self._scheduler.add(request)
                 due = [each for each in due if each[0] > self._time]
             for request in self._advance():
                 if request.finish_reason and request in running:
                     nth, turn, length = running.pop(request)
                     if turn < len(results):
-                        time = self._time + (0 if in_lockstep else self._chance.expovariate(1))
+                        time = self._time + (0 if in_lockstep else random.Random(f"{nth} {turn}").expovariate(1))
                         due.append((time, nth, turn + 1, [*request.tokens, *results[turn][nth]], length))
-        stats, mapper = self.scheduler.stats, self._mapper
+        stats, mapper = self._scheduler.stats, self._mapper
         figures = {
             "seconds": round(self._time, 3),
             "stalled_seconds": round(self._stalled_seconds, 3),
@@ -169,14 +169,14 @@ class ModelledEngine:
 
     def _advance(self) -> list[Request]:
         """Sends steps until two are in flight, and records the older. Returns its requests."""
-        while len(self._in_flight) < 2 and (scheduled := self.scheduler.schedule()):
+        while len(self._in_flight) < 2 and (scheduled := self._scheduler.schedule()):
             self._send(scheduled)
         if not self._in_flight:
             return []
         scheduled, pool_bytes, end = self._in_flight.popleft()
         self._time, counts = max(self._time, end), scheduled.max_new_tokens
         token_ids = self._chance.choices(range(LIMITS.vocab_size), k=sum(counts))
-        self.scheduler.record(scheduled, StepResult(counts=counts, token_ids=token_ids, pool_bytes=pool_bytes))
+        self._scheduler.record(scheduled, StepResult(counts=counts, token_ids=token_ids, pool_bytes=pool_bytes))
         return scheduled.requests
 
     def _send(self, scheduled: ScheduledStep) -> None:

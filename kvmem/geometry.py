@@ -7,9 +7,10 @@ from typing import ClassVar
 
 from vattn.kvmem.spec import CacheSpec, LayerSpec, StateSpec
 
-# How many small pages make a large one, and a huge one. A mapping call costs the same for any size, and a request that
-# shares a prefix needs one call for each of its pages.
-PAGES_PER_LARGE, PAGES_PER_HUGE = 16, 64
+# How many small pages make a medium, a large and a huge one. A mapping call costs the same for any size, and a request
+# that shares a prefix needs one call for each of its pages.
+PAGES_PER_MEDIUM, PAGES_PER_LARGE, PAGES_PER_HUGE = 4, 16, 64
+PAGE_SIZES = (PAGES_PER_HUGE, PAGES_PER_LARGE, PAGES_PER_MEDIUM, 1)  # in small pages
 MAX_ROWS = 2**31 - 1  # attention kernels index token rows with int32
 # A request may continue in an idle slot, without a branch, if that discards at most this many of its cached tokens.
 # Sliding windows keep this many extra tokens for the same purpose.

@@ -20,7 +20,7 @@ class IdleSlots:
         self.premapped: dict[Slot, None] = {}  # slots with pages, but no cached tokens
         self.cached: dict[Slot, None] = {}  # slots with cached tokens
         self._with_spare_pages: dict[Slot, None] = {}  # those of `cached` that have spare pages
-        self.snapshots: set[Slot] = set()  # those of `cached` that `Ledger.snapshot` made
+        self.snapshots: dict[Slot, int] = {}  # those of `cached` that `Ledger.snapshot` made, and in which step
         self.pinned: dict[Slot, int] = {}  # a slot's tokens that must stay, since the coming step uses them
         self.truncated_req_ids: set[int] = set()
         self._evicted_rank = 0.0  # the highest of any slot that has lost its tokens
@@ -38,7 +38,7 @@ class IdleSlots:
             else:
                 idle.pop(slot, None)
         if slot not in self.cached:
-            self.snapshots.discard(slot)
+            self.snapshots.pop(slot, None)
         if slot in self.cached and any(self._pages_past(slot, slot.cached)):
             self._with_spare_pages[slot] = None
         else:

@@ -9,14 +9,14 @@ one and any recurrent state. A *snapshot* is an idle branch, which keeps a point
 
 import bisect
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from itertools import takewhile
+from itertools import islice, takewhile
 from operator import attrgetter
 
 from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, Geometry, round_up
 from vattn.kvmem.grant import Grant
 from vattn.kvmem.idle import IdleSlots
 from vattn.kvmem.pages import Page, PageRange, PageTable, Slot
-from vattn.kvmem.plan import Copy, Map, Plan, Unmap
+from vattn.kvmem.plan import Copy, Map, Plan
 
 EAGER_PAGES = 16  # eager allocation maps this many pages in one idle slot, over all its buffers
 
@@ -25,7 +25,7 @@ class Ledger:
     """For each step, the caller uses `free`, `take` and `grow`, then `commit`s the plan, and later `confirm`s it.
 
     A slot is either taken by a request or idle. An idle slot keeps its pages until memory runs low (deferred
-    reclamation), and its cached tokens with them. A page that several slots map is never written.
+    reclamation), and its cached tokens with them. A page that several slots hold is never written.
     """
 
     min_prefix_tokens = 1  # a shorter cached prefix is not worth giving to `take`
@@ -57,8 +57,7 @@ class Ledger:
         self._prefetches: list[tuple[Slot, int, int]] = []  # the arguments of `prefetch`
         self._trims: dict[Slot, int] = {}  # slots whose pages beyond this many tokens will be unmapped
         self._slides: dict[Slot, int] = {}  # the arguments of `slide`
-        # The coming step's snapshots, each with its shared pages. Those are mapped beside the step.
-        self._new_snapshots: dict[Slot, list[Map]] = {}
+        self._has_new_snapshots = False
         self._shortfall = 0  # bytes that were wanted while the pool was too small for them
 
     @property
@@ -82,6 +81,10 @@ class Ledger:
 
     def is_snapshot(self, req_id: int) -> bool:
         return self.slots[req_id] in self._idle.snapshots
+
+    def snapshots_since(self, step: int) -> list[int]:
+        """The reqIds of the snapshots that were taken for that step or a later one."""
+        return [slot.req_id for slot, taken_at in self._idle.snapshots.items() if taken_at >= step]
 
     @property
     def longest_request(self) -> int:
@@ -140,18 +143,18 @@ class Ledger:
 
         A recurrent state is copied as it is before the coming step, so it must then have seen just those tokens.
         """
-        source, aliases = self.slots[req_id], list[Map]()
+        source = self.slots[req_id]
         self.must_wait = False
         if not (self.deferred_reclamation and self._has_windows_at(source, tokens)):
             return None
         if self.available_bytes < self.geometry.state_bytes:  # then evicting would be in vain
             return None
-        if not (slot := self._branch(source, tokens, tokens, tokens, aliases)):
+        if not (slot := self._branch(source, tokens, tokens, tokens, borrows=True)):
             return None
         self.free(slot.req_id, tokens)
-        self.pin(slot.req_id, tokens)
-        self._idle.snapshots.add(slot)
-        self._new_snapshots[slot] = aliases
+        self._idle.pinned[slot] = tokens
+        self._idle.snapshots[slot] = slot.last_step = self.table.plan.step
+        self._has_new_snapshots = True
         return slot.req_id
 
     def rank(self, req_id: int, worth: float) -> None:
@@ -196,10 +199,10 @@ class Ledger:
         return ((slot.req_id, first) for slot, first in self._idle.eviction_candidates(size, slots))
 
     def pin(self, req_id: int, tokens: int) -> None:
-        """Keeps an idle slot's first `tokens` tokens from eviction, because the coming step reads them."""
+        """Keeps an idle slot's first `tokens` tokens mapped, because the coming step reads them."""
         slot, pinned = self.slots[req_id], self._idle.pinned
         pinned[slot], slot.last_step = max(tokens, pinned.get(slot, 0)), self.table.plan.step
-        self._map_before_the_step(slot)
+        self._map_borrowed(slot, tokens)
 
     def make_room(self, size: int, mappings: int) -> bool:
         """Evicts idle pages so that the coming step can map `size` more bytes. If it cannot, see `must_wait`."""
@@ -210,7 +213,7 @@ class Ledger:
         if not self.must_wait and self._idle.evict(grant.confirmed_bytes - size, self.max_mappings - mappings):
             return True
         # New snapshots can be evicted in the next step, which is better than preempting a request.
-        self.must_wait |= bool(self._new_snapshots)
+        self.must_wait |= self._has_new_snapshots
         return False
 
     def commit(self, extra_bytes: int = 0, release_bytes: int = 0) -> Plan:
@@ -220,8 +223,7 @@ class Ledger:
         """
         table, plan = self.table, self.table.plan
         table.operations = plan.ahead
-        while self._new_snapshots:
-            plan.ahead.extend(self._new_snapshots.popitem()[1])
+        self._has_new_snapshots = False
         for slot, tokens, known_length in self._prefetches:
             if slot.taken:
                 self._extend(slot, tokens, known_length)
@@ -295,17 +297,14 @@ class Ledger:
         """The source itself or a branch of it. A snapshot may serve others, so it is taken only if no branch fits."""
         in_place = self._can_take_in_place(source, prefix_tokens)
         if not in_place or source in self._idle.snapshots:
-            self._map_before_the_step(source)
-            slot = self._branch(source, prefix_tokens, tokens, known_length, self.table.plan.now)
+            slot = self._branch(source, prefix_tokens, tokens, known_length)
             if slot or self.must_wait or not in_place or source.cached < prefix_tokens:
                 return slot
         return self._take_in_place(source, tokens, known_length)
 
-    def _map_before_the_step(self, slot: Slot) -> None:
-        """The coming step reads this slot, so if it is a new snapshot, its shared pages cannot wait."""
-        if slot in self._new_snapshots:
-            self.table.plan.now += self._new_snapshots[slot]
-            self._new_snapshots[slot] = []
+    def _map_borrowed(self, slot: Slot, tokens: int) -> None:
+        for index, group in enumerate(self.table.groups):
+            self.table.map_borrowed(slot, index, 0, group.bytes_for(tokens))
 
     def _can_take_in_place(self, slot: Slot, prefix_tokens: int) -> bool:
         """Whether a request can take this slot itself: it loses few cached tokens, and writes no shared page."""
@@ -324,11 +323,11 @@ class Ledger:
         return self._occupy(slot) if fits else None
 
     def _branch(
-        self, source: Slot, prefix_tokens: int, tokens: int, known_length: int, sharing: list[Map] | list[Map | Unmap]
+        self, source: Slot, prefix_tokens: int, tokens: int, known_length: int, borrows: bool = False
     ) -> Slot | None:
         """Takes another slot for the source's first `prefix_tokens`. Whole pages are shared, and the rest is copied.
 
-        The operations that map the shared pages are added to `sharing`.
+        If it `borrows` the shared pages, they are not mapped in it yet.
         """
         table, earlier_pin = self.table, self._idle.pinned.get(source)
         self._idle.pinned[source] = max(prefix_tokens, earlier_pin or 0)
@@ -353,8 +352,9 @@ class Ledger:
         self._occupy(slot)
         for index, (group, pages, end) in enumerate(zip(table.groups, shared, ends, strict=True)):
             if pages:
-                sharing.append(table.alias(slot, index, pages, source))
+                (table.borrow if borrows else table.alias)(slot, index, pages, source)
             if end < group.bytes_for(prefix_tokens):
+                table.map_borrowed(source, index, end, group.bytes_for(prefix_tokens))
                 table.plan.copies.append(Copy(index, slot.req_id, end, group.bytes_for(prefix_tokens), source.req_id))
                 source.last_step = table.plan.step
         for span in spans:
@@ -362,6 +362,7 @@ class Ledger:
         return slot
 
     def _occupy(self, slot: Slot) -> Slot:
+        self._map_borrowed(slot, self.geometry.max_tokens)
         self.table.set_taken(slot, True)
         slot.cached = 0
         self._idle.update(slot)
@@ -426,9 +427,25 @@ class Ledger:
             self._idle.update(slot)
         for slot, position in self._slides.items():
             if slot not in self._idle.pinned:
-                for index, pages in enumerate(slot.pages):
-                    while len(pages) > 1 and pages[0].end <= self._window_start(index, position):
-                        table.unmap_first(slot, index)
+                for index in range(len(slot.pages)):
+                    self._unmap_behind_window(slot, index, position)
+
+    def _unmap_behind_window(self, slot: Slot, index: int, position: int) -> None:
+        """Shared pages are unmapped one in a step, if the pool has room.
+
+        They free no memory, and the next step would have to wait for many calls at once.
+        """
+        pages, start = slot.pages[index], self._window_start(index, position)
+        if len(pages) < 2 or pages[0].end > start:
+            return
+        behind = list(takewhile(lambda page: page.end <= start, islice(pages, len(pages) - 1)))
+        can_wait = len(behind) > 1 and all(page.holders > 1 for page in behind) and self._has_room_for_any_request()
+        for _ in range(1 if can_wait else len(behind)):
+            self.table.unmap_first(slot, index)
+
+    def _has_room_for_any_request(self) -> bool:
+        room = min(self.available_bytes, (self.max_mappings - self.table.mappings) * self.geometry.page_bytes)
+        return room >= self.geometry.peak_bytes(self.geometry.max_tokens)
 
     def _map_eagerly(self) -> None:
         """Keeps one idle slot mapped for the next request, if that needs no eviction."""

@@ -135,7 +135,10 @@ class Mapper:
         return [(Map(*key, key[2] + page.size), page) for key, page in self._mapped.items()], self._pool.size
 
     def adopt(self, pages: Iterable[Map], claim: Claim) -> None:
-        """Give up all pages, and map these in their place. An earlier process has filled them."""
+        """Give up all pages, and map these in their place. An earlier process has filled them.
+
+        It had mapped each page at the same place, or else in the page's `source` slot.
+        """
         self._last = self._thread.submit(self._adopt, pages, claim, self.backend.mark())
         self._last.result()
 
@@ -169,15 +172,15 @@ class Mapper:
     def _adopt(self, pages: Iterable[Map], claim: Claim, last: Mark) -> int:
         self._free_all(last)
         backings: dict[int, _Backing] = {}  # by the first handle, since slots may share a page
-        for group, req_id, start, end, _ in pages:
-            addresses = self._addresses(group, req_id, start)
+        for group, req_id, start, end, source in pages:
+            addresses = self._addresses(group, req_id if source is None else source, start)
             handles = [handle for address in addresses if (handle := claim(address, end - start)) is not None]
             if len(handles) < len(addresses):
                 raise MappingError(f"The earlier process has left no page at byte {start} of slot {req_id}.")
             if handles[0] not in backings:
                 backings[handles[0]] = _Backing(handles, end - start)
                 self._pool.adopt(len(handles) * (end - start))
-            self._attach(addresses, backings[handles[0]])
+            self._attach(self._addresses(group, req_id, start), backings[handles[0]])
             self._mapped[group, req_id, start] = backings[handles[0]]
         return self._pool.size
 

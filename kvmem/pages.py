@@ -1,9 +1,15 @@
-"""The ledger's page table: which pages each slot maps, and the mapping calls that bring this about."""
+"""The ledger's page table: which pages each slot maps, and the mapping calls that bring this about.
+
+A snapshot *borrows* the pages that it shares: it holds them like any slot, but they are mapped only in another slot,
+their *lender*. Most snapshots are never read at their own addresses, so they cost no call for those pages. A borrowed
+page is mapped when a step needs it there, or just before its lender unmaps it.
+"""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 
-from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE, Geometry, round_up
+from vattn.kvmem.geometry import PAGE_SIZES, PAGES_PER_HUGE, Geometry, round_up
 from vattn.kvmem.plan import Map, Plan, Unmap
 
 PageRange = tuple[int, int, int]  # a page to be mapped: its group, and its start and end in bytes into the slot
@@ -16,7 +22,7 @@ class Page:
     start: int
     end: int
     size: int  # in bytes, over all the buffers
-    holders: int = 0  # slots that map it
+    holders: int = 0  # slots that map or borrow it
     taken_holders: int = 0  # those of them that a request has taken
 
 
@@ -38,17 +44,27 @@ class Slot:
         return sum(page.size for pages in self.pages for page in pages)
 
 
+@dataclass(slots=True)
+class _Loan:
+    lender: Slot
+    borrowers: dict[Slot, None] = field(default_factory=dict)  # the newest last; never empty
+
+
 class PageTable:
     """Counts the mapped bytes and the mappings, and writes each change into the plan for the coming step."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.groups = geometry.groups
         self.page_bytes = geometry.page_bytes
+        # With sliding windows, a snapshot copies the page at its prompt's end in each group, so that page is small.
+        # A prompt's length may have been rounded up to a tile.
+        self._small_tail_tokens = geometry.tile if any(group.window for group in self.groups) else 0
         self.has_states = bool(geometry.state_bytes)
         self.slots = [Slot(req_id, [deque() for _ in self.groups]) for req_id in range(geometry.slots)]
         self.mapped_bytes = 0  # here and below, a shared page counts once
         self.taken_bytes = 0  # those that a taken slot maps
-        self.mappings = 0
+        self.mappings = 0  # borrowed pages count, so that there is always room to map them
+        self._loans: dict[Page, _Loan] = {}
         self.start_plan(0)
 
     def start_plan(self, step: int) -> None:
@@ -63,9 +79,9 @@ class PageTable:
             # A branch must copy the page in which it leaves its source, so a huge page may be at most an eighth of the
             # prompt. A sliding window gets none, because it would keep one mapped long after it had passed most of it.
             huge = filled >= 8 * PAGES_PER_HUGE * self.page_bytes and not group.window
-            sizes = [
-                pages * self.page_bytes for pages in ((PAGES_PER_HUGE, PAGES_PER_LARGE) if huge else (PAGES_PER_LARGE,))
-            ]
+            sizes = [pages * self.page_bytes for pages in PAGE_SIZES if huge or pages < PAGES_PER_HUGE]
+            if not group.is_state and self._small_tail_tokens:
+                filled = group.bytes_for(known_length - self._small_tail_tokens)
             wanted = group.bytes_for(tokens)
             while end < wanted:
                 size = next((size for size in sizes if end + size <= filled), self.page_bytes)
@@ -78,10 +94,32 @@ class PageTable:
         self.attach(slot, group, Page(start, end, (end - start) * self.groups[group].buffers))
         self.operations.append(Map(group, slot.req_id, start, end))
 
-    def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> Map:
-        """Maps pages of `source` into `slot` too. The caller adds the result to the plan."""
+    def alias(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
+        """Maps pages of `source` into `slot` too."""
         self.attach(slot, group, *pages)
-        return Map(group, slot.req_id, pages[0].start, pages[-1].end, source.req_id)
+        for mapped_in, run in groupby(pages, lambda page: self.lender(source, page) or source):
+            together = list(run)
+            self.operations.append(Map(group, slot.req_id, together[0].start, together[-1].end, mapped_in.req_id))
+
+    def borrow(self, slot: Slot, group: int, pages: list[Page], source: Slot) -> None:
+        """Has `slot` hold pages that `source` maps, without a call."""
+        self.attach(slot, group, *pages)
+        for page in pages:
+            if page not in self._loans:
+                self._loans[page] = _Loan(source)
+            self._loans[page].borrowers[slot] = None
+
+    def lender(self, slot: Slot, page: Page) -> Slot | None:
+        """Where the page is mapped, if the slot only borrows it."""
+        loan = self._loans.get(page)
+        return loan.lender if loan and slot in loan.borrowers else None
+
+    def map_borrowed(self, slot: Slot, group: int, start: int, end: int) -> None:
+        """Maps the pages that the slot borrows for any of the bytes [start, end)."""
+        for page in slot.pages[group] if self._loans else ():
+            if start < page.end and page.start < end and (lender := self.lender(slot, page)):
+                self.operations.append(Map(group, slot.req_id, page.start, page.end, lender.req_id))
+                self._end_borrowing(slot, page)
 
     def unmap_last(self, slot: Slot, group: int) -> None:
         self._unmap(slot, group, slot.pages[group].pop())
@@ -109,8 +147,20 @@ class PageTable:
     def _unmap(self, slot: Slot, group: int, page: Page) -> None:
         self._add_holders(page, -1, -slot.taken)
         self._update_capacity(slot, -self.groups[group].buffers)
+        if loan := self._loans.get(page):
+            if slot in loan.borrowers:
+                return self._end_borrowing(slot, page)
+            if slot is loan.lender:  # The newest borrower takes over, since it is likely to be evicted last.
+                loan.lender = next(reversed(loan.borrowers))
+                self.operations.append(Map(group, loan.lender.req_id, page.start, page.end, slot.req_id))
+                self._end_borrowing(loan.lender, page)
         # A plan never unmaps a page that its own step uses, so the unmap need wait for no later step than the last.
         self.operations.append(Unmap(group, slot.req_id, page.start, min(slot.last_step, self.plan.step - 1)))
+
+    def _end_borrowing(self, slot: Slot, page: Page) -> None:
+        del self._loans[page].borrowers[slot]
+        if not self._loans[page].borrowers:
+            del self._loans[page]
 
     def _add_holders(self, page: Page, holders: int, taken_holders: int) -> None:
         self.mapped_bytes += page.size * (bool(page.holders + holders) - bool(page.holders))

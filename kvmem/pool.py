@@ -4,7 +4,7 @@ import time
 
 from vattn.kvmem.backends.base import Backend
 from vattn.kvmem.errors import OutOfMemoryError
-from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE
+from vattn.kvmem.geometry import PAGE_SIZES, PAGES_PER_LARGE
 
 MARGIN = 256 << 20  # the pool leaves this much of the device free, for page tables and for exchanging page sizes
 LOW_WATER = 4 * MARGIN  # with less free than this, idle pages should be released before another process runs out
@@ -26,7 +26,7 @@ class LowMemoryMonitor:
 
 
 class Pool:
-    """Holds `size` bytes as pages of three sizes, and exchanges free pages of one size for another on demand.
+    """Holds `size` bytes as pages of four sizes, and exchanges free pages of one size for another on demand.
 
     An argument named `page` is a page's size in bytes.
     """
@@ -34,7 +34,7 @@ class Pool:
     def __init__(self, backend: Backend, page_bytes: int) -> None:
         self._backend = backend
         self._small, self._large = page_bytes, PAGES_PER_LARGE * page_bytes
-        self._free: dict[int, list[int]] = {pages * page_bytes: [] for pages in (PAGES_PER_HUGE, PAGES_PER_LARGE, 1)}
+        self._free: dict[int, list[int]] = {pages * page_bytes: [] for pages in PAGE_SIZES}
         self.size = 0
 
     def resize(self, size: int) -> None:

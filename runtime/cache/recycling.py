@@ -99,7 +99,7 @@ class RecyclingLedger(Ledger):
     def _find_room(self, ends: list[int], tokens: int, known_length: int, aliases: int = 0) -> list[PageRange] | None:
         """If there is room, one large page takes the place of the small ones at a prompt's end."""
         small, large = self.geometry.page_bytes, PAGES_PER_LARGE * self.geometry.page_bytes
-        body = [span for span in self.table.pages_needed(ends, tokens, known_length) if span[2] - span[1] > small]
+        body = [span for span in self.table.pages_needed(ends, tokens, known_length) if span[2] - span[1] >= large]
         start, wanted = body[-1][2] if body else ends[0], tokens * self.geometry.token_bytes
         end, size = start + large, start + large - ends[0]
         if (

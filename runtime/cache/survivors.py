@@ -30,9 +30,11 @@ class Survivors:
 
 
 def find_survivors(ledger: Ledger, slots: Slots, in_flight: Iterable[tuple[Step, Plan]]) -> Survivors:
-    groups, survivors = ledger.geometry.groups, Survivors()
+    table, groups, survivors = ledger.table, ledger.geometry.groups, Survivors()
     computing, limits = Counter[int](), dict[int, int]()  # by reqId: tokens in flight, and the most that can survive
+    first_mapped = dict[tuple[int, int], int]()  # by (group, reqId): the first byte that those steps map or copy to
     for step, plan in in_flight:
+        limits |= dict.fromkeys(ledger.snapshots_since(plan.step), 0)
         computing.update(dict(zip(step.req_ids, step.counts, strict=True)))
         limits |= {admission.req_id: 0 for admission in step.admitted}
         limits |= {copy.req_id: 0 for copy in step.kv_transfers.copies}
@@ -41,17 +43,28 @@ def find_survivors(ledger: Ledger, slots: Slots, in_flight: Iterable[tuple[Step,
             if not isinstance(call, Unmap) and call.group < len(groups):
                 limit = groups[call.group].tokens_in(call.start)
                 limits[call.req_id] = min(limits.get(call.req_id, limit), limit)
+                first_mapped[call[:2]] = min(first_mapped.get(call[:2], call.start), call.start)
+
+    def mapping(group: int, req_id: int, page: Page) -> Map:
+        """The next workers find a borrowed page where its lender had mapped it."""
+        lender = table.lender(ledger.slots[req_id], page)
+        return Map(group, req_id, page.start, page.end, lender.req_id if lender else None)
+
+    def was_mapped(page: Map) -> bool:
+        return page.source is None or page.end <= first_mapped.get((page.group, page.source), page.end)
+
     for req_id, key in slots.contents():
         length = num_tokens_in(key)
         tokens = min(length - computing[req_id], limits.get(req_id, length))
         # A recurrent state cannot go back to an earlier token.
-        if tokens <= 0 or (ledger.table.has_states and tokens < length):
+        if tokens <= 0 or (table.has_states and tokens < length):
             continue
         kept = [
-            [(Map(index, req_id, page.start, page.end), page) for page in pages if page.start < group.bytes_for(tokens)]
+            [(mapping(index, req_id, page), page) for page in pages if page.start < group.bytes_for(tokens)]
             for index, (group, pages) in enumerate(zip(groups, ledger.slots[req_id].pages, strict=True))
         ]
-        if all(kept):  # a sliding window may have moved past them
+        # A sliding window may have moved past them.
+        if all(kept) and all(was_mapped(each) for pages in kept for each, _ in pages):
             survivors.keys[req_id] = key[: key_size(tokens)]
             survivors.pages += [each for pages in kept for each in pages]
     return survivors

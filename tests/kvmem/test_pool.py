@@ -9,13 +9,13 @@ from vattn import LLM
 from vattn.kvmem import OutOfMemoryError
 from vattn.kvmem import pool as pools
 from vattn.kvmem.backends.host import HostBackend
-from vattn.kvmem.geometry import PAGES_PER_HUGE, PAGES_PER_LARGE
+from vattn.kvmem.geometry import PAGE_SIZES, PAGES_PER_HUGE, PAGES_PER_LARGE
 from vattn.kvmem.pool import Pool
 
 PAGE = 4096
 
 
-@given(st.integers(0, 200), st.lists(st.sampled_from([1, PAGES_PER_LARGE, PAGES_PER_HUGE, None]), max_size=40))
+@given(st.integers(0, 200), st.lists(st.sampled_from([*PAGE_SIZES, None]), max_size=40))
 def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays(pages, moves):
     with contextlib.closing(HostBackend()) as backend:
         pool, taken = Pool(backend, PAGE), []

@@ -58,7 +58,7 @@ def test_a_new_engine_maps_about_one_page_for_a_passage_where_a_generating_one_m
         embedder.embed(embedder.passages(1024))
         calls.append(embedder.calls)
     assert calls[0] < 1024
-    assert calls[1] > 6 * 1024
+    assert calls[1] > 3 * 1024
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from vattn.kvmem.errors import OutOfMemoryError
 from vattn.kvmem.kept.backend import KeptBackend
 from vattn.kvmem.kept.keeper import KeeperAddress
 from vattn.kvmem.mapper import Mapper, PlanResult
-from vattn.kvmem.plan import Map
 from vattn.kvmem.pool import LowMemoryMonitor
 from vattn.kvmem.sizes import format_size
 from vattn.protos.worker_pb2 import AdoptCache, Command, ControlResult, Result, Step, WeightUpdate
@@ -41,7 +40,7 @@ from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.spec.cache_spec import cache_specs
 from vattn.workers.spec.errors import ConfigError
-from vattn.workers.spec.plan_messages import read_plan
+from vattn.workers.spec.plan_messages import read_map, read_plan
 from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 from vattn.workers.stopwatch import Stopwatch
 from vattn.workers.updates.tensors import TensorReader
@@ -277,7 +276,7 @@ class Worker:
         self._weights.drop()
 
     def _adopt_cache(self, message: AdoptCache) -> None:
-        pages = [Map(each.group, each.req_id, each.start, each.end) for each in message.pages]
+        pages = [read_map(each) for each in message.pages]
         self._mapper.adopt(pages, self._kept.claim if self._kept else lambda address, size: None)
         if self._kept:
             self._kept.drop_unclaimed()

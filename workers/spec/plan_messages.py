@@ -11,11 +11,15 @@ def write_plan(plan: Plan, message: MemoryPlan) -> None:
             field.add(**operation._asdict())
 
 
+def read_map(each: MemoryPlan.Operation) -> Map:
+    return Map(each.group, each.req_id, each.start, each.end, each.source if each.HasField("source") else None)
+
+
 def read_plan(message: MemoryPlan) -> Plan:
     def read(each: MemoryPlan.Operation) -> Map | Unmap:
         if each.HasField("fence"):
             return Unmap(each.group, each.req_id, each.start, each.fence)
-        return Map(each.group, each.req_id, each.start, each.end, each.source if each.HasField("source") else None)
+        return read_map(each)
 
     copies = [Copy(each.group, each.req_id, each.start, each.end, each.source) for each in message.copies]
     return Plan(message.step, [*map(read, message.now)], copies, [*map(read, message.ahead)], message.pool_bytes)

@@ -68,6 +68,7 @@ class SimulatedWorker:
         self.pool = Pool(self.device, geometry.page_bytes)
         self.pages = {}  # by (group, reqId), then by start
         self.touched = {}  # by (group, reqId, start): the last step that used the mapping
+        self.lent = set()  # the pages that snapshots hold without mapping them, as (group, the lender's reqId, start)
         self.sequences = {}
         self.groups = []
         self.host = {}  # by block, for each group: its bytes
@@ -198,6 +199,7 @@ class SimulatedWorker:
         for page, part in self._pieces(group, req_id, start, start + len(cells)):
             assert not (first and any(page.content)), "a copy overwrites a page"
             assert first or page.holders == 1, "a shared page is written"
+            assert first or (group, req_id, page.start) not in self.lent, "a borrowed page is written"
             page.content[part] = cells[page.start + part.start - start : page.start + part.stop - start]
 
     def _call(self, calls):

@@ -19,6 +19,8 @@ from vattn.kvmem.geometry import Geometry, round_up
 from vattn.kvmem.ledger import Ledger
 from vattn.kvmem.spec import CacheSpec, StateSpec
 from vattn.runtime.cache import recycling, snapshots
+from vattn.runtime.cache.keys import num_tokens_in
+from vattn.runtime.cache.survivors import find_survivors
 from vattn.runtime.scheduling import scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
@@ -106,6 +108,7 @@ class Engine(RuleBasedStateMachine):
         self.worker = self.new_worker()
         self.headroom = mock.patch.object(scheduler, "HEADROOM_TOKENS", headroom)
         self.requests, self.in_flight, self.resets = [], deque(), 0
+        self.mapped_before = {}  # by the step: a copy of the worker's pages from before it
 
     @rule(
         parent=st.integers(0, 50),
@@ -198,9 +201,22 @@ class Engine(RuleBasedStateMachine):
             table.mapped_bytes == self.worker.mapped_bytes <= self.ledger.grant.confirmed_bytes <= self.worker.pool.size
         )
         assert self.worker.pool.size == self.worker.device.used <= self.ledger.grant.ceiling
-        assert table.mappings == self.worker.mappings <= self.worker.peak_mappings <= self.ledger.max_mappings
+        borrowed = sum(table.groups[group].buffers for group, _, _ in self.borrowed_pages())
+        assert table.mappings == self.worker.mappings + borrowed <= self.ledger.max_mappings
+        assert self.worker.mappings <= self.worker.peak_mappings <= self.ledger.max_mappings
         taken = {page for slot in slots if slot.taken for pages in slot.pages for page in pages}
         assert table.taken_bytes == sum(page.size for page in taken)
+
+    def survivors_are_mapped(self):
+        """Whether the worker died before the steps in flight or after them, its successor finds the same pages."""
+        in_flight = [(each.step, each.plan) for each, _ in self.in_flight]
+        survivors = find_survivors(self.ledger, self.scheduler.slots, in_flight)
+        for (group, req_id, start, _, source), _ in survivors.pages:
+            at = group, req_id if source is None else source
+            page = self.worker.pages[at][start]
+            assert all(self.mapped_before[plan.step][at][start] is page for _, plan in in_flight)
+            end = self.ledger.geometry.groups[group].bytes_for(num_tokens_in(survivors.keys[req_id]))
+            assert all(page.content[: end - start])
 
     def teardown(self):
         if self.ledger is None or sys.exception():
@@ -227,6 +243,16 @@ class Engine(RuleBasedStateMachine):
             limits.host_block_tokens,
         )
 
+    def borrowed_pages(self):
+        """(group, the lender's reqId, start) for each page that a slot holds without mapping it."""
+        return [
+            (group, lender.req_id, page.start)
+            for slot in self.ledger.slots
+            for group, pages in enumerate(slot.pages)
+            for page in pages
+            if (lender := self.ledger.table.lender(slot, page))
+        ]
+
     def unfinished(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
@@ -243,6 +269,7 @@ class Engine(RuleBasedStateMachine):
         for poll in (False, True):
             while len(self.in_flight) < (1 if poll else 2) and self.send(shrink, poll):
                 pass
+        self.survivors_are_mapped()
         self.scheduler.record(*self.in_flight.popleft())
         self.the_counts_agree()
 
@@ -254,7 +281,10 @@ class Engine(RuleBasedStateMachine):
             assert sum(scheduled.step.counts) <= limits.max_num_batched_tokens
             assert len(self.scheduler.running) <= limits.max_num_seqs
             labels = {request.req_id: (request.params.cache_salt, self.resets) for request in scheduled.requests}
+            self.worker.lent = set(self.borrowed_pages())
+            self.mapped_before[scheduled.plan.step] = {at: dict(pages) for at, pages in self.worker.pages.items()}
             self.in_flight.append((scheduled, self.worker.run(scheduled.step, labels)))
+            assert all(start in self.worker.pages[group, lender] for group, lender, start in self.worker.lent)
         return scheduled
 
 
