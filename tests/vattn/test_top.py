@@ -23,15 +23,15 @@ def test_each_page_is_of_one_kind():
     plan = ledger.commit(16000)  # ten tokens a page
     ledger.confirm(plan, plan.pool_bytes)
     source = ledger.take(55)
-    branch, chunked = ledger.take(41, source=source, prefix_tokens=35), ledger.take(100, known_length=200)
+    branch, chunked = ledger.take(51, source=source, prefix_tokens=45), ledger.take(100, known_length=200)
     ledger.free(source, cached=45)
-    found = measure_occupancy(ledger, {branch: 39, chunked: 100})
+    found = measure_occupancy(ledger, {branch: 49, chunked: 100})
     assert found.slots == [
-        SlotPages(source, False, shared=3, live=0, cached=2, premapped=1),
-        SlotPages(branch, True, shared=3, live=1, cached=0, premapped=1),
+        SlotPages(source, False, shared=4, live=0, cached=1, premapped=1),
+        SlotPages(branch, True, shared=4, live=1, cached=0, premapped=1),
         SlotPages(chunked, True, shared=0, live=10, cached=0, premapped=6),
     ]
-    assert (found.shared_pages, ledger.table.mapped_bytes) == (3, 24 * 160)
+    assert (found.shared_pages, ledger.table.mapped_bytes) == (4, 24 * 160)
 
 
 def test_states_are_counted_apart_for_requests_and_snapshots():
