@@ -64,6 +64,8 @@ class ReadAhead:
 
 def touch_pages(part: torch.Tensor) -> None:
     """Read a value from each page. NumPy does that on this thread alone, and without the GIL."""
-    integers = part.view(INTEGER_TYPES[part.element_size()]).numpy()  # NumPy has no bfloat16
+    if not part.numel():
+        return
+    integers = torch.atleast_1d(part).view(INTEGER_TYPES[part.element_size()]).numpy()  # NumPy has no bfloat16
     rows = integers.T if integers.strides[0] < integers.strides[-1] else integers  # as they are stored
     (rows.ravel() if rows.flags.c_contiguous else rows)[..., :: mmap.PAGESIZE // rows.itemsize].max()

@@ -42,6 +42,12 @@ def test_the_pages_of_a_ranks_part_are_mapped_and_the_tensor_stays_unread(path, 
         assert checkpoint.unread_names() == ["w"]
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (0,), (4, 0), (0, 4), (2, 0, 3)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
+def test_a_scalar_or_an_empty_tensor_raises_no_error(shape, dtype):
+    read_ahead.touch_pages(torch.zeros(shape, dtype=dtype))
+
+
 def test_a_packed_or_missing_tensor_is_left_to_the_loader(path):
     with safe_open(path, framework="pt") as file:
         checkpoint = Checkpoint([file])
