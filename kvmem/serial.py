@@ -33,10 +33,14 @@ class SerialThread:
         self._calls.put((future, call, arguments))
         return future
 
+    def is_current(self) -> bool:
+        """Whether the caller runs on this thread."""
+        return threading.current_thread() is self._thread
+
     def stop(self, wait: bool = True) -> None:
         """Ends the thread after the calls that were already submitted."""
         self._calls.put(None)
-        if wait and threading.current_thread() is not self._thread:
+        if wait and not self.is_current():
             self._thread.join()
 
     def _run(self) -> None:

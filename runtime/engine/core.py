@@ -61,6 +61,7 @@ class Engine:
         self.is_refusing = False  # it is paused, and takes no requests meanwhile
         self.weights = WeightState()
         self._executor, self._idle_seconds = executor, config.kv_cache_idle_seconds
+        self._in_process = executor if isinstance(executor, InProcessExecutor) else None
         self._keeps_memory = config.keep_memory_on_restart
         prefix_caching = config.enable_prefix_caching and worker_config.model.can_skip_prefix
         self._scheduler = self._scheduler_type()(ledger, self.limits, prefix_caching, config.schedule_by_max_tokens)
@@ -192,9 +193,13 @@ class Engine:
             raise
 
     def close(self) -> None:
-        """Fail what has not finished, stop the workers and give all memory back."""
+        """Fail what has not finished, stop the workers and give all memory back.
+
+        A listener or the garbage collector may call it from within the loop. Then it does not wait for the loop to end.
+        """
         self._stop(EngineError("The engine is closed."))
-        if threading.current_thread() is not self._thread:
+        on_worker_thread = self._in_process and self._in_process.is_on_worker_thread()
+        if not on_worker_thread and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _scheduler_type(self) -> Callable[..., Scheduler]:
@@ -279,11 +284,10 @@ class Engine:
     def _loop(self) -> None:
         masks, self._busy_at = MaskBuilder(self._scheduler), time.monotonic()
         self._busy = self._memory_low = self._poll = False
-        in_process = self._executor if isinstance(self._executor, InProcessExecutor) else None
         while not self.error:
             self._schedule(masks)
-            if in_process and self._in_flight:
-                in_process.repeat_while_quick(lambda: self._record_and_schedule(masks))
+            if self._in_process and self._in_flight:
+                self._in_process.repeat_while_quick(lambda: self._record_and_schedule(masks))
             if self._in_flight:
                 self._record()
             else:

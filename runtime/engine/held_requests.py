@@ -11,7 +11,7 @@ PauseMode = Literal["abort", "wait", "keep"]  # what becomes of the requests tha
 
 
 class HeldRequests:
-    """Only the engine's thread changes it."""
+    """Only the engine's loop changes it."""
 
     def __init__(self) -> None:
         self.reasons: set[HoldReason] = set()  # new requests are held while there is any

@@ -41,6 +41,9 @@ class InProcessExecutor(Executor, Protocol):
         returns once `turn` has returned False, or has sent a command that may take long to launch.
         """
 
+    def is_on_worker_thread(self) -> bool:
+        """Whether the caller runs on the worker's thread, and so must not wait for the engine's loop."""
+
 
 class WorkersLostError(EngineError):
     """A worker has died, hung or failed. New workers may succeed where it did not."""

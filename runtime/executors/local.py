@@ -32,7 +32,7 @@ class LocalExecutor:
         self.start(lambda: None)
 
     def start(self, check: Callable[[], None]) -> None:
-        self._thread = SerialThread("vattn-worker")
+        self._thread, self._launch_failed = SerialThread("vattn-worker"), False
         loading = self._thread.submit(open_worker, self.config, Shard())
         try:
             while not wait([loading], CHECK_SECONDS).done:
@@ -49,7 +49,7 @@ class LocalExecutor:
         self._last_was_quick = self._worker.is_quick(command)
         self._launches_at_once &= self._last_was_quick
         run = call_now if self._launches_at_once else self._thread.submit
-        self._launched.append(run(self._worker.launch, command))
+        self._launched.append(run(self._launch_unless_failed, self._worker, command))
 
     def receive(self) -> Result:
         try:
@@ -72,6 +72,9 @@ class LocalExecutor:
         if self._last_was_quick:
             self._thread.submit(repeat).result()
 
+    def is_on_worker_thread(self) -> bool:
+        return self._thread.is_current()
+
     def stop(self) -> None:
         if self._worker:
             self._launched.clear()
@@ -81,3 +84,13 @@ class LocalExecutor:
 
     def close(self) -> None:
         self.stop()
+
+    def _launch_unless_failed(self, worker: Worker, command: Command) -> PendingResult | None:
+        """The step after a failed one is sent already, and would touch the pages that the failed one did not map."""
+        if self._launch_failed:
+            raise RuntimeError("An earlier step has failed.")
+        try:
+            return worker.launch(command)
+        except BaseException:
+            self._launch_failed = True
+            raise

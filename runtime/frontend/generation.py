@@ -80,7 +80,7 @@ class Generation:
         return RequestOutput(self.request_id, self.prompt, self.prompt_token_ids)
 
     def set_listener(self, notify: Callable[[], object], streaming: bool) -> None:
-        """Make the engine's thread call `notify` at every token if `streaming`, and else when a request finishes.
+        """Make the engine's loop call `notify` at every token if `streaming`, and else when a request finishes.
 
         Stop strings are found by the reader, so a request that has any is always notified at every token.
         """

@@ -27,7 +27,7 @@ Args = TypeVarTuple("Args")
 
 
 class _LoopNotifier:
-    """Runs callbacks from the engine's thread on an asyncio loop. A step's many callbacks wake the loop only once."""
+    """Runs the engine's callbacks on an asyncio loop. A step's many callbacks wake the loop only once."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = weakref.ref(loop)

@@ -55,7 +55,7 @@ class Request:
     The committed length counts the tokens that the driver has seen. The scheduled length adds the most that the steps
     in flight may yield, and pages are mapped for it. The true length lies between the two, and only the worker has it.
 
-    The engine's thread only appends to a request's output, and sets `finish_reason` last. So another thread may read
+    The engine's loop only appends to a request's output, and sets `finish_reason` last. So another thread may read
     it without a lock: first `finish_reason`, then `tokens`, then the log-probabilities.
     """
 
@@ -90,7 +90,7 @@ class Request:
         self.request_error: VattnError | None = None  # why this request alone has failed
         self.finish_reason: str | None = None
 
-        self.notify: Callable[[], object] = lambda: None  # called on the engine's thread, so it must be quick
+        self.notify: Callable[[], object] = lambda: None  # the engine's loop calls it, so it must be quick
         self.streaming = False  # whether to notify at every step that yields tokens, or only at the end
         self.group = RequestGroup()
         self.choices = Choices()

@@ -1,4 +1,4 @@
-"""What an engine has done, and how it stands. Plain numbers, written by the engine's thread alone."""
+"""What an engine has done, and how it stands. Plain numbers, written by the engine's loop alone."""
 
 import bisect
 from collections import Counter

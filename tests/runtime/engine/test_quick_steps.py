@@ -100,18 +100,32 @@ def test_a_prefill_does_not_delay_the_result_of_the_step_before_it(with_graphs, 
 
 
 def fail_once(monkeypatch, error):
-    """In the tenth step that only decodes. Its pages are mapped first, since the next step is launched too."""
-    decodes, plain = [], worker.Worker.launch
+    """In the tenth step that only decodes. Returns a list that gets the commands which that worker launches later."""
+    decoders, later, plain = [], [], worker.Worker.launch
 
     def launch(self, command):
-        pending = plain(self, command)
-        if command.step.counts == [1]:
-            decodes.append(command)
-            if len(decodes) == 10:
+        if len(decoders) == 10:
+            if self is decoders[-1]:
+                later.append(command)
+        elif command.step.counts == [1]:
+            decoders.append(self)
+            if len(decoders) == 10:
                 raise error
-        return pending
+        return plain(self, command)
 
     monkeypatch.setattr(worker.Worker, "launch", launch)
+    return later
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("error", [MappingError("It was refused."), RuntimeError("It broke.")])
+def test_nothing_is_launched_after_a_launch_has_failed(tiny, with_graphs, monkeypatch, graphs, error):
+    later = fail_once(monkeypatch, error)
+    settings = {"max_worker_restarts": 0}
+    llm = with_graphs(**settings) if graphs else LLM(tiny, device="cpu", **LIMITS | settings)
+    with llm, pytest.raises(EngineError, match=str(error)):
+        llm.generate(PROMPTS[:1], greedy(20))
+    assert not later
 
 
 def test_a_failed_memory_call_replaces_the_worker(with_graphs, monkeypatch):
@@ -142,3 +156,20 @@ def test_closing_ends_a_run_of_quick_steps(with_graphs, monkeypatch):
         llm.generate(PROMPTS[:1], greedy(100))
     closer.join()
     assert engine.stats().generation_tokens < 10
+
+
+def test_closing_from_within_a_quick_step_does_not_wait_for_itself(with_graphs, monkeypatch):
+    """A request's listener or an object's finalizer may do that."""
+    engine, waited = (llm := with_graphs())._frontend.engine, []
+    join = engine._thread.join
+    monkeypatch.setattr(engine._thread, "join", lambda: waited.append(True))  # A real wait would never end.
+
+    def record(*_):
+        if threading.current_thread().name == "vattn-worker":
+            llm.close()
+
+    before_each(monkeypatch, Scheduler, "record", record)
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate(PROMPTS[:1], greedy(100))
+    join()
+    assert not waited
