@@ -15,11 +15,13 @@ from vattn.kvmem.pool import Pool
 PAGE = 4096
 
 
-@given(st.integers(0, 200), st.lists(st.sampled_from([*PAGE_SIZES, None]), max_size=40))
-def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays(pages, moves):
-    with contextlib.closing(HostBackend()) as backend:
+@pytest.mark.parametrize("spare_device_pages", [0, 3, 21, 1000])
+@given(pages=st.integers(0, 200), moves=st.lists(st.sampled_from([*PAGE_SIZES, None]), max_size=40))
+def test_any_page_that_fits_the_free_bytes_can_be_taken_and_the_pools_size_stays(spare_device_pages, pages, moves):
+    with contextlib.closing(SharedDevice()) as backend:
         pool, taken = Pool(backend, PAGE), []
         pool.resize(pages * PAGE)
+        backend.room = spare_device_pages * PAGE
         for move in moves:
             if move is None and taken:
                 pool.give(*taken.pop(0))
