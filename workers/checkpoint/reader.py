@@ -61,8 +61,9 @@ class Checkpoint:
         return source.part_of(file.get_slice(stored_name))
 
     def peek_part(self, source: Source) -> Tensor | None:
-        """As `read_part`, but for any thread, and it does not count as read. None if it is empty or stored packed."""
-        if not (source.part and source.name in self and self.shape(source.name) == list(source.stored_shape)):
+        """As `read_part`, but for any thread, and it does not count as read. None if empty, a scalar or packed."""
+        is_stored_plainly = source.name in self and self.shape(source.name) == list(source.stored_shape)
+        if not (is_stored_plainly and source.shape and source.part):
             return None
         file, stored_name = self._entry(source.name)
         return source.part_of(file.get_slice(stored_name))

@@ -48,6 +48,12 @@ def test_a_scalar_or_an_empty_tensor_raises_no_error(shape, dtype):
     read_ahead.touch_pages(torch.zeros(shape, dtype=dtype))
 
 
+def test_a_stored_scalar_is_left_to_the_loader(tmp_path):
+    save_file({"beta": torch.tensor(0.5)}, tmp_path / "scalar.safetensors")
+    with safe_open(tmp_path / "scalar.safetensors", framework="pt") as file:
+        assert Checkpoint([file]).peek_part(Source("beta", (), range(1))) is None
+
+
 def test_a_packed_or_missing_tensor_is_left_to_the_loader(path):
     with safe_open(path, framework="pt") as file:
         checkpoint = Checkpoint([file])

@@ -112,7 +112,7 @@ def test_gpt_oss_experts_have_biases_and_their_own_activation(kernels, tokens):
     assert_near(got, reference.fused_moe(x, chosen, shares, *weights, mlp=mlp))
 
 
-@pytest.mark.skipif(INTERPRETED, reason="it is too large for the interpreter")
+@pytest.mark.gpu  # it is too large for the interpreter
 @pytest.mark.parametrize("tokens", [1, 24, 150, 1500])
 @pytest.mark.parametrize(
     ("encoding", "group_size", "activation"), [(MXFP4, 32, "clamped"), (INT4, 64, "silu"), (NVFP4, 16, "gelu")]
