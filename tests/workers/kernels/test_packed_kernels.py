@@ -128,3 +128,8 @@ def test_experts_with_uneven_loads_and_several_tiles(kernels, encoding, group_si
     shares, chosen = (torch.rand(tokens, experts - 1, device=DEVICE) * popularity).topk(4)
     want = reference.fused_moe(x, chosen, shares, gate_up, down, residual.clone(), mlp)
     assert_near(kernels.fused_moe(x, chosen.int(), shares, gate_up, down, residual, mlp), want)
+
+
+def test_each_pair_gets_its_tokens_row():
+    x, tokens = randn(3, 72, dtype=HALF), torch.tensor([2, 0, 0, 1, 2], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(hopper.gather_rows(x, tokens)[: len(tokens)], x[tokens])
