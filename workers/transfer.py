@@ -88,12 +88,7 @@ class Packer:
 
 def unpack(packed: Tensor, arrays: Sequence[np.ndarray]) -> list[Tensor]:
     """Views of what `pack` made of these arrays."""
-    views, offset = [], 0
-    for array in arrays:
-        view = packed[offset : offset + array.size].view(array.shape)
-        views.append(view.view(torch.float32) if array.dtype.kind == "f" else view)
-        offset += _aligned_size(array)
-    return views
+    return _places(packed, arrays)
 
 
 def _host_buffer(words: int, device: torch.device) -> Tensor:
@@ -101,12 +96,13 @@ def _host_buffer(words: int, device: torch.device) -> Tensor:
     return torch.empty(words, dtype=torch.int32, pin_memory=device.type == "cuda")
 
 
-def _places(words: Ints, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _places(words: Array, arrays: Sequence[np.ndarray]) -> list[Any]:
     """For each array, the view of `words` that it is packed into."""
+    float32: Any = torch.float32 if isinstance(words, Tensor) else np.float32
     places, offset = [], 0
     for array in arrays:
         place = words[offset : offset + array.size].reshape(array.shape)
-        places.append(place.view(np.float32) if array.dtype.kind == "f" else place)
+        places.append(place.view(float32) if array.dtype.kind == "f" else place)
         offset += _aligned_size(array)
     return places
 

@@ -93,7 +93,7 @@ class Recovery:
             info = self._executor.info
             if not info.is_successor or info.geometry != scheduler.ledger.geometry:
                 self.forget_cache()
-            ledger = open_ledger(self._config, self._executor.config.model, info)
+            ledger = self._open_ledger()
             if ledger.longest_request < self._max_model_len:
                 raise EngineError(
                     f"The new workers have room for {ledger.longest_request} tokens, not the {self._max_model_len} of "
@@ -129,8 +129,11 @@ class Recovery:
             if self._config.keep_memory_on_restart and not has_inherited:
                 self._lose_weights()
 
+    def _open_ledger(self) -> Ledger:
+        return open_ledger(self._config, self._executor.config.model, self._executor.info)
+
     def _adopt_cache(self) -> Ledger:
-        ledger, message = open_ledger(self._config, self._executor.config.model, self._executor.info), AdoptCache()
+        ledger, message = self._open_ledger(), AdoptCache()
         for page, _ in self._survivors.pages:
             message.pages.add(**page._asdict())
         self._executor.send(Command(adopt_cache=message))
@@ -150,7 +153,7 @@ class Recovery:
             in_flight = [(each.step, each.plan) for each in self._in_flight]
             self._survivors = find_survivors(scheduler.ledger, scheduler.slots, in_flight)
         self._in_flight.clear()
-        self._scheduler.start_over(open_ledger(self._config, self._executor.config.model, self._executor.info))
+        self._scheduler.start_over(self._open_ledger())
         self._count_restart(loss)
         self._serve_callers()  # a replica hands its requests over now, as stopping lost workers may take long
         if not keeps_memory:

@@ -12,6 +12,7 @@ from vattn.workers.execution.worker import PendingResult, Worker
 from vattn.workers.shard import Shard
 from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.speculation.worker import open_worker
+from vattn.workers.transport.launch_guard import LaunchGuard
 
 
 class LocalExecutor:
@@ -32,7 +33,7 @@ class LocalExecutor:
         self.start(lambda: None)
 
     def start(self, check: Callable[[], None]) -> None:
-        self._thread, self._launch_failed = SerialThread("vattn-worker"), False
+        self._thread, self._guard = SerialThread("vattn-worker"), LaunchGuard()
         loading = self._thread.submit(open_worker, self.config, Shard())
         try:
             while not wait([loading], CHECK_SECONDS).done:
@@ -49,7 +50,7 @@ class LocalExecutor:
         self._last_was_quick = self._worker.is_quick(command)
         self._launches_at_once &= self._last_was_quick
         run = call_now if self._launches_at_once else self._thread.submit
-        self._launched.append(run(self._launch_unless_failed, self._worker, command))
+        self._launched.append(run(self._guard, self._worker.launch, command))
 
     def receive(self) -> Result:
         try:
@@ -84,13 +85,3 @@ class LocalExecutor:
 
     def close(self) -> None:
         self.stop()
-
-    def _launch_unless_failed(self, worker: Worker, command: Command) -> PendingResult | None:
-        """The step after a failed one is sent already, and would touch the pages that the failed one did not map."""
-        if self._launch_failed:
-            raise RuntimeError("An earlier step has failed.")
-        try:
-            return worker.launch(command)
-        except BaseException:
-            self._launch_failed = True
-            raise

@@ -54,8 +54,8 @@ class SplitKvDecode:
         """
         _, slot_tokens, self._kv_heads, self._key_dim = keys.shape
         dim, scale = self._key_dim - rope_dim, self._key_dim**-0.5 * LOG2_E.value
-        if rope_dim:  # the heads are divided among programs, as if each had a KV head of its own
-            self._kv_heads = next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= n * MAX_LATENT_HEADS)
+        if rope_dim:
+            self._kv_heads = wide_attention.latent_parts(heads, MAX_LATENT_HEADS)
         gqa_ratio, dim_block = heads // self._kv_heads, max(triton.next_power_of_2(dim), 16)
         # K and V tiles of 16 KB each keep a program under 100 KB, which every supported GPU can give it.
         tile = min(max(16384 // (dim_block * max(keys.element_size(), 2)), 16), 64)
@@ -72,7 +72,7 @@ class SplitKvDecode:
         if dim_block > 256:  # the outputs need the registers of more warps, and the stages must fit
             for options in self._options, self._prefix_options:
                 options |= {"num_warps": 8, "num_stages": 3 if large_smem and dtype.itemsize == 2 else 1}
-        self._dim_block = dim_block
+        self._dim_block, self._scale = dim_block, scale
         self._gqa_ratio, self._fp8 = gqa_ratio, fp8
         partitions, prefix_programs = (max(each * num_sms // self._kv_heads, 1) for each in (4 if fp8 else 2, 1))
         self._grid = self._triton_grid = DecodeGrid(partitions, tile, prefix_programs, prefix_queries // gqa_ratio)

@@ -105,10 +105,8 @@ class OutputNorm:
     """A norm between a layer and the residual, as Gemma has. It and the norms around it have the model's eps."""
 
     def __init__(self, context: LayerContext, name: str, offset: float = 0) -> None:
-        self._weight, self._eps = (
-            _declare_weight(context, name, offset, context.config.hidden_size),
-            context.config.norm_eps,
-        )
+        self._weight = _declare_weight(context, name, offset, context.config.hidden_size)
+        self._eps = context.config.norm_eps
 
     def __call__(self, x: Activations | SumOfNorms) -> NormedOutput:
         if isinstance(x, Tensor):

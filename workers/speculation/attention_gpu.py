@@ -20,7 +20,7 @@ from vattn.workers.attention.inputs import DecodeInputs, SharedPrefixInputs
 from vattn.workers.batch import SharedPrefix
 from vattn.workers.kernels.hopper import decode as hopper_decode
 from vattn.workers.kernels.triton_ops.cache_pointer import cache_pointer
-from vattn.workers.kernels.triton_ops.decode_attention import LOG2_E, attend_to_tokens, with_sinks
+from vattn.workers.kernels.triton_ops.decode_attention import attend_to_tokens, with_sinks
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 from vattn.workers.transfer import Ints, padded
 
@@ -115,8 +115,9 @@ class DraftsDecode(SplitKvDecode):
         self._run_options = self._options | ({"BLOCK_M": queries, "maxnreg": 255} if queries > 16 else {})
         self._hopper_runs = None  # like the base class's, it takes the steps that have no shared prefix
         if self._hopper and self._max_run > 1 and hopper_decode.supports(heads, dtype, keys, self._max_run):
-            scale = self._key_dim**-0.5 * LOG2_E.value
-            self._hopper_runs = hopper_decode.DecodeAttention(heads, dtype, keys, scale, adjusts_scores, self._max_run)
+            self._hopper_runs = hopper_decode.DecodeAttention(
+                heads, dtype, keys, self._scale, adjusts_scores, self._max_run
+            )
 
     def _grid_for_runs(self, shared: bool) -> DecodeGrid:
         return self._grid if self._hopper_runs and not shared else self._run_grid

@@ -16,6 +16,7 @@ from vattn.protos.watch_pb2 import Failure, Progress, WatchRequest
 from vattn.protos.worker_pb2 import Command, Result
 from vattn.workers.transport.channels import SECRET_KEY, SERVER_OPTIONS, Loss
 from vattn.workers.transport.fanout import Fanout, merge, peers_to_relay_to, subtrees
+from vattn.workers.transport.launch_guard import LaunchGuard
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class StepServer:
 
     def __init__(self, launch: Callable[[Command], Launched], thread: SerialThread, host: str, secret: str) -> None:
         self._launch, self._thread, self._secret = launch, thread, secret
-        self._failed = False
+        self._guard = LaunchGuard()
         self._num_results = 0
         self._errors: queue.SimpleQueue[str] = queue.SimpleQueue()  # for the watcher
         self._streamed, self._watched = threading.Lock(), threading.Lock()
@@ -83,7 +84,7 @@ class StepServer:
                 for command in commands:
                     if children:
                         children.send(command)
-                    launched.put(self._thread.submit(self._launch_unless_failed, command))
+                    launched.put(self._thread.submit(self._guard, self._launch, command))
             launched.put(None)
 
         threading.Thread(target=read, name="vattn-steps", daemon=True).start()
@@ -97,16 +98,3 @@ class StepServer:
             log.exception("The worker has failed.")
             self._errors.put(details := f"{type(error).__name__}: {error}"[:2000])
             context.abort(grpc.StatusCode.INTERNAL, details)
-
-    def _launch_unless_failed(self, command: Command) -> Launched:
-        """After a failed step, the next one's collectives would pair with the wrong ones of the other ranks.
-
-        Those ranks would then crash, and hide the cause.
-        """
-        if self._failed:
-            raise RuntimeError("An earlier step has failed.")
-        try:
-            return self._launch(command)
-        except BaseException:
-            self._failed = True
-            raise

@@ -24,13 +24,13 @@ class Waits(IntEnum):
 def supports(heads: int, dtype: torch.dtype, keys: Tensor, max_run: int = 1) -> bool:
     """A token's heads must be large enough to read efficiently, and must divide evenly among the blocks.
 
-    The registers hold 8 queries for each KV head, or 16 if a block has at most 8 KV heads and they are not too long.
+    The registers hold 8 queries for each KV head, or 16 of drafts if a block has at most 8 KV heads of up to 128.
     """
     (kv_heads, dim), parts = keys.shape[2:], _parts(keys)
-    max_queries = 16 if dim <= 128 and kv_heads <= 8 * parts else 8
+    max_queries = 16 if max_run > 1 and dim <= 128 and kv_heads <= 8 * parts else 8
     fits = kv_heads * dim * keys.element_size() >= 1024 and kv_heads % parts == 0 and kv_heads <= 16 * parts
     fits &= parts <= 4 and dim in (64, 128, 256) and dtype in PTX_TYPES
-    return fits and max_run * heads <= (max_queries if max_run > 1 else 8) * kv_heads
+    return fits and max_run * heads <= max_queries * kv_heads
 
 
 def _parts(keys: Tensor) -> int:

@@ -22,6 +22,11 @@ def supports(dim: int, rope_dim: int, adjusts_scores: bool) -> bool:
     return dim == DIM and rope_dim in ROPE_DIMS and not adjusts_scores
 
 
+def latent_parts(heads: int, max_heads: int) -> int:
+    """Among how many blocks latent attention's heads are divided evenly, as if each block had a KV head of its own."""
+    return next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= n * max_heads)
+
+
 @functools.cache
 def _kernel(name: str, dtype: torch.dtype, heads: int, kv_heads: int, key_dim: int, slot_tokens: int = 0) -> Kernel:
     macros = dtype_macros(dtype, dtype) | {"HEADS": heads, "KV_HEADS": kv_heads, "ROPE_DIM": key_dim - DIM}
@@ -57,8 +62,8 @@ def wide_prefill(
 class WideDecode:
     def __init__(self, heads: int, keys: Tensor) -> None:
         _, slot_tokens, kv_heads, key_dim = keys.shape
-        if key_dim > DIM:  # the heads are divided among blocks, as if each had a KV head of its own
-            kv_heads = next(n for n in range(1, heads + 1) if heads % n == 0 and heads <= n * ROWS)
+        if key_dim > DIM:
+            kv_heads = latent_parts(heads, ROWS)
         self.parts = kv_heads  # the blocks for each partition
         self.prefix_requests = ROWS // (heads // kv_heads)  # how many requests' queries a block takes at a time
         self._kernel = _kernel("wide_decode", keys.dtype, heads, kv_heads, key_dim, slot_tokens)

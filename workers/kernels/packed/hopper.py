@@ -13,7 +13,7 @@ from vattn.workers.kernels.triton_ops.moe.grouped import sum_pairs
 from vattn.workers.kernels.triton_ops.moe.sorted_pairs import sort_pairs, sum_sorted
 from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_options
 
-MIN_ROWS_FOR_CUBLAS = 4096  # as in gpu.py
+MIN_ROWS_FOR_CUBLAS = 4096  # From here on, a dense matrix is widened into a temporary for cuBLAS.
 MAX_TOKENS_TO_COPY_BY_ROW = 8  # With more, a launch that puts the pairs' rows in order pays for itself.
 SUM_CYCLES = 3000  # of a launch that only adds partial sums up
 

@@ -56,10 +56,8 @@ def _kernels(
 
 def _cycles(tiling: Tiling, tiles_m: int, channels: int, k_blocks: int, sms: int) -> float:
     warpgroups, rows, split_k = tiling
-    waves, padded_rows = (
-        -(-tiles_m * -(-channels // (WARPGROUP_CHANNELS * warpgroups)) * split_k // sms),
-        -(-rows // 16) * 16,
-    )
+    tiles_n = -(-channels // (WARPGROUP_CHANNELS * warpgroups))
+    waves, padded_rows = -(-tiles_m * tiles_n * split_k // sms), -(-rows // 16) * 16
     shared, each = (constant + for_row * padded_rows for constant, for_row in (BLOCK_CYCLES, WARPGROUP_CYCLES))
     block = shared + warpgroups * each
     partial_sums = 4 * split_k * tiles_m * rows * channels / (sms * L2_BYTES_PER_CYCLE)  # written, and read again
