@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.serving_overhead import write_tokenizer
+from benchmarks.servers import write_tokenizer
 from vattn.protos.v1 import inference_pb2 as pb
 
 VOCAB_SIZE, MAX_NUM_SEQS = 2000, 128

@@ -17,26 +17,22 @@ import os
 import resource
 import secrets
 import signal
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 import grpc
 import psutil
-import yaml
 
 from benchmarks.heavy_client_cases import CASES, ENGINE, LIGHT, TOKENIZE, Case, Message, encode, save_model
-from benchmarks.serving_overhead import HOST, serving
+from benchmarks.servers import HOST, ray_serve, serving
 
 WAYS = ["http", "grpc", "serve-http", "serve-grpc"]
 PROBE_INTERVAL_SECONDS, TIMEOUT_SECONDS = 0.02, 120
@@ -222,42 +218,6 @@ async def measure(way: str, runner: Runner, options: argparse.Namespace) -> dict
     }
 
 
-@contextlib.contextmanager
-def ray_serve(model: str) -> Iterator[tuple[psutil.Process, dict[str, int]]]:
-    """Like `serving`, for the Serve application with one replica on a new local cluster."""
-    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
-        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
-    config = {
-        "http_options": {"host": HOST, "port": ports["http"]},
-        "grpc_options": {"port": ports["grpc"], "grpc_servicer_functions": ["vattn.deploy.serve.add_grpc_services"]},
-        "applications": [{"import_path": "vattn.deploy.serve:build", "args": {"model": model, **ENGINE}}],
-    }
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        (config_path := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
-        env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-        env |= {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
-        command = [Path(sys.executable).with_name("serve"), "run", "--address", "local", config_path]
-        with (log := Path(folder, "log")).open("w") as out:
-            server = psutil.Popen(command, env=env, cwd=folder, stdout=out, stderr=subprocess.STDOUT)
-        try:
-            while not is_ready(ports["http"]):
-                if server.poll() is not None:
-                    sys.exit(f"Ray Serve did not start:\n{log.read_text()}")
-                time.sleep(0.2)
-            yield server, ports
-        finally:
-            for process in [*server.children(recursive=True), server] if server.poll() is None else ():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-
-
-def is_ready(port: int) -> bool:
-    with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(HOST, port, 5)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
@@ -275,7 +235,10 @@ def main() -> None:
     share_event(spawn.Event())
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, share_event, (stop_probing,)) as light:
         model = save_model(folder)
-        for ways, start_server in ((WAYS[:2], lambda: serving(model, settings)), (WAYS[2:], lambda: ray_serve(model))):
+        for ways, start_server in (
+            (WAYS[:2], lambda: serving(model, settings)),
+            (WAYS[2:], lambda: ray_serve(model, ENGINE)),
+        ):
             if not (ways := [way for way in ways if way in options.ways]):
                 continue
             with start_server() as (server, ports):

@@ -1,6 +1,6 @@
 """A real `vattn serve` at the load that it can serve, and then at ten times that, over HTTP.
 
-    python benchmarks/overload.py MODEL [--seconds 30] [--rounds 2] [--factor 10] [the engine's flags]
+    python -m benchmarks.overload MODEL [--seconds 30] [--rounds 2] [--factor 10] [the engine's flags]
 
 In a full phase, clients keep the engine full and the queue half full. In an overloaded one, requests come at random
 times, at `factor` times the rate of the phase before, and none is sent again. It prints a JSON line for each phase and
@@ -22,8 +22,9 @@ import aiohttp
 import psutil
 import typer
 from prometheus_client.parser import text_string_to_metric_families
-from serving_overhead import GREEDY, HOST, serving
 
+from benchmarks.servers import HOST, serving
+from benchmarks.serving_overhead import GREEDY
 from vattn.cli.options import Model, with_engine_flags
 
 PROMPT_TOKENS, OUTPUT_TOKENS = (16, 112), (16, 48)

@@ -1,29 +1,25 @@
-"""What the network costs: one workload in process, then streamed over HTTP and over gRPC from a real `vattn serve`.
+"""What each way in costs: one workload in process, streamed from `vattn serve` and from Ray Serve, and as a batch job.
 
-    python benchmarks/serving_overhead.py MODEL [--requests FILE] [--no-in-process] [the engine's flags]
+    python -m benchmarks.serving_overhead MODEL [--requests FILE] [--way WAY]... [the engine's flags]
 
-It prints a JSON line for each way. Each has one warm-up and starts from an empty prefix cache.
+It prints a JSON line for each way. Each starts from an empty prefix cache, and all but the batch job have one warm-up.
 """
 
 import asyncio
-import contextlib
-import ctypes
 import json
 import multiprocessing
+import operator
 import os
-import random
+import re
+import secrets
 import signal
-import socket
-import string
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import fields
-from http.client import HTTPConnection
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,37 +29,30 @@ import psutil
 import typer
 
 import vattn
+from benchmarks.servers import HOST, NAME, flags_of, ray_serve, serving, write_tokenizer
 from vattn.bench import workloads
 from vattn.bench.workloads import Workload
 from vattn.cli.options import Model, with_engine_flags
 from vattn.protos.v1 import inference_pb2 as pb
 from vattn.protos.v1.inference_pb2_grpc import InferenceStub
-from vattn.runtime.config import EngineConfig
+from vattn.workers.spec.model_config import read_model_config
 
-HOST, NAME = "127.0.0.1", "benchmark"
-PR_SET_PDEATHSIG = 1
 GREEDY = {"temperature": 0, "ignore_eos": True}
 spawn = multiprocessing.get_context("spawn")
 barrier: Any = None  # in a client process
 
 
-def write_tokenizer(folder: str, vocab_size: int) -> str:
-    """A byte-level BPE of made-up words."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+class Way(StrEnum):
+    IN_PROCESS = "in_process"
+    HTTP = "http"
+    GRPC = "grpc"
+    SERVE_HTTP = "serve-http"
+    SERVE_GRPC = "serve-grpc"
+    BATCH = "batch"
 
-    rng, merges, stems = random.Random(0), [], ["Ġ", *string.ascii_lowercase]
-    vocab = {byte: token for token, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    while len(vocab) < vocab_size:
-        stem, letter = rng.choice(stems), rng.choice(string.ascii_lowercase)
-        if stem + letter not in vocab:
-            vocab[stem + letter] = len(vocab)
-            merges.append((stem, letter))
-            stems += [stem + letter] * (len(stem) < 7)
-    tokenizer = Tokenizer(models.BPE(vocab, merges))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.save(f"{folder}/tokenizer.json")
-    Path(folder, "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    return folder
+
+def authorization() -> tuple[str, str]:
+    return "authorization", f"Bearer {os.environ['VATTN_API_KEY']}"
 
 
 def time_in_process(model: str, settings: dict[str, Any], warm_up: Workload, work: Workload) -> float:
@@ -100,7 +89,7 @@ async def stream_http(port: int, work: Workload) -> tuple[float, list[Counter[st
 
     common = GREEDY | {"model": NAME, "stream": True, "stream_options": {"include_usage": True}}
     bodies = [json.dumps(common | {"prompt": prompt, "max_tokens": count}).encode() for prompt, count in work]
-    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
+    connector, headers = aiohttp.TCPConnector(limit=0), [("Content-Type", "application/json"), authorization()]
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
         barrier.wait()
         return time.monotonic(), await asyncio.gather(*map(one, bodies))
@@ -109,7 +98,7 @@ async def stream_http(port: int, work: Workload) -> tuple[float, list[Counter[st
 async def stream_grpc(port: int, work: Workload) -> tuple[float, list[Counter[str]]]:
     async def one(request: pb.GenerateRequest) -> Counter[str]:
         seen: Counter[str] = Counter()
-        async for response in stub.GenerateStream(request):
+        async for response in stub.GenerateStream(request, metadata=[authorization()]):
             for output in (output for result in response.results for output in result.outputs):
                 seen.update(pieces=1, characters=len(output.text), tokens=len(output.token_ids))
         return seen
@@ -145,7 +134,11 @@ def run_client(way: str, port: int, work: Workload) -> tuple[float, float, float
 
 
 def time_served(pool: Any, clients: int, way: str, port: int, work: Workload, server: psutil.Process) -> dict[str, Any]:
-    cpu = sum(server.cpu_times()[:2])
+    def cpu_seconds() -> list[float]:
+        return [sum(process.cpu_times()[:2]) for process in family]
+
+    family = [server, *server.children(recursive=True)]
+    before = cpu_seconds()
     shares = [(way, port, work[nth::clients]) for nth in range(clients)]
     starts, ends, client_cpus, counts = zip(*pool.starmap(run_client, shares, chunksize=1), strict=True)
     seconds, seen = max(ends) - min(starts), sum(counts, Counter())
@@ -153,89 +146,67 @@ def time_served(pool: Any, clients: int, way: str, port: int, work: Workload, se
         "seconds": round(seconds, 3),
         "output_tokens_per_second": round(seen["tokens"] / seconds, 1),
         **seen,
-        "server_cpu_share": round((sum(server.cpu_times()[:2]) - cpu) / seconds, 2),  # without its worker processes
+        "busiest_server_cpu_share": round(max(map(operator.sub, cpu_seconds(), before)) / seconds, 2),  # by process
         "busiest_client_cpu_share": round(max(client_cpus) / seconds, 2),
     }
 
 
-def flags_of(settings: dict[str, Any]) -> Iterator[str]:
-    for setting in fields(EngineConfig):
-        value, name = settings.get(setting.name, setting.default), setting.name.replace("_", "-")
-        if value != setting.default:
-            yield f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
-
-
-@contextlib.contextmanager
-def serving(model: str, settings: dict[str, Any], *more: str) -> Iterator[tuple[psutil.Process, dict[str, int]]]:
-    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
-        ports = {"http": first.getsockname()[1], "grpc": second.getsockname()[1]}
-    flags = [f"--port={ports['http']}", f"--grpc-port={ports['grpc']}", f"--served-model-name={NAME}"]
-    prctl = ctypes.CDLL(None).prctl
-    server = psutil.Popen(
-        [sys.executable, "-m", "vattn", "serve", model, *flags, *more, *flags_of(settings)],
-        stdout=sys.stderr,
-        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),  # in case this process is killed outright
-    )
-    try:
-        while True:
-            if server.poll() is not None:
-                sys.exit("The server did not start.")
-            with contextlib.suppress(OSError), contextlib.closing(HTTPConnection(HOST, ports["http"], 5)) as probe:
-                probe.request("GET", "/health")
-                if probe.getresponse().status == 200:
-                    break
-            time.sleep(0.1)
-        yield server, ports
-    finally:
-        if server.poll() is None:
-            family = [server, *server.children(recursive=True)]
-            server.terminate()
-            with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-                server.wait(15)
-            for process in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+def time_batch_job(model: str, settings: dict[str, Any], work: Workload, folder: str) -> float:
+    """The time from the engine's start to the last saved row, as the job logs it."""
+    requests, answers = Path(folder, "requests.jsonl"), Path(folder, "answers.jsonl")
+    requests.write_text("\n".join(json.dumps(GREEDY | {"prompt": prompt, "max_tokens": n}) for prompt, n in work))
+    command = [sys.executable, "-m", "vattn", "batch", model, "-i", requests, "-o", answers, *flags_of(settings)]
+    job = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+    if job.returncode or not (found := re.search(rf"{sum(n for _, n in work)} tokens in ([\d.]+) s", job.stderr)):
+        sys.exit(f"The batch job did not generate all the tokens:\n{job.stderr}")
+    return float(found[1])
 
 
 @with_engine_flags
 def main(
     model: Model,
     requests: Annotated[Path | None, typer.Option(help="A workload as for `vattn bench`, in place of chat.")] = None,
-    in_process: Annotated[bool, typer.Option(help="Time the engine without a server first.")] = True,
-    http: Annotated[bool, typer.Option(help="Time HTTP as well as gRPC.")] = True,
+    way: Annotated[list[Way] | None, typer.Option(help="The ways to time. The default is all.")] = None,
     clients: Annotated[int, typer.Option(min=1, help="Processes that send the requests.")] = 4,
     *,
     settings: dict[str, Any],
 ) -> None:
-    from vattn.workers.spec.model_config import read_model_config
-
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
-    os.environ.pop("VATTN_API_KEY", None)
-    os.environ.pop("VLLM_API_KEY", None)
-    os.environ["no_grpc_proxy"] = HOST  # noqa: SIM112
-    vocab_size = read_model_config(model, settings["revision"]).vocab_size
+    os.environ |= {"VATTN_API_KEY": secrets.token_hex(), "no_grpc_proxy": HOST}
+    ways, vocab_size = way or list(Way), read_model_config(model, settings["revision"]).vocab_size
     work = workloads.read(requests) if requests else workloads.built_in("chat", vocab_size)
     warm_up = [(prompt[:600], min(count, 16)) for prompt, count in work[:32]]
     baseline = None
-    if in_process:
+
+    def report(way: Way, **measured: Any) -> None:
+        over = {"over_in_process": round(measured["seconds"] / baseline - 1, 4)} if baseline else {}
+        print(json.dumps({"way": way, **measured, **over}), flush=True)
+
+    if Way.IN_PROCESS in ways:
         with ProcessPoolExecutor(1, spawn) as own_process:  # a process keeps some of the GPU's memory until it ends
-            baseline = own_process.submit(time_in_process, model, settings, warm_up, work).result()
-        print(json.dumps({"way": "in_process", "seconds": baseline}), flush=True)
+            seconds = own_process.submit(time_in_process, model, settings, warm_up, work).result()
+        report(Way.IN_PROCESS, seconds=seconds)
+        baseline = seconds
 
     with tempfile.TemporaryDirectory() as folder:
-        settings |= {"tokenizer": settings["tokenizer"] or write_tokenizer(folder, vocab_size)}
-        with (
-            serving(model, settings | {"skip_tokenizer_init": False}) as (server, ports),
-            spawn.Pool(clients, join_clients, [spawn.Barrier(clients, timeout=120)]) as pool,
-            vattn.Client(f"{HOST}:{ports['grpc']}", timeout=60) as control,
-        ):
-            for way, port in ((way, port) for way, port in ports.items() if http or way != "http"):
-                control.reset_prefix_cache()
-                time_served(pool, clients, way, port, warm_up, server)
-                control.reset_prefix_cache()
-                measured = time_served(pool, clients, way, port, work, server)
-                over = {"over_in_process": round(measured["seconds"] / baseline - 1, 4)} if baseline else {}
-                print(json.dumps({"way": way, **measured, **over}), flush=True)
+        tokenizer = settings["tokenizer"] or write_tokenizer(folder, vocab_size)
+        settings |= {"tokenizer": tokenizer, "skip_tokenizer_init": False}
+        for start, its_ways in ((serving, [Way.HTTP, Way.GRPC]), (ray_serve, [Way.SERVE_HTTP, Way.SERVE_GRPC])):
+            if not (its_ways := [each for each in its_ways if each in ways]):
+                continue
+            with (
+                spawn.Pool(clients, join_clients, [spawn.Barrier(clients, timeout=120)]) as pool,
+                start(model, settings) as (server, ports),
+                vattn.Client(f"{HOST}:{ports['grpc']}", api_key=os.environ["VATTN_API_KEY"], timeout=60) as control,
+            ):
+                for each in its_ways:
+                    protocol = each.removeprefix("serve-")
+                    for requests_of_run in (warm_up, work):
+                        control.reset_prefix_cache()
+                        measured = time_served(pool, clients, protocol, ports[protocol], requests_of_run, server)
+                    report(each, **measured)
+        if Way.BATCH in ways:
+            report(Way.BATCH, seconds=time_batch_job(model, settings, work, folder))
 
 
 if __name__ == "__main__":

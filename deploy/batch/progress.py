@@ -32,6 +32,7 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+        log.info("Generated %d tokens in %.2f s.", self._tokens, time.monotonic() - self._started)
 
     def _speed(self) -> str:
         return f"{self._tokens / max(time.monotonic() - self._started, 1e-3):.0f} tokens/s"
