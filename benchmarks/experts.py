@@ -25,7 +25,7 @@ from tests.workers.kernels.simulated_gpu import SimulatedGpu
 from vattn.workers.kernels.fp8 import FP8, MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles, fused_moe, tile_table
 from vattn.workers.kernels.triton_ops.moe.routing import select_experts
-from vattn.workers.kernels.triton_ops.moe.tiles import GroupedTile, Matvec, MatvecTile, Sorted, Tiles
+from vattn.workers.kernels.triton_ops.moe.tiles import GroupedTile, Matvec, MatvecTile, Skinny, Sorted, Tiles
 
 BYTES_PER_SECOND, FLOPS = 3.35e12, 989e12  # an H100 SXM's data sheet; in FP8 it has twice the FLOPs
 WEIGHT_COPIES = 3
@@ -96,6 +96,8 @@ def neighbours(tiles: Tiles, table: Sequence[Tiles]) -> dict[str, Tiles]:
     index = table.index(tiles)
     rows = {"the row before": index - 1, "the row after": index + 1}
     found = {label: table[row] for label, row in rows.items() if 0 <= row < len(table)}
+    if isinstance(tiles, Skinny):
+        return found
     if isinstance(tiles, Sorted):
         for rows in tiles.down.max_rows - 16, tiles.down.max_rows + 16:
             found[f"max_rows={rows}"] = Sorted(*(each._replace(max_rows=rows) for each in tiles))
@@ -123,6 +125,7 @@ def plan(
         choices = neighbours(tiles, table) if name in swept else {}
         # The kernels for a few tokens read an expert again for each of its tokens, so they suit no large batch.
         choices = {label: tiles for label, tiles in choices.items() if count <= 32 or not isinstance(tiles, Matvec)}
+        choices = {label: tiles for label, tiles in choices.items() if count == 1 or not isinstance(tiles, Skinny)}
         sweeps.append(
             [Job(name, count, label, functools.partial(our_kernels, each)) for label, each in choices.items()]
         )

@@ -7,7 +7,8 @@
 // gated matmul, the tile has 8 rows of gate and their 8 rows of up. One producer thread copies, and the consumer warps
 // split each stage's columns between them. The weights are the MMAs' A operand, and x is B.
 //
-// The launcher defines MAX_ROWS, K_BYTES, CONSUMER_WARPS and STAGES.
+// The launcher defines MAX_ROWS, K_BYTES, CONSUMER_WARPS, STAGES and MAX_CHOICES. If the last is not 0, the weights are
+// those of a layer's experts, of which one token has chosen some; workers/kernels/hopper/skinny_experts.py says more.
 
 #include "hopper.cuh"
 
@@ -16,20 +17,34 @@ constexpr int X_RATIO = FP8 ? 2 : 1;  // bytes of x for each byte of the weights
 constexpr int X_OFFSET = 16 * K_BYTES, NORM_OFFSET = X_OFFSET + MAX_ROWS * X_RATIO * K_BYTES;
 constexpr int STAGE_BYTES = NORM_OFFSET + X_RATIO * K_BYTES;
 constexpr int ROW_GROUPS = (MAX_ROWS + 7) / 8;  // one MMA takes 8 rows of x
+constexpr bool EXPERTS = MAX_CHOICES;
+
+__shared__ int chosen_experts[MAX_CHOICES + 1];
 
 struct Params {
-  const float* scales;         // one for each row of FP8 weights
+  const float* scales;         // one for each row of FP8 weights, or for each chosen expert
   const unsigned short* bias;  // one for each row of the weights, or null
   unsigned short* out;         // [rows, width]
   int rows, width, weight_row_bytes, apply_norm, gated, add_to_out;
   float eps;
+  int choices, expert_rows;  // the experts that were chosen, and the rows of the weights that each expert has
 
-  INLINE int k_steps() const { return (weight_row_bytes + K_BYTES - 1) / K_BYTES; }
-  INLINE int tile_n() const { return gated ? 8 : 16; }  // columns of the output in a tile
+  INLINE int steps_in_row() const { return (weight_row_bytes + K_BYTES - 1) / K_BYTES; }
+  INLINE int k_steps() const { return steps_in_row() * (EXPERTS && !gated ? choices : 1); }
+  INLINE int gate_rows() const { return EXPERTS ? expert_rows / 2 : width; }  // in each gated matrix
+  INLINE int tile_n() const { return gated ? 8 : 16; }                        // columns of the output in a tile
 
   // These two count only this block's tiles.
   INLINE int tiles() const { return ((width + tile_n() - 1) / tile_n() - blockIdx.x + gridDim.x - 1) / gridDim.x; }
   INLINE int first_column(int tile) const { return (blockIdx.x + tile * gridDim.x) * tile_n(); }
+
+  // Where a tile's step begins in the weights.
+  INLINE int first_row(int tile, int step) const {
+    const int column = first_column(tile);
+    if (!EXPERTS) return column;
+    if (gated) return chosen_experts[column / gate_rows()] * expert_rows + column % gate_rows();
+    return chosen_experts[step / steps_in_row()] * expert_rows + column;
+  }
 };
 
 // The maps count columns in words of 8 bytes. A box has one stage's columns of 8 rows of the weights, of all rows of x,
@@ -39,11 +54,11 @@ INLINE void producer(const TensorMap& x, const TensorMap& weights, const TensorM
   const int k_steps = params.k_steps(), loads = params.tiles() * k_steps;
   const auto stage = [&](int n) { return smem + n % STAGES * STAGE_BYTES; };
   const auto load_weights = [&](int n) {
-    const int step = n % k_steps, first = params.first_column(n / k_steps);
+    const int step = n % params.steps_in_row(), first = params.first_row(n / k_steps, n % k_steps);
     pipeline.producer_acquire(n);
     pipeline.producer_expect(n, X_OFFSET + (params.rows + params.apply_norm) * X_RATIO * K_BYTES);
     tma_load(stage(n), weights, step * K_BYTES / 8, first, pipeline.full_barrier(n), evict_first());
-    tma_load(stage(n) + X_OFFSET / 2, weights, step * K_BYTES / 8, first + (params.gated ? params.width : 8),
+    tma_load(stage(n) + X_OFFSET / 2, weights, step * K_BYTES / 8, first + (params.gated ? params.gate_rows() : 8),
              pipeline.full_barrier(n), evict_first());
   };
 
@@ -52,9 +67,9 @@ INLINE void producer(const TensorMap& x, const TensorMap& weights, const TensorM
   prefetch_map(x), prefetch_map(norm);
   pdl_wait();
   for (int n = 0; n < loads; ++n) {
-    const int step = n % k_steps;
+    const int step = n % params.steps_in_row(), row = EXPERTS ? n % k_steps / params.steps_in_row() : 0;
     if (n >= STAGES) load_weights(n);
-    tma_load(stage(n) + X_OFFSET, x, X_RATIO * step * K_BYTES / 8, 0, pipeline.full_barrier(n), evict_normal());
+    tma_load(stage(n) + X_OFFSET, x, X_RATIO * step * K_BYTES / 8, row, pipeline.full_barrier(n), evict_normal());
     if (params.apply_norm)
       tma_load(stage(n) + NORM_OFFSET, norm, X_RATIO * step * K_BYTES / 8, 0, pipeline.full_barrier(n), evict_normal());
   }
@@ -134,6 +149,7 @@ INLINE void consumer(const Params& params, u32 smem, Pipeline<STAGES> pipeline) 
     float scales[2] = {1, 1};
     unsigned short bias[2] = {};
     if (FP8 && runs_epilogue) scales[0] = params.scales[upper], scales[1] = params.scales[lower];
+    if (EXPERTS && params.gated && runs_epilogue) scales[1] = __ldcg(params.scales + upper / params.gate_rows());
     if (params.bias && runs_epilogue) bias[0] = params.bias[upper], bias[1] = params.bias[lower];
 
     float acc[ROW_GROUPS][2][4] = {}, squares[ROW_GROUPS] = {};
@@ -174,13 +190,27 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
     skinny_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
                   const __grid_constant__ TensorMap norm, const float* scales, const unsigned short* bias,
                   unsigned short* out, int rows, int width, int weight_row_bytes, int apply_norm, int gated,
-                  int add_to_out, float eps) {
-  pdl_launch_dependents();
-  const Params params{scales, bias, out, rows, width, weight_row_bytes, apply_norm, gated, add_to_out, eps};
+                  int add_to_out, float eps, const char* next_weights, int next_bytes, const int* topk_ids, int choices,
+                  int expert_rows) {
+  const Params params{scales,     bias,  out,        rows, width,   weight_row_bytes,
+                      apply_norm, gated, add_to_out, eps,  choices, expert_rows};
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + STAGES * STAGE_BYTES};
+  if (!(EXPERTS && gated)) pdl_launch_dependents();
   if (threadIdx.x == 0) pipeline.init(CONSUMER_WARPS);
+  if (threadIdx.x == 32 * CONSUMER_WARPS) prefetch_map(weights);
+  // The experts' second launch starts only after the first has waited for the routing, so it need not wait for that.
+  if (EXPERTS && gated) pdl_wait(), pdl_launch_dependents();
+  if (EXPERTS && threadIdx.x < choices) chosen_experts[threadIdx.x] = __ldcg(topk_ids + threadIdx.x);
   __syncthreads();
-  if (threadIdx.x < 32 * CONSUMER_WARPS) consumer(params, smem, pipeline);
-  else if (threadIdx.x == 32 * CONSUMER_WARPS) producer(x, weights, norm, params, smem, pipeline);
+  if (threadIdx.x < 32 * CONSUMER_WARPS) return consumer(params, smem, pipeline);
+
+  if (threadIdx.x % 32 == 0) producer(x, weights, norm, params, smem, pipeline);
+  __syncwarp();
+  // The memory would now be idle until the next matmul has started, and the small kernels in between have run.
+  if (!EXPERTS) return prefetch_to_l2(next_weights, next_bytes);
+  const int down_bytes = params.gate_rows() * weight_row_bytes;
+  for (int nth = 0; nth * down_bytes < next_bytes; ++nth)
+    prefetch_to_l2(next_weights + u64(chosen_experts[nth]) * down_bytes,
+                   min(down_bytes, next_bytes - nth * down_bytes));
 }

@@ -40,10 +40,11 @@ def _gpu_token_budget(model: ModelConfig | None) -> int:
     """A GPU computes 8192 tokens of a narrow model about as fast as the host launches their kernels.
 
     No stream waits for a pooling model's step, so it may be as large as keeps the activations to a wide model's size.
+    A narrow mixture of experts gains from larger steps too, since each expert gets only a small share of their tokens.
     """
-    if not (model and model.pooling) or model.moe or model.hidden_size > 2048:
+    if not model or model.hidden_size > 2048 or not (model.pooling or model.moe):
         return 8192
-    return 16384 if model.hidden_size > 1024 else 32768
+    return 16384 if model.moe or model.hidden_size > 1024 else 32768
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class EngineConfig:
     )
     max_num_seqs: int | None = setting(None, parse.count, "Requests that run at once: 1024 on a GPU, 128 on a CPU.")
     max_num_batched_tokens: int | None = setting(
-        None, parse.token_count, "Tokens in a step: 8192 on a GPU, or up to 32768 for pooling; 512 on a CPU."
+        None, parse.token_count, "Tokens in a step: 8192 on a GPU, or up to 32768 for narrow models; 512 on a CPU."
     )
     schedule_by_max_tokens: bool = setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."

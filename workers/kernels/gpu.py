@@ -7,7 +7,7 @@ from vattn.workers.kernels.triton_ops.moe.experts import fused_moe
 from vattn.workers.kernels.triton_ops.moe.grouped_routing import select_grouped_experts
 from vattn.workers.kernels.triton_ops.moe.router import router_logits
 from vattn.workers.kernels.triton_ops.moe.routing import select_experts
-from vattn.workers.kernels.triton_ops.norm import add_norm, qk_norm, rms_norm
+from vattn.workers.kernels.triton_ops.norm import add_norm, rms_norm
 from vattn.workers.kernels.triton_ops.rope import rope_and_cache
 from vattn.workers.kernels.triton_ops.sample import sample
 
@@ -19,7 +19,6 @@ __all__ = [
     "latent_rope_and_cache",
     "latent_to_values",
     "max_logit",
-    "qk_norm",
     "rms_norm",
     "rope_and_cache",
     "router_logits",

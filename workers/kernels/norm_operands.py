@@ -15,8 +15,8 @@ class SumOfNorms(NamedTuple):
 
 
 class NormedQkv(NamedTuple):
-    """The arguments of `qk_norm`, for `rope_and_cache`."""
+    """Q, K and V whose first heads still need an RMS norm each, for `rope_and_cache`."""
 
     qkv: Tensor
-    scales: Tensor
+    scales: Tensor  # [heads that have a norm, head_dim]
     eps: float

@@ -16,11 +16,14 @@ def split_by_head(context: LayerContext, heads: int, head_dim: int | None = None
     return Split(heads * head_dim, range(part.start * head_dim, part.stop * head_dim))
 
 
-class QkvProjection(ColumnParallelLinear):
+class QkvProjection:
     """[tokens, hidden_size] to [tokens, (heads + 2 * kv_heads) * head_dim], for this rank's heads."""
 
     def __init__(self, context: LayerContext, name: str, bias: bool) -> None:
-        super().__init__(context, context.config.hidden_size, self._outputs(context, name), bias)
+        self._linear = ColumnParallelLinear(context, context.config.hidden_size, self._outputs(context, name), bias)
+
+    def __call__(self, x: Activations) -> Tensor | NormedQkv:
+        return self._linear(x)
 
     def _outputs(self, context: LayerContext, name: str) -> list[tuple[str, Split]]:
         q, kv = split_by_head(context, context.config.heads), split_by_head(context, context.config.kv_heads)
@@ -28,14 +31,14 @@ class QkvProjection(ColumnParallelLinear):
 
 
 class NormedQkvProjection(QkvProjection):
-    """It also applies an RMS norm to each head of Q and of K."""
+    """Each head of Q and of K also gets an RMS norm, which is left to the kernel of RoPE."""
 
     def __init__(self, context: LayerContext, name: str, bias: bool, offset: float = 0) -> None:
         """The norms scale by `offset` plus their stored weights."""
         super().__init__(context, name, bias)
         scales = context.quant.declare_tensor(self._norms(context, name, offset))
         self._scales = scales.view(-1, context.config.head_dim)
-        self._eps, self._kernels = context.config.norm_eps, kernels_for(context.weights.device)
+        self._eps = context.config.norm_eps
 
     def _norms(self, context: LayerContext, name: str, offset: float) -> Parameter:
         """The scales of each head that has a norm, in the order of the outputs."""
@@ -52,12 +55,8 @@ class NormedQkvProjection(QkvProjection):
         k = for_each_head("k_norm", config.kv_heads, factor=1)
         return Parameter([q, k], torch.float32)
 
-    def __call__(self, x: Activations) -> Tensor:
-        return self._kernels.qk_norm(super().__call__(x), self._scales, self._eps)
-
-    def for_attention(self, x: Activations) -> NormedQkv:
-        """The same, but it leaves the norms to the kernel of RoPE."""
-        return NormedQkv(super().__call__(x), self._scales, self._eps)
+    def __call__(self, x: Activations) -> NormedQkv:
+        return NormedQkv(self._linear(x), self._scales, self._eps)
 
 
 class GatedQkvProjection(NormedQkvProjection):
@@ -75,9 +74,9 @@ class GatedQkvProjection(NormedQkvProjection):
         halves = [(q_proj, Split(2 * q.total, range(start, start + dim))) for start in starts]
         return [*halves[::2], k, v, *halves[1::2]]
 
-    def qkv_and_gate(self, x: Activations) -> tuple[Tensor, Tensor]:
-        outputs = self(x)
-        return outputs[:, : -self._gate_width], outputs[:, -self._gate_width :]
+    def qkv_and_gate(self, x: Activations) -> tuple[NormedQkv, Tensor]:
+        outputs, width = self(x), self._gate_width
+        return outputs._replace(qkv=outputs.qkv[:, :-width]), outputs.qkv[:, -width:]
 
 
 class OutputProjection(RowParallelLinear):

@@ -168,7 +168,7 @@ class Gemma4:
             token_ids = token_ids.index_fill(0, images.rows.long(), self.padding_id)  # for the layers' own embeddings
         embeddings = self.layer_embeddings(token_ids, x.tensor) if self.layer_embeddings else None
         for layer, block in enumerate(self.blocks, self.first_layer):
-            qkv = block.qkv_proj.for_attention(block.pre_attention_norm(x))
+            qkv = block.qkv_proj(block.pre_attention_norm(x))
             attended = attention(layer, qkv)
             embedding = None if embeddings is None else attention.output_rows(layer, embeddings[:, layer])
             x.tensor = attention.output_rows(layer, x.tensor)

@@ -182,7 +182,6 @@ def launch_16_and_32_bit_kernels(gpu):
     kernels.cap_logits(gpu.empty(8, VOCAB), 30.0)
     for tokens in 8, 8192:
         kernels.router_logits(gpu.empty(tokens, EXPERT_HIDDEN), gpu.empty(EXPERTS, EXPERT_HIDDEN), gpu.empty(EXPERTS))
-    kernels.qk_norm(gpu.empty(8, 40 * 128), gpu.empty(36, 128, dtype=F32), 1e-6)
     kernels.silu_mul(gpu.empty(8, 2 * INNER))
     kernels.gelu_mul(gpu.empty(8, 2 * INNER))
     kernels.sigmoid_mul(gpu.empty(8, 3 * HIDDEN)[:, -HIDDEN:], x)

@@ -9,7 +9,7 @@ from vattn.workers.kernels.capabilities import is_hopper
 from vattn.workers.kernels.expert_mlp import ExpertMlp
 from vattn.workers.kernels.fp8 import FP8, FP8_MAX, MAX_UNQUANTIZED_ROWS, Fp8Weight
 from vattn.workers.kernels.triton_ops.moe.experts import choose_tiles
-from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, TILES_HOPPER, Matvec
+from vattn.workers.kernels.triton_ops.moe.tiles import TILES_16_BIT, TILES_FP8, TILES_HOPPER, Matvec, Skinny
 from vattn.workers.spec.model_shape import MoeShape
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -64,9 +64,12 @@ def check_with_uneven_loads_and_a_padding_row(gpu, x, experts, top_k, weights, a
     before = residual[:-1].to(F32, copy=True) if add_to_residual else None
     if len(x) == 1:  # the padding row must not change the kernels
         tiles = tiles or choose_tiles(1, top_k + 1, weights[1])
+    if isinstance(tiles, Skinny):  # It takes no second row.
+        residual = residual[:1] if add_to_residual else None
+        padded, topk_ids, topk_weights = x, topk_ids[:1], topk_weights[:1]
     got = gpu.fused_moe(padded, topk_ids.int(), topk_weights, *weights, residual, tiles=tiles)
     assert (got is residual) == add_to_residual
-    assert_experts(got[:-1], x, topk_ids[:-1], topk_weights[:-1], weights, before)
+    assert_experts(got[: len(x)], x, topk_ids[: len(x)], topk_weights[: len(x)], weights, before)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,7 @@ def test_each_row_of_the_tile_tables(gpu, fp8, limit):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "inner"), [(2048, 512), (320, 192)])
+@pytest.mark.parametrize(("width", "inner"), [(2048, 512), (320, 192), (2816, 1216)])
 @pytest.mark.parametrize("limit", TILES_HOPPER)
 def test_each_row_of_hoppers_table(gpu, limit, width, inner):
     if not is_hopper(torch.device(DEVICE)):
@@ -162,7 +165,7 @@ def test_each_row_of_hoppers_table(gpu, limit, width, inner):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [24, 2000])
+@pytest.mark.parametrize("tokens", [1, 24, 2000])
 def test_gemma_4s_experts(gpu, tokens):
     x, weights, mlp = 2 * randn(tokens, 2816, dtype=HALF), random_experts(32, 2816, 704), ExpertMlp("gelu")
     topk_ids, topk_weights = reference.select_experts(randn(tokens, 32, dtype=F32), 8, True)

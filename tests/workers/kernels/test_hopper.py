@@ -23,6 +23,7 @@ from vattn.workers.kernels.hopper import (
     expert_matmul,
     narrow_matmul,
     prefill,
+    skinny_experts,
     skinny_matmul,
     tiled_matmul,
     wide_attention,
@@ -76,6 +77,7 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
         kernels.append(prefill._kernel.__wrapped__(BF16, BF16, 6, 256, softcap=50, sinks=True))
         kernels.append(wide_attention._kernel.__wrapped__("wide_prefill", F16, 16, 2, 512))
         kernels.append(wide_attention._kernel.__wrapped__("wide_decode", BF16, 20, 1, 576, 4096))
+        kernels.append(skinny_experts.kernel_for.__wrapped__(BF16, 1536))
         kernels += narrow_matmul._kernels.__wrapped__(F16).values()
         for dtype, activation in (BF16, "gelu"), (F16, None):
             kernels.append(expert_matmul.kernel_for.__wrapped__(dtype, expert_matmul.ExpertTile(32, 2), activation))
@@ -85,7 +87,7 @@ def test_every_kernel_compiles_and_is_then_read_from_the_cache(tmp_path, monkeyp
         return [kernel._code.result() for kernel in kernels]
 
     first = build()
-    assert [code[:4] for code in first] == [b"\x7fELF"] * 18
+    assert [code[:4] for code in first] == [b"\x7fELF"] * 19
     monkeypatch.setattr(compiler.nvrtc, "nvrtcCreateProgram", None)
     assert build() == first
 
@@ -108,6 +110,7 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
     assert_near(matmul(x), plain)
     assert_near(matmul(x, gated=True), reference.silu_mul(plain))
     biased = skinny_matmul.SkinnyMatmul(dtype, weight, scales, bias := randn(outputs, dtype=dtype))
+    biased.next_weight = weight
     assert_near(biased(x), plain + bias)
     assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
 
@@ -131,6 +134,7 @@ def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(ra
         assert_near(matmul(x, gated=True), reference.silu_mul(plain))
         assert_near(matmul.partial_sums(x).float().sum(0), plain)
         biased = narrow_matmul.NarrowMatmul(weight, bias := randn(outputs, dtype=dtype))
+        biased.next_weight = weight
         assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
         assert_near(biased.partial_sums(x).float().sum(0), plain + bias)
 

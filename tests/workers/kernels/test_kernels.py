@@ -84,12 +84,6 @@ def test_capped_logits(gpu, vocabulary, dtype):
         assert_near(changed, 30 * torch.tanh(logits.float() / 30))
 
 
-@pytest.mark.parametrize(("heads", "dim", "dtype"), [(40, 128, HALF), (3, 40, torch.float32)])
-def test_the_qk_norm_leaves_v_alone(gpu, heads, dim, dtype):
-    qkv, scales = randn(5, (heads + 2) * dim, dtype=dtype), randn(heads, dim, dtype=torch.float32)
-    assert_near(gpu.qk_norm(qkv.clone(), scales, 0.1), reference.qk_norm(qkv, scales, 0.1))
-
-
 @pytest.mark.parametrize(("vocabulary", "dtype"), [(50257, HALF), (300, torch.float32)])
 def test_the_max_logit_is_the_first_of_its_equals_and_shows_a_nan(gpu, vocabulary, dtype):
     logits = randn(6, vocabulary + 3, dtype=dtype)[:, :vocabulary]

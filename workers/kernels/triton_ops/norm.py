@@ -1,13 +1,12 @@
-"""RMSNorm, over a token's hidden state or over each head of Q and K."""
+"""RMSNorm over a token's hidden state."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from vattn.workers.kernels.norm_operands import SumOfNorms
-from vattn.workers.kernels.triton_ops.pdl import pdl_launch_and_wait, pdl_launch_dependents, pdl_options, pdl_wait
+from vattn.workers.kernels.triton_ops.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
-BLOCK_HEADS = 8  # heads for each program of `qk_norm`
 # Up to this many rows, `add_norm` loads its weights while the kernel before it still runs. With more rows, the
 # registers that this takes would leave too few programs on an SM to keep the memory busy.
 MAX_ROWS_FOR_EARLY_LOADS = 256
@@ -135,39 +134,3 @@ def add_norm(
     early = len(x) <= MAX_ROWS_FOR_EARLY_LOADS
     _add_norm_kernel[(len(x),)](x, *terms, weight, scale, next_weights, out, eps, *counts, early, **row_options(x))
     return out
-
-
-@triton.jit
-def _qk_norm_kernel(
-    qkv: tl.tensor,  # [tokens, WIDTH]
-    scales: tl.tensor,  # [HEADS, DIM]
-    eps: float,
-    WIDTH: tl.constexpr,
-    HEADS: tl.constexpr,  # of Q and K together
-    DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    pdl_launch_and_wait(USE_PDL)
-    head, d = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    mask, offsets = (head < HEADS) & (d < DIM), head * DIM + d
-    row = qkv + tl.program_id(0).to(tl.int64) * WIDTH
-    x, scale = tl.load(row + offsets, mask, 0.0).to(tl.float32), tl.load(scales + offsets, mask)
-    tl.store(row + offsets, x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * scale, mask)
-
-
-def qk_norm(qkv: Tensor, scales: Tensor, eps: float) -> Tensor:
-    heads, dim = scales.shape
-    _qk_norm_kernel[(len(qkv), triton.cdiv(heads, BLOCK_HEADS))](
-        qkv,
-        scales,
-        eps,
-        WIDTH=qkv.shape[1],
-        HEADS=heads,
-        DIM=dim,
-        BLOCK_HEADS=BLOCK_HEADS,
-        BLOCK_DIM=triton.next_power_of_2(dim),
-        **pdl_options(qkv.device),
-    )
-    return qkv

@@ -42,17 +42,22 @@ class Sorted(NamedTuple):
     down: ExpertTile
 
 
-Tiles = Matvec | Grouped | Sorted
+class Skinny(NamedTuple):
+    """The kernel of hopper/skinny_experts.py, which chooses its own tiles."""
 
-ONE_TOKEN = Matvec(1, MatvecTile(4, 4), MatvecTile(4, 4))  # for 16 bits
-# A row applies up to this many pairs for the average expert. A first row of `Matvec` has its own limit.
+    max_tokens: int = 1
+
+
+Tiles = Matvec | Skinny | Grouped | Sorted
+
+# A row applies up to this many pairs for the average expert. A first row of `Matvec` or `Skinny` has its own limit.
 TILES_HOPPER: dict[float, Tiles] = {  # for plain experts in 16 bits
-    0: ONE_TOKEN,
+    0: Skinny(),
     32: Sorted(ExpertTile(64, 1), ExpertTile(64, 1)),
     math.inf: Sorted(ExpertTile(176, 2), ExpertTile(176, 2)),
 }
 TILES_16_BIT: dict[float, Tiles] = {
-    0: ONE_TOKEN,
+    0: Matvec(1, MatvecTile(4, 4), MatvecTile(4, 4)),
     8: Grouped(16, GroupedTile(64, 128, 4, 4, False), GroupedTile(64, 128, 4, 3, False)),
     16: Grouped(32, GroupedTile(128, 64, 4, 4, True), GroupedTile(128, 64, 4, 3, True)),
     40: Grouped(64, GroupedTile(128, 64, 4, 4, False), GroupedTile(128, 64, 4, 3, False)),
