@@ -36,7 +36,7 @@ class RemoteExecutor:
     ) -> None:
         """It calls `meanwhile` whenever it waits for the ranks to load, and once they have."""
         self._engine_config, self._model, self._replica = config, model, replica
-        self._controlling = False
+        self._controlling = self._has_started = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
         self._keepers = Keepers() if config.keep_memory_on_restart else None
         with contextlib.ExitStack() as on_failure:
@@ -109,7 +109,7 @@ class RemoteExecutor:
 
                 ranks = RayRanks(config, cleanup, check_time)
             placed_at = time.monotonic()
-            self.config = worker_config(config, self._model, ranks.device)
+            self.config = worker_config(config, self._model, ranks.device, is_replacement=self._has_started)
             placements, secret = ranks.placements, secrets.token_hex(32)
             placements = self._keepers.assign(placements) if self._keepers else placements
             rendezvous = ranks.call("open_rendezvous", [(placements[0].host,)])[0] if len(placements) > 1 else None
@@ -122,7 +122,7 @@ class RemoteExecutor:
             self.addresses = [address for _, address in started]
             self._streams = StepStreams(self.addresses, secret)
             cleanup.callback(self._streams.close)
-            self._cleanup = cleanup.pop_all()
+            self._cleanup, self._has_started = cleanup.pop_all(), True
         return time.monotonic() - placed_at
 
 

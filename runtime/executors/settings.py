@@ -53,7 +53,7 @@ def advice_for_gpus(config: EngineConfig, gpus: int) -> str:
     return f"Lower --tensor-parallel-size{stages}" + (" and --data-parallel-size" if sizes else "")
 
 
-def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> WorkerConfig:
+def worker_config(config: EngineConfig, model: ModelConfig, device: str, is_replacement: bool = False) -> WorkerConfig:
     on_gpu = device != "cpu"
     # AWQ and GPTQ checkpoints usually say float16, whatever the model was trained in.
     is_float16 = model.dtype == "float16" and not model.overflows_float16
@@ -66,6 +66,7 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
             auto_dtype = "float16"
     resolved: dict[str, Any] = {
         "model": model,
+        "is_replacement": is_replacement,
         "device": device,
         "dtype": auto_dtype if config.dtype == "auto" else config.dtype,
         "max_model_len": max_model_len,
@@ -74,5 +75,5 @@ def worker_config(config: EngineConfig, model: ModelConfig, device: str) -> Work
         "speculative_config": config.read_speculation(model),
         "kv_offloading_size": config.kv_offloading_size if model.can_skip_prefix else None,
     }
-    same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig)}
-    return WorkerConfig(**same | resolved)
+    same = {each.name: getattr(config, each.name) for each in fields(WorkerConfig) if each.name not in resolved}
+    return WorkerConfig(**same, **resolved)

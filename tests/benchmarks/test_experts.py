@@ -11,8 +11,8 @@ def test_the_floor_is_the_reading_for_one_token_and_the_arithmetic_for_many():
 
 
 def test_a_sweep_comes_after_the_table_and_takes_its_cases_in_turn():
-    jobs = experts.plan(["qwen3-30b-a3b", "qwen3.5-35b-a3b-fp8"], [1, 8192], ["qwen3-30b-a3b"], {})
+    jobs = experts.plan(["qwen3-30b-a3b", "qwen3.5-35b-a3b-fp8"], [24, 8192], ["qwen3-30b-a3b"], {})
     assert [job.label for job in jobs[:4]] == ["table"] * 4
-    assert [job.tokens for job in jobs[4:8]] == [1, 8192] * 2
+    assert [job.tokens for job in jobs[4:8]] == [24, 8192] * 2
     assert {job.layer for job in jobs[4:]} == {"qwen3-30b-a3b"}
     assert len({(job.tokens, job.kernels.args) for job in jobs[4:]}) == len(jobs) - 4

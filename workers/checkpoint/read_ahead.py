@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterable
 from typing import Self
 
+import numpy as np
 import torch
 
 from vattn.workers.checkpoint.parameter import Source
@@ -62,10 +63,16 @@ class ReadAhead:
                 touch_pages(part)
 
 
+def as_integers(tensor: torch.Tensor) -> np.ndarray:
+    """A view for NumPy, which has no bfloat16."""
+    integers: np.ndarray = torch.atleast_1d(tensor).view(INTEGER_TYPES[tensor.element_size()]).numpy()
+    return integers
+
+
 def touch_pages(part: torch.Tensor) -> None:
     """Read a value from each page. NumPy does that on this thread alone, and without the GIL."""
     if not part.numel():
         return
-    integers = torch.atleast_1d(part).view(INTEGER_TYPES[part.element_size()]).numpy()  # NumPy has no bfloat16
+    integers = as_integers(part)
     rows = integers.T if integers.strides[0] < integers.strides[-1] else integers  # as they are stored
     (rows.ravel() if rows.flags.c_contiguous else rows)[..., :: mmap.PAGESIZE // rows.itemsize].max()

@@ -1,5 +1,6 @@
 """The memory of one rank's weights, and the list of what to load into it."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from vattn.kvmem.arena import Arena
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.read_ahead import ReadAhead
 from vattn.workers.checkpoint.reader import Checkpoint
+from vattn.workers.checkpoint.uploader import Uploader
 
 # Dummy weights have the size of a trained model's. With much smaller ones every attention score is about 0, which
 # unduly speeds up a softmax that skips rescaling, and the GPU draws less power. Both would make benchmarks too fast.
@@ -36,6 +38,7 @@ class Weights:
         self.skipped: Collection[str] = ()  # the names of the tensors that `load` leaves unfilled
         self.is_inherited = False  # then `load` fills none
         self.updates: Mapping[str, Tensor] = {}  # while it has any, only these are loaded, in place of the checkpoint's
+        self.uploader: Uploader | None = None  # while it loads a checkpoint onto a GPU
         self._declared: list[tuple[Parameter, Load]] = []
 
     @property
@@ -69,7 +72,10 @@ class Weights:
 
     def _load_with_read_ahead(self, checkpoint: Checkpoint, declared: Sequence[Declared]) -> None:
         wanted = (source for sources, _ in declared for source in sources if self.is_loading(source))
-        with ReadAhead(checkpoint, wanted) as read_ahead:
+        with ReadAhead(checkpoint, wanted) as read_ahead, contextlib.ExitStack() as stack:
+            if self.device.type == "cuda":
+                self.uploader = stack.enter_context(Uploader())
+                stack.callback(setattr, self, "uploader", None)
             for sources, load in declared:
                 read_ahead.advance(filter(self.is_loading, sources))
                 load(sources)

@@ -4,7 +4,8 @@ cuBLAS picks another kernel every few rows, and loads each at its first use. A l
 which empties the queue of steps.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from vattn.kvmem.serial import SerialThread
 from vattn.workers.kernels.fp8 import MAX_UNQUANTIZED_ROWS
 
 ROWS = (*range(1, 257), *range(258, 1025, 6), *range(1031, 16385, 97), *range(16385, 32769, 389))
@@ -37,6 +39,25 @@ class MatmulRecorder(TorchFunctionMode):
             self._scaled[key] = rows, (args[1], *args[3:])
         return func(*args, **kwargs or {})
 
+    @contextlib.contextmanager
+    def running_meanwhile(self, device: torch.device) -> Iterator[None]:
+        """Call `run_at_all_sizes` on another thread during the block, which may capture graphs."""
+
+        def prepare() -> None:
+            torch.cuda.set_device(device)
+            torch.cuda.current_blas_handle()  # Each thread has its own, and none can be created during a capture.
+
+        thread = SerialThread("vattn-cublas")
+        try:
+            if device.type == "cuda":
+                thread.submit(prepare).result()
+            done = thread.submit(self.run_at_all_sizes)
+            yield
+            done.result()
+        finally:
+            thread.stop()
+
+    @torch.inference_mode()
     def run_at_all_sizes(self) -> None:
         """Run each of them on many numbers of rows, up to the most that it has had."""
         for func, most, arguments in self._seen.values():

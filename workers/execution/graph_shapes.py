@@ -35,6 +35,10 @@ class GraphShapes:
         self._mixed = sorted(mixed + fewer) if self.max_requests > FEWER_REQUESTS else mixed
         self.all = self._decode + self._mixed
 
+    def to_warm_up(self, only_largest: bool) -> list[BatchShape]:
+        """The largest come first, so that the others fit the memory that those leave in the graphs' pool."""
+        return self._mixed[-1:] + self._decode[-1:] if only_largest else self.all[::-1]
+
     def smallest_for(self, batch: BatchShape) -> BatchShape | None:
         """Of the graphs that hold the batch, the one with the fewest tokens, and then with the fewest requests."""
         shapes = self._mixed if batch.prefills else self._decode

@@ -1,7 +1,6 @@
 """Runs a GPU worker's largest steps once: that compiles kernels, captures graphs and finds the activations' peak."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from itertools import product
 
@@ -24,14 +23,6 @@ from vattn.workers.spec.worker_config import WorkerConfig
 from vattn.workers.stopwatch import Stopwatch
 
 PROMPT_TOKENS = 256
-
-
-def prepare_triton() -> None:
-    """Before its first kernel, Triton hashes its own files for a second. That can pass while the weights load."""
-    with contextlib.suppress(ImportError):
-        from triton.runtime.cache import triton_key
-
-        threading.Thread(target=triton_key, name="vattn-triton").start()
 
 
 @contextlib.contextmanager
@@ -93,15 +84,15 @@ def _run_steps(
     del hidden, image_features
     for prefills in ([length], [2], [2] * min(config.max_num_seqs, config.max_num_batched_tokens // 2 + 1)):
         runner.run(batch(prefills, 1))  # a back end may have other kernels for these
-    stopwatch.lap("first steps")
-    for shape in reversed(runner.graphs.shapes.all if runner.graphs else ()):
-        runner.run(batch([2], 0) if shape.prefills else batch([], 1), graph=shape)
-        if warms_up_with_sharing(shape):
-            runner.run(batch([], 2, shared=True), graph=shape)
-    stopwatch.lap("CUDA graphs")
     with matmuls:
         runner.run(largest)
-    matmuls.run_at_all_sizes()
+    stopwatch.lap("first steps")
+    with contextlib.nullcontext() if config.is_replacement else matmuls.running_meanwhile(mapper.backend.device):
+        for shape in runner.graphs.shapes.to_warm_up(config.is_replacement) if runner.graphs else ():
+            runner.run(batch([2], 0) if shape.prefills else batch([], 1), graph=shape)
+            if warms_up_with_sharing(shape):
+                runner.run(batch([], 2, shared=True), graph=shape)
+        stopwatch.lap("CUDA graphs")
     start = mapper.backend.mark()
     if config.kv_offloading_size:
         runner.run(largest)

@@ -28,7 +28,7 @@ from vattn.workers.execution.loader import LoadOptions, can_capture, load_encode
 from vattn.workers.execution.offload import Offload
 from vattn.workers.execution.runner import Runner
 from vattn.workers.execution.vision_runner import VisionRunner
-from vattn.workers.execution.warmup import prepare_triton, warm_up
+from vattn.workers.execution.warmup import warm_up
 from vattn.workers.execution.weight_store import WeightStore
 from vattn.workers.kernels.capabilities import HOPPER_KERNELS, has_hopper_kernels
 from vattn.workers.kernels.hopper.compiler import load_all_kernels, nvrtc_version
@@ -36,6 +36,7 @@ from vattn.workers.lora.adapters import Adapters
 from vattn.workers.sampling.masks import read_masks
 from vattn.workers.sampling.output import SamplerOutput
 from vattn.workers.sampling.pooler import Pooler
+from vattn.workers.sampling.precompile import compiling_sampler
 from vattn.workers.sampling.sampler import Sampler
 from vattn.workers.shard import Shard
 from vattn.workers.spec.cache_spec import cache_specs
@@ -59,8 +60,6 @@ class Worker:
     def __init__(self, config: WorkerConfig, shard: Shard, keeper: KeeperAddress | None = None) -> None:
         """With a `keeper`, its pages outlive it, and it takes over those of its predecessor."""
         self._config, self._shard, self._stopwatch = config, shard, Stopwatch()
-        if config.device.startswith("cuda"):
-            prepare_triton()
         self._device = device = open_device(config.device)
         HOPPER_KERNELS.set(config.hopper_kernels)
         if has_hopper_kernels(device):
@@ -88,7 +87,11 @@ class Worker:
         self._requests = RunningRequests(geometry.slots)
         self._stopwatch.lap("device")
         try:
-            ceiling = self._start_encoder() if config.model.encoder else self._start_decoder(backends)
+            if config.model.encoder:
+                ceiling = self._start_encoder()
+            else:
+                with compiling_sampler(config, shard, device):
+                    ceiling = self._start_decoder(backends)
             if has_hopper_kernels(device):
                 load_all_kernels()
         except BaseException as error:

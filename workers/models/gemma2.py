@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from vattn.workers.attention.backend import Scores
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.projections import split_by_head
@@ -20,7 +21,7 @@ class Gemma2(Gemma3):
         self._q_scale = (config.head_dim / config.attention_scalar) ** 0.5
         self._q_width = len(split_by_head(context, config.heads).part)
 
-    def attend(self, attention: StepAttention, layer: int, qkv: Tensor) -> Tensor:
+    def attend(self, attention: StepAttention, layer: int, qkv: Qkv) -> Tensor:
         if self._q_scale != 1:
             qkv[:, : self._q_width] *= self._q_scale
         return attention(layer, qkv, self._scores)

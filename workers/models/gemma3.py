@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vattn.workers.attention.latent import Qkv
 from vattn.workers.attention.step import StepAttention
 from vattn.workers.layers.context import LayerContext
 from vattn.workers.layers.deferred import Residual
@@ -49,7 +50,7 @@ class Gemma3:
         self.norm = final_norm(context, "model.norm", offset=1)
         self.embedding_scale = embedding_scale(context)
 
-    def attend(self, attention: StepAttention, layer: int, qkv: Tensor) -> Tensor:
+    def attend(self, attention: StepAttention, layer: int, qkv: Qkv) -> Tensor:
         return attention(layer, qkv)
 
     def forward(self, token_ids: Tensor, attention: StepAttention, images: ImageFeatures | None = None) -> Tensor:

@@ -45,6 +45,7 @@ class WorkerConfig:
     enable_lora: bool = False
     max_loras: int = 0
     max_lora_rank: int = 0
+    is_replacement: bool = False  # No setting: requests wait for this worker, so it warms up only as far as it must.
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class WarmUpSteps:
 
     def __init__(self, config: WorkerConfig, target: TargetRunner) -> None:
         self._config, self._buffers = config, target.buffers
-        self._shapes = target.shapes.all[::-1] if target.shapes else []
+        self._shapes = target.shapes.to_warm_up(config.is_replacement) if target.shapes else []
         self._max_rows = min(config.max_num_batched_tokens, MAX_DRAFTED_ROWS)
         self.length = min(PROMPT_TOKENS, config.max_model_len, config.max_num_batched_tokens)
         self.max_drafts = min(target.buffers.max_drafts, self.length - 2)  # Without any, there is nothing to warm up.

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch.profiler import profile
 
@@ -26,3 +27,14 @@ def test_fp8_matmuls_are_repeated_for_all_but_a_few_rows():
         matmuls.run_at_all_sizes()
     shapes = [event.input_shapes[0] for event in profiler.events() if event.name == "aten::_scaled_mm"]
     assert shapes == [[19, 32], [18, 32], [17, 32]]
+
+
+def test_the_matmuls_may_run_on_another_thread_whose_error_ends_the_block():
+    weight = torch.ones(5, 3)
+    with torch.inference_mode(), MatmulRecorder() as matmuls:
+        torch.nn.functional.linear(torch.ones(2, 3), weight)
+    with matmuls.running_meanwhile(weight.device):
+        pass
+    weight.resize_(5, 4)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"), matmuls.running_meanwhile(weight.device):
+        pass

@@ -39,3 +39,9 @@ def test_a_back_end_that_cannot_replay_gets_graphs_for_decoding_alone():
     shapes = GraphShapes(16, 0)
     assert [shape.requests for shape in shapes.all] == [1, 2, 4, 8, 16]
     assert shapes.smallest_for(BatchShape(5, 2, 1)) is None
+
+
+def test_a_replacement_captures_only_the_largest_graph_of_each_kind():
+    shapes = GraphShapes(1024, 8192)
+    assert shapes.to_warm_up(only_largest=True) == [(1536, 512, 32), (512, 512, 0)]
+    assert sorted(shapes.to_warm_up(only_largest=False)) == sorted(shapes.all)

@@ -105,7 +105,7 @@ def config(tmp_path_factory):
 
 class NoAttention:
     def __call__(self, layer, qkv):
-        return qkv[:, :HIDDEN]
+        return getattr(qkv, "qkv", qkv)[:, :HIDDEN]
 
     def gated_delta(self, layer, qkv, z, b, a, weights):
         return z
@@ -169,7 +169,7 @@ def test_a_hybrid_has_as_few_kernels_around_its_attention(tmp_path, launches, fa
     with launches:
         got = model.forward(token_ids, NoAttention())
     rest = f"skinny+add {mlp}"
-    assert launches.names == f"{in_proj} {rest} norm+skinny rms_norm {rest} rms_norm".split()  # one is Q's and K's
+    assert launches.names == f"{in_proj} {rest} norm+skinny {rest} rms_norm".split()
     assert (got - want).norm() / want.norm() < (0.15 if quantization else 0.02)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vattn.workers.checkpoint.parameter import Parameter, Source
 from vattn.workers.checkpoint.reader import FLOAT_DTYPES, Checkpoint
+from vattn.workers.checkpoint.uploader import Uploader
 from vattn.workers.checkpoint.weights import Weights
 from vattn.workers.kernels.dispatch import kernels_for
 from vattn.workers.kernels.hopper.narrow_matmul import NarrowMatmul
@@ -21,6 +22,8 @@ from vattn.workers.shard import Shard
 from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.quantization import SUPPORTED_FORMATS
 from vattn.workers.spec.worker_config import WorkerConfig
+
+MIN_UPLOADED_BYTES = 1 << 16  # A smaller tensor is copied sooner than it is handed to another thread.
 
 
 class QuantMethod:
@@ -97,12 +100,19 @@ class QuantMethod:
         start = 0
         for source in sources:
             if self._weights.is_loading(source):
-                self._fill(out[start : start + source.rows], source)
+                self._fill(out[start : start + source.rows], source, self._weights.uploader)
             start += source.rows
+        if self._weights.uploader:
+            self._weights.uploader.finish()
         out[start:] = padding_value
 
-    def _fill(self, out: Tensor, source: Source) -> None:
-        if (values := self._values(source)) is not None:
+    def _fill(self, out: Tensor, source: Source, uploader: Uploader | None = None) -> None:
+        """With an `uploader`, the values may arrive only when that has finished."""
+        values = self._values(source)
+        is_plain_copy = source.copies == source.factor == 1 and not source.offset
+        if uploader and is_plain_copy and values is not None and values.is_cpu and values.nbytes >= MIN_UPLOADED_BYTES:
+            uploader.start_copy(out, values)
+        elif values is not None:
             copies = out.view(source.copies, *source.local_shape)
             copies[0].copy_(values)
             copies[1:] = copies[0]
