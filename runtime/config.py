@@ -219,6 +219,9 @@ class EngineConfig:
     schedule_by_max_tokens: bool = setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
     )
+    stream_step_seconds: float = setting(
+        0.08, parse.number(float, 0), "The longest that a step should take while a stream waits for it; 0 for no limit."
+    )
     speculative_config: dict[str, Any] | None = setting(  # noqa: RUF009
         None,
         parse.json_object_or_off,

@@ -54,6 +54,7 @@ class Engine:
             speculation=worker_config.speculative_config,
             chunked_prefill=not worker_config.model.encoder,
             stages=config.pipeline_parallel_size,
+            stream_step_seconds=config.stream_step_seconds,
         )
         self.error: EngineError | None = None  # why it has stopped
         self.recovering = False  # its workers are being replaced; requests wait meanwhile

@@ -25,6 +25,7 @@ from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.stats import Stats
+from vattn.runtime.scheduling.step_timer import StepTimer
 from vattn.runtime.scheduling.token_budget import token_budget
 from vattn.workers.spec.plan_messages import write_plan
 from vattn.workers.spec.speculation.config import Speculation
@@ -44,6 +45,7 @@ class SchedulerLimits:
     speculation: Speculation | None = None
     chunked_prefill: bool = True  # An encoder needs all of a prompt in one step.
     stages: int = 1  # of the pipeline
+    stream_step_seconds: float = 0  # how long a step may take while a stream waits for it; 0 for no limit
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class ScheduledStep:
     plan: Plan
     requests: list[Request]  # in the step's order
     max_new_tokens: list[int]  # the most that each may get; 0 for a chunk that does not end its prompt
+    scheduled_at: float  # by time.monotonic
 
     def is_valid_for(self, request: Request) -> bool:
         return not request.finish_reason and self.plan.step >= request.first_valid_step
@@ -70,6 +73,9 @@ class Scheduler:
         self.waiting = WaitingQueue(by_max_tokens, prefix_caching)
         self.running: dict[Request, None] = {}  # by priority, and then oldest first
         self.stats = Stats()
+        # In a pipeline, the time between two results is not that of a step.
+        is_timed = limits.stream_step_seconds and limits.stages == 1
+        self._step_timer = StepTimer(limits.stream_step_seconds) if is_timed else None
         # A request's draft tokens: the most in any step, and in the coming one.
         self._max_drafts = self._num_drafts = 0
         self._draft_policy = None
@@ -139,7 +145,7 @@ class Scheduler:
         max_budget = self.limits.max_num_batched_tokens
         self._preempt_for_waiting(max_budget)
         self._fairness.start_round()
-        self._budget = self._budget_left = token_budget(self.running, self.waiting, self._free_sequences, max_budget)
+        self._budget = self._budget_left = self._choose_budget(max_budget)
         if self._draft_policy:
             self._num_drafts = self._choose_drafts(self._draft_policy)
         if self._schedule_running():
@@ -170,13 +176,15 @@ class Scheduler:
             step.shared_prefixes.SetInParent()
             for length, req_ids in groups:
                 step.shared_prefixes.groups.add(length=length, req_ids=req_ids)
-        return ScheduledStep(step, plan, requests, max_new_tokens)
+        return ScheduledStep(step, plan, requests, max_new_tokens, time.monotonic())
 
     def record(self, scheduled: ScheduledStep, result: StepResult) -> None:
         """Commit the tokens of the oldest step in flight."""
         stats, now, requests = self.stats, time.monotonic(), scheduled.requests
         self.ledger.confirm(scheduled.plan, result.pool_bytes)
         stats.pool_bytes = result.pool_bytes
+        if self._step_timer:
+            self._step_timer.record(sum(scheduled.step.counts), scheduled.scheduled_at, now)
         if requests and result.stalled_seconds:
             stats.stalled_steps += 1
             stats.stalled_seconds += result.stalled_seconds
@@ -235,6 +243,11 @@ class Scheduler:
         return self._max_running - len(self.running)
 
     @property
+    def _held_back_bytes(self) -> int:
+        """The memory that admissions must leave to the running requests."""
+        return len(self.running) * HEADROOM_TOKENS * self.ledger.geometry.token_bytes + self._promised_bytes
+
+    @property
     def _requests_per_step(self) -> int:
         return -(-len(self.running) // self.limits.stages)
 
@@ -244,6 +257,18 @@ class Scheduler:
         self._counts: dict[int, int] = {}  # by reqId, in the same order
         self._max_new_tokens: list[int] = []
         self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
+
+    def _choose_budget(self, max_budget: int) -> int:
+        timed_limit = self._step_timer.max_tokens() if self._step_timer else None
+        return token_budget(self.running, self.waiting, self._free_sequences, max_budget, timed_limit)
+
+    def _bytes_to_admit(self, request: Request, match: PrefixMatch) -> int:
+        """All of the prompt must fit, or the work on its first chunks would be thrown away."""
+        geometry = self.ledger.geometry
+        size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
+        if match.source is not None:
+            size -= self.ledger.shareable_bytes(match.source, match.tokens)
+        return size + round_up(self._adapters.bytes_to_load(request.adapter), geometry.page_bytes)
 
     def _choose_drafts(self, policy: DraftPolicy) -> int:
         return policy.choose(len(self.running))
@@ -332,7 +357,7 @@ class Scheduler:
 
     def _admit_next(self, skipped: set[Request]) -> bool:
         """Admit the first candidate that can start in this step. Those that cannot are added to `skipped`."""
-        ledger, geometry, fairness = self.ledger, self.ledger.geometry, self._fairness
+        ledger, fairness = self.ledger, self._fairness
         for request in [self.isolated] if self.isolated else self.waiting.candidates(self._long_prompt):
             if request in skipped or request.req_id >= 0 or request.finish_reason:
                 continue
@@ -348,12 +373,7 @@ class Scheduler:
             match = self.slots.match(request, self._counts)
             if match.wait_for_longer_prefix:
                 continue
-            # All of the prompt must fit, or the work on its first chunks would be thrown away.
-            size = geometry.peak_bytes(round_up(request.committed_length, geometry.tile))
-            size += len(self.running) * HEADROOM_TOKENS * geometry.token_bytes + self._promised_bytes
-            if match.source is not None:
-                size -= ledger.shareable_bytes(match.source, match.tokens)
-            size += round_up(self._adapters.bytes_to_load(request.adapter), geometry.page_bytes)
+            size = self._bytes_to_admit(request, match) + self._held_back_bytes
             while size > ledger.available_bytes and self._adapters.evict_one(but=request.adapter):
                 pass
             if size > ledger.available_bytes:

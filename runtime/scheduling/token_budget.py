@@ -17,7 +17,10 @@ BACKLOG_STEPS = 4  # even while streaming, the budget is raised so that a backlo
 MAX_PACED_QUEUE = 1024  # waiting requests; going through more at every step costs more than planning gains
 
 
-def token_budget(running: Collection[Request], waiting: WaitingQueue, free_sequences: int, max_budget: int) -> int:
+def token_budget(
+    running: Collection[Request], waiting: WaitingQueue, free_sequences: int, max_budget: int, timed_limit: int | None
+) -> int:
+    """`timed_limit` is the most tokens that a step computes in the time for which a stream may wait, if it is known."""
     prefilling = [request for request in running if request.is_prefilling]
     if not (prefilling or (waiting and free_sequences)):
         return max_budget
@@ -27,7 +30,11 @@ def token_budget(running: Collection[Request], waiting: WaitingQueue, free_seque
         short_prompt = (
             _overtaking_prompt_length(prefilling, waiting, max_budget - len(running)) if free_sequences else 0
         )
-        budget = min(budget, max(_while_streaming(len(running), prompts), len(running) + 2 * short_prompt))
+        for_streams = _while_streaming(len(running), prompts)
+        if timed_limit is not None:  # Prompts must go on even if the decodes alone take longer than that.
+            least = round_up(len(running) + MATMUL_TILE_ROWS, EFFICIENT_STEP_TOKENS)
+            for_streams = min(for_streams, max(timed_limit, least))
+        budget = min(budget, max(for_streams, len(running) + 2 * short_prompt))
     return budget
 
 

@@ -25,11 +25,12 @@ class Rig:
         caching=True,
         geometry=GEOMETRY,
         host_blocks=0,
+        **limits,
     ):
         ledger = Ledger(geometry, geometry.bytes_for(pool_tokens), eager_allocation=False)
         speculation = Speculation(method="simulated", max_drafts=draft_tokens, adaptive=False) if draft_tokens else None
         self.scheduler = Scheduler(
-            ledger, SchedulerLimits(4, 32, VOCABULARY, 1, host_blocks, 8, speculation), caching, by_max_tokens
+            ledger, SchedulerLimits(4, 32, VOCABULARY, 1, host_blocks, 8, speculation, **limits), caching, by_max_tokens
         )
         self.worker = SimulatedWorker(geometry, 1, device, draft_tokens, block_tokens=8)
 
