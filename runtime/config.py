@@ -219,6 +219,11 @@ class EngineConfig:
     schedule_by_max_tokens: bool = setting(
         True, parse.switch, "Order and pace a call's unstreamed prompts by max_tokens, so that the call ends sooner."
     )
+    piggyback_steps: int = setting(
+        4,
+        parse.number(int, 0),
+        "The most steps in which a streamed prompt gets small chunks beside decodes; 0 for off.",
+    )
     stream_step_seconds: float = setting(
         0.08, parse.number(float, 0), "The longest that a step should take while a stream waits for it; 0 for no limit."
     )

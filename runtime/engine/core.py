@@ -23,6 +23,7 @@ from vattn.runtime.engine.token_masks import MaskBuilder
 from vattn.runtime.engine.weight_state import WeightState
 from vattn.runtime.errors import EngineError
 from vattn.runtime.executors.base import Executor, InProcessExecutor, RestartableExecutor, WorkersLostError
+from vattn.runtime.scheduling.piggyback import has_cheap_mixed_steps
 from vattn.runtime.scheduling.pipeline_drafts import scheduler_for
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerLimits
@@ -54,6 +55,7 @@ class Engine:
             speculation=worker_config.speculative_config,
             chunked_prefill=not worker_config.model.encoder,
             stages=config.pipeline_parallel_size,
+            piggyback_steps=config.piggyback_steps if has_cheap_mixed_steps(worker_config) else 0,
             stream_step_seconds=config.stream_step_seconds,
         )
         self.error: EngineError | None = None  # why it has stopped

@@ -101,6 +101,7 @@ class Request:
         # Tokens whose K and V are in its slot once the steps in flight end. It is an upper bound, like the one above.
         self.num_computed_tokens = 0
         self.first_valid_step = 0  # the results of earlier steps are dropped
+        self.piggybacked_steps = 0  # steps whose token budget was lowered while its prompt could have used it
         self.private = False  # whether it shares no cache with others
 
     @property

@@ -6,8 +6,9 @@ step gives it some of its token budget. Running requests are served first, and w
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from vattn.kvmem.geometry import MAX_DISCARDED_TOKENS, round_up
 from vattn.kvmem.ledger import Ledger
@@ -22,6 +23,7 @@ from vattn.runtime.scheduling.draft_policy import DraftPolicy
 from vattn.runtime.scheduling.fairness import HEADROOM_TOKENS, Fairness
 from vattn.runtime.scheduling.images import chunk_outside_images
 from vattn.runtime.scheduling.memory_demand import LOOKAHEAD_STEPS, MemoryDemand
+from vattn.runtime.scheduling.piggyback import piggyback_budget
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES, WaitingQueue
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.stats import Stats
@@ -45,6 +47,7 @@ class SchedulerLimits:
     speculation: Speculation | None = None
     chunked_prefill: bool = True  # An encoder needs all of a prompt in one step.
     stages: int = 1  # of the pipeline
+    piggyback_steps: int = 0  # the most steps in which a streamed prompt is slowed; 0 for no piggybacking
     stream_step_seconds: float = 0  # how long a step may take while a stream waits for it; 0 for no limit
 
 
@@ -260,7 +263,22 @@ class Scheduler:
 
     def _choose_budget(self, max_budget: int) -> int:
         timed_limit = self._step_timer.max_tokens() if self._step_timer else None
-        return token_budget(self.running, self.waiting, self._free_sequences, max_budget, timed_limit)
+        budget = token_budget(self.running, self.waiting, self._free_sequences, max_budget, timed_limit)
+        if max_steps := self.limits.piggyback_steps:
+            return piggyback_budget(self._running_for_step(), self._startable(), max_steps, budget)
+        return budget
+
+    def _startable(self) -> Iterator[tuple[Request, int]]:
+        """The waiting requests before the first that lacks a sequence or memory, each with its uncached tokens."""
+        if not self.waiting:
+            return
+        unmapped_tokens = sum([request.num_uncomputed_tokens for request in self.running])
+        size = unmapped_tokens * self.ledger.geometry.token_bytes + self._held_back_bytes
+        for request in islice(self.waiting.candidates(), self._free_sequences):
+            match = self.slots.match(request, {})
+            if (size := size + self._bytes_to_admit(request, match)) > self.ledger.available_bytes:
+                return
+            yield request, request.committed_length - match.num_cached_tokens
 
     def _bytes_to_admit(self, request: Request, match: PrefixMatch) -> int:
         """All of the prompt must fit, or the work on its first chunks would be thrown away."""

@@ -2,7 +2,8 @@
 
 A stream gets no token while a step runs, so steps are kept short while one is being answered. And a paced call, which
 has several unstreamed requests with known max_tokens, ends soonest if its prefill is spread over the steps that its
-decoding needs anyway: a step reads all the weights however few tokens it has.
+decoding needs anyway: a step reads all the weights however few tokens it has. `piggyback.py` may then lower the
+budget further, for the prompts of other calls.
 """
 
 from collections.abc import Collection

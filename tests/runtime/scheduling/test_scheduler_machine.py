@@ -21,12 +21,13 @@ from vattn.kvmem.spec import CacheSpec, StateSpec
 from vattn.runtime.cache import recycling, snapshots
 from vattn.runtime.cache.keys import num_tokens_in
 from vattn.runtime.cache.survivors import find_survivors
-from vattn.runtime.scheduling import scheduler, token_budget
+from vattn.runtime.scheduling import piggyback, scheduler, token_budget
 from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 from vattn.workers.spec.speculation.config import Speculation
 
 STEP_SIZES = {"EFFICIENT_STEP_TOKENS": 2, "MATMUL_TILE_ROWS": 2, "MAX_STEP_TOKENS_WHILE_STREAMING": 6}
+PIGGYBACK_SIZES = {"MEMORY_BOUND_TOKENS": 2, "MIN_GENERATED_TOKENS": 2}
 SNAPSHOT_SIZES = {"MIN_SAVED_TOKENS": 3, "MIN_INTERVAL": 20}
 RECYCLING_SIZES = {"SHORT_TOKENS": 30, "RECENT_PROMPTS": 2}
 MOSTLY = st.sampled_from([True, True, True, False])
@@ -70,6 +71,7 @@ class Engine(RuleBasedStateMachine):
         headroom=st.sampled_from([0, 0, scheduler.HEADROOM_TOKENS]),  # with none, preemption is common
         drafts=st.sampled_from([0, 0, 1, 4]),
         recurrent=st.booleans(),
+        piggyback_steps=st.sampled_from([0, 2]),
     )
     def start(
         self,
@@ -85,6 +87,7 @@ class Engine(RuleBasedStateMachine):
         headroom,
         drafts,
         recurrent,
+        piggyback_steps,
     ):
         geometry = replace(geometry, step_tokens=budget)
         if recurrent:  # nothing can undo a rejected draft in a state yet
@@ -102,6 +105,7 @@ class Engine(RuleBasedStateMachine):
             blocks,
             host_block_tokens=5,
             speculation=Speculation(method="simulated", max_drafts=drafts, adaptive=False) if drafts else None,
+            piggyback_steps=0 if drafts else piggyback_steps,
         )
         self.scheduler = Scheduler(self.ledger, limits, caching)
         self.scheduler.slots.shared_prefixes.MIN_LENGTH = 3
@@ -274,7 +278,11 @@ class Engine(RuleBasedStateMachine):
         self.the_counts_agree()
 
     def send(self, shrink, poll):
-        with self.headroom, mock.patch.multiple(token_budget, **STEP_SIZES):
+        with (
+            self.headroom,
+            mock.patch.multiple(token_budget, **STEP_SIZES),
+            mock.patch.multiple(piggyback, **PIGGYBACK_SIZES),
+        ):
             scheduled = self.scheduler.schedule(shrink=shrink, force=poll)
         if scheduled:
             limits = self.scheduler.limits
