@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -170,7 +171,8 @@ def main(
     prompts = [rng.choices(range(vocab_size), k=prompt_tokens) for _ in range(NUM_PROMPTS)]
     shared = {"load_format": "dummy", "skip_tokenizer_init": True, "device": device}
     entries = [{"model": model, "seed": number + 1} for number in range(models)]
-    answers = [answer_alone(shared | entry, prompts, output_tokens) for entry in entries]
+    with ThreadPoolExecutor(min(awake or 2, 3)) as threads:
+        answers = list(threads.map(lambda entry: answer_alone(shared | entry, prompts, output_tokens), entries))
     expected, weight_bytes = [replies for replies, _ in answers], answers[0][1]
     entries = [entry | {"served_model_name": f"model-{number}"} for number, entry in enumerate(entries)]
     sharing = {"max_host_weights": models * weight_bytes, "model_turn_seconds": turn_seconds}

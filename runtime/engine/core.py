@@ -55,7 +55,7 @@ class Engine:
             speculation=worker_config.speculative_config,
             chunked_prefill=not worker_config.model.encoder,
             stages=config.pipeline_parallel_size,
-            piggyback_steps=config.piggyback_steps if has_cheap_mixed_steps(worker_config) else 0,
+            piggyback_steps=config.piggyback_steps if has_cheap_mixed_steps(worker_config, info) else 0,
             stream_step_seconds=config.stream_step_seconds,
         )
         self.error: EngineError | None = None  # why it has stopped

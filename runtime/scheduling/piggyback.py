@@ -12,7 +12,7 @@ from vattn.kvmem.geometry import round_up
 from vattn.runtime.scheduling.queue import MAX_CANDIDATES
 from vattn.runtime.scheduling.request import Request
 from vattn.workers.spec.step_sizes import EFFICIENT_STEP_TOKENS
-from vattn.workers.spec.worker_config import WorkerConfig
+from vattn.workers.spec.worker_config import WorkerConfig, WorkerInfo
 
 MEMORY_BOUND_TOKENS = 256  # up to about this many rows, a dense model's matmuls take as long as reading their weights
 MAX_RUNNING = 192  # more requests leave too few of those rows to a prompt
@@ -24,15 +24,14 @@ MAX_LENGTH_FOR_SMALL_CHUNKS = 8192
 UNSTREAMED_FACTOR = 16  # an unstreamed prompt may take up to this many times the steps of a streamed one
 
 
-def has_cheap_mixed_steps(config: WorkerConfig) -> bool:
+def has_cheap_mixed_steps(config: WorkerConfig, info: WorkerInfo) -> bool:
     """Whether a small chunk adds only its own arithmetic to a decoding step, which has time to spare for that.
 
     A chunk makes a mixture of experts read more weights, and without CUDA graphs a step costs its launches. A pipeline
     has steps without decodes, and with speculation the drafts use the spare time.
     """
     is_dense = not (config.model.moe or config.model.runs_on_transformers)  # On the fallback, it is not known.
-    has_graphs = config.device.startswith("cuda") and not config.enforce_eager
-    return is_dense and has_graphs and config.pipeline_parallel_size == 1 and not config.speculative_config
+    return is_dense and info.prefills_in_graphs and config.pipeline_parallel_size == 1 and not config.speculative_config
 
 
 def piggyback_budget(

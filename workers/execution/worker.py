@@ -106,8 +106,9 @@ class Worker:
         manifest = replace(self._weights.loaded.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
         weights = self._weights.size, manifest, self._weights.is_inherited
         self._stopwatch.lap("other")
-        seconds = dict(self._stopwatch.seconds)
-        self.info = WorkerInfo(geometry, ceiling, memory.max_mappings, decode_tile, host_blocks, *weights, seconds)
+        runner, limits = self._parts and self._parts[0], (ceiling, memory.max_mappings, decode_tile, host_blocks)
+        in_graphs = isinstance(runner, Runner) and bool(runner.graphs) and runner.attention.prefills_in_graphs
+        self.info = WorkerInfo(geometry, *limits, *weights, dict(self._stopwatch.seconds), in_graphs)
 
     def _start_decoder(self, backends: Backends) -> int:
         """Load the model and warm it up. Returns the cache's ceiling."""

@@ -59,3 +59,4 @@ class WorkerInfo:
     weights: WeightManifest = field(default_factory=WeightManifest)
     is_successor: bool = False  # It has mapped the weights of the worker before it, and can map its cache.
     start_seconds: dict[str, float] = field(default_factory=dict)  # by the phases of its start
+    prefills_in_graphs: bool = False  # whether a small step with a prompt's chunk runs as a CUDA graph

@@ -129,13 +129,13 @@ def test_no_prompt_is_slowed_in_more_steps_than_allowed_however_others_arrive(se
     [
         {},
         {"moe": True},
-        {"device": "cpu"},
-        {"enforce_eager": True},
+        {"prefills_in_graphs": False},
         {"pipeline_parallel_size": 2},
         {"speculative_config": 1},
     ],
 )
 def test_only_a_dense_model_in_cuda_graphs_has_cheap_mixed_steps(tiny, change):
     model = replace(read_model_config(str(tiny)), moe=change.get("moe"))
-    plain = {"device": "cuda", "enforce_eager": False, "pipeline_parallel_size": 1, "speculative_config": None}
-    assert piggyback.has_cheap_mixed_steps(SimpleNamespace(model=model, **plain | change)) == (not change)
+    plain = {"prefills_in_graphs": True, "pipeline_parallel_size": 1, "speculative_config": None}
+    config_and_info = SimpleNamespace(model=model, **plain | change)
+    assert piggyback.has_cheap_mixed_steps(config_and_info, config_and_info) == (not change)
