@@ -22,6 +22,7 @@ class Gemma2(Gemma3):
         self._q_width = len(split_by_head(context, config.heads).part)
 
     def attend(self, attention: StepAttention, layer: int, qkv: Qkv) -> Tensor:
+        assert isinstance(qkv, Tensor)  # Its heads have no norms.
         if self._q_scale != 1:
             qkv[:, : self._q_width] *= self._q_scale
         return attention(layer, qkv, self._scores)
