@@ -88,18 +88,6 @@ struct Pipeline {
 POLICY(evict_first)
 POLICY(evict_normal)
 
-// Has L2 fetch a range of memory, and does not wait for it. One whole warp of each block calls it, and takes a share.
-INLINE void prefetch_to_l2(const char* start, int bytes) {
-#if PREFETCH_LINES
-  for (int at = (blockIdx.x * 32 + threadIdx.x % 32) * 128; at < bytes; at += gridDim.x * 32 * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
-#else
-  constexpr int PIECE = 4096;
-  for (int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * PIECE; at + PIECE <= bytes; at += 32 * gridDim.x * PIECE)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at), "n"(PIECE));
-#endif
-}
-
 // CUtensorMap. workers/kernels/hopper/operands.py makes them.
 struct alignas(64) TensorMap {
   char opaque[128];

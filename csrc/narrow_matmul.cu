@@ -125,8 +125,7 @@ INLINE void consumer(const Problem& problem, int warp, int gated, const unsigned
 extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
     narrow_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
                   const unsigned short* bias, unsigned short* out, int rows, int width, int groups, int panels,
-                  int k_steps, int split_k, int stages, int stage_bytes, int gated, const char* next_weights,
-                  int next_bytes) {
+                  int k_steps, int split_k, int stages, int stage_bytes, int gated) {
   pdl_launch_dependents();
   const u32 smem = shared_memory();
   const Pipeline<STAGES> pipeline{smem + RING_BYTES};
@@ -136,9 +135,5 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
   if (threadIdx.x == 32 * CONSUMER_WARPS) prefetch_map(weights);
   __syncthreads();
   if (warp < problem.consumer_warps()) consumer(problem, warp, gated, bias, out, smem, pipeline);
-  else if (warp == CONSUMER_WARPS) {
-    if (threadIdx.x % 32 == 0) producer(x, weights, problem, smem, pipeline);
-    __syncwarp();
-    prefetch_to_l2(next_weights, next_bytes);  // as in skinny_matmul.cu
-  }
+  else if (threadIdx.x == 32 * CONSUMER_WARPS) producer(x, weights, problem, smem, pipeline);
 }

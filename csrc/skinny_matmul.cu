@@ -190,8 +190,7 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
     skinny_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
                   const __grid_constant__ TensorMap norm, const float* scales, const unsigned short* bias,
                   unsigned short* out, int rows, int width, int weight_row_bytes, int apply_norm, int gated,
-                  int add_to_out, float eps, const char* next_weights, int next_bytes, const int* topk_ids, int choices,
-                  int expert_rows) {
+                  int add_to_out, float eps, const int* topk_ids, int choices, int expert_rows) {
   const Params params{scales,     bias,  out,        rows, width,   weight_row_bytes,
                       apply_norm, gated, add_to_out, eps,  choices, expert_rows};
   const u32 smem = shared_memory();
@@ -203,14 +202,6 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS + 32, 1)
   if (EXPERTS && gated) pdl_wait(), pdl_launch_dependents();
   if (EXPERTS && threadIdx.x < choices) chosen_experts[threadIdx.x] = __ldcg(topk_ids + threadIdx.x);
   __syncthreads();
-  if (threadIdx.x < 32 * CONSUMER_WARPS) return consumer(params, smem, pipeline);
-
-  if (threadIdx.x % 32 == 0) producer(x, weights, norm, params, smem, pipeline);
-  __syncwarp();
-  // The memory would now be idle until the next matmul has started, and the small kernels in between have run.
-  if (!EXPERTS) return prefetch_to_l2(next_weights, next_bytes);
-  const int down_bytes = params.gate_rows() * weight_row_bytes;
-  for (int nth = 0; nth * down_bytes < next_bytes; ++nth)
-    prefetch_to_l2(next_weights + u64(chosen_experts[nth]) * down_bytes,
-                   min(down_bytes, next_bytes - nth * down_bytes));
+  if (threadIdx.x < 32 * CONSUMER_WARPS) consumer(params, smem, pipeline);
+  else if (threadIdx.x == 32 * CONSUMER_WARPS) producer(x, weights, norm, params, smem, pipeline);
 }

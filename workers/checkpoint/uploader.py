@@ -15,8 +15,8 @@ from torch import Tensor
 from vattn.kvmem.serial import SerialThread
 from vattn.workers.checkpoint.read_ahead import as_integers
 
-MAX_THREADS = 12
-PIECE_BYTES = 4 << 20  # Torch keeps the pinned memory for one piece of each thread.
+MAX_THREADS = 8
+PIECE_BYTES = 16 << 20  # Torch keeps the pinned memory for one piece of each thread.
 
 
 class Uploader:

@@ -41,9 +41,6 @@ class LayerContext:
             self.weights.checkpoint.excuse(*prefixes)
 
     def declare_linear(self, weight: Parameter, bias: Parameter | None = None, may_quantize: bool = True) -> Matmul:
-        """A linear layer that computes every token of a step. A model declares them in the order in which they run."""
+        """A linear layer that computes every token of a step."""
         matmul = (self.quant.declare_matmul if may_quantize else self.quant.declare_unquantized_matmul)(weight, bias)
-        if self.quant.last_linear:
-            self.quant.last_linear.precedes(matmul)
-        self.quant.last_linear = matmul
         return self.adapt(matmul, weight, self.weights) if self.adapt else matmul

@@ -88,35 +88,28 @@ def unsupported_model(name: str, problem: str) -> ConfigError:
 
 def identify(name: str, raw: Json) -> tuple[str, str]:
     """The model's architecture, and transformers' name for its config."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
     model_type, named = str(raw.get("model_type") or ""), raw.get("architectures") or []
     named = [str(each) for each in (named if isinstance(named, list) else [named])]
     if not (named or model_type):
         raise unsupported_model(name, "neither architectures nor a model_type in its config.json")
-    if len(named) == 1 and named[0] in FAMILIES:  # This spares an import of seconds.
-        return _with_config_type(named[0], raw)
-
-    import transformers
-    from transformers.models.auto import modeling_auto
-
     decoder = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "")
     # A base model, such as LlamaModel, is its decoder without the head, which a tied model does not need.
     is_base = modeling_auto.MODEL_MAPPING_NAMES.get(model_type) in named
     is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     candidates = [decoder] if decoder and (not named or (is_base and not is_encoder)) else named
-    if architecture := next((each for each in FAMILIES if each in candidates), None):
-        return _with_config_type(architecture, raw)
+    for architecture, family in FAMILIES.items():
+        if architecture in candidates:
+            # A multimodal model's config may name its text model's class, and still nest that one's settings.
+            return architecture, family.model_type.removesuffix("_text") if "text_config" in raw else family.model_type
     try:
         if decoder and decoder in candidates and getattr(transformers, decoder).is_backend_compatible():
             return decoder, model_type
     except (ImportError, AttributeError) as error:  # some models need libraries that are not installed
         raise unsupported_model(name, f"code that transformers cannot import ({one_line(error)})") from error
     raise unsupported_model(name, f"the architecture {', '.join(named) or model_type}")
-
-
-def _with_config_type(architecture: str, raw: Json) -> tuple[str, str]:
-    """A multimodal model's config may name its text model's class, and still nest that one's settings."""
-    model_type = FAMILIES[architecture].model_type
-    return architecture, model_type.removesuffix("_text") if "text_config" in raw else model_type
 
 
 def layer_types_of(text: "PreTrainedConfig") -> list[str]:

@@ -110,7 +110,6 @@ def test_skinny_matmuls_with_their_fused_norm_and_epilogues(randn, dtype, stored
     assert_near(matmul(x), plain)
     assert_near(matmul(x, gated=True), reference.silu_mul(plain))
     biased = skinny_matmul.SkinnyMatmul(dtype, weight, scales, bias := randn(outputs, dtype=dtype))
-    biased.next_weight = weight
     assert_near(biased(x), plain + bias)
     assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
 
@@ -134,7 +133,6 @@ def test_narrow_matmuls_gated_and_split_k_with_tiles_that_overlap_at_the_edge(ra
         assert_near(matmul(x, gated=True), reference.silu_mul(plain))
         assert_near(matmul.partial_sums(x).float().sum(0), plain)
         biased = narrow_matmul.NarrowMatmul(weight, bias := randn(outputs, dtype=dtype))
-        biased.next_weight = weight
         assert_near(biased(x, gated=True, gelu=True), reference.gelu_mul(plain + bias))
         assert_near(biased.partial_sums(x).float().sum(0), plain + bias)
 

@@ -11,14 +11,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import MAX_STAGES, Kernel, dtype_macros, num_sms
-from vattn.workers.kernels.hopper.operands import (
-    SWIZZLE_BYTES,
-    gating,
-    groups_map,
-    prefetching,
-    tensor_map,
-    wgmma_macro,
-)
+from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, gating, groups_map, tensor_map, wgmma_macro
 from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS
 
 ROW_LIMITS = (32, 64, 96)  # a kernel is compiled for each; with more, fetching x from L2 takes too long
@@ -81,8 +74,6 @@ def best_tiling(max_rows: int, width: int, k_panels: int, sms: int, may_split: b
 
 
 class NarrowMatmul:
-    next_weight: Tensor | None = None  # as in `SkinnyMatmul`
-
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._weight, self._bias, self._width, self._kernels = weight, bias, len(weight) // 2, _kernels(weight.dtype)
         self._k_panels, rest = divmod(weight.shape[1] * weight.element_size(), SWIZZLE_BYTES)
@@ -114,5 +105,5 @@ class NarrowMatmul:
         out = x.new_empty(split_k, rows, width if gated else 2 * width)
         maps = tensor_map(x, rows), groups_map(self._weight, groups, panels, width)
         problem = (rows, width, groups, panels, self._k_panels // panels, split_k, *ring, gated)
-        self._kernels[max_rows](blocks, *maps, self._bias, out, *problem, *prefetching(self.next_weight))
+        self._kernels[max_rows](blocks, *maps, self._bias, out, *problem)
         return out

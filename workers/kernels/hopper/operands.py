@@ -11,7 +11,6 @@ from torch import Tensor
 from vattn.workers.kernels.hopper.compiler import PTX_TYPES, checked
 
 SWIZZLE_BYTES = 128  # the width of the swizzle in shared memory, and of a row of wgmma's operands there
-PREFETCH_BYTES = 16 << 20
 
 
 def tensor_map(matrix: Tensor, box_rows: int, box_bytes: int = SWIZZLE_BYTES) -> bytes:
@@ -98,11 +97,6 @@ def wgmma_macro_by_rows(dtype: torch.dtype, all_rows: Iterable[int], a_in_regist
     name = "WGMMA(a, b, accumulate)"
     cases = {rows: wgmma_macro("WGMMA", dtype, "acc", rows, a_in_registers)[name] for rows in all_rows}
     return {name: " ".join(f"if constexpr (ROWS == {rows}) {case};" for rows, case in cases.items())}
-
-
-def prefetching(weight: Tensor | None) -> tuple[Tensor | None, int]:
-    """The arguments with which a matmul of a few rows has L2 fetch the start of the next matmul's weight."""
-    return weight, 0 if weight is None else min(weight.nbytes, PREFETCH_BYTES)
 
 
 def gating(gated: bool, gelu: bool) -> int:

@@ -15,7 +15,6 @@ from vattn.workers.kernels.hopper.operands import gating, tensor_map
 from vattn.workers.kernels.hopper.skinny_matmul import CONSUMER_WARPS, TILE_K, blocks_for, build_kernel
 
 MAX_CHOICES = 32  # a warp loads their ids
-PREFETCH_BYTES = 16 << 20  # of the down matrices, which the first launch has L2 fetch as it ends
 
 
 def stage_row_bytes(inputs: int) -> int:
@@ -39,18 +38,18 @@ def skinny_experts(
     gelu: bool,
 ) -> Tensor:
     """x is [1, width]. The weights must be ones that expert_matmul.py `supports`."""
-    choices, (_, width, inner) = topk_ids.shape[1], down.shape
+    choices, inner = topk_ids.shape[1], down.shape[2]
     activated, out = x.new_empty(choices, inner), x.new_empty(x.shape) if residual is None else residual
 
-    def launch(x: Tensor, weight: Tensor, out: Tensor, gated: bool, *prefetch: Tensor | int | None) -> None:
+    def launch(x: Tensor, weight: Tensor, out: Tensor, gated: bool) -> None:
         inputs, expert_rows = weight.shape[2], weight.shape[1]
         k_bytes = stage_row_bytes(inputs)
         x_map, weight_map = tensor_map(x, 1, k_bytes), tensor_map(weight.flatten(0, 1), 8, k_bytes)
         shape, fusions = (1, out.numel(), 2 * inputs), (False, gating(gated, gelu), out is residual, 0.0)
         operands = x_map, weight_map, x_map, topk_weights, None, out
         blocks = blocks_for(out.numel() * (1 + gated), x.device)
-        kernel_for(x.dtype, k_bytes)(blocks, *operands, *shape, *fusions, *prefetch, topk_ids, choices, expert_rows)
+        kernel_for(x.dtype, k_bytes)(blocks, *operands, *shape, *fusions, topk_ids, choices, expert_rows)
 
-    launch(x.contiguous(), gate_up, activated, True, down, min(PREFETCH_BYTES, 2 * choices * width * inner))
-    launch(activated, down, out, False, None, 0)
+    launch(x.contiguous(), gate_up, activated, True)
+    launch(activated, down, out, False)
     return out

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import Kernel, dtype_macros, num_sms
-from vattn.workers.kernels.hopper.operands import gating, prefetching, tensor_map
+from vattn.workers.kernels.hopper.operands import gating, tensor_map
 
 ROW_LIMITS = (2, 8, 16)  # a kernel is compiled for each; each block fetches all of x, so more rows are slow
 MAX_SKINNY_ROWS = ROW_LIMITS[-1]
@@ -46,8 +46,6 @@ def blocks_for(weight_rows: int, device: torch.device) -> int:
 
 
 class SkinnyMatmul:
-    next_weight: Tensor | None = None  # that of the matmul after this one, which the kernel begins to fetch as it ends
-
     def __init__(
         self, dtype: torch.dtype, weight: Tensor, scales: Tensor | None = None, bias: Tensor | None = None
     ) -> None:
@@ -68,7 +66,5 @@ class SkinnyMatmul:
         fusions = (norm_weight is not None, gating(gated, gelu), residual is not None, float(eps))
         kernel = next(kernel for max_rows, kernel in self._kernels.items() if rows <= max_rows)
         operands, no_experts = (x_map, weight_map, norm_map, self._scales, self._bias, out), (None, 0, 0)
-        kernel(
-            blocks_for(len(weight), x.device), *operands, *shape, *fusions, *prefetching(self.next_weight), *no_experts
-        )
+        kernel(blocks_for(len(weight), x.device), *operands, *shape, *fusions, *no_experts)
         return out

@@ -206,10 +206,6 @@ class HopperFp8Matmul(Fp8Matmul):
         super().__init__(weight, None)
         self._skinny = SkinnyMatmul(dtype, weight.values, weight.scales)
         self._tiled = TiledMatmul(dtype, weight.values, weight.scales)
-        self.streamed_weight = weight.values
-
-    def precedes(self, other: Matmul) -> None:
-        self._skinny.next_weight = other.streamed_weight
 
     def __call__(self, x: Activations) -> Tensor:
         return self._skinny(computed_for_skinny_matmul(x)) if len(x) <= MAX_SKINNY_ROWS else super().__call__(x)

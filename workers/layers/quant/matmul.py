@@ -30,13 +30,8 @@ class ExpertsMatmul(Protocol):
 class Matmul(ABC):
     """x @ weight.T + bias, on one rank. A subclass overrides the other methods if it has fused kernels for them."""
 
-    streamed_weight: Tensor | None = None  # what our own kernels for a few rows read, if they run it
-
     @abstractmethod
     def __call__(self, x: Activations) -> Tensor: ...
-
-    def precedes(self, other: "Matmul") -> None:  # noqa: B027 (most have no use for it)
-        """A hint that `other` is the next linear layer to run, so that its weight can be fetched early."""
 
     def silu_gated(self, x: Activations, for_fp8: bool) -> Tensor | Fp8Activations:
         """The first half of the outputs, through SiLU, times the second. It may be quantised only `for_fp8`."""

@@ -35,7 +35,6 @@ class QuantMethod:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self.last_linear: Matmul | None = None  # the latest that a layer has declared
 
     @classmethod
     def for_model(cls, config: WorkerConfig, weights: Weights, shard: Shard) -> Self | None:
@@ -161,10 +160,6 @@ class HopperMatmul(TorchMatmul):
         super().__init__(weight, bias)
         self._skinny, self._narrow = SkinnyMatmul(weight.dtype, weight, bias=bias), NarrowMatmul(weight, bias)
         self._tiled = TiledMatmul(weight.dtype, weight) if bias is None else None
-        self.streamed_weight = weight
-
-    def precedes(self, other: Matmul) -> None:
-        self._skinny.next_weight = self._narrow.next_weight = other.streamed_weight
 
     def __call__(self, x: Activations) -> Tensor:
         if self._narrow.suits(len(x)):
