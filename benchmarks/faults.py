@@ -62,11 +62,13 @@ def cases(setup: Setup, count: int, prompt_tokens: int, tokens: int, rng: random
 
 
 def ranks() -> list[psutil.Process]:
+    """Those that run. A standby process has the same command line, but no socket."""
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             title = " ".join(process.cmdline())
-            found += [process] * (title.startswith("ray::WorkerActor") or "rank_process import main" in title)
+            is_subprocess = "rank_process import main" in title and process.net_connections("tcp")
+            found += [process] * bool(title.startswith("ray::WorkerActor") or is_subprocess)
     return found
 
 
@@ -90,6 +92,13 @@ def inject_fault(llm: LLM, fault_signal: signal.Signals, rng: random.Random, str
     tokens = llm.stats().generation_tokens
     times["seconds_to_resume"] = wait_until(lambda: llm.stats().generation_tokens > tokens)
     return {name: round(then - start, 2) for name, then in times.items()}
+
+
+def open_files(llm: LLM) -> int:
+    """Of the driver, with an empty cache. A dead worker's page can live on only through one of these."""
+    llm.reset_prefix_cache()
+    time.sleep(1)  # The pool gives its pages back in the background.
+    return psutil.Process().num_fds()
 
 
 def logprob_errors(llm: LLM, setup: Setup, answers: list[Answer], drop: bool = False) -> list[float]:
@@ -148,7 +157,7 @@ def measure(llm: LLM, setup: Setup, options: argparse.Namespace, report: Callabl
     work = cases(setup, options.streams, options.prompt_tokens, options.tokens, rng)
     results = llm.generate([setup.prompt(case.tokens) for case in work], [case.params for case in work], use_tqdm=False)
     without_faults = [(case, result.outputs[0]) for case, result in zip(work, results, strict=True)]
-    before, resumed = llm.stats(), list[Answer]()
+    files, before, resumed = open_files(llm), llm.stats(), list[Answer]()
 
     def repeat(case: Case) -> list[CompletionOutput]:
         outputs = []
@@ -183,6 +192,7 @@ def measure(llm: LLM, setup: Setup, options: argparse.Namespace, report: Callabl
         "restarts": llm.stats().restarts,
         "wrong_length": sum(len(got) != len(wanted) for got, wanted in pairs),
         "tokens_made_less_received": made - sum(len(got) for got, _ in pairs),
+        "leaked_files": open_files(llm) - files,
         "changed": sum(got != wanted for got, wanted in pairs),
         "logprob_error": max(logprob_errors(llm, setup, resumed)) if resumed else 0,
         "logprob_error_without_faults": max(logprob_errors(llm, setup, without_faults)),
@@ -210,7 +220,7 @@ def main() -> int:
     changed = summary["changed"] and options.dtype == "float32"
     lost = summary["wrong_length"] or summary["tokens_made_less_received"]
     logprobs_agree = summary["logprob_error"] <= 4 * summary["logprob_error_without_faults"] + 0.01
-    return int(bool(changed or lost or not logprobs_agree))
+    return int(bool(changed or lost or summary["leaked_files"] > 0 or not logprobs_agree))
 
 
 if __name__ == "__main__":

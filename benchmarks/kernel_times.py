@@ -2,7 +2,8 @@
 
 The model gets dummy weights. Each workload gives a line with its time, its floor, and each kernel's milliseconds.
 A kernel may start while the one before it still runs, so it is charged only from that one's end. The floor is for an
-H100 or an H200, and for the models that floors.py names.
+H100 or an H200, and for the models that floors.py names. The workload `experts` counts the distinct experts that a
+layer uses in a decoding step of `few`.
 """
 
 import argparse
@@ -10,8 +11,9 @@ import asyncio
 import contextlib
 import json
 import re
+import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -24,6 +26,8 @@ from vattn.bench import workloads
 from vattn.bench.offline import Timer
 from vattn.runtime.config import EngineConfig
 from vattn.workers.batch import Batch, RunningRequests
+from vattn.workers.execution.runner import Runner
+from vattn.workers.layers.experts import MixtureOfExperts
 
 SHORT_SET = workloads.NAMES[:5]
 IDLE = "idle"
@@ -59,8 +63,32 @@ def recorded_batches() -> Iterator[list[Batch]]:
         yield batches
 
 
+async def count_experts(timer: Timer, vocab_size: int) -> dict[str, object]:
+    """These steps run without CUDA graphs, so that each layer's choices can be read."""
+    requests, counts = [(prompt, 12) for prompt, _ in workloads.built_in("few", vocab_size)], []
+
+    def counting(routes: Callable[..., Any]) -> Callable[..., Any]:
+        def run(layer: Any, logits: torch.Tensor) -> Any:
+            topk_ids, topk_weights = routes(layer, logits)
+            if len(topk_ids) == len(requests):
+                counts.append(len(topk_ids[:, : layer._moe.top_k].unique()))
+            return topk_ids, topk_weights
+
+        return run
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Runner, "_graph_for", return_value=None))
+        for kind in MixtureOfExperts, *MixtureOfExperts.__subclasses__():
+            if routes := vars(kind).get("_routes"):
+                patches.enter_context(mock.patch.object(kind, "_routes", counting(routes)))
+        await timer.measure(requests)
+    return {"workload": "experts", "distinct": round(statistics.mean(counts), 1) if counts else None}
+
+
 async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: bool) -> dict[str, object]:
     model = config.read_model()
+    if name == "experts":
+        return await count_experts(timer, model.vocab_size)
     inputs = workloads.built_in(name, model.vocab_size), workloads.tool_results(name, model.vocab_size)
     profiler = profile(activities=[ProfilerActivity.CUDA])
     with recorded_batches() as batches, profiler if with_kernels else contextlib.nullcontext():

@@ -14,7 +14,7 @@ from tests.forked_ranks import FORKING_SUBPROCESS
 from tests.support import SMOLLM2, save_random_llama, wait_until
 from tests.text_models import save_text_model
 from vattn import LLM
-from vattn.runtime.executors import ranks
+from vattn.runtime.executors import spawning
 from vattn.runtime.frontend import processor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -167,7 +167,7 @@ def _ranks_are_forked(request):
     """With a GPU they are not, since a process that has touched CUDA cannot be forked."""
     with pytest.MonkeyPatch.context() as patch:
         if not (request.node.get_closest_marker("unforked_ranks") or torch.cuda.is_available()):
-            patch.setattr(ranks, "subprocess", FORKING_SUBPROCESS)
+            patch.setattr(spawning, "subprocess", FORKING_SUBPROCESS)
         yield
 
 

@@ -2,11 +2,7 @@
 
 import contextlib
 import multiprocessing.connection
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import psutil
@@ -16,10 +12,10 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError, EngineError, VattnError
 from vattn.runtime.executors.base import CHECK_SECONDS
 from vattn.runtime.executors.settings import advice_for_gpus, local_device
+from vattn.runtime.executors.spawning import Spawner
 from vattn.workers.transport.rank_process import LOOPBACK, Placement
 
 FROZEN_SECONDS = 10.0  # as long as the step stream's pings allow, which begin only once a rank has loaded
-DEATH_SECONDS = 30.0  # a process that is stuck in the CUDA driver outlives SIGKILL
 
 
 class RankProcesses(Protocol):
@@ -71,12 +67,17 @@ def local_placements(config: EngineConfig, device: str, replica: int) -> list[Pl
 
 class Subprocesses:
     def __init__(
-        self, config: EngineConfig, cleanup: contextlib.ExitStack, check: Callable[[], None], replica: int
+        self,
+        config: EngineConfig,
+        cleanup: contextlib.ExitStack,
+        check: Callable[[], None],
+        replica: int,
+        spawner: Spawner,
     ) -> None:
         self._check = check
         self.device = local_device(config)
         self.placements = local_placements(config, self.device, replica)
-        started = [cleanup.enter_context(_subprocess()) for _ in self.placements]
+        started = [spawner.take(cleanup) for _ in self.placements]
         self._pipes = [pipe for pipe, _ in started]
         self._watch = FreezeWatch({rank: process for rank, (_, process) in enumerate(started)})
 
@@ -98,33 +99,3 @@ class Subprocesses:
             if isinstance(answers[pipe], BaseException):
                 raise start_failure(pipes.index(pipe), answers[pipe]) from answers[pipe]
         return [answers[pipe] for pipe in pipes]
-
-
-@contextlib.contextmanager
-def _subprocess() -> Iterator[tuple[multiprocessing.connection.Connection, psutil.Process]]:
-    """Start a rank. multiprocessing would run the user's script again. A new session keeps Ctrl-C from the rank."""
-    ours, theirs = multiprocessing.Pipe()
-    path = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])])
-    # Without -P, a file in the working directory could stand in for a library.
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        "import gc; gc.disable(); from vattn.workers.transport.rank_process import main; main()",
-        str(theirs.fileno()),
-    ]
-    with ours:
-        with theirs:
-            process = subprocess.Popen(
-                command,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": path},
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        try:
-            yield ours, psutil.Process(process.pid)
-        finally:
-            process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(DEATH_SECONDS)

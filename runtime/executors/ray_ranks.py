@@ -14,7 +14,8 @@ from vattn.runtime.config import EngineConfig
 from vattn.runtime.errors import ConfigError
 from vattn.runtime.executors import ray_cluster
 from vattn.runtime.executors.base import CHECK_SECONDS
-from vattn.runtime.executors.ranks import DEATH_SECONDS, FreezeWatch, start_failure
+from vattn.runtime.executors.ranks import FreezeWatch, start_failure
+from vattn.runtime.executors.spawning import DEATH_SECONDS
 from vattn.workers.transport.actor import WorkerActor
 from vattn.workers.transport.rank_process import LOOPBACK, Placement, picklable_error
 

@@ -16,6 +16,7 @@ from vattn.runtime.executors.base import WorkersLostError
 from vattn.runtime.executors.keepers import Keepers
 from vattn.runtime.executors.ranks import RankProcesses, Subprocesses
 from vattn.runtime.executors.settings import worker_config
+from vattn.runtime.executors.spawning import Spawner
 from vattn.runtime.executors.streams import StepStreams
 from vattn.workers.spec.model_config import ModelConfig
 from vattn.workers.spec.worker_config import WorkerInfo
@@ -39,7 +40,9 @@ class RemoteExecutor:
         self._controlling = self._has_started = False
         self._load_limit = config.load_timeout or LOAD_SECONDS
         self._keepers = Keepers() if config.keep_memory_on_restart else None
+        self._spawner = Spawner()
         with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._spawner.close)
             if self._keepers:
                 on_failure.callback(self._keepers.close)
             seconds = self._start(check, meanwhile)
@@ -103,7 +106,7 @@ class RemoteExecutor:
 
         with contextlib.ExitStack() as cleanup:
             if config.executor_backend == "mp":
-                ranks: RankProcesses = Subprocesses(config, cleanup, check_time, self._replica)
+                ranks: RankProcesses = Subprocesses(config, cleanup, check_time, self._replica, self._spawner)
             else:
                 from vattn.runtime.executors.ray_ranks import RayRanks
 
@@ -122,6 +125,8 @@ class RemoteExecutor:
             self.addresses = [address for _, address in started]
             self._streams = StepStreams(self.addresses, secret)
             cleanup.callback(self._streams.close)
+            if self._keepers and config.executor_backend == "mp":  # Imports would be most of a successor's start.
+                self._spawner.keep_standbys(len(placements))
             self._cleanup, self._has_started = cleanup.pop_all(), True
         return time.monotonic() - placed_at
 

@@ -1,8 +1,13 @@
+import asyncio
+
 import numpy as np
 import pytest
 
 from benchmarks import kernel_times
 from benchmarks.floors import Floor
+from tests.families import save_family
+from vattn import AsyncLLM
+from vattn.bench.offline import Timer
 from vattn.workers.batch import Batch, SharedPrefix
 from vattn.workers.spec.model_config import read_model_config
 
@@ -55,3 +60,15 @@ def test_a_shared_prefix_is_read_once():
 def test_a_kernel_that_starts_early_is_charged_from_the_end_of_the_one_before():
     times = kernel_times.charged([("b", 2, 14), ("a", 0, 10), ("a", 20, 25)])
     assert times == {"a": 15, "b": 4, kernel_times.IDLE: 6}
+
+
+def test_the_distinct_experts_of_decoding_steps_are_counted(tmp_path, monkeypatch):
+    model = save_family(tmp_path, "qwen3_moe")
+    moe = read_model_config(model).moe
+    with AsyncLLM(model, device="cpu", skip_tokenizer_init=True) as llm:
+
+        def count(prompts):
+            monkeypatch.setattr(kernel_times.workloads, "built_in", lambda *_: [(each, 0) for each in prompts])
+            return asyncio.run(kernel_times.count_experts(Timer(llm), 256))["distinct"]
+
+        assert count([[1, 2, 3]]) == moe.top_k < count([[n, n, n] for n in range(5)]) <= moe.experts

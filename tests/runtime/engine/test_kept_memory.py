@@ -11,7 +11,7 @@ import pytest
 from tests.families import save_family
 from tests.lora.support import assert_are_from, save_adapter
 from tests.runtime.executors.faults import RAISES
-from tests.runtime.executors.support import FAULTS, rank_process, split
+from tests.runtime.executors.support import FAULTS, rank_process, rank_processes, split
 from tests.support import greedy, random_prompts, reference, token_ids, wait_until
 from tests.training.support import trained
 from vattn import LLM, EngineError
@@ -92,6 +92,20 @@ def test_kills_at_random_moments_change_no_text_and_leak_no_memory(family, setti
         assert llm.stats().restarts == 4
         llm.sleep()
         assert not kept_files()
+
+
+@pytest.mark.parametrize("harm", [None, "kill", "suspend"])
+def test_a_standby_process_takes_over_unless_it_has_died_or_frozen(tiny, harm):
+    others = set(rank_processes())
+    with keeping(tiny) as llm:
+        [standby] = set(rank_processes()) - others - {rank_process(llm, 0)}
+        if harm:
+            getattr(standby, harm)()
+        kill_after(llm, 15)
+        assert_are_from([reference(tiny)], llm.generate(PROMPT, greedy(20, logprobs=0)))
+        assert (llm.stats().restarts, rank_process(llm, 0) == standby) == (1, not harm)
+        assert len(set(rank_processes()) - others) == 2
+    assert set(rank_processes()) <= others
 
 
 def test_updated_weights_and_the_cache_of_an_adapter_survive(tiny, tmp_path):

@@ -31,3 +31,9 @@ def test_auto_says_why_it_runs_on_the_cpu_beside_a_gpu(device, files, visible, w
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert settings.local_device(EngineConfig("model", device=device)) == "cpu"
     assert (TOO_OLD in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("shape", "tokens"), [("glm-4.7-flash", 16384), ("gpt-oss-20b", 8192), ("qwen3-0.6b", 8192)])
+def test_only_a_narrow_mixture_of_experts_generates_in_larger_steps(shape, tokens):
+    config = EngineConfig(f"benchmarks/{shape}")
+    assert config.step_limits(True, config.read_model())[1] == tokens
