@@ -27,6 +27,8 @@ RELOAD_SECONDS, RELOAD_FACTOR = 600.0, 3  # a later one may take this long, or t
 
 
 class RemoteExecutor:
+    info: WorkerInfo
+
     def __init__(
         self,
         config: EngineConfig,
@@ -120,7 +122,9 @@ class RemoteExecutor:
                 "start", [(self.config, rank, placements, rendezvous, secret) for rank in range(len(placements))]
             )
             meanwhile()
-            self.info = _common_limits([info for info, _ in started])
+            info = _common_limits([info for info, _ in started])
+            # A replacement has yet to capture most of its graphs, so it overestimates the room for its cache.
+            self.info = replace(info, ceiling=min(info.ceiling, self.info.ceiling)) if self._has_started else info
             self._step_limit = config.step_timeout or STEP_SECONDS[ranks.device.partition(":")[0]]
             self.addresses = [address for _, address in started]
             self._streams = StepStreams(self.addresses, secret)

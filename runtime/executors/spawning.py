@@ -1,6 +1,7 @@
 """Starts the subprocesses that become ranks, when they are needed or ahead of that."""
 
 import contextlib
+import logging
 import multiprocessing.connection
 import os
 import subprocess
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+log = logging.getLogger(__name__)
 
 DEATH_SECONDS = 30.0  # a process that is stuck in the CUDA driver outlives SIGKILL
 
@@ -33,9 +36,12 @@ class Spawner:
         return cleanup.enter_context(_subprocess())
 
     def keep_standbys(self, count: int) -> None:
-        while len(self._standbys) < count:
-            cleanup = contextlib.ExitStack()
-            self._standbys.append((cleanup, cleanup.enter_context(_subprocess())))
+        try:
+            while len(self._standbys) < count:
+                cleanup = contextlib.ExitStack()
+                self._standbys.append((cleanup, cleanup.enter_context(_subprocess())))
+        except OSError as error:
+            log.warning("No standby process could be started, so a restart will take longer: %s", error)
 
     def close(self) -> None:
         while self._standbys:

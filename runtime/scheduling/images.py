@@ -37,6 +37,12 @@ def chunk_outside_images(images: Sequence[PromptImage], start: int, count: int, 
     return count
 
 
+def longest_whole_image(images: Sequence[PromptImage], start: int) -> int:
+    """The longest chunk that a prompt needs from `start` on, in order to get past its images."""
+    spans = (positions for _, positions, is_whole in images if is_whole and positions[-1] >= start)
+    return max((int(positions[-1] - positions[0]) + 1 for positions in spans), default=0)
+
+
 def tokens_for_cache_key(token_ids: bytes, images: Sequence[PromptImage]) -> bytes:
     """The prompt's ids, in which each image's placeholders become negative numbers that are drawn from its digest.
 

@@ -148,9 +148,9 @@ class Scheduler:
         max_budget = self.limits.max_num_batched_tokens
         self._preempt_for_waiting(max_budget)
         self._fairness.start_round()
-        self._budget = self._budget_left = self._choose_budget(max_budget)
         if self._draft_policy:
             self._num_drafts = self._choose_drafts(self._draft_policy)
+        self._budget = self._budget_left = self._choose_budget(max_budget)
         if self._schedule_running():
             self._admit_waiting()
         self._schedule_transfers()
@@ -263,7 +263,9 @@ class Scheduler:
 
     def _choose_budget(self, max_budget: int) -> int:
         timed_limit = self._step_timer.max_tokens() if self._step_timer else None
-        budget = token_budget(self.running, self.waiting, self._free_sequences, max_budget, timed_limit)
+        budget = token_budget(
+            self.running, self.waiting, self._free_sequences, max_budget, self._num_drafts, timed_limit
+        )
         if max_steps := self.limits.piggyback_steps:
             return piggyback_budget(self._running_for_step(), self._startable(), max_steps, budget)
         return budget

@@ -16,6 +16,7 @@ from vattn.kvmem.serial import SerialThread
 from vattn.workers.checkpoint.read_ahead import as_integers
 
 MAX_THREADS = 8
+MIN_BYTES = 1 << 16
 PIECE_BYTES = 16 << 20  # Torch keeps the pinned memory for one piece of each thread.
 
 
@@ -33,6 +34,11 @@ class Uploader:
     def __exit__(self, *_: object) -> None:
         for thread in self._threads:
             thread.stop()
+
+    @staticmethod
+    def suits(values: Tensor) -> bool:
+        """A small tensor is copied sooner than it is handed over, and the GPU transposes sooner than NumPy does."""
+        return values.is_cpu and values.nbytes >= MIN_BYTES and values.stride(-1) == 1
 
     def start_copy(self, out: Tensor, values: Tensor) -> None:
         """Both have the same shape, which is not empty. `out` may be read only after `finish`."""

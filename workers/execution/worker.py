@@ -102,13 +102,23 @@ class Worker:
                     "Stop other processes on it, raise --tensor-parallel-size or lower --max-num-batched-tokens."
                 ) from error
             raise
-        decode_tile, host_blocks = 1 if self._on_gpu else geometry.tile, self._offload.blocks if self._offload else 0
+        runner = self._parts[0] if self._parts else None
         manifest = replace(self._weights.loaded.manifest, linears=(self._adapters.shapes,) if self._adapters else ())
-        weights = self._weights.size, manifest, self._weights.is_inherited
         self._stopwatch.lap("other")
-        runner, limits = self._parts and self._parts[0], (ceiling, memory.max_mappings, decode_tile, host_blocks)
-        in_graphs = isinstance(runner, Runner) and bool(runner.graphs) and runner.attention.prefills_in_graphs
-        self.info = WorkerInfo(geometry, *limits, *weights, dict(self._stopwatch.seconds), in_graphs)
+        self.info = WorkerInfo(
+            geometry,
+            ceiling,
+            memory.max_mappings,
+            decode_tile=1 if self._on_gpu else geometry.tile,
+            host_blocks=self._offload.blocks if self._offload else 0,
+            weight_bytes=self._weights.size,
+            weights=manifest,
+            is_successor=self._weights.is_inherited,
+            start_seconds=dict(self._stopwatch.seconds),
+            prefills_in_graphs=isinstance(runner, Runner)
+            and bool(runner.graphs)
+            and runner.attention.prefills_in_graphs,
+        )
 
     def _start_decoder(self, backends: Backends) -> int:
         """Load the model and warm it up. Returns the cache's ceiling."""

@@ -1,12 +1,18 @@
 """The clock is simulated, so no test here depends on the machine's speed."""
 
+from array import array
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.runtime.scheduling.rig import Rig
 from tests.support import random_prompts
+from vattn import SamplingParams
 from vattn.runtime.scheduling import scheduler, step_timer, token_budget
+from vattn.runtime.scheduling.images import PromptImage
+from vattn.runtime.scheduling.queue import WaitingQueue
+from vattn.runtime.scheduling.request import Request
 from vattn.runtime.scheduling.step_timer import StepTimer
 
 
@@ -67,3 +73,20 @@ def test_beside_a_stream_even_a_backlog_gets_steps_within_the_time_but_never_non
     for prompt in random_prompts([28] * 3):
         rig.add(prompt)
     assert max(sum(rig.step().step.counts) for _ in range(3)) == size
+
+
+@pytest.mark.parametrize("timed_limit", [None, 0, 896])
+@pytest.mark.parametrize(("streams", "drafts", "image"), [(300, 0, 256), (1, 0, 1120), (500, 0, 1120), (128, 3, 0)])
+def test_a_lowered_budget_has_room_for_a_prompt_beside_drafts_and_for_a_whole_image(
+    streams, drafts, image, timed_limit
+):
+    def request(length):
+        return Request(array("i", [1] * length), SamplingParams(), 9, 0, frozenset())
+
+    running, waiting, prompt = [request(1) for _ in range(streams)], WaitingQueue(True, False), request(image + 20)
+    for each in running:
+        each.streaming, each.req_id = True, 0
+    prompt.images = [PromptImage(None, np.arange(5, 5 + image), is_whole=True)] if image else ()
+    waiting.add([prompt])
+    budget = token_budget.token_budget(running, waiting, 1, 8192, drafts, timed_limit)
+    assert streams * (1 + drafts) + max(image, 20) <= budget < 8192

@@ -45,8 +45,9 @@ def skinny_experts(
         inputs, expert_rows = weight.shape[2], weight.shape[1]
         k_bytes = stage_row_bytes(inputs)
         x_map, weight_map = tensor_map(x, 1, k_bytes), tensor_map(weight.flatten(0, 1), 8, k_bytes)
-        shape, fusions = (1, out.numel(), 2 * inputs), (False, gating(gated, gelu), out is residual, 0.0)
-        operands = x_map, weight_map, x_map, topk_weights, None, out
+        shape, no_norm_map, no_eps, no_bias = (1, out.numel(), 2 * inputs), x_map, 0.0, None
+        operands = x_map, weight_map, no_norm_map, topk_weights, no_bias, out
+        fusions = False, gating(gated, gelu), out is residual, no_eps
         blocks = blocks_for(out.numel() * (1 + gated), x.device)
         kernel_for(x.dtype, k_bytes)(blocks, *operands, *shape, *fusions, topk_ids, choices, expert_rows)
 

@@ -23,8 +23,6 @@ from vattn.workers.spec.errors import ConfigError
 from vattn.workers.spec.quantization import SUPPORTED_FORMATS
 from vattn.workers.spec.worker_config import WorkerConfig
 
-MIN_UPLOADED_BYTES = 1 << 16  # A smaller tensor is copied sooner than it is handed to another thread.
-
 
 class QuantMethod:
     """The base of the quantisation methods. By itself it quantises nothing, as each does for some weights.
@@ -106,10 +104,10 @@ class QuantMethod:
         out[start:] = padding_value
 
     def _fill(self, out: Tensor, source: Source, uploader: Uploader | None = None) -> None:
-        """With an `uploader`, the values may arrive only when that has finished."""
+        """With an `uploader`, the caller must wait for that to finish before it reads `out`."""
         values = self._values(source)
         is_plain_copy = source.copies == source.factor == 1 and not source.offset
-        if uploader and is_plain_copy and values is not None and values.is_cpu and values.nbytes >= MIN_UPLOADED_BYTES:
+        if uploader and is_plain_copy and values is not None and uploader.suits(values):
             uploader.start_copy(out, values)
         elif values is not None:
             copies = out.view(source.copies, *source.local_shape)

@@ -46,7 +46,7 @@ def choose_tiles(tokens: int, choices: int, down: Tensor | Fp8Weight, mlp: Exper
         if isinstance(tiles, Matvec):
             return tokens <= tiles.max_tokens and matvec.supports(width, inner, choices)
         if isinstance(tiles, Skinny):
-            return tokens == tiles.max_tokens and choices <= skinny_experts.MAX_CHOICES
+            return tokens == 1 and choices <= skinny_experts.MAX_CHOICES
         return tokens * choices <= limit * mlp.total_experts(experts)
 
     return next(tiles for limit, tiles in tile_table(tokens * choices, down, mlp).items() if suits(limit, tiles))

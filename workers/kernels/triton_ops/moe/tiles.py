@@ -1,6 +1,7 @@
 """Which kernels run the experts, and with what tiles. `python -m benchmarks.experts --sweep` times other choices."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from vattn.workers.kernels.hopper.expert_matmul import ExpertTile
@@ -42,10 +43,9 @@ class Sorted(NamedTuple):
     down: ExpertTile
 
 
-class Skinny(NamedTuple):
-    """The kernel of hopper/skinny_experts.py, which chooses its own tiles."""
-
-    max_tokens: int = 1
+@dataclass(frozen=True)
+class Skinny:
+    """The kernel of hopper/skinny_experts.py, which takes one token and chooses its own tiles."""
 
 
 Tiles = Matvec | Skinny | Grouped | Sorted
