@@ -47,11 +47,13 @@ def run_job(config: EngineConfig, input_path: Path, output_path: Path, model_nam
             )  # again, since connecting to Ray replaces the handler
             progress = stack.enter_context(contextlib.closing(Progress(lines.count, output.saved_rows)))
             asyncio.run(Dispatcher(engines, output, progress).run(itertools.chain([first], unanswered)))
+            summary = progress.summary()
         else:
-            log.info("Nothing is left to do.")
+            summary = "Nothing is left to do."
         output.sync()
         if lines.has_changed():
             log.warning("%s was changed while the job ran. The rows answer its earlier content.", input_path)
+    log.info("%s", summary)
     _report(output)
 
 

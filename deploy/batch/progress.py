@@ -32,7 +32,9 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-        log.info("Generated %d tokens in %.2f s.", self._tokens, time.monotonic() - self._started)
+
+    def summary(self) -> str:
+        return f"Generated {self._tokens} tokens in {time.monotonic() - self._started:.2f} s."
 
     def _speed(self) -> str:
         return f"{self._tokens / max(time.monotonic() - self._started, 1e-3):.0f} tokens/s"

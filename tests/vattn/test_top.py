@@ -50,18 +50,18 @@ def test_states_are_counted_apart_for_requests_and_snapshots():
 def test_it_shows_a_servers_pages_and_nothing_that_a_client_wrote(vattn, tiny_site):
     llm, site = tiny_site
     llm.reset_prefix_cache()
-    (prefix,) = random_prompts([300])
+    (prefix,) = random_prompts([260])  # Four pages' worth would be one large page, unless a slot is premapped by then.
     for end in ([1] * 100, [2] * 100):
         site.ok(
             "/v1/completions", {"prompt": prefix + end, "max_tokens": 1, "request_id": "secret", "cache_salt": "secret"}
         )
     wait_until(lambda: not llm.stats().running)
     engine = site.ok("/status")["engines"]["0"]
-    assert [(slot["shared"], slot["cached"]) for slot in engine["slots"] if slot["cached"]] == [(2, 2), (2, 2)]
+    assert [(slot["shared"], slot["cached"]) for slot in engine["slots"] if slot["cached"]] == [(2, 1), (2, 1)]
     assert b"secret" not in site.send("/status")[1]
     status, out, _ = vattn("top", site.url, "--api-key", KEY, "--interval", 0.1)
     assert status == 0
-    for text in ("first at http", "ready: 0 running, 0 waiting", "▓ 2 shared  █ 0 live  ▒ 4 cached", "page is 64 KiB"):
+    for text in ("first at http", "ready: 0 running, 0 waiting", "▓ 2 shared  █ 0 live  ▒ 2 cached", "page is 64 KiB"):
         assert text in out
     assert "wants an API key" in vattn("top", site.url)[2]
     assert "needs a vattn server" in vattn("top", f"{site.url}/other")[2]

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.runtime.engine.replicas import harm_under_load
 from tests.runtime.executors.support import rank_process
@@ -104,7 +105,8 @@ class ReplayableSdpa(TorchSdpa):
 def skipping_padding(qkv, rope, req_ids, positions, keys, values, rope_positions=None, plain=reference.rope_and_cache):
     real = req_ids >= 0
     rope_rows = (positions if rope_positions is None else rope_positions)[real]
-    return plain(qkv[real], rope, req_ids[real], positions[real], keys, values, rope_rows)[real.cumsum(0) - 1]
+    rows = qkv[real] if isinstance(qkv, torch.Tensor) else qkv._replace(qkv=qkv.qkv[real])
+    return plain(rows, rope, req_ids[real], positions[real], keys, values, rope_rows)[real.cumsum(0) - 1]
 
 
 def use_replayed_phases(monkeypatch):
