@@ -34,6 +34,8 @@ class Controls:
             self._engine.reset_prefix_cache()
 
     def resume(self) -> None:
+        if not self.is_paused:  # One of several models is woken without `wake_up`, so nothing would end the hold below.
+            return
         if self._engine.is_sleeping:  # The requests that the pause has kept must now wait for the weights.
             for replica in replicas_of(self._engine):
                 replica.hold("sleep", "wait")

@@ -148,6 +148,12 @@ def test_sleep_and_wake_up_are_for_one_model_or_for_all(server, alone):
     server.refusal("/sleep?model=", b"")
 
 
+def test_resuming_what_was_never_paused_leaves_a_sleeping_model_able_to_answer(server, alone):
+    server.tokens("b")
+    server.ok("/resume", b"")
+    assert server.tokens("a") == alone[0]["a"]
+
+
 def test_the_metrics_and_top_show_who_holds_what(server, alone):
     before = server.metric("generation_tokens_total", model_name="c")
     server.tokens("c")
