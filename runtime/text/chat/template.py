@@ -61,7 +61,7 @@ class ChatTemplate:
         self._source, self._settings = str(tokenizer.chat_template or ""), settings
         self._reserved_variables = {*inspect.signature(self._apply).parameters, "self", "messages", "conversations"}
         self._knows_developer_role = bool(re.search(r"""["']developer\\?["']""", self._source))
-        self._keeper = MessageKeeper()
+        self._name, self._keeper = tokenizer.name_or_path, MessageKeeper()
         self._has_warned_of_fallback = False
         if reserved := sorted(self._reserved_variables.intersection(settings.default_chat_template_kwargs)):
             raise ConfigError(f"--default-chat-template-kwargs cannot set {', '.join(reserved)}.")
@@ -165,8 +165,9 @@ class ChatTemplate:
         if support.is_fallback and not self._has_warned_of_fallback:
             self._has_warned_of_fallback = True
             logger.warning(
-                "The chat template has no format for tool calls, so the prompt asks for the hermes format. A model "
-                "that was not trained on it may use tools poorly. See --tool-call-parser."
+                "The chat template of %s has no format for tool calls, so the prompt asks for the hermes format. A "
+                "model that was not trained on it may use tools poorly. See --tool-call-parser.",
+                self._name,
             )
         return adapt_to_template(messages, tools, support), tools if tools and support.lists_tools else None
 
