@@ -32,7 +32,7 @@ import grpc
 import psutil
 
 from benchmarks.heavy_client_cases import CASES, ENGINE, LIGHT, TOKENIZE, Case, Message, encode, save_model
-from benchmarks.servers import HOST, ray_serve, serving
+from benchmarks.servers import HOST, authorization, ray_serve, serving
 
 WAYS = ["http", "grpc", "serve-http", "serve-grpc"]
 PROBE_INTERVAL_SECONDS, TIMEOUT_SECONDS = 0.02, 120
@@ -50,7 +50,7 @@ class Connection:
     """Sends encoded messages and discards the responses, so that the client takes little of the CPU."""
 
     def __init__(self, target: Target) -> None:
-        self._authorization = ("authorization", f"Bearer {os.environ['VATTN_API_KEY']}")
+        self._authorization = authorization()
         self._session = aiohttp.ClientSession(
             f"http://{HOST}:{target.http_port}",
             connector=aiohttp.TCPConnector(limit=0),

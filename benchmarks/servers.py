@@ -47,6 +47,10 @@ def write_tokenizer(folder: str, vocab_size: int) -> str:
     return folder
 
 
+def authorization() -> tuple[str, str]:
+    return "authorization", f"Bearer {os.environ['VATTN_API_KEY']}"
+
+
 def changed(settings: dict[str, Any]) -> dict[str, Any]:
     """The engine's settings that differ from their defaults."""
     defaults = {each.name: each.default for each in fields(EngineConfig)}

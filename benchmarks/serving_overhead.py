@@ -29,7 +29,7 @@ import psutil
 import typer
 
 import vattn
-from benchmarks.servers import HOST, NAME, flags_of, ray_serve, serving, write_tokenizer
+from benchmarks.servers import HOST, NAME, authorization, flags_of, ray_serve, serving, write_tokenizer
 from vattn.bench import workloads
 from vattn.bench.workloads import Workload
 from vattn.cli.options import Model, with_engine_flags
@@ -49,10 +49,6 @@ class Way(StrEnum):
     SERVE_HTTP = "serve-http"
     SERVE_GRPC = "serve-grpc"
     BATCH = "batch"
-
-
-def authorization() -> tuple[str, str]:
-    return "authorization", f"Bearer {os.environ['VATTN_API_KEY']}"
 
 
 def time_in_process(model: str, settings: dict[str, Any], warm_up: Workload, work: Workload) -> float:

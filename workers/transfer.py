@@ -16,6 +16,7 @@ Ints = npt.NDArray[np.integer[Any]]
 # The type parameter of a named tuple of inputs: it holds numpy arrays on the host, and tensors on the device.
 Array = TypeVar("Array", Ints, Tensor)
 Nested = tuple[object, ...]  # a tuple, named or not, of arrays, None and other such tuples
+INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def padded(table: Ints, rows: int, filler: int = 0) -> Ints:

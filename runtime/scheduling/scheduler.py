@@ -262,7 +262,7 @@ class Scheduler:
         self._long_prompt: Request | None = None  # a running request whose prefill goes on after this step
 
     def _choose_budget(self, max_budget: int) -> int:
-        timed_limit = self._step_timer.max_tokens() if self._step_timer else None
+        timed_limit = self._step_timer.max_tokens if self._step_timer else None
         budget = token_budget(
             self.running, self.waiting, self._free_sequences, max_budget, self._num_drafts, timed_limit
         )

@@ -12,23 +12,21 @@ TIMINGS = 5  # The median of this many ignores a step that captured a graph, or 
 
 
 class StepTimer:
+    """A step's fixed costs count as those of its tokens.
+
+    So `max_tokens` errs towards the sizes that were timed, and comes closer as steps of the new size are timed.
+    """
+
     def __init__(self, target_seconds: float) -> None:
         self._target_seconds = target_seconds
         self._token_seconds = deque[float](maxlen=TIMINGS)
         self._last_end = 0.0
+        self.max_tokens: int | None = None  # until a step has been timed
 
     def record(self, tokens: int, sent: float, ended: float) -> None:
         """Take note of each step, in order. A step begins when it is sent, or when the step before it ends."""
         seconds, self._last_end = ended - max(sent, self._last_end), ended
         if tokens >= EFFICIENT_STEP_TOKENS and seconds > 0:  # a smaller step's time says little about a token's cost
             self._token_seconds.append(seconds / tokens)
-
-    def max_tokens(self) -> int | None:
-        """None until a step has been timed.
-
-        A step's fixed costs count as those of its tokens. So the answer errs towards the sizes that were timed, and
-        comes closer as steps of the new size are timed in their turn.
-        """
-        if not self._token_seconds:
-            return None
-        return int(self._target_seconds / median_low(self._token_seconds)) // MATMUL_TILE_ROWS * MATMUL_TILE_ROWS
+            tiles = int(self._target_seconds / median_low(self._token_seconds)) // MATMUL_TILE_ROWS
+            self.max_tokens = tiles * MATMUL_TILE_ROWS

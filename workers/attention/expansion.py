@@ -17,7 +17,7 @@ from vattn.workers.attention.backend import AttentionBackend, Spans
 from vattn.workers.attention.hopper import HopperPrefill
 from vattn.workers.attention.latent import LatentQkv, LatentWeights
 from vattn.workers.spec.model_shape import LatentShape
-from vattn.workers.transfer import Ints, upload
+from vattn.workers.transfer import INTEGER_TYPES, Ints, upload
 
 SCRATCH_ROWS = 1 << 19  # a row is one head of one token; a step that needs several passes must copy their queries
 # The absorbed form's heads are too wide for the fastest kernels, so each of its multiply-adds takes this much longer.
@@ -26,7 +26,6 @@ ABSORBED_SLOWDOWN, HOPPER_ABSORBED_SLOWDOWN = 2, 1.2
 QUERY_TILE, TILES_THAT_FILL_A_GPU = 256, 64
 # Multiply-adds in one layer. A GPU does this many in about the time that launching a layer without a graph takes.
 SAVING_THAT_PAYS_FOR_NO_GRAPH = 10**11
-WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 def expanded_dim(latent: LatentShape, rope_dim: int) -> int:
@@ -37,7 +36,7 @@ def expanded_dim(latent: LatentShape, rope_dim: int) -> int:
 def _copy_in_words(target: Tensor, source: Tensor) -> None:
     """Torch copies a strided tensor one element at a time, so this makes the elements as wide as both tensors allow."""
     counts = (n for each in (target, source) for n in (each.shape[-1], each.storage_offset(), *each.stride()[:-1]))
-    word = WORDS[math.gcd(max(WORDS), target.element_size() * math.gcd(*counts))]
+    word = INTEGER_TYPES[math.gcd(max(INTEGER_TYPES), target.element_size() * math.gcd(*counts))]
     target.view(word).copy_(source.view(word))
 
 

@@ -17,12 +17,12 @@ import torch
 
 from vattn.workers.checkpoint.parameter import Source
 from vattn.workers.checkpoint.reader import Checkpoint
+from vattn.workers.transfer import INTEGER_TYPES
 
 THREADS = 8
 # How many weights it reads beyond the parameter that is being loaded: 1 GiB in 16 bits. Without a limit, a checkpoint
 # that is larger than the host's memory would be evicted from the page cache before the loader came to it.
 MAX_WEIGHTS_AHEAD = 1 << 29
-INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 
 class ReadAhead:

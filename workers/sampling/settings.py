@@ -23,7 +23,8 @@ class RowSettings:
         self.settings = settings  # [rows] of SETTINGS
         self.is_random = bool(settings["temperature"].any())
         self.scored = np.flatnonzero(settings["logprobs"] >= 0)  # the rows that want log-probabilities
-        self.graph_name = graph_name(settings)
+        filters = (top_k_limit(settings), settings["min_p"].any()) if self.is_random else None
+        self.graph_name: Hashable = "sample", filters  # Rows with the same name are sampled by the same kernels.
         self._mixed_seeds = _mix(settings["seed"]) if self.is_random else None
 
     def random_inputs(self, positions: Ints) -> tuple[np.ndarray, ...]:
@@ -36,11 +37,6 @@ class RowSettings:
 def noise_keys(seeds: np.ndarray, positions: Ints) -> Ints:
     """[rows, 2] of int32, from SplitMix64. So neither the batch nor a recompute changes what a request samples."""
     return _keys_at(_mix(seeds), positions)
-
-
-def graph_name(settings: np.ndarray) -> Hashable:
-    """Rows whose settings have the same name are sampled by the same kernels."""
-    return "sample", (top_k_limit(settings), settings["min_p"].any()) if settings["temperature"].any() else None
 
 
 def top_k_limit(settings: np.ndarray) -> int:

@@ -22,7 +22,7 @@ from vattn.workers.sampling.masks import apply_masks
 from vattn.workers.sampling.output import SamplerOutput, ScoredRow
 from vattn.workers.sampling.penalties import MAX_COUNT, Penalties
 from vattn.workers.sampling.sampler import MAX_LOGITS_ROWS, Sampler, least_logits
-from vattn.workers.sampling.settings import graph_name, noise_keys
+from vattn.workers.sampling.settings import noise_keys
 from vattn.workers.speculation.batch import DraftedBatch
 from vattn.workers.speculation.buffers import Buffers, Outcomes
 from vattn.workers.speculation.kernels.dispatch import speculation_kernels_for
@@ -144,13 +144,13 @@ class Verifier(Sampler):
     def _sample(self, batch: DraftedBatch, rows: Ints, owners: Ints, out: VerifierOutput) -> None:
         """`rows` index the step's tokens, and `owners` has the index of each one's request."""
         buffers, req_ids = self._buffers, batch.requests.req_ids[owners]
-        settings, drafts_before = self._settings[req_ids], rows - batch.first_rows[owners]
+        row_settings, drafts_before = self._row_settings(req_ids), rows - batch.first_rows[owners]
+        settings, scored = row_settings.settings, row_settings.scored
         least_positions = batch.requests.lengths[owners] + drafts_before
         noise = self.noise(req_ids, least_positions, 1 + buffers.max_drafts)
         planned = _SampleInputs(rows, least_positions, settings["top_k"], settings["min_p"], noise)
-        scored = np.flatnonzero(settings["logprobs"] >= 0)
         if graphs := self._graphs_for(req_ids, scored):
-            graphs.replay(graph_name(settings), planned, functools.partial(self._choose_plainly, settings))
+            graphs.replay(row_settings.graph_name, planned, functools.partial(self._choose_plainly, settings))
             return
         inputs, req_index, before, scored_index = upload_nested(self._device, (planned, req_ids, drafts_before, scored))
         logits = raw = self._logits(buffers.hidden.index_select(0, inputs.rows))

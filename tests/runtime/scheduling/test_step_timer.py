@@ -25,23 +25,23 @@ def timer_after(steps):
 
 
 def test_small_steps_give_no_limit():
-    assert timer_after([(8, 0.02), (256, 0.025)]).max_tokens() is None
+    assert timer_after([(8, 0.02), (256, 0.025)]).max_tokens is None
 
 
 def test_the_limit_is_a_whole_number_of_tiles_and_leaves_out_the_wait_for_earlier_steps():
-    assert timer_after([(8, 0.5), (1536, 0.13)]).max_tokens() == 896
+    assert timer_after([(8, 0.5), (1536, 0.13)]).max_tokens == 896
 
 
 def test_the_time_of_an_idle_engine_does_not_count():
     timer = StepTimer(0.08)
     timer.record(1536, 60, 60.13)
-    assert timer.max_tokens() == 896
+    assert timer.max_tokens == 896
 
 
 def test_one_slow_step_changes_nothing_but_a_lasting_change_does():
     usual, slow = (1536, 0.13), (1536, 0.26)
-    assert timer_after([usual, slow]).max_tokens() == 896
-    assert timer_after([usual] * 9 + [slow] * 3).max_tokens() == 384
+    assert timer_after([usual, slow]).max_tokens == 896
+    assert timer_after([usual] * 9 + [slow] * 3).max_tokens == 384
 
 
 @pytest.mark.parametrize(

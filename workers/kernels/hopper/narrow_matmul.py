@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vattn.workers.kernels.hopper.compiler import MAX_STAGES, Kernel, dtype_macros, num_sms
 from vattn.workers.kernels.hopper.operands import SWIZZLE_BYTES, gating, groups_map, tensor_map, wgmma_macro
-from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS
+from vattn.workers.kernels.hopper.skinny_matmul import MAX_SKINNY_ROWS, fewest_blocks
 
 ROW_LIMITS = (32, 64, 96)  # a kernel is compiled for each; with more, fetching x from L2 takes too long
 # csrc/skinny_matmul.cu saves a norm's launch. That makes it the faster for this many rows, or for a weight this small.
@@ -50,10 +50,9 @@ def make_tiling(max_rows: int, width: int, k_panels: int, sms: int, groups: int,
     panel_bytes = max(16 * groups + max_rows, 64 * -(-groups // 4)) * SWIZZLE_BYTES
     most_panels = min(RING_BYTES // MIN_STAGES // panel_bytes, k_panels // split_k)
     panels = next(each for each in PANEL_CHOICES if each <= most_panels and k_panels % each == 0)
-    tiles = -(-width // (8 * groups)) * split_k
-    waves = -(-tiles // sms)
+    blocks = fewest_blocks(-(-width // (8 * groups)) * split_k, sms)
     stage_bytes = panels * panel_bytes
-    return Tiling(groups, split_k, panels, -(-tiles // waves), min(RING_BYTES // stage_bytes, MAX_STAGES), stage_bytes)
+    return Tiling(groups, split_k, panels, blocks, min(RING_BYTES // stage_bytes, MAX_STAGES), stage_bytes)
 
 
 @functools.cache

@@ -38,11 +38,14 @@ def _kernels(dtype: torch.dtype, stored: torch.dtype) -> dict[int, Kernel]:
     return {rows: build_kernel(dtype, stored, rows, TILE_K * stored.itemsize) for rows in ROW_LIMITS}
 
 
-def blocks_for(weight_rows: int, device: torch.device) -> int:
+def fewest_blocks(tiles: int, sms: int) -> int:
     """The fewest blocks that need no more waves than one on each SM would."""
-    tiles = -(-weight_rows // 16)
-    waves = -(-tiles // num_sms(device))
+    waves = -(-tiles // sms)
     return -(-tiles // waves)
+
+
+def blocks_for(weight_rows: int, device: torch.device) -> int:
+    return fewest_blocks(-(-weight_rows // 16), num_sms(device))
 
 
 class SkinnyMatmul:
