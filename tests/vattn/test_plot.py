@@ -42,6 +42,26 @@ def test_one_file_may_hold_both_engines_in_any_order(vattn, tmp_path):
     assert "one of the labels vattn, vLLM, not 'vllm'" in vattn(*command, "vllm")[2]
 
 
+def test_several_models_are_compared_in_a_panel_each(vattn, tmp_path):
+    times = [
+        ("vLLM", "small", 3),
+        ("vattn", "large", 10),
+        ("vattn", "small", 2),
+        ("vLLM", "large", 12),
+        ("vLLM", "x", 1),
+    ]
+    lines = [{"workload": "few", "label": label, "model": model, "seconds": each} for label, model, each in times]
+    assert vattn("plot", write(tmp_path / "a.jsonl", *lines), "-o", tmp_path / "out.svg")[0] == 0
+    wanted = ["1.50×", "small", "1.20×", "large", "vLLM's time divided by vattn's (higher is better)"]
+    assert [text for text in texts_in(tmp_path / "out.svg") if text in (*wanted, "x")] == wanted
+
+
+def test_results_of_one_model_each_are_compared_whatever_it_is_called(vattn, tmp_path):
+    lines = [{"workload": "few", "label": name, "model": name, "seconds": each} for name, each in (("a", 3), ("b", 2))]
+    assert vattn("plot", write(tmp_path / "a.jsonl", *lines), "-o", tmp_path / "out.svg")[0] == 0
+    assert "1.50×" in texts_in(tmp_path / "out.svg")
+
+
 def test_each_kind_gets_a_picture_with_a_curve_for_each_label(vattn, tmp_path):
     lines = [{"kind": "profile", "batch": n, "step_seconds": n / 100, "label": m} for n in (1, 2) for m in ("_a", "b")]
     file = write(tmp_path / "all.jsonl", *lines, {"workload": "chat", "seconds": 2})

@@ -139,23 +139,49 @@ def _draw_chart(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
     _add_legend(figure)
 
 
+def _by_model(lines: Sequence[Line]) -> dict[str, Sequence[Line]]:
+    """The lines of each model if the baseline ran several, and otherwise all of them under an empty name."""
+    models = dict.fromkeys(str(line.get("model")) for line in lines if line["label"] == lines[0]["label"])
+    if len(models) == 1:
+        return {"": lines}
+    return {model: [line for line in lines if str(line.get("model")) == model] for model in models}
+
+
 def _draw_speedups(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> None:
-    seconds = points_of(chart, chart.panels[0], lines, _series_names(chart, lines))
-    if len(seconds) < 2 or not any(list((ratios := speedups(seconds)).values())[1:]):
+    first, *others = labels = list(dict.fromkeys(_series_names(chart, lines)))
+    panels = {}
+    for model, own in _by_model(lines).items():
+        points = points_of(chart, chart.panels[0], own, _series_names(chart, own))
+        seconds = {label: points[label] for label in labels if label in points}
+        if first in seconds and any(list(speedups(seconds).values())[1:]):
+            panels[model] = seconds
+    if not panels:
         raise ConfigError("The results have no workload with seconds in common.")
-    first, *others = seconds
+    whose = f"{others[0]}'s" if len(others) == 1 else "each engine's"
+    meaning = f"{first}'s time divided by {whose} (higher is better)"
+    colours = {first: GREY} | {name: _colour(index) for index, name in enumerate(others)}
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
+    width = 0.52 * len(labels) * max(len(speedups(seconds)[first]) for seconds in panels.values()) + 1
+    figure.set_size_inches(max(8, width * columns), 1.9 * rows + 2)
+    for index, (model, seconds) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, index, title=model or meaning)
+        _draw_ratios(axes, chart, seconds, colours)
+        axes.margins(y=0.17 if rows == 1 else 0.3)
+    if "" not in panels:
+        figure.supylabel(meaning, fontsize=10.5)
+    _add_legend(figure)
+
+
+def _draw_ratios(axes: "Axes", chart: Chart, seconds: Points, colours: dict[str, str]) -> None:
+    first, ratios = next(iter(seconds)), speedups(seconds)
     texts = {
         name: {x: f"{y:.2f}×\n" * (name != first) + f"{_three_digits(seconds[name][x])} s" for x, y in own.items()}
         for name, own in ratios.items()
     }
-    figure.set_size_inches(max(8, 0.52 * len(seconds) * len(ratios[first]) + 1), 3.9)
-    whose = f"{others[0]}'s" if len(others) == 1 else "each engine's"
-    axes = figure.add_subplot(title=f"{first}'s time divided by {whose} (higher is better)")
-    _draw_bars(axes, chart, ratios, texts, {first: GREY} | {name: _colour(index) for index, name in enumerate(others)})
+    _draw_bars(axes, chart, ratios, texts, colours)
     axes.axhline(1, color="#666666", linewidth=0.8, linestyle=":", zorder=0.9)
-    axes.margins(y=0.17)
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}×")
-    _add_legend(figure)
 
 
 def _three_digits(value: float) -> str:
