@@ -53,7 +53,7 @@ def test_several_models_are_compared_in_a_panel_each(vattn, tmp_path):
     lines = [{"workload": "few", "label": label, "model": model, "seconds": each} for label, model, each in times]
     assert vattn("plot", write(tmp_path / "a.jsonl", *lines), "-o", tmp_path / "out.svg")[0] == 0
     wanted = ["1.50×", "small", "1.20×", "large", "vLLM's time divided by vattn's (higher is better)"]
-    assert [text for text in texts_in(tmp_path / "out.svg") if text in (*wanted, "x")] == wanted
+    assert [text for text in texts_in(tmp_path / "out.svg") if text in (*wanted, "x", "2.00 s")] == wanted
 
 
 def test_results_of_one_model_each_are_compared_whatever_it_is_called(vattn, tmp_path):

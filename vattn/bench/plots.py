@@ -163,22 +163,23 @@ def _draw_speedups(figure: "Figure", chart: Chart, lines: Sequence[Line]) -> Non
     columns = min(len(panels), 2)
     rows = -(-len(panels) // columns)
     width = 0.52 * len(labels) * max(len(speedups(seconds)[first]) for seconds in panels.values()) + 1
-    figure.set_size_inches(max(8, width * columns), 1.9 * rows + 2)
+    figure.set_size_inches(max(8, width * columns), 1.4 * rows + 2.5)
     for index, (model, seconds) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, index, title=model or meaning)
-        _draw_ratios(axes, chart, seconds, colours)
-        axes.margins(y=0.17 if rows == 1 else 0.3)
+        axes = figure.add_subplot(rows, columns, index, title=model or meaning, sharey=next(iter(figure.axes), None))
+        _draw_ratios(axes, chart, seconds, colours, with_seconds=not model)
+        axes.margins(y=0.17)
     if "" not in panels:
         figure.supylabel(meaning, fontsize=10.5)
     _add_legend(figure)
 
 
-def _draw_ratios(axes: "Axes", chart: Chart, seconds: Points, colours: dict[str, str]) -> None:
+def _draw_ratios(axes: "Axes", chart: Chart, seconds: Points, colours: dict[str, str], with_seconds: bool) -> None:
+    def text(name: str, x: Any) -> str:
+        ratio, time = f"{ratios[name][x]:.2f}×", f"{_three_digits(seconds[name][x])} s"
+        return "\n".join([ratio] * (name != first) + [time] * with_seconds)
+
     first, ratios = next(iter(seconds)), speedups(seconds)
-    texts = {
-        name: {x: f"{y:.2f}×\n" * (name != first) + f"{_three_digits(seconds[name][x])} s" for x, y in own.items()}
-        for name, own in ratios.items()
-    }
+    texts = {name: {x: text(name, x) for x in own} for name, own in ratios.items()}
     _draw_bars(axes, chart, ratios, texts, colours)
     axes.axhline(1, color="#666666", linewidth=0.8, linestyle=":", zorder=0.9)
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}×")
