@@ -17,7 +17,7 @@ import torch
 
 from vattn.kvmem.errors import MappingError, OutOfMemoryError
 
-PROT_NONE, MAP_FIXED, MAP_NORESERVE = 0, 0x10, 0x4000
+PROT_NONE, MAP_FIXED, MAP_NORESERVE, MFD_CLOEXEC = 0, 0x10, 0x4000, 0x01
 PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 UNBACKED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 BACKED, READ_WRITE = mmap.MAP_SHARED | MAP_FIXED | mmap.MAP_POPULATE, mmap.PROT_READ | mmap.PROT_WRITE
@@ -42,6 +42,11 @@ def _call(name: str, *arguments: int | bytes) -> int:
     return int(result)
 
 
+def create_memfd(name: str) -> int:
+    """It calls the C library, since some of conda's builds of Python have no `os.memfd_create`."""
+    return _call("memfd_create", name.encode(), MFD_CLOEXEC)
+
+
 class _HostMark:
     """A `Mark` with nothing to wait for, since work on a CPU has finished when its call returns."""
 
@@ -61,7 +66,7 @@ class HostBackend:
     address_bytes = 2 << 40
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("vattn-kv")
+        self.fd = create_memfd("vattn-kv")
         self._close = weakref.finalize(self, os.close, self.fd)
         self._next_offset = 0  # a page's handle is its offset; the file is sparse, so offsets need not be reused
         limit = 65530
@@ -113,7 +118,7 @@ class ExportingHostBackend(HostBackend):
     identity = "cpu"
 
     def create(self, size: int) -> int:
-        file = _call("memfd_create", b"vattn-page", os.MFD_CLOEXEC)
+        file = create_memfd("vattn-page")
         try:
             _call("fallocate", file, 0, 0, size)
         except MappingError:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vattn.kvmem.backends.host import create_memfd
+
 MAX_ROWS = 1 << 22  # The file is sparse, so only the rows in use take memory.
 COLUMNS = 4
 # Row 0 is the header: how many rows have ever been used, the device's identity, and the owner's label.
@@ -27,7 +29,7 @@ class Page(NamedTuple):
 class Journal:
     def __init__(self, file: int | None = None) -> None:
         """A new one, or the one in `file`, which it then owns."""
-        self.file = os.memfd_create("vattn-journal") if file is None else file
+        self.file = create_memfd("vattn-journal") if file is None else file
         os.ftruncate(self.file, MAX_ROWS * COLUMNS * 8)
         self._table = np.frombuffer(mmap.mmap(self.file, 0), np.int64).reshape(MAX_ROWS, COLUMNS)
         self.header = self._table[0]

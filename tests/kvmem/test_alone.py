@@ -28,3 +28,18 @@ def test_the_decode_loop_example_grows_its_cache(capsys):
     assert len(mapped) == 4
     assert 10 <= mapped[-1] - mapped[0] <= 14  # 750 tokens of 16 KiB
     assert names["x"].isfinite().all()
+
+
+def test_it_runs_on_a_python_that_was_built_without_memfd_create():
+    """Some of conda's builds are, since they are compiled against an old C library."""
+    script = """
+import os
+del os.memfd_create, os.MFD_CLOEXEC
+from vattn.kvmem.backends.host import ExportingHostBackend, HostBackend
+from vattn.kvmem.kept.journal import Journal
+host = HostBackend()
+for file in host.fd, ExportingHostBackend().create(4096), Journal().file:
+    print(os.readlink(f"/proc/self/fd/{file}").split()[0], os.get_inheritable(file))
+"""
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert lines == [f"/memfd:vattn-{name} False" for name in ("kv", "page", "journal")]
