@@ -1,6 +1,6 @@
 """What each way in costs: one workload in process, streamed from `vattn serve` and from Ray Serve, and as a batch job.
 
-    python -m benchmarks.serving_overhead MODEL [--requests FILE] [--way WAY]... [the engine's flags]
+    python -m benchmarks.serving_overhead MODEL [--workload NAME | --requests FILE] [--way WAY]... [the engine's flags]
 
 It prints a JSON line for each way. Each starts from an empty prefix cache, and all but the batch job have one warm-up.
 """
@@ -161,16 +161,17 @@ def time_batch_job(model: str, settings: dict[str, Any], work: Workload, folder:
 @with_engine_flags
 def main(
     model: Model,
-    requests: Annotated[Path | None, typer.Option(help="A workload as for `vattn bench`, in place of chat.")] = None,
+    requests: Annotated[Path | None, typer.Option(help="A file as for `vattn bench`, in place of --workload.")] = None,
     way: Annotated[list[Way] | None, typer.Option(help="The ways to time. The default is all.")] = None,
     clients: Annotated[int, typer.Option(min=1, help="Processes that send the requests.")] = 4,
+    workload: Annotated[str, typer.Option(help="A built-in workload. Of agent, only the first turn is sent.")] = "chat",
     *,
     settings: dict[str, Any],
 ) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ |= {"VATTN_API_KEY": secrets.token_hex(), "no_grpc_proxy": HOST}
     ways, vocab_size = way or list(Way), read_model_config(model, settings["revision"]).vocab_size
-    work = workloads.read(requests) if requests else workloads.built_in("chat", vocab_size)
+    work = workloads.read(requests) if requests else workloads.built_in(workloads.checked_name(workload), vocab_size)
     warm_up = [(prompt[:600], min(count, 16)) for prompt, count in work[:32]]
     baseline = None
 
