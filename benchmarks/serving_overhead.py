@@ -171,7 +171,7 @@ def main(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     os.environ |= {"VATTN_API_KEY": secrets.token_hex(), "no_grpc_proxy": HOST}
     ways, vocab_size = way or list(Way), read_model_config(model, settings["revision"]).vocab_size
-    work = workloads.read(requests) if requests else workloads.built_in(workloads.checked_name(workload), vocab_size)
+    work = workloads.read(requests) if requests else workloads.built_in(workload, vocab_size)
     warm_up = [(prompt[:600], min(count, 16)) for prompt, count in work[:32]]
     baseline = None
 
