@@ -2,8 +2,8 @@
 
 The model gets dummy weights. Each workload gives a line with its time, its floor, and each kernel's milliseconds.
 A kernel may start while the one before it still runs, so it is charged only from that one's end. The floor is for an
-H100 or an H200, and for the models that floors.py names. The workload `experts` counts the distinct experts that a
-layer uses in a decoding step of `few`.
+H100 or an H200, and for the models that floors.py names, without FP8. The workload `experts` counts the distinct
+experts that a layer uses in a decoding step of `few`.
 """
 
 import argparse
@@ -85,6 +85,14 @@ async def count_experts(timer: Timer, vocab_size: int) -> dict[str, object]:
     return {"workload": "experts", "distinct": round(statistics.mean(counts), 1) if counts else None}
 
 
+def floor_for(config: EngineConfig, gpu_name: str) -> Floor | None:
+    """There is none for an unknown card, or for FP8, whose cache and arithmetic floors.py does not describe."""
+    card = next((each for each in BYTES_PER_SECOND if each in gpu_name), None)
+    if card is None or "fp8" in (config.quantization, config.kv_cache_dtype):
+        return None
+    return Floor(config.read_model(), card)
+
+
 async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: bool) -> dict[str, object]:
     model = config.read_model()
     if name == "experts":
@@ -94,9 +102,8 @@ async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: b
     with recorded_batches() as batches, profiler if with_kernels else contextlib.nullcontext():
         figures = await timer.measure(*inputs)
     line = {"workload": name} | {key: figures[key] for key in ("seconds", "steps", "cached_tokens", "preemptions")}
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
-    if card := next((each for each in BYTES_PER_SECOND if each in gpu), None):
-        line["floor"] = round(sum(map(Floor(model, card).seconds, batches)), 2)
+    if floor := floor_for(config, torch.cuda.get_device_name() if torch.cuda.is_available() else ""):
+        line["floor"] = round(sum(map(floor.seconds, batches)), 2)
     if with_kernels:
         events = profiler.profiler.kineto_results.events()
         on_device = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)

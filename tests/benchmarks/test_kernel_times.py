@@ -8,6 +8,7 @@ from benchmarks.floors import Floor
 from tests.families import save_family
 from vattn import AsyncLLM
 from vattn.bench.offline import Timer
+from vattn.runtime.config import EngineConfig
 from vattn.workers.batch import Batch, SharedPrefix
 from vattn.workers.spec.model_config import read_model_config
 
@@ -55,6 +56,16 @@ def test_a_shared_prefix_is_read_once():
     floor, starts = floor_of("llama-3.1-8b"), [5000] * 3
     saved = floor.seconds(step(starts, 1)) - floor.seconds(step(starts, 1, [SharedPrefix(4096, np.arange(3))]))
     assert saved == pytest.approx(2 * 4096 * (128 << 10) / 3.1e12)
+
+
+def test_no_floor_is_given_for_fp8_or_for_an_unknown_card():
+    def floor(gpu_name, **settings):
+        return kernel_times.floor_for(EngineConfig.of("benchmarks/llama-3.1-8b", **settings), gpu_name)
+
+    assert floor("NVIDIA H200").seconds(step([0], 1)) == pytest.approx(15.01 / 4300, rel=0.002)
+    assert floor("NVIDIA A100") is None
+    assert floor("NVIDIA H200", quantization="fp8") is None
+    assert floor("NVIDIA H200", kv_cache_dtype="fp8_e4m3") is None
 
 
 def test_a_kernel_that_starts_early_is_charged_from_the_end_of_the_one_before():
