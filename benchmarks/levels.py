@@ -27,12 +27,21 @@ from vattn.workers.attention.choice import choose_backend
 
 SOCKET, DEVICE = "VATTN_LEVELS_SOCKET", "VATTN_LEVELS_DEVICE"
 PAGE_FILE = re.compile("vattn-(?:kv|page)")  # one file for the pool, or with kept memory, one for each page
+GRPC_POOL_THREAD = "event_engine"  # They are also counted apart, so that a report says whose threads have risen.
 
 
 def heap_bytes(process: psutil.Process) -> int:
     """Resident memory, less the libraries' files and the cache's pages."""
     memory = process.memory_info()
     return int(memory.rss - memory.shared)
+
+
+def _threads_named(name: str) -> int:
+    count = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
+            count += (task / "comm").read_text().strip() == name
+    return count
 
 
 def own_levels() -> dict[str, int]:
@@ -45,6 +54,7 @@ def own_levels() -> dict[str, int]:
         "heap_bytes": heap_bytes(process),
         "address_ranges": len(ranges),
         "threads": process.num_threads(),
+        "grpc_pool_threads": _threads_named(GRPC_POOL_THREAD),
         "files": min(files),
     }
 

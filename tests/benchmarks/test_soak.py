@@ -15,5 +15,6 @@ def test_a_short_soak_answers_everything_and_ends_where_it_began():
     assert last["answered"]
     assert last["page_mappings"] >= 2000
     assert last["problems"] == []
+    assert 0 < last["end"]["driver"]["grpc_pool_threads"] < last["end"]["driver"]["threads"]
     for name in ("page_bytes", "mappings", "memfd_bytes", "memfd_ranges"):
         assert first["start"]["worker 0"][name] == last["end"]["worker 0"][name] == 0
