@@ -88,9 +88,9 @@ async def count_experts(timer: Timer, vocab_size: int) -> dict[str, object]:
 def floor_for(config: EngineConfig, gpu_name: str) -> Floor | None:
     """There is none for an unknown card, or for FP8, whose cache and arithmetic floors.py does not describe."""
     card = next((each for each in BYTES_PER_SECOND if each in gpu_name), None)
-    if card is None or "fp8" in (config.quantization, config.kv_cache_dtype):
-        return None
-    return Floor(config.read_model(), card)
+    model = config.read_model()
+    formats = config.quantization, config.kv_cache_dtype, model.quantization and model.quantization.format
+    return Floor(model, card) if card and "fp8" not in formats else None
 
 
 async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: bool) -> dict[str, object]:

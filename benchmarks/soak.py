@@ -33,7 +33,7 @@ SHAPES = {  # layers, heads, KV heads, a head's size, the hidden size; a token's
     "cuda": (32, 32, 8, 128, 1024, 128 << 10, 2 << 20, 9216),
 }
 POOL_CONTEXTS = 2  # The pool has room for this many requests of the full context length.
-SETTLE_SECONDS = 30  # The longest wait for the levels to fall. gRPC ends idle threads only after 20 s.
+SETTLE_SECONDS = 30  # The longest wait for the levels to fall. gRPC keeps an idle thread for at least 20 s.
 # A run that has not yet seen an abort, a cache hit, a preemption and enough mappings goes on for up to this long, or
 # for half of its length if that is more.
 OVERTIME_SECONDS = 60

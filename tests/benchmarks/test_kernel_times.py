@@ -1,4 +1,6 @@
 import asyncio
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,9 +60,13 @@ def test_a_shared_prefix_is_read_once():
     assert saved == pytest.approx(2 * 4096 * (128 << 10) / 3.1e12)
 
 
-def test_no_floor_is_given_for_fp8_or_for_an_unknown_card():
-    def floor(gpu_name, **settings):
-        return kernel_times.floor_for(EngineConfig.of("benchmarks/llama-3.1-8b", **settings), gpu_name)
+def test_no_floor_is_given_for_fp8_or_for_an_unknown_card(tmp_path):
+    def floor(gpu_name, model="benchmarks/llama-3.1-8b", **settings):
+        return kernel_times.floor_for(EngineConfig.of(model, **settings), gpu_name)
+
+    config = json.loads(Path("benchmarks/llama-3.1-8b/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    assert floor("NVIDIA H200", model=tmp_path) is None
 
     assert floor("NVIDIA H200").seconds(step([0], 1)) == pytest.approx(15.01 / 4300, rel=0.002)
     assert floor("NVIDIA A100") is None
