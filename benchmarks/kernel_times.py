@@ -28,6 +28,7 @@ from vattn.runtime.config import EngineConfig
 from vattn.workers.batch import Batch, RunningRequests
 from vattn.workers.execution.runner import Runner
 from vattn.workers.layers.experts import MixtureOfExperts
+from vattn.workers.spec.model_config import ModelConfig
 
 SHORT_SET = workloads.NAMES[:5]
 IDLE = "idle"
@@ -85,10 +86,9 @@ async def count_experts(timer: Timer, vocab_size: int) -> dict[str, object]:
     return {"workload": "experts", "distinct": round(statistics.mean(counts), 1) if counts else None}
 
 
-def floor_for(config: EngineConfig, gpu_name: str) -> Floor | None:
+def floor_for(config: EngineConfig, model: ModelConfig, gpu_name: str) -> Floor | None:
     """There is none for an unknown card, or for FP8, whose cache and arithmetic floors.py does not describe."""
     card = next((each for each in BYTES_PER_SECOND if each in gpu_name), None)
-    model = config.read_model()
     formats = config.quantization, config.kv_cache_dtype, model.quantization and model.quantization.format
     return Floor(model, card) if card and "fp8" not in formats else None
 
@@ -102,7 +102,7 @@ async def measure(timer: Timer, config: EngineConfig, name: str, with_kernels: b
     with recorded_batches() as batches, profiler if with_kernels else contextlib.nullcontext():
         figures = await timer.measure(*inputs)
     line = {"workload": name} | {key: figures[key] for key in ("seconds", "steps", "cached_tokens", "preemptions")}
-    if floor := floor_for(config, torch.cuda.get_device_name() if torch.cuda.is_available() else ""):
+    if floor := floor_for(config, model, torch.cuda.get_device_name() if torch.cuda.is_available() else ""):
         line["floor"] = round(sum(map(floor.seconds, batches)), 2)
     if with_kernels:
         events = profiler.profiler.kineto_results.events()

@@ -62,7 +62,8 @@ def test_a_shared_prefix_is_read_once():
 
 def test_no_floor_is_given_for_fp8_or_for_an_unknown_card(tmp_path):
     def floor(gpu_name, model="benchmarks/llama-3.1-8b", **settings):
-        return kernel_times.floor_for(EngineConfig.of(model, **settings), gpu_name)
+        config = EngineConfig.of(model, **settings)
+        return kernel_times.floor_for(config, config.read_model(), gpu_name)
 
     config = json.loads(Path("benchmarks/llama-3.1-8b/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
